@@ -1,0 +1,23 @@
+"""The errors that bad values raise, and the check that every integer argument passes."""
+
+import operator
+from typing import Any
+
+
+class LayoutError(ValueError):
+    """A layout cannot be stated, or an operation on layouts has no answer."""
+
+
+class QuantizationError(ValueError):
+    """Values cannot be quantized, or buffers do not form a quantized tensor."""
+
+
+def integer(value: Any, what: str, *, least: int | None = None) -> int:
+    """Return a Python or NumPy integer as an `int`. Floats are refused, never truncated."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise LayoutError(f"{what} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise LayoutError(f"{what} must be at least {least}, not {number}")
+    return number

@@ -1,0 +1,241 @@
+"""`Layout`: where each value of a tensor lies in a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.errors import LayoutError, integer
+
+Fragment = tuple[int, int]
+"""An `(extent, stride)` pair."""
+Dim = tuple[Fragment, ...]
+"""The fragments of one logical dim, coarsest first."""
+
+MAX_LISTED = 2**28
+"""The most elements that `Layout.offsets` lists: 2 GiB of int64."""
+
+
+class Physical(NamedTuple):
+    """A layout as flat lists: fragment 0 of every dim, then fragment 1 of every dim, and so on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    tiling: tuple[int, ...]
+    """How many fragments each logical dim has."""
+
+
+@dataclass(frozen=True, init=False, repr=False, slots=True)
+class Layout:
+    """A map from coordinates to offsets, both counted in values.
+
+    Each logical dim is a list of `(extent, stride)` fragments, coarsest first. A coordinate is
+    written in mixed radix over its dim's extents, and each digit adds `digit * stride` to `base`.
+    `==` compares statements; `same_addresses` compares what they address.
+
+    >>> layout = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+    >>> layout.shape, layout.tile, layout.offset(5, 7)
+    ((8, 12), (4, 3), 76)
+    """
+
+    dims: tuple[Dim, ...]
+    base: int
+
+    def __init__(self, dims: Iterable[Iterable[Sequence[int]]], *, base: int = 0) -> None:
+        try:
+            stated = tuple(tuple(_fragment(pair) for pair in dim) for dim in dims)
+        except TypeError:
+            raise LayoutError(
+                f"expected a list of (extent, stride) pairs for each dim, not {dims!r}"
+            ) from None
+        if () in stated:
+            raise LayoutError(f"dim {stated.index(())} has no fragment; state it as [(1, 0)]")
+        object.__setattr__(self, "dims", stated)
+        object.__setattr__(self, "base", integer(base, "the base"))
+
+    @classmethod
+    def row_major(cls, shape: Sequence[int]) -> Layout:
+        """The dense layout whose last dim is fastest.
+
+        >>> Layout.row_major((2, 3))
+        Layout([[(2, 3)], [(3, 1)]])
+        """
+        extents = [integer(extent, "an extent", least=0) for extent in shape]
+        return cls([[(extent, prod(extents[d + 1 :]))] for d, extent in enumerate(extents)])
+
+    @classmethod
+    def from_physical(
+        cls,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        tiling: Sequence[int] | None = None,
+        *,
+        base: int = 0,
+    ) -> Layout:
+        """The inverse of `physical`. With no `tiling`, every physical dim is a logical one.
+
+        >>> Layout.from_physical([2, 4, 4, 3], [48, 12, 3, 1], [2, 2])
+        Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+        """
+        if len(shape) != len(strides):
+            raise LayoutError(
+                f"the shape has {len(shape)} dims but there are {len(strides)} strides"
+            )
+        stated = [1] * len(shape) if tiling is None else tiling
+        counts = [integer(count, "a tiling count", least=1) for count in stated]
+        if sum(counts) != len(shape):
+            raise LayoutError(
+                f"tiling {counts} adds up to {sum(counts)}, but the shape has {len(shape)} dims"
+            )
+        dims: list[list[Fragment]] = [[] for _ in counts]
+        for (d, _), extent, stride in zip(level_major(counts), shape, strides, strict=True):
+            dims[d].append((extent, stride))
+        return cls(dims, base=base)
+
+    @property
+    def physical(self) -> Physical:
+        """The shape, strides and tiling of the physical dims. It leaves out `base`."""
+        tiling = tuple(map(len, self.dims))
+        flat = [self.dims[d][level] for d, level in level_major(tiling)]
+        return Physical(tuple(e for e, _ in flat), tuple(s for _, s in flat), tiling)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical extents."""
+        return tuple(map(extent_of, self.dims))
+
+    @property
+    def ndim(self) -> int:
+        """The number of logical dims."""
+        return len(self.dims)
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return prod(self.shape)
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether some dim has more than one fragment."""
+        return any(len(dim) > 1 for dim in self.dims)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The extents of the last two dims without their coarsest fragments."""
+        if self.ndim < 2:
+            raise LayoutError(f"a tile needs two logical dims, and this layout has {self.ndim}")
+        return extent_of(self.dims[-2][1:]), extent_of(self.dims[-1][1:])
+
+    @property
+    def T(self) -> Layout:
+        """The same memory with the last two dims swapped. Fewer dims stay as they are."""
+        return Layout(self.dims[:-2] + self.dims[-2:][::-1], base=self.base)
+
+    def permute(self, *order: int) -> Layout:
+        """The same memory, with dim `order[i]` as dim `i`."""
+        if sorted(integer(d, "a dim") for d in order) != list(range(self.ndim)):
+            raise LayoutError(f"{order} is not an order of the dims 0 to {self.ndim - 1}")
+        return Layout([self.dims[d] for d in order], base=self.base)
+
+    def offset(self, *coordinate: SupportsIndex) -> int:
+        """The offset of one coordinate."""
+        if len(coordinate) != self.ndim:
+            raise LayoutError(
+                f"shape {self.shape} takes {self.ndim} coordinates, not {len(coordinate)}"
+            )
+        total = self.base
+        for d, (dim, given) in enumerate(zip(self.dims, coordinate, strict=True)):
+            index = integer(given, "a coordinate")
+            if not 0 <= index < extent_of(dim):
+                raise LayoutError(f"coordinate {index} is outside dim {d} of shape {self.shape}")
+            total += offset_along(dim, index)
+        return total
+
+    def offsets(self) -> NDArray[np.int64]:
+        """Every offset, as an array of the logical shape."""
+        if self.size > MAX_LISTED:
+            raise LayoutError(
+                f"shape {self.shape} has {self.size} elements and offsets() lists at most "
+                f"{MAX_LISTED}; ask offset() for the ones that you need"
+            )
+        if self.size == 0:
+            return np.zeros(self.shape, np.int64)
+        low, high = bounds(self)
+        if max(-low, high, high - low) >= 2**63:
+            raise LayoutError(f"offsets from {low} to {high} do not fit in int64")
+        return offsets_at(self, [np.arange(extent) for extent in self.shape])
+
+    def __repr__(self) -> str:
+        return f"Layout({fragments(self)}{f', base={self.base}' if self.base else ''})"
+
+
+def assemble(dims: Iterable[Iterable[Sequence[int]]], base: int = 0) -> Layout:
+    """The layout with these `(extent, stride)` fragments for each dim, coarsest first.
+
+    `assemble(fragments(layout), layout.base) == layout`.
+    """
+    return Layout(dims, base=base)
+
+
+def fragments(layout: Layout, *, rank: int | None = None) -> list[list[Fragment]]:
+    """For each logical dim, its `(extent, stride)` pairs. `rank` insists on that many dims.
+
+    >>> fragments(assemble([[(2, 48), (4, 3)], [(12, 1)]]))
+    [[(2, 48), (4, 3)], [(12, 1)]]
+    """
+    if not isinstance(layout, Layout):
+        raise LayoutError(f"only a Layout has fragments, and this is a {type(layout).__name__}")
+    if rank is not None and layout.ndim != rank:
+        raise LayoutError(
+            f"expected {rank} logical dims, but shape {layout.shape} has {layout.ndim}"
+        )
+    return [list(dim) for dim in layout.dims]
+
+
+def extent_of(dim: Iterable[Fragment]) -> int:
+    """The logical extent of a list of fragments."""
+    return prod([extent for extent, _ in dim])
+
+
+def level_major(tiling: Sequence[int]) -> list[tuple[int, int]]:
+    """The `(logical dim, fragment)` of each physical dim."""
+    levels = range(max(tiling, default=0))
+    return [(d, level) for level in levels for d, count in enumerate(tiling) if level < count]
+
+
+def offset_along(dim: Dim, index: Any) -> Any:
+    """What one dim adds to the offset, for an integer or an array of them."""
+    total = index * 0
+    for extent, stride in reversed(dim):
+        if extent > 1:
+            index, digit = divmod(index, extent)
+            total += digit * stride
+    return total
+
+
+def offsets_at(layout: Layout, indices: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
+    """The offsets of every combination of one index for each dim."""
+    total = np.array(layout.base, np.int64)
+    for dim, index in zip(layout.dims, indices, strict=True):
+        total = total[..., None] + offset_along(dim, index)
+    return total
+
+
+def bounds(layout: Layout) -> tuple[int, int]:
+    """The lowest and the highest offset of a layout that is not empty."""
+    reaches = [(extent - 1) * stride for dim in layout.dims for extent, stride in dim]
+    return (
+        layout.base + sum(reach for reach in reaches if reach < 0),
+        layout.base + sum(reach for reach in reaches if reach > 0),
+    )
+
+
+def _fragment(pair: Sequence[int]) -> Fragment:
+    if len(pair) != 2:
+        raise LayoutError(f"a fragment is an (extent, stride) pair, not {pair!r}")
+    return integer(pair[0], "an extent", least=0), integer(pair[1], "a stride")
