@@ -1,0 +1,1 @@
+"""Quantized values: number codecs, `QuantizedTensor` and the quantizer."""
