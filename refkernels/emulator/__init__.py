@@ -1,0 +1,7 @@
+"""Runs PTX in NumPy, and checks it as it runs. It knows nothing of layouts or of matmul."""
+
+from refkernels.emulator.faults import KernelFault, PtxError
+from refkernels.emulator.launch import run
+from refkernels.emulator.report import Report
+
+__all__ = ["KernelFault", "PtxError", "Report", "run"]

@@ -1,0 +1,63 @@
+"""Turns a kernel's instructions into steps that the machine can run, once for each PTX text."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from refkernels.emulator import arithmetic, barriers, transfers, warp
+from refkernels.emulator.faults import PtxError
+from refkernels.emulator.operands import Action, Form, Reader
+from refkernels.emulator.parser import Program, parse
+
+_DECODERS = arithmetic.DECODERS | transfers.DECODERS | warp.DECODERS | barriers.DECODERS
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    guard: Reader | None = None
+    action: Action | None = None
+    members: Reader | None = None
+    """The lanes that must be here before it runs."""
+    target: int | None = None
+    """Where a branch goes. Leaving the kernel is a branch past its last step."""
+    parks: bool = False
+
+
+@dataclass(frozen=True)
+class Code:
+    program: Program
+    steps: list[Step]
+    joins: frozenset[int]
+    """The steps at which threads that took different paths may meet again."""
+    cell: int
+    """The bytes of the narrowest store to shared memory."""
+
+
+@lru_cache(maxsize=64)
+def decode(ptx: str, kernel: str | None) -> Code:
+    """Every instruction is checked here, so an unknown one is refused before anything runs."""
+    program = parse(ptx, kernel)
+    forms = [Form(instruction, program) for instruction in program.instructions]
+    steps = []
+    for form in forms:
+        try:
+            steps.append(_step(form))
+        except PtxError:
+            raise
+        except (ValueError, LookupError) as error:
+            raise form.unknown("its types or operands are not a form that is known") from error
+    widths = filter(None, map(transfers.shared_store_width, forms))
+    return Code(program, steps, frozenset(program.labels.values()), min([16, *widths]))
+
+
+def _step(form: Form) -> Step:
+    guard = form.reader(form.instruction.guard, "pred") if form.instruction.guard else None
+    if form.name in ("bra", "ret", "exit"):
+        form.allow("uni")
+        end = len(form.program.instructions)
+        return Step(guard, target=form.label(form.operands[0]) if form.name == "bra" else end)
+    if form.name not in _DECODERS:
+        raise form.unknown(f"it does not know the instruction {form.name}")
+    action, members = _DECODERS[form.name](form), None
+    if form.name in warp.DECODERS:
+        members = form.reader(form.operands[-1] if form.name == "shfl" else "-1", "u32")
+    return Step(guard, action, members, parks=form.name in barriers.DECODERS)

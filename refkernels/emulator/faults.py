@@ -1,0 +1,29 @@
+"""What the emulator raises."""
+
+
+class PtxError(ValueError):
+    """The PTX holds something that the emulator does not know, or the launch does not fit it."""
+
+
+class KernelFault(RuntimeError):
+    """The kernel did something that is wrong on a GPU, even if it would go unnoticed there.
+
+    `kind` is "out-of-bounds", "misaligned", "read-only", "race", "uninitialized", "async" or
+    "deadlock". `block` and `thread` are flat indices, x fastest. `line` is the kernel's
+    `file:line` if the PTX has line information, and otherwise the line of the PTX.
+    """
+
+    def __init__(self, kind: str, detail: str, block: int, thread: int, line: str) -> None:
+        super().__init__(kind, detail, block, thread, line)
+        self.kind, self.block, self.thread, self.line = kind, block, thread, line
+
+    def __str__(self) -> str:
+        where = f"thread {self.thread} of block {self.block}, at {self.line}"
+        return f"{self.kind}: {where}: {self.args[1]}"
+
+
+class Violation(Exception):
+    """A fault on its way to the machine, which knows the thread's place and the line."""
+
+    def __init__(self, kind: str, thread: int, detail: str, pc: int | None = None) -> None:
+        self.kind, self.thread, self.detail, self.pc = kind, int(thread), detail, pc

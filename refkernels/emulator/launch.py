@@ -1,0 +1,147 @@
+"""`run`: checks a launch as the driver would, and runs its blocks a batch at a time."""
+
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from refkernels.emulator.decoder import decode
+from refkernels.emulator.faults import KernelFault, PtxError
+from refkernels.emulator.machine import Launch, Machine
+from refkernels.emulator.memory import Buffer, GlobalMemory
+from refkernels.emulator.operands import Array
+from refkernels.emulator.parser import Program
+from refkernels.emulator.report import Report
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_SHARED = 227 * 1024
+_BATCH_THREADS = 4096
+_BATCH_SHARED = 4 * 2**20
+
+
+def run(
+    ptx: str,
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Any],
+    shared_mem: int = 0,
+    *,
+    kernel: str | None = None,
+    blocks: Sequence[int] | None = None,
+    max_steps: int = 500_000,
+) -> Report:
+    """Run a kernel as a CuPy `RawKernel` is called, and raise `KernelFault` if it misbehaves.
+
+    NumPy arrays stand for device arrays: each is passed as a pointer to its first element, and is
+    written in place. NumPy scalars are passed by value, a Python int as 64 bits, None as null.
+
+    `kernel` names the entry if the PTX has several. `blocks` runs only those flat block indices,
+    with the rest of their clusters. Blocks that run more than `max_steps` instructions are taken
+    to hang. After a fault the arrays hold what they held before.
+    """
+    if np.float32(2.0**-126) * np.float32(0.5) == 0:
+        raise RuntimeError(
+            "a library has made this process flush subnormals, which the emulator needs"
+        )
+    if not isinstance(ptx, str):
+        raise PtxError(f"the emulator takes PTX as a str, not {type(ptx).__name__}")
+    code = decode(ptx, kernel)
+    grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
+    cluster = _check_shape(code.program, grid, block, shared_mem)
+    parameters, buffers = _bind(code.program, args)
+    memory = GlobalMemory(buffers)
+    launch = Launch(code, grid, block, cluster, shared_mem, parameters, memory, max_steps)
+    chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
+    if ((chosen < 0) | (chosen >= prod(grid))).any():
+        raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
+    clusters = np.unique(chosen // cluster)
+
+    try:
+        report, suspect = _run_clusters(launch, clusters, fill=0xFF)
+        if suspect:  # reading padding is harmless, so see whether other contents change anything
+            first = memory.results()
+            memory.undo()
+            _run_clusters(launch, clusters, fill=0)
+            if memory.results() != first:
+                raise suspect
+    except KernelFault:
+        memory.undo()
+        raise
+    return report
+
+
+def _run_clusters(launch: Launch, clusters: Array, fill: int) -> tuple[Report, KernelFault | None]:
+    report = Report(
+        blocks=len(clusters) * launch.cluster, sectors_by_arg=[0] * len(launch.parameters)
+    )
+    blocks = min(
+        _BATCH_THREADS // max(prod(launch.block), 32), _BATCH_SHARED // (launch.shared_mem + 1)
+    )
+    together = max(blocks // launch.cluster, 1)
+    suspect = None
+    with np.errstate(all="ignore"):
+        for first in range(0, len(clusters), together):
+            ids = clusters[first : first + together, None] * launch.cluster + np.arange(
+                launch.cluster
+            )
+            found = Machine(launch, ids.reshape(-1), fill, report).run()
+            suspect = suspect or found
+    return report, suspect
+
+
+def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:
+    if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
+        raise PtxError(f"the {what} is a tuple of one to three extents, not {given!r}")
+    extents = (*map(operator.index, given), 1, 1)[:3]
+    if not all(1 <= extent <= limit for extent, limit in zip(extents, limits, strict=True)):
+        raise PtxError(f"the {what} {extents} is outside (1, 1, 1) to {limits}")
+    return extents
+
+
+def _check_shape(
+    program: Program, grid: tuple[int, ...], block: tuple[int, ...], shared_mem: int
+) -> int:
+    """Returns the blocks in a cluster."""
+    directives = program.directives
+    most = prod(directives.get("maxntid", (_MAX_THREADS,)))
+    if prod(block) > most:
+        raise PtxError(f"a block of {prod(block)} threads is more than {program.name}'s {most}")
+    if "reqntid" in directives and (*directives["reqntid"], 1, 1)[:3] != block:
+        raise PtxError(f"{program.name} needs a block of {directives['reqntid']}, not {block}")
+    shared = shared_mem + sum(variable.size for variable in program.shared)
+    if shared_mem < 0 or shared > _MAX_SHARED:
+        raise PtxError(
+            f"a block cannot have {shared} bytes of shared memory; the most is {_MAX_SHARED}"
+        )
+    cluster, *others = directives.get("reqnctapercluster", (1,))
+    if prod(others) != 1:
+        raise PtxError("the emulator knows only clusters along x")
+    if grid[0] % cluster:
+        raise PtxError(f"a grid of {grid[0]} blocks is not whole clusters of {cluster}")
+    return cluster
+
+
+def _bind(program: Program, args: Sequence[Any]) -> tuple[dict[str, bytes], list[Buffer]]:
+    """The bytes of each parameter, and the arrays behind the pointers."""
+    if len(args) != len(program.parameters):
+        raise PtxError(f"{program.name} takes {len(program.parameters)} arguments, not {len(args)}")
+    parameters, buffers = {}, []
+    for i, (parameter, arg) in enumerate(zip(program.parameters, args, strict=True)):
+        if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
+            buffers.append(Buffer(arg, i))
+            value = np.array(buffers[-1].pointer, np.uint64)
+        elif arg is None or isinstance(arg, np.generic | int | float):
+            value = np.array(0 if arg is None else arg)
+        else:
+            raise PtxError(f"argument {i} is a {type(arg).__name__}; pass a NumPy array or scalar")
+        if value.nbytes != parameter.size:
+            raise PtxError(
+                f"argument {i} has {value.nbytes} bytes and its parameter has {parameter.size}; "
+                "pass an array for a pointer, and a sized scalar such as numpy.int32 for a number"
+            )
+        parameters[parameter.name] = value.tobytes()
+    return parameters, buffers

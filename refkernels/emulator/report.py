@@ -1,0 +1,21 @@
+"""What a run counted."""
+
+from dataclasses import dataclass
+
+
+@dataclass(kw_only=True)
+class Report:
+    """Counts over the blocks that ran. None of them is a time."""
+
+    blocks: int
+    sectors_by_arg: list[int]
+    """For each argument, the 32-byte sectors read, counted anew for each warp's instruction."""
+    bank_conflicts: int = 0
+    """Extra passes through shared memory, over all of its accesses."""
+    bytes_in_flight: int = 0
+    """The most bytes of a block's asynchronous copies that stayed in flight past a wait."""
+
+    @property
+    def sectors_read(self) -> int:
+        """The sectors read from all of global memory."""
+        return sum(self.sectors_by_arg)

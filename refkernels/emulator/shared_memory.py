@@ -1,0 +1,210 @@
+"""Shared memory, with its checks: bounds, races, copies in flight, unwritten cells and banks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.memory import check_alignment, items, refuse
+from refkernels.emulator.operands import Array
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+RANK_SHIFT = 24
+"""A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""
+_IN_FLIGHT = np.iinfo(np.int32).max
+_BANKS = 32
+
+
+class _Access(NamedTuple):
+    time: int
+    pc: int
+    threads: Array
+    cells: Array
+    remote: bool
+
+
+class _Copy(NamedTuple):
+    threads: Array
+    cells: Array
+    groups: Array
+
+
+class SharedMemory:
+    """The shared memory of all the blocks that run together.
+
+    A cell is as wide as the kernel's narrowest shared store. It keeps its last write, and a log
+    keeps the reads. A read must have seen the write; a write must have seen the write and every
+    read. An asynchronous copy lands at once, but its cells stay locked until its wait.
+    """
+
+    def __init__(self, machine: Machine, regions: Array, cell: int, fill: int) -> None:
+        self._m, self._regions, self._cell = machine, regions, cell
+        self._pitch = -(-int(regions.max(initial=0)) // 128) * 128
+        self._bytes = np.full(machine.blocks * self._pitch, fill, np.uint8)
+        cells = len(self._bytes) // cell
+        self._writer, self._written_at, self._read_at = np.zeros((3, cells), np.int32)
+        self._reads: list[_Access] = []
+        self._remote: list[_Access] = []
+        self._copies: list[_Copy] = []
+        self._committed = np.zeros(machine.size, np.int32)
+        self.unwritten_read: Violation | None = None
+
+    def load(self, threads: Array, addresses: Array, width: int, any_block: bool = False) -> Array:
+        places, access = self._locate(threads, addresses, width, any_block)
+        written_at = self._check_last_write(access, addresses, "reads")
+        if self.unwritten_read is None and not written_at.all():
+            i = (written_at == 0).any(axis=1).argmax()
+            detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
+            self.unwritten_read = Violation("uninitialized", threads[i], detail, access.pc)
+        settled = self._m.clocks.settled[self._m.alive].min()
+        self._reads = [r for r in self._reads if r.remote or r.time > settled] + [access]
+        # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
+        stamp = _IN_FLIGHT if access.remote else access.time
+        self._read_at[access.cells] = np.maximum(self._read_at[access.cells], stamp)
+        return items(self._bytes, width)[places]
+
+    def store(
+        self, threads: Array, addresses: Array, data: Array, any_block: bool = False
+    ) -> Array:
+        """Returns the cells written."""
+        places, access = self._locate(threads, addresses, data.itemsize, any_block)
+        self._check_last_write(access, addresses, "writes")
+        self._check_reads(access, addresses)
+        memory = items(self._bytes, data.itemsize)
+        memory[places] = data
+        clash = "writes {:#x} in shared memory while another thread writes something else there"
+        refuse("race", memory[places] != data, threads, addresses, clash)
+        self._writer[access.cells] = threads[:, None]
+        self._written_at[access.cells] = access.time
+        return access.cells
+
+    def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
+        cells = self.store(threads, addresses, data)
+        self._written_at[cells] = _IN_FLIGHT
+        self._copies.append(_Copy(threads, cells, self._committed[threads]))
+
+    def commit(self, threads: Array) -> None:
+        self._committed[threads] += 1
+
+    def wait(self, threads: Array, pending: int) -> None:
+        """Finish all but the latest `pending` groups of these threads, as their own writes."""
+        finished = np.zeros_like(self._committed)
+        finished[threads] = self._committed[threads] - pending
+        copies, self._copies = self._copies, []
+        in_flight = np.zeros(self._m.blocks, np.int64)
+        for copy in copies:
+            done = copy.groups < finished[copy.threads]
+            self._written_at[copy.cells[done]] = self._m.now
+            if not done.all():
+                left = _Copy(*(part[~done] for part in copy))
+                self._copies.append(left)
+                counts = np.bincount(left.threads // self._m.per_block, minlength=self._m.blocks)
+                in_flight += counts * left.cells.shape[1] * self._cell
+        self._m.report.bytes_in_flight = max(self._m.report.bytes_in_flight, int(in_flight.max()))
+
+    def check_exit(self) -> None:
+        """A block must not end before it has seen every other block's access to its memory."""
+        block = np.arange(self._m.per_block)
+        for access in self._remote:
+            owners = self._owners(access)
+            seen = self._m.clocks.has_seen(owners, access.threads, access.time)
+            if not seen.all():  # the block's first thread may have left early, so ask them all
+                everyone = owners[:, None] + block
+                each = self._m.clocks.has_seen(everyone, access.threads[:, None], access.time)
+                seen = np.asarray(each.any(axis=1))
+            if not seen.all():
+                detail = "accesses the shared memory of a block that may already have exited"
+                raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
+
+    def _owners(self, access: _Access) -> Array:
+        """The first thread of the block whose memory each thread accesses."""
+        first: Array = access.cells[:, 0] * self._cell // self._pitch * self._m.per_block
+        return first
+
+    def _locate(
+        self, threads: Array, addresses: Array, width: int, any_block: bool
+    ) -> tuple[Array, _Access]:
+        m = self._m
+        blocks = threads // m.per_block
+        ranks, offsets = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1
+        own = blocks % m.cluster
+        inside = np.zeros(len(threads), bool)
+        for start, end in self._regions:
+            inside |= (offsets >= start) & (offsets + width <= end)
+        inside &= (ranks >= 0) & (ranks < m.cluster) if any_block else ranks == own
+        spans = ", ".join(f"{start:#x} to {end:#x}" for start, end in self._regions) or "nothing"
+        detail = f"accesses {width} bytes at {{:#x}}, and its shared memory spans {spans}"
+        refuse("out-of-bounds", ~inside, threads, addresses, detail)
+        check_alignment(threads, addresses, width)
+        places = (blocks - own + ranks) * self._pitch + offsets
+        m.report.bank_conflicts += _bank_conflicts(threads, places, width)
+        cells = places[:, None] // self._cell + np.arange(max(width // self._cell, 1))
+        access = _Access(m.now, m.pc, threads, cells, bool((ranks != own).any()))
+        if access.remote:
+            self._remote.append(access)
+            owners = self._owners(access)
+            early = (ranks != own) & ~m.clocks.has_seen(threads, owners, 1)
+            refuse(
+                "race",
+                early,
+                threads,
+                addresses,
+                "accesses {:#x} in a block that may not have started",
+            )
+        return places, access
+
+    def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
+        written_at: Array = self._written_at[access.cells]
+        if not access.remote and written_at.max() <= self._m.clocks.settled[access.threads].min():
+            return written_at
+        locked = (written_at == _IN_FLIGHT).any(axis=1)
+        detail = (
+            f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
+        )
+        refuse("async", locked, access.threads, addresses, detail)
+        writers = self._writer[access.cells]
+        unseen = ~self._m.clocks.has_seen(access.threads[:, None], writers, written_at)
+        if unseen.any():
+            i, j = np.argwhere(unseen)[0]
+            raise self._race(access.threads[i], verb, addresses[i], writers[i, j], "wrote")
+        return written_at
+
+    def _check_reads(self, write: _Access, addresses: Array) -> None:
+        settled = 0 if write.remote else self._m.clocks.settled[write.threads, None]
+        if not (self._read_at[write.cells] > settled).any():
+            return
+        written_by = np.full(len(self._read_at), -1, np.int32)
+        written_by[write.cells] = np.arange(len(write.threads))[:, None]
+        for read in self._reads:
+            reader, cell = np.nonzero(written_by[read.cells] >= 0)
+            i = written_by[read.cells[reader, cell]]
+            unseen = ~self._m.clocks.has_seen(write.threads[i], read.threads[reader], read.time)
+            if unseen.any():
+                j = unseen.argmax()
+                raise self._race(
+                    write.threads[i[j]], "writes", addresses[i[j]], read.threads[reader[j]], "read"
+                )
+
+    def _race(self, thread: int, verb: str, address: int, other: int, did: str) -> Violation:
+        block, index = self._m.place(other)
+        return Violation(
+            "race",
+            thread,
+            f"{verb} {address:#x} in shared memory, which thread {index} of block {block} {did} "
+            "with no barrier in between",
+        )
+
+
+def _bank_conflicts(threads: Array, places: Array, width: int) -> int:
+    """128 bytes' worth of lanes are served at a time, and lanes share a word that they want."""
+    unit = max(width, 4)
+    lanes = _BANKS * 4 // unit
+    wanted = np.sort(threads // lanes << 32 | places // unit)
+    wanted = wanted[np.diff(wanted, prepend=-1) != 0]
+    groups = int(wanted[-1] >> 32) + 1
+    counts = np.bincount((wanted >> 32) * lanes + wanted % lanes, minlength=groups * lanes)
+    return int(np.maximum(counts.reshape(groups, lanes).max(axis=1) - 1, 0).sum())

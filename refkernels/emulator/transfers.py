@@ -1,0 +1,169 @@
+"""Instructions that load, store and copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.memory import WINDOWS
+from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
+from refkernels.emulator.shared_memory import RANK_SHIFT
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+_SPACES = {"global": "global", "local": "local", "shared": "shared", "shared::cta": "shared"}
+_SPACES["shared::cluster"] = "cluster"
+_MODIFIERS = " ".join([*_SPACES, "v2 v4 nc ca cg cs volatile"])
+
+
+def _space(form: Form) -> str:
+    return next((_SPACES[word] for word in form.modifiers if word in _SPACES), "generic")
+
+
+def shared_store_width(form: Form) -> int | None:
+    """The bytes that each thread writes, if this instruction can write shared memory."""
+    if form.name == "st" and _space(form) not in ("global", "local"):
+        return TYPES[form.types[0]].itemsize * len(elements(form.operands[1]))
+    if form.name == "cp" and len(form.operands) > 2:
+        return int(form.operands[2], 0)
+    return None
+
+
+def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice, Array]]:
+    """Split generic addresses by the space that they lie in."""
+    if space != "generic":
+        yield space, slice(None), addresses
+        return
+    rest = np.ones(len(addresses), bool)
+    for name, start in WINDOWS.items():
+        part = addresses >> 32 == start >> 32
+        rest &= ~part
+        if part.any():
+            yield "cluster" if name == "shared" else name, part, addresses[part] - start
+    if rest.any():
+        yield "global", rest, addresses[rest]
+
+
+def _load(form: Form) -> Action:
+    form.allow(f"{_MODIFIERS} param")
+    (type_,) = form.types
+    bits = type_ if type_[0] == "s" else f"b{8 * TYPES[type_].itemsize}"
+    writes = [form.writer(target, bits) for target in elements(form.operands[0])]
+    width = TYPES[type_].itemsize * len(writes)
+
+    def deliver(m: Machine, mask: Mask, data: Array) -> None:
+        for write, column in zip(
+            writes, data.view(TYPES[bits]).reshape(len(data), -1).T, strict=True
+        ):
+            write(m, mask, column)
+
+    if "param" in form.modifiers:
+        name, offset = form.split_address(form.operands[1])
+        if not any(p.name == name and offset + width <= p.size for p in form.program.parameters):
+            raise form.unknown(f"{name} is not a parameter of the kernel")
+        return lambda m, mask: deliver(
+            m, mask, np.frombuffer(m.launch.parameters[name], f"V{width}", 1, offset)
+        )
+    address, space = form.address(form.operands[1]), _space(form)
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        data = np.zeros(m.size, f"V{width}")
+        for where, part, at in _by_space(space, m.of(threads, address(m))):
+            some = threads[part]
+            if where == "global":
+                data[some] = m.launch.memory.load(some, at, width, m.report)
+            elif where == "local":
+                data[some] = m.local.load(some, at, width)
+            else:
+                data[some] = m.shared.load(some, at, width, any_block=where == "cluster")
+        deliver(m, mask, data)
+
+    return run
+
+
+def _store(form: Form) -> Action:
+    form.allow(_MODIFIERS)
+    (type_,) = form.types
+    address, space = form.address(form.operands[0]), _space(form)
+    reads = [
+        form.reader(source, f"b{8 * TYPES[type_].itemsize}")
+        for source in elements(form.operands[1])
+    ]
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        columns = np.stack([m.of(threads, read(m)) for read in reads], axis=1)
+        data = columns.view(f"V{columns.itemsize * len(reads)}")[:, 0]
+        for where, part, at in _by_space(space, m.of(threads, address(m))):
+            some = threads[part]
+            if where == "global":
+                m.launch.memory.store(some, at, data[part], m.block_ids[some // m.per_block])
+            elif where == "local":
+                m.local.store(some, at, data[part])
+            else:
+                m.shared.store(some, at, data[part], any_block=where == "cluster")
+
+    return run
+
+
+def _copy(form: Form) -> Action:
+    """`cp.async`, and its commit and waits."""
+    form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global L2::128B")
+    if "commit_group" in form.modifiers:
+        return lambda m, mask: m.shared.commit(m.threads(mask))
+    if "wait_all" in form.modifiers:  # it takes in the group that is still open
+        return lambda m, mask: m.shared.wait(m.threads(mask), -1)
+    if "wait_group" in form.modifiers:
+        pending = int(form.operands[0], 0)
+        return lambda m, mask: m.shared.wait(m.threads(mask), pending)
+    target, source = map(form.address, form.operands[:2])
+    width = int(form.operands[2], 0)
+    size = form.reader(form.operands[-1], "u32")
+    if len(form.operands) > 4 or form.is_predicate(form.operands[-1]):
+        raise form.unknown("it knows only the forms with no source size or a number for it")
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        sizes, sources = m.of(threads, size(m)), m.of(threads, source(m))
+        data = np.zeros((len(threads), width), np.uint8)
+        for count in np.unique(sizes[sizes > 0]).tolist():
+            part = sizes == count
+            if count > width:
+                raise Violation(
+                    "out-of-bounds", threads[part][0], f"copies {count} bytes into {width}"
+                )
+            loaded = m.launch.memory.load(threads[part], sources[part], count, m.report, width)
+            data[part, :count] = loaded.view(np.uint8).reshape(-1, count)
+        m.shared.start_copy(threads, m.of(threads, target(m)), data.view(f"V{width}")[:, 0])
+
+    return run
+
+
+def _convert_address(form: Form) -> Action:
+    form.allow("to global shared local")
+    write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
+    shift = WINDOWS.get(_space(form), 0) * (-1 if "to" in form.modifiers else 1)
+    return lambda m, mask: write(m, mask, read(m) + shift)
+
+
+def _map_to_block(form: Form) -> Action:
+    """`mapa`: the same shared address in another block of the cluster."""
+    form.allow("shared::cluster")
+    (type_,) = form.types
+    write, read = form.writer(form.operands[0], type_), form.reader(form.operands[1], "s64")
+    rank = form.reader(form.operands[2], "u32")
+    return lambda m, mask: write(m, mask, read(m) & ~(255 << RANK_SHIFT) | rank(m) << RANK_SHIFT)
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {
+    "ld": _load,
+    "st": _store,
+    "cp": _copy,
+    "cvta": _convert_address,
+    "mapa": _map_to_block,
+}

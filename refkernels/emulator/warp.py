@@ -1,0 +1,133 @@
+"""Instructions that a warp runs as one. The fragment orders are those of the PTX ISA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.operands import (
+    HALVES,
+    Action,
+    Array,
+    Form,
+    Mask,
+    Reader,
+    elements,
+    half_values,
+)
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+LANES = 32
+
+
+def _whole_warps(m: Machine, mask: Mask) -> Array:
+    """The threads that take part, a row for each warp."""
+    present = (m.alive if mask is None else mask).reshape(-1, LANES)
+    partial = present.any(axis=1) & ~present.all(axis=1)
+    if partial.any():
+        thread = partial.argmax() * LANES + present[partial.argmax()].argmax()
+        raise Violation("deadlock", thread, "needs all 32 lanes of its warp, and some never come")
+    return m.threads(mask).reshape(-1, LANES)
+
+
+def _gather(m: Machine, reads: list[Reader]) -> Array:
+    """Registers as `[thread, register]`."""
+    values = [read(m) for read in reads]
+    out = np.empty((m.size, len(values)), values[0].dtype)
+    for i, value in enumerate(values):
+        out[:, i] = value
+    return out
+
+
+def _mma(form: Form) -> Action:
+    """Lane `4 * g + t` holds row g (and g + 8), and columns 2t and 2t + 1 (and those plus 8)."""
+    form.allow("sync aligned m16n8k16 row col")
+    half = form.types[1]
+    if form.types != ["f32", half, half, "f32"] or half not in HALVES:
+        raise form.unknown("it knows float16 and bfloat16 inputs with float32 sums")
+    targets, *sources = map(elements, form.operands)
+    writes = [form.writer(target, "f32") for target in targets]
+    a, b, c = (
+        [form.reader(register, type_) for register in source]
+        for source, type_ in zip(sources, ("b32", "b32", "f32"), strict=True)
+    )
+    values = half_values(half)
+
+    def run(m: Machine, mask: Mask) -> None:
+        _whole_warps(m, mask)
+        left = values.take(_gather(m, a).view(np.uint16)).reshape(-1, 8, 4, 2, 2, 2)
+        right = values.take(_gather(m, b).view(np.uint16)).reshape(-1, 8, 4, 2, 2)
+        left = np.einsum("wgtkre->wrgkte", left).reshape(-1, 16, 16)
+        right = np.einsum("wgtke->wkteg", right).reshape(-1, 16, 8)
+        product = np.einsum("wrgte->wgtre", (left @ right).reshape(-1, 2, 8, 4, 2)).reshape(-1, 4)
+        for write, column in zip(writes, (product + _gather(m, c)).T, strict=True):
+            write(m, mask, column)
+
+    return run
+
+
+def _matrices(form: Form) -> Action:
+    """`ldmatrix` and `stmatrix`: lane `8 * i + r` gives the address of row r of matrix i."""
+    form.allow("sync aligned m8n8 x1 x2 x4 trans shared shared::cta")
+    if form.types != ["b16"] or not {"shared", "shared::cta"} & {*form.modifiers}:
+        raise form.unknown("it knows 16-bit matrices at shared addresses")
+    loads = form.name == "ldmatrix"
+    registers = elements(form.operands[0 if loads else 1])
+    address = form.address(form.operands[1 if loads else 0])
+    reads = [form.reader(register, "b32") for register in registers]
+    writes = [form.writer(register, "b32") for register in registers if loads]
+    count = len(registers)
+    stored, held = "wirc", ("wcri" if "trans" in form.modifiers else "wrci")
+
+    def run(m: Machine, mask: Mask) -> None:
+        warps = _whole_warps(m, mask)
+        rows = warps[:, : 8 * count].reshape(-1)
+        addresses = m.of(rows, address(m))
+        if loads:
+            data = m.shared.load(rows, addresses, 16).view(np.uint16).reshape(-1, count, 8, 8)
+            pairs = np.einsum(f"{stored}->{held}", data).reshape(-1, 2, count).swapaxes(1, 2)
+            words = np.zeros((m.size, count), np.uint32)
+            words[warps.reshape(-1)] = pairs.copy().view(np.uint32)[..., 0]
+            for write, column in zip(writes, words.T, strict=True):
+                write(m, mask, column)
+        else:
+            pairs = _gather(m, reads)[warps.reshape(-1)].view(np.uint16).reshape(-1, count, 2)
+            data = np.einsum(f"{held}->{stored}", pairs.swapaxes(1, 2).reshape(-1, 8, 8, count))
+            m.shared.store(rows, addresses, data.copy().reshape(-1).view("V16"))
+
+    return run
+
+
+def _shuffle(form: Form) -> Action:
+    form.allow("sync idx bfly up down")
+    target, _, flag = form.operands[0].partition("|")
+    write, write_flag = form.writer(target, "b32"), form.writer(flag or "_", "pred")
+    value, amount, limits = (form.reader(operand, "s32") for operand in form.operands[1:4])
+    mode = form.modifiers[-1]
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = np.arange(m.size)
+        lane, n, segment = threads % LANES, amount(m) & 31, limits(m) >> 8 & 31
+        first = lane & segment
+        bound = first | limits(m) & 31 & ~segment
+        source = {"idx": first | n & ~segment, "bfly": lane ^ n, "up": lane - n, "down": lane + n}[
+            mode
+        ]
+        valid = source >= bound if mode == "up" else source <= bound
+        write(m, mask, m.of(threads - lane + np.where(valid, source, lane), value(m)))
+        write_flag(m, mask, valid)
+
+    return run
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {
+    "mma": _mma,
+    "ldmatrix": _matrices,
+    "stmatrix": _matrices,
+    "shfl": _shuffle,
+}

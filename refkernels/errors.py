@@ -1,0 +1,9 @@
+"""What `refkernels` raises, beside `layoutalg`'s errors."""
+
+
+class MatmulError(ValueError):
+    """The arguments do not form a product, or no kernel serves it."""
+
+
+class CompileError(RuntimeError):
+    """NVRTC is missing, or rejected a source."""
