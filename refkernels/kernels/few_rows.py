@@ -1,0 +1,265 @@
+"""The few-rows kernel's layouts: who moves which value, and where it lies. See `few_rows.cu`.
+
+A warp multiplies 32 lines of weights by up to 32 rows of x, 128 k at each step. The digits:
+
+    row of x    slice, holder, share, row_lo    `holder` is the warp that copies the row
+    line        group, warp_n, line             a cluster owns a group
+    k           rank, warp_k, step, k           `rank` is a block's place in its cluster
+
+A step's k has the digits of `STEP_K`. Lane `4 * line + quad` holds two blocks of a line: four
+words, or 16 bytes. Decoding a word pairs each `pair` with the one in the other `half`.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from layoutalg import Layout, atoms
+from layoutalg.layout import bounds
+from refkernels.kernels.indexing import LANES, Digits, Index
+from refkernels.kernels.kernel import Kernel, shipped
+from refkernels.kernels.prelude import Prelude, vector_width
+from refkernels.problem import BITS, Hardware, Problem
+
+WARPS = 8
+STAGES = 4
+BLOCKS_PER_SM = 2
+WARP_LINES = 32
+STEP = 128
+SECTOR_STEPS = 4
+"""The steps whose scales fill one 32-byte sector of a line."""
+
+STEP_K = "quad block word half pair_hi pair_lo"
+DECODED = "pair_hi pair_lo half"
+"""The order in which a word's values leave the decoder: 0, 4, 1, 5, 2, 6, 3, 7."""
+MMA = "block word pair_hi"
+"""Which of a step's eight mma instructions takes a value..."""
+SLOT = "pair_lo quad half"
+"""...and at which of its 16 places along k. Any order will do, as long as x agrees."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How one product is dealt out."""
+
+    rows: int
+    """Rows of x in a slice: 8, 16 or 32."""
+    warps_k: int
+    """Warps of a block that share the k of the same lines."""
+    cluster: int
+    """Blocks that share it."""
+    steps: int
+    slices: int
+    groups: int
+
+    @property
+    def lines(self) -> int:
+        return WARPS // self.warps_k * WARP_LINES
+
+    @property
+    def blocks(self) -> int:
+        return self.slices * self.groups * self.cluster
+
+    @property
+    def scale_steps(self) -> int:
+        """The steps whose scales are copied at once."""
+        return min(self.steps & -self.steps, SECTOR_STEPS)
+
+    @cached_property
+    def digits(self) -> Digits:
+        warps_n = WARPS // self.warps_k
+        return Digits(
+            slice=self.slices, group=self.groups, rank=self.cluster,
+            warp_k=self.warps_k, warp_n=warps_n, lane=LANES,
+            # Rows, three ways: whole, as warps copy them, and as mma takes them.
+            row=self.rows,
+            holder=warps_n, share=self.rows // warps_n // 2, row_lo=2,
+            octet=self.rows // 8, row8=8,
+            # A warp's lines: whole, and as two mma tiles of two strips of eight.
+            line=WARP_LINES, tile=2, strip=2, line_hi=2, line_lo=4,
+            # Steps: whole, and as each ring in shared memory counts them. A lap is not stored.
+            step=self.steps, lap=self.steps, stage=STAGES, buffer=2,
+            batch=self.steps // self.scale_steps,
+            slot=2 * SECTOR_STEPS // self.scale_steps, in_batch=self.scale_steps,
+            quad=4, block=2, word=2, half=2, pair_hi=2, pair_lo=2,
+        )  # fmt: skip
+
+
+_GRID = {"cluster": "slice group", "rank": "rank"}
+_WARP = "warp_k warp_n"
+_LINE = "tile strip line_hi line_lo"
+
+
+def _weight_fragments(d: Digits, value: str) -> Index:
+    """The weights that a lane gives to mma as A, as flat indices into a step's `[line, k]`."""
+    by_mma = d.index(
+        f"{_LINE} {STEP_K}", tile="tile", mma=MMA, m="strip line_hi line_lo", slot=SLOT
+    )
+    by_lane = by_mma.deal("m slot", Index.of(atoms.MMA_M16N8K16_A, "lane value"))
+    registers = f"{MMA} lane pair_lo strip half"
+    return by_lane.deal(
+        "mma lane value", d.index(registers, strip="strip", lane="lane", value=value)
+    )
+
+
+def _x_fragments(d: Digits) -> Index:
+    """The x that a lane gives to mma as B, as flat indices into a step's `[row, k]`."""
+    by_mma = d.index(f"octet row8 {STEP_K}", octet="octet", mma=MMA, slot=SLOT, n="row8")
+    by_lane = by_mma.deal("slot n", Index.of(atoms.MMA_M16N8K16_B, "lane value"))
+    registers = f"{MMA} lane pair_lo half"
+    return by_lane.deal(
+        "mma lane value", d.index(registers, word="block word", lane="lane", value=DECODED)
+    )
+
+
+def _weight_ring(shape: Shape) -> Index:
+    order = f"{_WARP} stage line {STEP_K}"
+    return shape.digits.index(order, warp=_WARP, step="lap stage", line="line", k=STEP_K)
+
+
+def _scale_ring(shape: Shape, **dims: str) -> Index:
+    """Eight lines of 32 bytes would wrap round the banks, so the upper four are moved aside."""
+    if shape.scale_steps == SECTOR_STEPS:
+        order, pad = f"{_WARP} line_hi slot tile strip line_lo in_batch quad block", {"line_hi": 16}
+    else:
+        order, pad = f"{_WARP} slot {_LINE} in_batch quad block", {}
+    return shape.digits.index(order, pad, warp=_WARP, line=_LINE, **dims)
+
+
+def _x_buffers(shape: Shape, **dims: str) -> Index:
+    """Each word's x in decoded order. Odd rows lie in the banks that even rows leave free."""
+    order = f"row_lo buffer warp_k holder share block quad word {DECODED}"
+    return shape.digits.index(order, {"row_lo": 8}, step="lap buffer", **dims)
+
+
+def _partials(shape: Shape, **dims: str) -> Index:
+    return shape.digits.index("warp_k row warp_n line", {"row": 4}, row="row", **dims)
+
+
+def _shared_regions(shape: Shape) -> tuple[int, int, int]:
+    """Where the scales and x start in shared memory, and its size. The weights come first."""
+
+    def size(index: Index, dtype: str) -> int:
+        return -(-(bounds(index.layout)[1] + 1) * BITS[dtype] // 1024) * 128
+
+    scales = size(_weight_ring(shape), "e2m1")
+    x = scales + size(_scale_ring(shape, step="slot in_batch", k=STEP_K), "ue4m3")
+    end = x + size(_x_buffers(shape, warp=_WARP, row="holder share row_lo", k=STEP_K), "float16")
+    return scales, x, max(end, size(_partials(shape, warp=_WARP, line="line"), "float32"))
+
+
+def shared_bytes(shape: Shape) -> int:
+    """The dynamic shared memory of one block."""
+    return _shared_regions(shape)[-1]
+
+
+def _state_weights(out: Prelude, problem: Problem, shape: Shape) -> int:
+    d = shape.digits
+    lines, k = "group warp_n line", f"rank warp_k step {STEP_K}"
+    width = vector_width(problem.weights, STEP)
+    source = d.index(f"{lines} {k}", **_GRID, warp=_WARP, step="step", line="line", k=STEP_K)
+    copies = source.cyclic("line k", width)
+    out.constants(WEIGHT_COPIES=copies.extent("i"), WEIGHT_BYTES=width // 2)
+    out.in_global("weights", problem.weights, (d.size(lines), d.size(k)), copies)
+    ring = _weight_ring(shape)
+    out.in_shared("weights_to", ring.cyclic("line k", width), 4)
+    held = _weight_fragments(d, "block word half pair_hi pair_lo")
+    out.in_shared("weights_from", ring.deal("line k", held), 4)
+    return width // 2
+
+
+def _state_scales(out: Prelude, problem: Problem, shape: Shape, start: int) -> int:
+    d = shape.digits
+    batch = "in_batch quad block"
+    lines, k = "group warp_n line", f"rank warp_k batch {batch}"
+    width = vector_width(problem.scales, d.size(batch))
+    source = d.index(f"{lines} {k}", **_GRID, warp=_WARP, batch="batch", line="line", k=batch)
+    copies = source.cyclic("line k", width)
+    out.constants(SCALE_STEPS=shape.scale_steps, SCALE_COPIES=copies.extent("i"), SCALE_BYTES=width)
+    out.in_global("scales", problem.scales, (d.size(lines), d.size(k)), copies)
+    out.in_shared(
+        "scales_to",
+        _scale_ring(shape, batch="lap slot", k=batch).cyclic("line k", width),
+        8,
+        start=start,
+    )
+    ring = _scale_ring(shape, step="lap slot in_batch", k=STEP_K)
+    out.in_shared("scales_from", ring.deal("line k", _weight_fragments(d, "block")), 8, start=start)
+    return width
+
+
+def _state_x(out: Prelude, problem: Problem, shape: Shape, start: int) -> int:
+    d = shape.digits
+    rows, k = "slice holder share row_lo", f"rank warp_k step {STEP_K}"
+    copier = {"warp": "warp_k holder", "i": "share", "lane": "row_lo block quad word"}
+    width = vector_width(problem.x, 8)
+    words = d.index(f"{rows} {k}", **_GRID, step="step", **copier, k="half pair_hi pair_lo")
+    loads = words.deal("k", Index.of(Layout.row_major((8 // width, width)), "piece value"))
+    out.constants(X_COPIES=loads.extent("i"), X_BYTES=2 * width, K_IS_RAGGED=d.size(k) > problem.k)
+    out.in_global("x", problem.x, (d.size(rows), d.size(k)), loads, runtime_rows=True)
+    out.in_shared("x_to", _x_buffers(shape, **copier, value=DECODED), 16, start=start)
+    buffers = _x_buffers(shape, warp=_WARP, row="holder share row_lo", k=STEP_K)
+    out.in_shared("x_from", buffers.deal("row k", _x_fragments(d)), 16, start=start)
+    return 2 * width
+
+
+def _state_output(out: Prelude, problem: Problem, shape: Shape) -> None:
+    d = shape.digits
+    by_mma = d.index(
+        f"octet row8 {_LINE}", tile="tile", octet="octet", m="strip line_hi line_lo", n="row8"
+    )
+    held = by_mma.deal(
+        "m n", Index.of(Layout([*atoms.MMA_M16N8K16_C.dims, [(1, 0)]]), "lane i value")
+    )
+    out.in_shared(
+        "partial_to", _partials(shape, warp=_WARP, line="line").deal("row line", held), 32
+    )
+
+    # Each block of the cluster adds up an equal share of the cluster's [row, line] outputs.
+    turns = shape.rows * shape.lines // (shape.cluster * LANES)
+    warps = min(turns, WARPS)
+    share = Layout.row_major((shape.cluster, turns // warps, warps, LANES, 1))
+    adders = Index.of(share, "rank i warp lane value")
+    out.constants(ADDING_WARPS=warps, OUTPUTS=turns // warps)
+    parts = _partials(shape, part="warp_k", line="warp_n line")
+    out.in_shared("partial_from", parts.deal("row line", adders), 32)
+    rows, lines = "slice row", "group warp_n line"
+    tiles = {"cluster": "slice group", "row": "row", "line": "warp_n line"}
+    outputs = d.index(f"{rows} {lines}", **tiles).deal("row line", adders)
+    out.in_global("y", problem.y, (d.size(rows), d.size(lines)), outputs, runtime_rows=True)
+
+    # A turn of the adders spans whole rows, so a thread keeps to one line. Were it not so, the
+    # lines would not be covered once `i` is left out, and the proof would fail.
+    line = d.index(lines, **tiles).deal("row line", adders).without("i")
+    out.in_global("tensor_scale", problem.tensor_scale, [d.size(lines)], line)
+    bias = problem.bias or problem.tensor_scale  # with no bias, its functions are never called
+    out.in_global("bias", bias, [d.size(lines)], line)
+    out.types(Y_TYPE=problem.y.dtype, BIAS_TYPE=bias.dtype)
+    out.constants(
+        DIVIDES=problem.divides, HAS_BIAS=problem.bias is not None, ACCUMULATE=problem.accumulate
+    )
+
+
+def generate(problem: Problem, shape: Shape, hardware: Hardware) -> Kernel:
+    """Prove this product's layouts, and write its source."""
+    scales_start, x_start, shared_mem = _shared_regions(shape)
+    out = Prelude()
+    out.types(X_TYPE=problem.x.dtype)
+    out.cluster(shape.cluster)
+    out.constants(WARPS=WARPS, WARPS_K=shape.warps_k)
+    out.constants(BLOCKS_PER_SM=BLOCKS_PER_SM, OCTETS=shape.rows // 8)
+    out.constants(STEPS=shape.steps, STAGES=STAGES)
+    weight_bytes = _state_weights(out, problem, shape)
+    scale_bytes = _state_scales(out, problem, shape, scales_start)
+    x_bytes = _state_x(out, problem, shape, x_start)
+    _state_output(out, problem, shape)
+    return Kernel(
+        name="few_rows",
+        arch=hardware.arch,
+        source="".join(
+            [shipped("ptx.cuh"), shipped("nvfp4.cuh"), str(out), shipped("few_rows.cu")]
+        ),
+        grid=(shape.blocks,),
+        block=(WARPS * LANES,),
+        shared_mem=shared_mem,
+        notes=(f"bytes in one load: weights {weight_bytes}, scales {scale_bytes}, x {x_bytes}",),
+    )

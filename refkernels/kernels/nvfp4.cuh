@@ -1,0 +1,50 @@
+// NVFP4 to 16-bit floats, exactly.
+//
+// A code's sign goes to bit 15 and its three other bits to the boundary of exponent and mantissa.
+// That reads as the value times 2^-14 in float16, or 2^-126 in bfloat16. One multiplication by a
+// scale that is too large to match gives value * scale / DECODE_FACTOR. The product has at most six
+// significant bits, so nothing is rounded. It relies on subnormals: never flush them.
+
+constexpr float DECODE_FACTOR = 128.0f;
+
+// Two ue4m3 bytes, each as a pair of equal factors for `decode_word`.
+template <Type T>
+__device__ void decode_scales(unsigned bytes, unsigned (&factor)[2]) {
+  unsigned both = __byte_perm(bytes, 0, 0x4140);
+  if constexpr (T == Type::float16) {
+    both = multiply_pairs<T>(both << 7, 0x78007800);  // scale * 2^-8, times 2^15
+  } else {
+    both = multiply_pairs<T>(both << 4, 0x7B807B80);  // scale * 2^-120, times 2^120
+    both = multiply_pairs<T>(both, 0x7B007B00);       // times 2^119
+  }
+  repeat_halves(both, factor[0], factor[1]);
+}
+
+// A word's eight codes as the pairs (0, 4), (1, 5), (2, 6), (3, 7). Neighbours would cost half as
+// much again, so x is put in this order instead.
+template <Type T>
+__device__ void decode_word(unsigned codes, unsigned factor, unsigned (&pair)[4]) {
+  if constexpr (T == Type::float16) {
+    // With a code at bits 12..9, adding 0x7000 carries its sign up to bit 15.
+    const unsigned even = codes & 0x0F0F0F0F, odd = codes & 0xF0F0F0F0, carry = 0x70007000;
+    pair[0] = multiply_add<512>(even, carry);
+    pair[1] = multiply_add<32>(odd, carry);
+    pair[2] = multiply_add<2>(even, carry);
+    pair[3] = (odd >> 3) + carry;
+  } else {
+    // Signs from one shift and magnitudes from another, for two pairs at a time.
+    pair[1] = pick<0x88008800>(codes << 8, codes << 2);
+    pair[3] = pick<0x88008800>(codes, codes >> 6);
+    pair[0] = pair[1] << 4;
+    pair[2] = pair[3] << 4;
+  }
+  constexpr unsigned SIGN_AND_MAGNITUDE = T == Type::float16 ? 0x8E008E00 : 0x81C081C0;
+#pragma unroll
+  for (unsigned& codes : pair) codes = multiply_pairs<T>(codes & SIGN_AND_MAGNITUDE, factor);
+}
+
+// Eight consecutive 16-bit values, in the order of `decode_word`.
+__device__ Vector in_decoded_order(Vector v) {
+  return {{low_halves(v.word[0], v.word[2]), high_halves(v.word[0], v.word[2]),
+           low_halves(v.word[1], v.word[3]), high_halves(v.word[1], v.word[3])}};
+}

@@ -1,0 +1,135 @@
+"""Proves a kernel's accesses, and writes each one as a C function that gives a byte offset."""
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from layoutalg import Layout, LayoutError, compose, is_contiguous
+from layoutalg.access import bank_conflicts
+from layoutalg.algebra import resize
+from layoutalg.codegen import c_expression
+from layoutalg.layout import bounds
+from layoutalg.properties import widest_vector
+from refkernels.kernels.indexing import Index
+from refkernels.problem import VECTOR_BYTES, Operand
+
+_THREAD = ("cluster", "rank", "warp", "lane")
+"""The dims that `struct Thread` holds. Every other dim is a parameter."""
+
+
+def vector_width(operand: Operand, run: int) -> int:
+    """The most values, out of an aligned `run` along the last dim, that one access can take."""
+    aligned = min(operand.alignment, VECTOR_BYTES) * 8 // operand.bits
+    return gcd(widest_vector(operand.layout), aligned, run)
+
+
+class Prelude:
+    """The constants and index functions that a `.cu` file is compiled with.
+
+    Each `Index` given here ends in a dim "value": what one thread moves in one instruction.
+    """
+
+    def __init__(self) -> None:
+        self._lines = ['#line 1 "prelude"']
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+    def constants(self, **values: int | bool) -> None:
+        for name, value in values.items():
+            kind = "bool" if isinstance(value, bool) else "unsigned"
+            self._lines.append(f"constexpr {kind} {name} = {str(value).lower()};")
+
+    def cluster(self, blocks: int) -> None:
+        """Define `CLUSTER`, and the attribute `CLUSTER_DIMS`, which only sm_90 and later accept."""
+        self.constants(CLUSTER=blocks)
+        attribute = " __cluster_dims__(CLUSTER, 1, 1)" if blocks > 1 else ""
+        self._lines.append(f"#define CLUSTER_DIMS{attribute}")
+
+    def types(self, **dtypes: str) -> None:
+        self._lines += [f"constexpr Type {name} = Type::{dtype};" for name, dtype in dtypes.items()]
+
+    def in_shared(self, name: str, index: Index, bits: int, *, start: int = 0) -> None:
+        """Define `name`, once its accesses are proved aligned and free of bank conflicts."""
+        width = _prove_vectors(name, index)
+        lanes = index.only("lane").layout.offsets() * bits // 8
+        conflicts = bank_conflicts(lanes.tolist(), width * bits // 8)
+        _prove(conflicts == 0, f"{name} has {conflicts} bank conflicts", index)
+        origin = f"shared_start() + {start}" if start else "shared_start()"
+        self._define("unsigned", name, index, f"{origin} + {_in_bytes(index, bits, wide=False)}")
+
+    def in_global(
+        self,
+        name: str,
+        operand: Operand,
+        covered: Sequence[int],
+        index: Index,
+        *,
+        runtime_rows: bool = False,
+    ) -> None:
+        """Define `name_at`, and `name_inside`, the guard that keeps it within the operand.
+
+        `index` gives flat indices into `covered`: the operand's shape, rounded up to the kernel's
+        tiles. With `runtime_rows` the guard takes the first extent as a parameter, `m`.
+        """
+        moving = Layout([[f for f in dim if f[1]] or [(1, 0)] for dim in index.layout.dims])
+        once = is_contiguous(moving) and moving.size == prod(covered)
+        _prove(once, f"{name} does not cover each element of {tuple(covered)} once", index)
+        width = _prove_vectors(name, index)
+        _prove(vector_width(operand, width) == width, f"{name} is not stored in vectors", index)
+
+        def over(stored: Layout) -> Index:
+            return Index(compose(stored, index.layout), index.names)
+
+        coordinates = [
+            over(Layout([[(extent, int(d == dim))] for d, extent in enumerate(covered)]))
+            for dim in range(len(covered))
+        ]
+        try:
+            address = _in_bytes(over(resize(operand.layout, covered)), operand.bits, wide=True)
+        except LayoutError:  # a tile such as (48, 3) does not nest in ours: go by coordinates
+            operands = [f"({_expression(coordinate)})" for coordinate in coordinates]
+            address = f"({c_expression(operand.layout, operands, wide=True)}) * {operand.bits} / 8"
+        self._define("long long", f"{name}_at", index, address)
+
+        guards = []
+        for dim, (coordinate, extent) in enumerate(
+            zip(coordinates, operand.layout.shape, strict=True)
+        ):
+            if runtime_rows and dim == 0:
+                guards.append(f"{_expression(coordinate)} < m")
+            elif bounds(coordinate.layout)[1] >= extent:
+                guards.append(f"{_expression(coordinate)} < {extent}u")
+        more = ["m"] if runtime_rows else []
+        self._define("bool", f"{name}_inside", index, " && ".join(guards) or "true", more)
+
+    def _define(
+        self, result: str, name: str, index: Index, body: str, more: Sequence[str] = ()
+    ) -> None:
+        names = [n for n in index.without("value").names if n not in _THREAD]
+        parameters = ", ".join(["Thread t", *(f"unsigned {n}" for n in [*names, *more])])
+        self._lines.append(f"__device__ {result} {name}({parameters}) {{\n  return {body};\n}}")
+
+
+def _prove(holds: bool, complaint: str, index: Index) -> None:
+    if not holds:
+        raise LayoutError(f"{complaint}: {', '.join(index.names)} -> {index.layout}")
+
+
+def _prove_vectors(name: str, index: Index) -> int:
+    width = index.extent("value")
+    whole = index.names[-1] == "value" and widest_vector(index.layout) == width
+    _prove(whole, f"{name} does not access aligned runs of {width} values", index)
+    return width
+
+
+def _expression(index: Index, *, wide: bool = False) -> str:
+    """C for the offset of an access's first value."""
+    first = index.without("value")
+    operands = [f"t.{name}" if name in _THREAD else name for name in first.names]
+    return c_expression(first.layout, operands, wide=wide)
+
+
+def _in_bytes(index: Index, bits: int, *, wide: bool) -> str:
+    """The same in bytes. A vector is whole bytes and aligned, so the division is exact."""
+    dims = [[(extent, stride * bits // 8) for extent, stride in dim] for dim in index.layout.dims]
+    return _expression(Index(Layout(dims), index.names), wide=wide)

@@ -1,0 +1,120 @@
+"""A call's operands without their data, and `numpy.matmul`'s rules for them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from layoutalg import Layout, QuantizedTensor, is_injective
+from refkernels.errors import MatmulError
+
+FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+
+
+class Dense(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes."""
+    dtype: np.dtype[Any]
+    alignment: int
+
+
+class Quantized(NamedTuple):
+    shape: tuple[int, ...]
+    axis: int
+    layout: Layout
+    scale_layout: Layout
+    divides: bool
+    packed: Dense
+    scales: Dense
+    tensor_scale: Dense
+
+
+@dataclass(frozen=True)
+class Product:
+    """`a @ b + bias`, checked, with the shape and dtype of its result."""
+
+    a: Dense | Quantized
+    b: Dense | Quantized
+    bias: Dense | None
+    out: Dense | None
+    accumulate: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    names: tuple[str, str]
+
+    def __str__(self) -> str:
+        a, b = (
+            f"{'nvfp4' if isinstance(operand, Quantized) else operand.dtype}{list(operand.shape)}"
+            for operand in (self.a, self.b)
+        )
+        return f"{a} @ {b}{' + bias' if self.bias else ''} -> {self.dtype}{list(self.shape)}"
+
+
+def contracted_dim(operand: Any, *, left: bool) -> int:
+    return max(len(operand.shape) - (1 if left else 2), 0)
+
+
+def streamed_operand(a: Any, b: Any) -> str | None:
+    """The one that the CPU decodes in strips: a quantized matrix whose blocks run along k."""
+    for name, operand in (("b", b), ("a", a)):
+        quantized = isinstance(operand, Quantized | QuantizedTensor) and len(operand.shape) > 1
+        if quantized and operand.axis == contracted_dim(operand, left=name == "a"):
+            return name
+    return None
+
+
+def checked_product(
+    a: Dense | Quantized,
+    b: Dense | Quantized,
+    bias: Dense | None,
+    out: Dense | None,
+    out_dtype: np.dtype[Any] | None,
+    accumulate: bool,
+    names: tuple[str, str],
+) -> Product:
+    for name, operand in zip((*names, "bias", "out"), (a, b, bias, out), strict=True):
+        if isinstance(operand, Dense) and operand.dtype not in FLOATS:
+            raise MatmulError(
+                f"{name} is {operand.dtype}, and products take float16, bfloat16, float32 or "
+                f"float64; cast it, for example with {name}.astype(numpy.float16)"
+            )
+    shape = _result_shape(a, b)
+    if bias and bias.shape != shape[-1:]:
+        raise MatmulError(f"the bias has shape {bias.shape}, and the output needs {shape[-1:]}")
+    if out:
+        if out.shape != shape:
+            raise MatmulError(f"out has shape {out.shape}, and the product has shape {shape}")
+        if not is_injective(Layout.from_physical(out.shape, out.strides)):
+            raise MatmulError("some elements of out share memory, as those of a broadcast array do")
+        if out_dtype is not None and out_dtype != out.dtype:
+            raise MatmulError(f"out is {out.dtype}, but out_dtype is {out_dtype}; give only one")
+        out_dtype = out.dtype
+    elif accumulate:
+        raise MatmulError("accumulate=True adds to out, so it needs out=")
+    if out_dtype is None:
+        floats = {operand.dtype for operand in (a, b) if isinstance(operand, Dense)}
+        out_dtype = floats.pop() if len(floats) == 1 else np.dtype(np.float32)
+    if out_dtype not in FLOATS:
+        raise MatmulError(
+            f"out_dtype must be float16, bfloat16, float32 or float64, not {out_dtype}"
+        )
+    return Product(a, b, bias, out, accumulate, shape, out_dtype, names)
+
+
+def _result_shape(a: Dense | Quantized, b: Dense | Quantized) -> tuple[int, ...]:
+    if not a.shape or not b.shape:
+        raise MatmulError(f"cannot multiply shapes {a.shape} and {b.shape}: an operand has no dim")
+    k, other = a.shape[-1], b.shape[contracted_dim(b, left=False)]
+    if k != other:
+        flipped = isinstance(b, Quantized) and b.shape[-1] == k
+        raise MatmulError(
+            f"cannot multiply shapes {a.shape} and {b.shape}: k is {k} on the left and {other} on "
+            f"the right{'; for an [n, k] weight q, use matmul(x, q.T) or linear(x, q)' * flipped}"
+        )
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise MatmulError(f"the batch dims of {a.shape} and {b.shape} do not broadcast") from None
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
