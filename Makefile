@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# CuPy and its CUDA libraries are large, so the demo installs them only beside a driver.
+DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
+
+.PHONY: demo test gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench
+
+demo: .venv/.demo
+	$(BIN)/refkernels demo
+
+test: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 -q
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.$(DEMO_EXTRA)'
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[test]'
+	touch $@
+
+# These use $(PYTHON) as it is and install nothing. One part's failure does not stop the others.
+GPU_TESTS := $(PYTHON) -m pytest -q tests/refkernels
+SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+
+gpu:
+	@$(PYTHON) -c 'from layoutalg.quant.placement import cupy_with_gpu; cupy_with_gpu()'
+	PYTHONUNBUFFERED=1 $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
+
+gpu-tests:
+	OPENBLAS_NUM_THREADS=1 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
+
+gpu-bench:
+	$(PYTHON) -m refkernels bench --splits
+
+gpu-memcheck gpu-racecheck: gpu-%:
+	$(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'

@@ -1,0 +1,27 @@
+"""What `refkernels bench` measures."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from layoutalg import QuantizedTensor
+
+
+def random_weights(n: int, k: int) -> QuantizedTensor:
+    """Random codes and ordinary scales, in tile order."""
+    random = np.random.default_rng(0)
+    codes = random.integers(0, 256, (n, k // 2), np.uint8)
+    scales = random.integers(0x60, 0x7F, (n, k // 16), np.uint8)
+    return QuantizedTensor.from_packed(codes, scales, 1e-4).to_tile_order()
+
+
+def show(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table as Markdown."""
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(str, row))
+    print(title)
+    Console(width=200, markup=False).print(table)
