@@ -75,6 +75,8 @@ def _as_blocks(lines: NDArray[Any], box: Box, scratch: NDArray[np.float32]) -> N
     k = part.shape[-1]
     if part.dtype == np.float32 and part.flags.c_contiguous and k % BLOCK == 0:
         return part
+    if abs(part.strides[-1]) > part.itemsize:  # gather in memory order, and transpose in cache
+        part = part.copy(order="K")
     width = k + -k % BLOCK
     whole = scratch[: part.size // k * width].reshape(*part.shape[:-1], width)
     with np.errstate(over="ignore"):

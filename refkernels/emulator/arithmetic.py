@@ -148,6 +148,19 @@ def _multiply(form: Form) -> Action:
     return _apply(form, lambda a, b, c: product(a, b) + c, result, [own, own, result])
 
 
+def _dot(form: Form) -> Action:
+    """`dp4a` and `dp2a`, which the compiler finds in sums of small digits times strides."""
+    form.allow("lo hi" if form.name == "dp2a" else "")
+    terms, first = int(form.name[2]), 2 if "hi" in form.modifiers else 0
+    left, right = (TYPES[type_].kind for type_ in form.types)
+
+    def dot(a: Array, b: Array, c: Array) -> Any:
+        parts = a.view(f"{left}{4 // terms}").reshape(-1, terms).astype(np.int64)
+        return c + (parts * b.view(f"{right}1").reshape(-1, 4)[:, first : first + terms]).sum(1)
+
+    return _apply(form, dot, "b32", ["b32"] * 3)
+
+
 def _funnel_shift(form: Form) -> Action:
     form.allow("l r wrap clamp")
 
@@ -206,6 +219,8 @@ DECODERS: dict[str, Callable[[Form], Action]] = {
     **dict.fromkeys(_TABLE, _from_table),
     "mul": _multiply,
     "mad": _multiply,
+    "dp2a": _dot,
+    "dp4a": _dot,
     "shf": _funnel_shift,
     "setp": _compare,
     "cvt": _convert,

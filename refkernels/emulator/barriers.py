@@ -29,7 +29,7 @@ class Barriers:
         self._m = machine
         self.waiting = np.full(machine.size, RUNNING)
         self._needs = np.zeros(machine.size, np.uint32)  # lanes, or a count of threads (0 for all)
-        self._arrivals = np.zeros(machine.size, np.int32)
+        self._arrivals, self._waits = np.zeros((2, machine.size), np.int32)
         self._phases: dict[tuple[int, int], Array] = {}
 
     def park(self, threads: Array, kind: Array | int, needs: Array | int = 0) -> None:
@@ -45,7 +45,7 @@ class Barriers:
     def arrive_at_cluster(self, threads: Array) -> None:
         m = self._m
         self._arrivals[threads] += 1
-        for key, group in self._by_phase(threads):
+        for key, group in self._by_phase(threads, self._arrivals):
             given = m.clocks.given_by(group, m.now)
             self._phases[key] = np.maximum(self._phases.get(key, given), given)
 
@@ -98,14 +98,15 @@ class Barriers:
 
     def _release_clusters(self, here: Array) -> None:
         m = self._m
-        for (cluster, phase), group in self._by_phase(np.flatnonzero(here)):
+        for (cluster, phase), group in self._by_phase(np.flatnonzero(here), self._waits + 1):
             members = slice(cluster * m.per_cluster, (cluster + 1) * m.per_cluster)
-            if phase > 0 and (self._arrivals[members] >= phase)[m.alive[members]].all():
+            if (self._arrivals[members] >= phase)[m.alive[members]].all():
                 m.clocks.take(group, self._phases[cluster, phase])
+                self._waits[group] += 1
                 self.waiting[group] = RUNNING
 
-    def _by_phase(self, threads: Array) -> list[tuple[tuple[int, int], Array]]:
-        keys = threads // self._m.per_cluster << 32 | self._arrivals[threads]
+    def _by_phase(self, threads: Array, phases: Array) -> list[tuple[tuple[int, int], Array]]:
+        keys = threads // self._m.per_cluster << 32 | phases[threads]
         return [(divmod(key, 2**32), threads[keys == key]) for key in np.unique(keys).tolist()]
 
 

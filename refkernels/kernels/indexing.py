@@ -31,7 +31,8 @@ class Index:
 
     def only(self, *names: str) -> Index:
         """These dims in this order, with every other coordinate at 0."""
-        return Index(Layout([self.layout.dims[self.names.index(name)] for name in names]), names)
+        dims = [self.layout.dims[self.names.index(name)] for name in names]
+        return Index(Layout(dims, base=self.layout.base), names)
 
     def without(self, *names: str) -> Index:
         return self.only(*(name for name in self.names if name not in names))
@@ -40,7 +41,7 @@ class Index:
         """Replace the dims `tile` by those of `to`, whose offsets are flat indices into them."""
         rest = self.without(*tile.split())
         dealt = compose(self.only(*tile.split()).layout, to.layout)
-        return Index(Layout(rest.layout.dims + dealt.dims), rest.names + to.names)
+        return Index(Layout(rest.layout.dims + dealt.dims, base=dealt.base), rest.names + to.names)
 
     def cyclic(self, tile: str, width: int) -> Index:
         """Deal a tile to a warp's lanes in turn, `width` values at a time: `(i, lane, value)`."""

@@ -132,4 +132,6 @@ def _expression(index: Index, *, wide: bool = False) -> str:
 def _in_bytes(index: Index, bits: int, *, wide: bool) -> str:
     """The same in bytes. A vector is whole bytes and aligned, so the division is exact."""
     dims = [[(extent, stride * bits // 8) for extent, stride in dim] for dim in index.layout.dims]
-    return _expression(Index(Layout(dims), index.names), wide=wide)
+    return _expression(
+        Index(Layout(dims, base=index.layout.base * bits // 8), index.names), wide=wide
+    )
