@@ -1,0 +1,54 @@
+"""Slow, obvious references. They share no code with the packages."""
+
+import itertools
+import math
+
+import numpy as np
+
+MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+SCALES = [
+    m * 2.0**-9 if e == 0 else (1 + m / 8) * 2.0 ** (e - 7) for e in range(16) for m in range(8)
+][:127]
+
+
+def addresses(layout):
+    """Every offset, in row-major order: count through each fragment's digits."""
+    pairs = [pair for dim in layout.dims for pair in dim]
+    steps = [[digit * stride for digit in range(extent)] for extent, stride in pairs]
+    return [layout.base + sum(terms) for terms in itertools.product(*steps)]
+
+
+def table(layout):
+    shape = [math.prod(extent for extent, _ in dim) for dim in layout.dims]
+    return np.array(addresses(layout), np.int64).reshape(shape)
+
+
+def tile_offset(i, j, k, tile):
+    """Value i of line j in tile order."""
+    tk, tl = tile
+    return (j // tl) * k * tl + (i // tk) * tk * tl + (j % tl) * tk + i % tk
+
+
+def nearest(value, grid):
+    """The index of the nearest grid point. A tie goes to the even index."""
+    return min(range(len(grid)), key=lambda i: (abs(grid[i] - float(value)), i % 2))
+
+
+def absmax(w):
+    """ModelOpt's recipe, a float32 value at a time: codes, scale bytes and tensor scale."""
+    f = np.float32
+    t = f(np.abs(w).max()) / f(2688)
+    codes, scales = [], []
+    for block in w.reshape(-1, 16):
+        u = f(np.abs(block).max()) / (f(6) * t)
+        scales.append(nearest(max(u or 1, 2.0**-9), SCALES))
+        for y in block / (f(SCALES[scales[-1]]) * t):
+            codes.append(nearest(min(abs(y), 6), MAGNITUDES) + 8 * (y < 0))
+    return np.reshape(codes, w.shape), np.reshape(scales, (len(w), -1)), t
+
+
+def decode(packed, scales):
+    """Rows-order buffers as float64, without the tensor scale."""
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)
+    values = np.array(MAGNITUDES)[codes & 7] * np.where(codes > 7, -1, 1)
+    return values * np.array(SCALES)[scales].repeat(16, -1)

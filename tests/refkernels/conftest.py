@@ -1,0 +1,63 @@
+import sys
+
+import pytest
+
+from layoutalg.quant.placement import cupy_with_gpu, has_gpu
+from refkernels.compiler import compile_source
+from refkernels.devices import cuda
+from refkernels.kernels import kernel
+from refkernels.planning.plan import make_plan
+from tests.refkernels import fake_cupy
+from tests.refkernels.support import Place, needs_nvrtc
+
+EMULATOR = pytest.param("emulator:sm_90", marks=needs_nvrtc)
+STAND_IN = pytest.param("stand-in", marks=needs_nvrtc)
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Puts the stand-in in CuPy's place."""
+
+    def compile_and_remember(source, arch):
+        binary = compile_source(source, arch)
+        fake_cupy.ptx_of_cubin[binary.cubin] = binary.ptx
+        return binary
+
+    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
+    monkeypatch.setattr(kernel, "compile_source", compile_and_remember)
+    for name in ("device", "capability", "available"):
+        monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
+    make_plan.cache_clear()
+    cuda._device.cache_clear()
+    fake_cupy.log.clear()
+    return fake_cupy
+
+
+def _place(request):
+    if request.param == "stand-in":
+        return Place("cuda", request.getfixturevalue("stand_in"))
+    if request.param != "cuda":
+        return Place(request.param)
+    if not has_gpu():
+        pytest.skip("there is no GPU")
+    cupy = cupy_with_gpu()
+    cupy.cuda.set_allocator(None)  # a pool would hide stray accesses from compute-sanitizer
+    return Place("cuda", cupy)
+
+
+@pytest.fixture(params=[EMULATOR, GPU])
+def card(request):
+    """Where the kernel runs."""
+    return _place(request)
+
+
+@pytest.fixture(params=[STAND_IN, GPU])
+def gpu(request):
+    """Where CuPy's side of it runs."""
+    return _place(request)
+
+
+@pytest.fixture(params=["cpu", EMULATOR, STAND_IN, GPU])
+def anywhere(request):
+    return _place(request)

@@ -1,0 +1,175 @@
+"""A stand-in for the parts of CuPy that the packages use. Its launches go to the emulator.
+
+Like the real thing it keeps host and device arrays apart, and it logs whatever would copy,
+synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's.
+"""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from refkernels import emulator
+
+log = []
+ptx_of_cubin = {}
+state = SimpleNamespace(device=0, capability="90", available=True, streams=[None])
+
+
+def _enqueue(what, work):
+    stream = state.streams[-1]
+    log.append((what, stream))
+    if stream is not None and stream._captured is not None:
+        stream._captured.append(work)
+    else:
+        work()
+
+
+class MemoryPointer:
+    def __init__(self, array):
+        self._array, self.ptr = array, array.ctypes.data
+
+    def copy_from_device_async(self, src, size, stream=None):
+        _enqueue("copy", lambda: np.copyto(self._array[:size], src._array[:size]))
+
+
+class ndarray:
+    def __init__(self, array, device=None):
+        self._array, self.device = array, Device(device)
+
+    def __getattr__(self, name):
+        if name in ("shape", "strides", "dtype", "size", "itemsize", "ndim", "nbytes", "flags"):
+            return getattr(self._array, name)
+        raise AttributeError(name)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __getitem__(self, key):
+        return ndarray(self._array[key], self.device.id)
+
+    def __setitem__(self, key, value):
+        assert not isinstance(value, np.ndarray), "a host array was assigned to a device array"
+        _enqueue("assign", lambda: self._array.__setitem__(key, getattr(value, "_array", value)))
+
+    @property
+    def data(self):
+        return MemoryPointer(self._array)
+
+    @property
+    def T(self):
+        return ndarray(self._array.T, self.device.id)
+
+    def transpose(self, *axes):
+        return ndarray(self._array.transpose(*axes), self.device.id)
+
+    def astype(self, dtype):
+        return ndarray(self._array.astype(dtype), self.device.id)
+
+    def get(self):
+        return asnumpy(self)
+
+
+def empty(shape, dtype=float):
+    return ndarray(np.full(shape, np.nan if np.dtype(dtype).kind != "u" else 0xCD, dtype))
+
+
+def asarray(a, dtype=None, order=None, *, blocking=False):
+    if isinstance(a, ndarray) and a.device.id == state.device:
+        return a
+    log.append(("upload", state.streams[-1]))
+    return ndarray(np.array(getattr(a, "_array", a), dtype, order=order or "K"))
+
+
+def asnumpy(a):
+    log.append(("download", state.streams[-1]))
+    return a._array.copy()
+
+
+class RawKernel:
+    max_dynamic_shared_size_bytes = 48 * 1024
+    preferred_shared_memory_carveout = -1
+
+    def __init__(self, code, name):
+        self._ptx, self._name = code, name
+
+    def __call__(self, grid, block, args, **kwargs):
+        shared_mem = kwargs.pop("shared_mem", 0)
+        assert not kwargs
+        assert {type(grid), type(block), type(args)} == {tuple}
+        assert shared_mem <= self.max_dynamic_shared_size_bytes
+        assert f".target sm_{state.capability}\n" in self._ptx
+        assert all(isinstance(arg, ndarray | np.generic) for arg in args)
+        host = [getattr(arg, "_array", arg) for arg in args]
+        _enqueue(
+            "launch",
+            lambda: emulator.run(self._ptx, grid, block, host, shared_mem, kernel=self._name),
+        )
+
+
+class RawModule:
+    def __init__(self, *, path=None):
+        assert isinstance(path, str)
+        self._ptx = ptx_of_cubin[Path(path).read_bytes()]
+
+    def get_function(self, name):
+        log.append(("load", None))
+        return RawKernel(self._ptx, name)
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = state.device if device is None else device
+
+    @property
+    def compute_capability(self):
+        return state.capability
+
+    @property
+    def attributes(self):
+        return {"MultiProcessorCount": 132, "MaxSharedMemoryPerMultiprocessor": 228 * 1024}
+
+    def synchronize(self):
+        log.append(("synchronize", None))
+
+
+class Graph:
+    def __init__(self, work):
+        self._work = work
+
+    def launch(self, stream=None):
+        _enqueue("replay", lambda: [work() for work in self._work])
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self._captured = None
+
+    def __enter__(self):
+        state.streams.append(self)
+        return self
+
+    def __exit__(self, *args):
+        state.streams.pop()
+
+    def begin_capture(self, mode=None):
+        self._captured = []
+
+    def end_capture(self):
+        work, self._captured = self._captured, None
+        return Graph(work)
+
+    def synchronize(self):
+        log.append(("synchronize", self))
+
+
+cuda = SimpleNamespace(
+    Device=Device,
+    Graph=Graph,
+    MemoryPointer=MemoryPointer,
+    Stream=Stream,
+    is_available=lambda: state.available,
+    runtime=SimpleNamespace(
+        getDevice=lambda: state.device, getDeviceProperties=lambda device: {"name": b"Stand-in"}
+    ),
+)

@@ -1,0 +1,80 @@
+"""What the kernel tests share. A test takes a `Place` and does not know which device it is."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import layoutalg as la
+import refkernels as rk
+from refkernels.accuracy import relative_error, tolerance
+from refkernels.compiler import can_compile
+
+BF16, F16, F32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
+needs_nvrtc = pytest.mark.skipif(not can_compile(), reason="NVRTC does not exist here")
+
+
+class Place:
+    def __init__(self, device, cupy=None):
+        self.device, self.cupy = device, cupy
+
+    def put(self, x):
+        if self.cupy is None or not isinstance(x, np.ndarray | la.QuantizedTensor):
+            return x
+        return self.cupy.asarray(x) if isinstance(x, np.ndarray) else x.to("cuda")
+
+    def get(self, y):
+        return y if self.cupy is None else y.get()
+
+    def matmul(self, a, b, **options):
+        return self.get(rk.matmul(self.put(a), self.put(b), device=self.device, **options))
+
+    def linear(self, x, q, bias=None, **options):
+        operands = map(self.put, (x, q, bias))
+        return self.get(rk.linear(*operands, device=self.device, **options))
+
+    def assert_close(self, y, expected, k):
+        assert y.shape == expected.shape
+        assert relative_error(y, expected) <= tolerance(k, self.device)
+
+    def check(self, x, q, **options):
+        """`x @ q.T` in float32, against float64."""
+        y = self.linear(x, q, out_dtype=F32, **options)
+        self.assert_close(y, reference(x, q.T), q.shape[1])
+
+    def require(self, split):
+        """Skip a split that the card at hand cannot run."""
+        try:
+            rk.plan(
+                self.put(normal(1, 16)),
+                self.put(weights(1, 16).T),
+                strategy=split,
+                device=self.device,
+            )
+        except rk.MatmulError as error:
+            pytest.skip(str(error))
+
+
+def normal(*shape, dtype=F16):
+    return np.random.default_rng([1, *shape]).standard_normal(shape).astype(dtype)
+
+
+def weights(n, k, tile=(128, 8)):
+    """Blocks of very different sizes, so that a wrong scale shows."""
+    random = np.random.default_rng([2, n, k])
+    sizes = 2.0 ** random.uniform(-3, 3, (n, -(-k // 16))).repeat(16, 1)[:, :k]
+    q = la.quantize(random.standard_normal((n, k)) * sizes, pad=True)
+    return q.to_tile_order(tile) if tile else q
+
+
+def integers(m, n, k):
+    """x and weights whose every partial sum is exact in float32, and differs from step to step."""
+    random = np.random.default_rng([3, m, n, k])
+    packed = random.integers(0, 256, (n, k // 2), np.uint8)
+    scales = random.choice(np.uint8([0x38, 0x40, 0x44]), (n, k // 16))
+    q = la.QuantizedTensor.from_packed(packed, scales, 1).to_tile_order()
+    return random.integers(-4, 5, (m, k)).astype(F16), q
+
+
+def reference(a, b):
+    a, b = (x.dequantize() if isinstance(x, la.QuantizedTensor) else x for x in (a, b))
+    return a.astype(np.float64) @ b.astype(np.float64)

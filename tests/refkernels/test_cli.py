@@ -1,0 +1,108 @@
+import re
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from refkernels import demo
+from refkernels.bench import cpu, gpu, sass, static
+from refkernels.cli import app
+from tests.refkernels.support import needs_nvrtc, normal
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def error_in(result):
+    assert result.exit_code == 0, result.output
+    return float(re.search(r"^error +(\S+) against", result.output, re.MULTILINE)[1])
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {
+        "embed_tokens.weight": normal(300, 40),
+        "up\x1b[2J.weight": normal(50, 40, dtype=ml_dtypes.bfloat16),
+        "down.weight": normal(8, 32, dtype=np.float32),
+        "norm.weight": normal(4000),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    return tmp_path / "model.safetensors"
+
+
+@needs_nvrtc
+def test_the_demo_says_that_it_emulates(monkeypatch):
+    monkeypatch.setattr(demo, "has_gpu", lambda: False)
+    result = run("demo")
+    assert error_in(result) < 1e-5
+    for fact in ("so the emulator, on the first 512 lines", "Layout([[", "few_rows for sm_90"):
+        assert fact in result.output
+
+
+def test_the_demo_uses_a_gpu(gpu, model):
+    result = run("demo", model)
+    assert error_in(result) < 1e-5
+    assert "the GPU" in result.output
+    assert "on cuda" in result.output
+
+
+def test_the_demo_falls_to_the_cpu_and_picks_a_linear_layer(monkeypatch, model):
+    monkeypatch.setattr(demo, "has_gpu", lambda: False)
+    monkeypatch.setattr(demo, "can_compile", lambda: False)
+    result = run("demo", model.parent)
+    assert error_in(result) < 1e-5
+    assert "so the CPU" in result.output
+    assert r"'up\x1b[2J.weight', bfloat16[50, 40]" in result.output
+    assert "float32[8, 32]" in run("demo", model, "--layer", "down.weight").output
+
+
+def test_a_mistake_gets_one_line(model):
+    cut, empty = model.with_name("cut.bin"), model.with_name("empty")
+    cut.write_bytes(model.read_bytes()[:-9])
+    empty.mkdir()
+    for arguments, cause in [
+        ([model.with_name("gone.safetensors")], "there is no file"),
+        ([cut], "not a readable safetensors file"),
+        ([empty], "no float matrix"),
+        ([model, "--layer", "norm.weight"], "no float matrix 'norm.weight'"),
+        (["--layer", "x"], "no model is given"),
+    ]:
+        result = run("demo", *arguments)
+        assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+        assert cause in result.stderr
+
+
+def test_the_cpu_benchmark(capsys):
+    cpu.report(256)
+    assert re.search(r"\| dequantize +\| [\d.]+ +\| [\d.]+", capsys.readouterr().out)
+
+
+@needs_nvrtc
+@pytest.mark.skipif(not sass.nvdisasm(), reason="nvdisasm does not exist here")
+def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
+    figures = static.Figures(2.5, 90, 0, 16, 2**16, 0, 1.0)
+    monkeypatch.setattr(static, "figures", lambda *_: figures)
+    static.report(128)
+    assert re.search(
+        r"(?s)Counts, not timings.*\| 2.50 +\| 90 +\| 0 +\| 16 +\| 64", capsys.readouterr().out
+    )
+
+
+@needs_nvrtc
+def test_the_gpu_benchmark_checks_then_replays(stand_in, monkeypatch, capsys):
+    small = {"CASES": ((128, (2,)),), "COLD_BYTES": 1, "COPY_BYTES": 64, "LAPS": 1, "REPLAYS": 1}
+    for name, value in {**small, "SPLITS": gpu.SPLITS[:2]}.items():
+        monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    gpu.report(splits=True)
+    out = capsys.readouterr().out
+    assert all(fact in out for fact in ("cuBLAS is skipped", "Stand-in: copy rate", "2 x 1"))
+    assert "replay" in dict(stand_in.log)
+
+    monkeypatch.setattr(stand_in.RawKernel, "__call__", lambda *_, **__: None)
+    with pytest.raises(ValueError, match="wrong product"):
+        gpu.report(splits=False)

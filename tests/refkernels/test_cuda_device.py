@@ -1,0 +1,143 @@
+"""The CuPy device: on a GPU if there is one, and always through the stand-in."""
+
+import inspect
+import re
+import sys
+
+import numpy as np
+import pytest
+
+import layoutalg as la
+import refkernels as rk
+from tests.refkernels import fake_cupy
+from tests.refkernels.support import F32, integers, needs_nvrtc, normal, reference, weights
+
+X, Q = normal(3, 160), weights(24, 160)
+
+
+def test_a_tensor_goes_to_the_gpu_and_back(gpu):
+    there = Q.to("cuda")
+    assert (there.device, there.tile, there.T.shape) == ("cuda", (128, 8), (160, 24))
+    assert isinstance(there.packed, gpu.cupy.ndarray)
+    assert there.to("cuda").packed is there.packed
+    assert np.array_equal(there.to("cpu").dequantize(), Q.dequantize())
+
+
+def test_a_call_can_be_captured_in_a_graph(gpu):
+    x, q = integers(3, 24, 160)
+    operands, out = (gpu.put(x), gpu.put(q.T)), gpu.put(np.zeros((3, 24), F32))
+    rk.matmul(*operands, out=out, accumulate=True)
+    gpu.cupy.cuda.Device().synchronize()
+    with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        rk.matmul(*operands, out=out, accumulate=True)
+        graph = stream.end_capture()
+        graph.launch()
+        graph.launch()
+        stream.synchronize()
+    assert np.array_equal(out.get(), 3 * reference(x, q.T))
+
+
+@needs_nvrtc
+def test_a_call_only_launches_and_does_so_on_the_current_stream(stand_in):
+    x, q, bias = stand_in.asarray(X), Q.to("cuda"), stand_in.asarray(normal(24))
+    stand_in.log.clear()
+    rk.linear(x, q, bias)
+    with stand_in.Stream() as stream:
+        y = rk.linear(x, q, bias)
+    assert isinstance(y, stand_in.ndarray)
+    assert stand_in.log == [("load", None), ("launch", None), ("launch", stream)]
+
+
+@needs_nvrtc
+def test_the_kernel_is_compiled_for_the_card_at_hand(stand_in):
+    stand_in.state.capability = "80"
+    x, q = integers(3, 24, 4096)
+    y = rk.linear(stand_in.asarray(x), q.to("cuda"), out_dtype=F32)
+    assert np.array_equal(y.get(), reference(x, q.T))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, q: rk.linear(x, Q), r"x is on the GPU, but q is on the host.*q\.to\('cuda'\)"),
+        (
+            lambda x, q: rk.linear(X, q),
+            r"q is on the GPU, but x is on the host.*cupy\.asarray\(x\)",
+        ),
+        (lambda x, q: rk.linear(x, q, normal(24)), "bias is on the host"),
+        (lambda x, q: rk.linear(x, q, out=normal(3, 24)), "out is on the host"),
+        (lambda x, q: rk.linear(X, Q, device="cuda"), "the device is 'cuda', but x is on the host"),
+        (lambda x, q: rk.linear(x, q, device="cpu"), r"x\.get\(\)"),
+        (lambda x, q: rk.linear(X, q, device="emulator:sm_90"), r"q\.to\('cpu'\)"),
+        (lambda x, q: rk.linear(x, q, out=x[:, :24]), "out shares memory with x"),
+        (lambda x, q: q.dequantize(), r"computes on the host.*\.to\('cpu'\)"),
+        (lambda x, q: q.to_rows(), "computes on the host"),
+        (lambda x, q: q.to("gpu"), "not to 'gpu'"),
+        (lambda x, q: la.quantize(x), "quantizes on the host"),
+        (lambda x, q: la.QuantizedTensor.from_packed(q.packed, q.scales, 1), "NumPy arrays"),
+    ],
+)
+def test_mixed_devices_are_refused(gpu, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(gpu.put(X), gpu.put(Q))
+
+
+def test_another_gpu_and_an_old_one_are_refused(stand_in):
+    x, q = stand_in.asarray(X), Q.to("cuda")
+    stand_in.state.capability = "75"
+    with pytest.raises(rk.MatmulError, match="needs sm_80 or later, and this card is sm_75"):
+        rk.linear(x, q)
+    stand_in.state.device = 1
+    with pytest.raises(la.DeviceError, match="x is on GPU 0, and the current GPU is 1"):
+        rk.linear(x, q)
+
+
+@pytest.mark.parametrize("call", [lambda: Q.to("cuda"), lambda: rk.linear(X, Q, device="cuda")])
+def test_a_missing_gpu_or_cupy_is_named(stand_in, monkeypatch, call):
+    stand_in.state.available = False
+    with pytest.raises(la.DeviceError, match="no CUDA GPU"):
+        call()
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(la.DeviceError, match="pip install 'cupy-cuda13x"):
+        call()
+
+
+def parameters(function):
+    """The positional names in order, and the keyword-only ones. Cython puts them in the doc."""
+    try:
+        text = str(inspect.signature(function))
+    except ValueError:
+        text = re.search(r"\(.*\)", function.__doc__)[0]
+    text = re.sub(r"\[[^]]*]|\(\)", "", text[1 : text.rindex(")")])
+    names = [re.split("[=:]", part)[0].split()[-1] for part in text.split(",") if part.strip()]
+    names = [name for name in names if name != "self"]
+    cut = names.index("*") if "*" in names else len(names)
+    return names[:cut], set(names[cut + 1 :])
+
+
+def test_the_stand_in_has_cupys_signatures():
+    cupy = pytest.importorskip("cupy", reason="CuPy does not exist here")
+    compared = []
+
+    def compare(fake, real, path):
+        if inspect.isfunction(fake) or (inspect.isclass(fake) and path not in MADE_BY_CUPY):
+            (positional, keywords), (real_positional, real_keywords) = map(parameters, (fake, real))
+            assert positional == real_positional[: len(positional)], path
+            assert keywords <= real_keywords, path
+            compared.append(path)
+        if inspect.isclass(fake) or path in ("cuda", "cuda.runtime"):
+            for name, member in vars(fake).items():
+                if not name.startswith("_") or name == "__call__":
+                    compare(member, getattr(real, name), f"{path}.{name}")
+
+    for name in ("ndarray", "empty", "asarray", "asnumpy", "RawKernel", "RawModule", "cuda"):
+        compare(getattr(fake_cupy, name), getattr(cupy, name), name)
+    assert {"RawModule", "RawKernel.__call__", "cuda.runtime.getDevice", "asarray"} <= {*compared}
+
+    runtime = pytest.importorskip("cupy_backends.cuda.api.runtime")
+    assert all(hasattr(runtime, f"cudaDevAttr{key}") for key in fake_cupy.Device().attributes)
+
+
+MADE_BY_CUPY = ("ndarray", "cuda.Graph", "cuda.MemoryPointer")
+"""The packages never construct these."""
