@@ -1,14 +1,30 @@
 """A shape, stride and tiling algebra, and NVFP4 tensors that are addressed through it."""
 
-from layoutalg import atoms, storage, tile_order
+import importlib
+from types import ModuleType
+
+from layoutalg import access, atoms, storage, tile_order, witness
 from layoutalg.algebra import coalesce, compose
+from layoutalg.arrays import from_array, relayout, to_strides
+from layoutalg.codegen import c_function
+from layoutalg.cute import from_cute, to_cute
 from layoutalg.errors import LayoutError, QuantizationError
+from layoutalg.inverses import complement, left_inverse, right_inverse
 from layoutalg.layout import Layout, assemble, fragments
-from layoutalg.properties import is_contiguous, is_injective, same_addresses
+from layoutalg.properties import (
+    coordinate_at,
+    is_contiguous,
+    is_injective,
+    same_addresses,
+    widest_vector,
+)
 from layoutalg.quant import codecs
 from layoutalg.quant.placement import DeviceError
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.swizzle import Swizzle, Swizzled
+from layoutalg.tiling import blocked_product, divide, product, raked_product, tile_by
+from layoutalg.views import broadcast, merge, recast, reshape, split
 
 __all__ = [
     "DeviceError",
@@ -16,16 +32,47 @@ __all__ = [
     "LayoutError",
     "QuantizationError",
     "QuantizedTensor",
+    "Swizzle",
+    "Swizzled",
+    "access",
     "assemble",
     "atoms",
+    "blocked_product",
+    "broadcast",
+    "c_function",
     "coalesce",
     "codecs",
+    "complement",
     "compose",
+    "coordinate_at",
+    "divide",
     "fragments",
+    "from_array",
+    "from_cute",
     "is_contiguous",
     "is_injective",
+    "left_inverse",
+    "merge",
+    "product",
     "quantize",
+    "raked_product",
+    "recast",
+    "relayout",
+    "reshape",
+    "right_inverse",
     "same_addresses",
+    "split",
     "storage",
+    "tile_by",
     "tile_order",
+    "to_cute",
+    "to_strides",
+    "widest_vector",
+    "witness",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "strategies":  # it needs Hypothesis, so it loads on first use
+        return importlib.import_module("layoutalg.strategies")
+    raise AttributeError(f"module 'layoutalg' has no attribute {name!r}")

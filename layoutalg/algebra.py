@@ -1,104 +1,133 @@
-"""Operations that make layouts from layouts. Each returns a right answer or raises."""
+"""Coalescing and composition, on which every other operation is built."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Dim, Fragment, Layout, bounds, extent_of
+from layoutalg.layout import Dim, Fragment, Layout, bounds, extent_of, flat, plain, trusted
+from layoutalg.swizzle import L, Swizzled, restated
+
+MAX_ENUMERATED = 2**20
+"""The most elements that are listed to settle a question that the fragments leave open."""
 
 
-def coalesce(layout: Layout) -> Layout:
+def coalesce(layout: L) -> L:
     """The same shape and addresses, stated with the fewest fragments.
+
+    Dims stay apart. `coalesce(merge(layout))` is the shortest statement of the flat index.
 
     >>> coalesce(Layout([[(2, 12), (1, 7), (4, 3)], [(3, 1)]]))
     Layout([[(8, 3)], [(3, 1)]])
     """
-    return Layout(map(merged, layout.dims), base=layout.base)
+    if isinstance(layout, Swizzled):
+        return restated(layout, coalesce)
+    return trusted(tuple(map(merged, plain(layout).dims)), layout.base)
 
 
-def compose(a: Layout, b: Layout) -> Layout:
-    """The layout of `b`'s shape whose offset at `c` is `a` at the flat index `b.offset(*c)`.
+def compose(a: L, b: Layout) -> L:
+    """`a` read through `b`: `compose(a, b).offsets() == a.offsets().ravel()[b.offsets()]`.
 
-    A flat index runs over `a`'s shape in row-major order. Every other column of a column-major
-    matrix:
+    Every other column of a column-major matrix:
 
     >>> compose(Layout([[(4, 1)], [(6, 4)]]), Layout([[(4, 6)], [(3, 2)]]))
     Layout([[(4, 1)], [(3, 8)]])
     """
-    if b.size == 0:
+    if isinstance(a, Swizzled):
+        return restated(a, lambda inner: compose(inner, b))
+    outer = merged(flat(plain(a)))
+    dims = tuple(map(merged, plain(b, "compose's second layout").dims))
+    if ((0, 0),) in dims:
         return Layout([[(extent, 0)] for extent in b.shape])
     low, high = bounds(b)
-    if low < 0 or high >= a.size:
+    if low < 0 or high >= extent_of(outer):
         raise LayoutError(
             f"cannot compose: {b} gives indices {low} to {high}, and {a} has {a.size} elements"
         )
-    # Write every index as digits over a's fragments. While no digit carries, a is additive.
-    radices = merged(chain(*a.dims))[::-1]
-    used = _digits(low, radices)
-    base = a.base + _weigh(used, radices)
+    composed = _without_carries(outer[::-1], a.base, dims, low)
+    if composed is not None:
+        return composed
+    # Carries can cancel, so only the offsets themselves can show that there is no layout.
+    if b.size > MAX_ENUMERATED:
+        raise LayoutError(
+            f"found no layout for {a} composed with {b}: its indices carry between fragments, "
+            f"and {b.size} elements are too many to list (the limit is {MAX_ENUMERATED})"
+        )
+    indices = b.offsets()
+    return fitted(trusted((outer,), a.base).offset(indices), f"{a} composed with {b}")
+
+
+def fitted(offsets: NDArray[np.int64], what: str) -> Layout:
+    """The layout that has exactly these offsets, or an error that says that `what` is none."""
+    if offsets.size == 0:
+        return Layout([[(extent, 0)] for extent in offsets.shape])
     dims = []
-    for dim in b.dims:
+    for d in range(offsets.ndim):
+        line = offsets[(0,) * d + (slice(None),) + (0,) * (offsets.ndim - d - 1)]
         finest_first = []
-        for extent, stride in reversed(merged(dim)):
-            step = abs(stride)
-            while extent > 1:
-                digits = _digits(step, radices)
-                fits = [(e - 1) // v + 1 for v, (e, _) in zip(digits, radices, strict=True) if v]
-                count = min([extent, *fits])
-                if extent % count:
-                    raise _carries(a, b)
-                used = [u + (count - 1) * v for u, v in zip(used, digits, strict=True)]
-                moved = _weigh(digits, radices)
-                if stride < 0:  # `low` lies at this fragment's last digit: walk back from there
-                    base += (count - 1) * moved
-                finest_first.append((count, -moved if stride < 0 else moved))
-                extent, step = extent // count, step * count
-        dims.append(merged(reversed(finest_first)))
-    if any(u >= e for u, (e, _) in zip(used, radices, strict=True)):
-        raise _carries(a, b)
-    return Layout(dims, base=base)
-
-
-def resize(layout: Layout, shape: Sequence[int]) -> Layout:
-    """Cut or continue each dim's coarsest fragment to reach `shape`, keeping shared addresses."""
-    dims = []
-    for dim, extent in zip(layout.dims, shape, strict=True):
-        (_, stride), *tile = merged(dim)
-        tiles, rest = divmod(extent, extent_of(tile))
-        if rest:
-            raise LayoutError(f"extent {extent} is not whole tiles of {extent_of(tile)}")
-        dims.append([(tiles, stride), *tile])
-    return Layout(dims, base=layout.base)
+        while len(line) > 1:  # a fragment ends where the steps first change
+            steps = np.diff(line)
+            extent = (
+                int((steps != steps[0]).argmax()) + 1 if (steps != steps[0]).any() else len(line)
+            )
+            finest_first.append((extent, int(steps[0])))
+            line = line[::extent]
+        dims.append(finest_first[::-1] or [(1, 0)])
+    layout = Layout(dims, base=int(offsets.flat[0]))
+    if layout.shape != offsets.shape or not np.array_equal(layout.offsets(), offsets):
+        shown = ", ".join(map(str, offsets.flat[:12])) + (", ..." if offsets.size > 12 else "")
+        raise LayoutError(
+            f"no layout exists for {what}: no strides of shape {offsets.shape} give {shown}"
+        )
+    return layout
 
 
 def merged(dim: Iterable[Fragment]) -> Dim:
     """Drop fragments of extent 1, and join neighbours that continue each other."""
     out: list[Fragment] = []
     for extent, stride in dim:
-        if extent == 0:
+        if extent > 1:
+            if out and out[-1][1] == extent * stride:
+                extent *= out.pop()[0]
+            out.append((extent, stride))
+        elif extent == 0:
             return ((0, 0),)
-        if extent == 1:
-            continue
-        if out and out[-1][1] == extent * stride:
-            extent *= out.pop()[0]
-        out.append((extent, stride))
     return tuple(out) or ((1, 0),)
 
 
-def _digits(index: int, radices: Dim) -> list[int]:
-    digits = []
-    for extent, _ in radices:
-        index, digit = divmod(index, extent)
-        digits.append(digit)
-    return digits
+def _without_carries(radices: Dim, base: int, dims: tuple[Dim, ...], low: int) -> Layout | None:
+    """Write every index as digits over `radices`. If none carries, the outer layout is additive.
 
-
-def _weigh(digits: list[int], radices: Dim) -> int:
-    return sum(digit * stride for digit, (_, stride) in zip(digits, radices, strict=True))
-
-
-def _carries(a: Layout, b: Layout) -> LayoutError:
-    return LayoutError(
-        f"found no layout for {a} composed with {b}: "
-        "the second one's indices carry from one fragment of the first into the next"
-    )
+    The cost does not depend on the number of elements.
+    """
+    room = []  # how much more each digit can take
+    for radix, weight in radices:
+        low, digit = divmod(low, radix)
+        room.append(radix - 1 - digit)
+        base += digit * weight
+    composed = []
+    for dim in dims:
+        pieces = []
+        for extent, stride in reversed(dim):
+            step = abs(stride)
+            while extent > 1:
+                # Take as many steps as one digit of the result can without a carry.
+                count, moved, rest, digits = extent, 0, step, []
+                for j, (radix, weight) in enumerate(radices):
+                    rest, digit = divmod(rest, radix)
+                    if digit:
+                        digits.append((j, digit))
+                        moved += digit * weight
+                        if (count - 1) * digit >= radix:
+                            count = (radix - 1) // digit + 1
+                if extent % count:
+                    return None
+                for j, digit in digits:
+                    room[j] -= (count - 1) * digit
+                if stride < 0:  # `low` lies at this fragment's last digit: walk back from there
+                    base, moved = base + (count - 1) * moved, -moved
+                pieces.append((count, moved))
+                extent, step = extent // count, step * count
+        composed.append(merged(reversed(pieces)))
+    return trusted(tuple(composed), base) if min(room) >= 0 else None

@@ -1,16 +1,62 @@
 """Layouts as C."""
 
+import re
 from collections.abc import Sequence
 
 from layoutalg.algebra import merged
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Layout, bounds, extent_of
+from layoutalg.layout import Layout, bounds, check_int64, extent_of
+from layoutalg.swizzle import AnyLayout, taken_apart
+
+_RESERVED = re.compile(
+    "__.*|_[A-Z].*|alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|"
+    "char8_t|char16_t|char32_t|class|co_await|co_return|co_yield|compl|concept|const|const_cast|"
+    "consteval|constexpr|constinit|continue|decltype|default|delete|do|double|dynamic_cast|else|"
+    "enum|explicit|export|extern|false|float|for|friend|goto|if|inline|int|long|mutable|namespace|"
+    "new|noexcept|not|not_eq|nullptr|operator|or|or_eq|private|protected|public|register|"
+    "reinterpret_cast|requires|restrict|return|short|signed|sizeof|static|static_assert|"
+    "static_cast|struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|"
+    "typeof|union|unsigned|using|virtual|void|volatile|wchar_t|while|xor|xor_eq"
+)
 
 
-def needs_64_bits(layout: Layout) -> bool:
-    """Whether an offset can leave the range of a 32-bit `int`."""
-    low, high = bounds(layout)
-    return max(-low, high) >= 2**31
+def c_function(
+    layout: AnyLayout, name: str, args: Sequence[str] | None = None, *, device: bool = True
+) -> str:
+    """A function that gives `layout.offset` of coordinates in range: CUDA, or plain C.
+
+    It returns `long long` wherever an offset can pass 2^31, and `int` otherwise.
+
+    >>> print(c_function(Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]]), "at", ["row", "col"]))
+    __device__ inline int at(unsigned row, unsigned col) {
+      return row / 4 * 48 + row % 4 * 3 + col / 3 * 12 + col % 3;
+    }
+    """
+    strided, swizzle = taken_apart(layout)
+    check_int64(strided)
+    names = [f"i{d}" for d in range(layout.ndim)] if args is None else list(args)
+    for given in (name, *names):
+        if not isinstance(given, str) or not (given.isascii() and given.isidentifier()):
+            raise LayoutError(f"{given!r} is not a C identifier")
+        if _RESERVED.fullmatch(given):
+            raise LayoutError(f"{given!r} is reserved in C or C++")
+    if len(set(names)) != len(names):
+        raise LayoutError(f"the arguments {names} need different names")
+
+    wide = _needs_64_bits(strided) or (swizzle is not None and swizzle.period > 2**31)
+    result, body = "long long" if wide else "int", c_expression(strided, names, wide=wide)
+    if swizzle:
+        at = next(n for n in ("at" + "_" * i for i in range(len(names) + 1)) if n not in names)
+        shift = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
+        body = (
+            f"const {result} {at} = {body};\n  return {at} ^ (({at} & {swizzle.mask:#x}) {shift})"
+        )
+    parameters = ", ".join(
+        f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
+        for arg, extent in zip(names, layout.shape, strict=True)
+    )
+    head = f"{'__device__' if device else 'static'} inline {result} {name}({parameters or 'void'})"
+    return f"{head} {{\n  {'' if swizzle else 'return '}{body};\n}}"
 
 
 def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = False) -> str:
@@ -24,7 +70,7 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
     """
     if len(coordinates) != layout.ndim:
         raise LayoutError(f"shape {layout.shape} takes {layout.ndim} coordinates: {coordinates}")
-    suffix = "ll" if wide or needs_64_bits(layout) else ""
+    suffix = "ll" if wide or _needs_64_bits(layout) else ""
     terms = [f"{layout.base}{suffix}"] if layout.base else []
     for coordinate, stated in zip(coordinates, layout.dims, strict=True):
         dim = merged(stated)
@@ -36,3 +82,8 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
             term += f" % {extent}" if level > 0 else ""
             terms.append(term if stride == 1 and not suffix else f"{term} * {stride}{suffix}")
     return " + ".join(terms) or "0"
+
+
+def _needs_64_bits(layout: Layout) -> bool:
+    low, high = bounds(layout)
+    return max(-low, high) >= 2**31

@@ -1,6 +1,7 @@
 """The errors that bad values raise, and the check that every integer argument passes."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -21,3 +22,9 @@ def integer(value: Any, what: str, *, least: int | None = None) -> int:
     if least is not None and number < least:
         raise LayoutError(f"{what} must be at least {least}, not {number}")
     return number
+
+
+def integers(values: Any, what: str, *, least: int | None = None) -> tuple[int, ...]:
+    """The same for a shape. As in NumPy, one integer is a shape of one dim."""
+    many = values if isinstance(values, Iterable) else [values]
+    return tuple(integer(value, what, least=least) for value in many)

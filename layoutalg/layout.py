@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -142,18 +142,26 @@ class Layout:
             raise LayoutError(f"{order} is not an order of the dims 0 to {self.ndim - 1}")
         return Layout([self.dims[d] for d in order], base=self.base)
 
-    def offset(self, *coordinate: SupportsIndex) -> int:
-        """The offset of one coordinate."""
+    def offset(self, *coordinate: Any) -> Any:
+        """The offset of one coordinate. Integer arrays broadcast, and give an int64 array."""
         if len(coordinate) != self.ndim:
             raise LayoutError(
                 f"shape {self.shape} takes {self.ndim} coordinates, not {len(coordinate)}"
             )
         total = self.base
         for d, (dim, given) in enumerate(zip(self.dims, coordinate, strict=True)):
-            index = integer(given, "a coordinate")
-            if not 0 <= index < extent_of(dim):
-                raise LayoutError(f"coordinate {index} is outside dim {d} of shape {self.shape}")
-            total += offset_along(dim, index)
+            if isinstance(given, np.ndarray) and given.dtype.kind in "iu":
+                check_int64(self)
+                outside = given[(given < 0) | (given >= extent_of(dim))].tolist()[:1]
+                index: Any = given.astype(np.int64, copy=False)
+            else:
+                index = integer(given, "a coordinate")
+                outside = [] if 0 <= index < extent_of(dim) else [index]
+            if outside:
+                raise LayoutError(
+                    f"coordinate {outside[0]} is outside dim {d} of shape {self.shape}"
+                )
+            total = total + offset_along(dim, index)
         return total
 
     def offsets(self) -> NDArray[np.int64]:
@@ -165,10 +173,23 @@ class Layout:
             )
         if self.size == 0:
             return np.zeros(self.shape, np.int64)
-        low, high = bounds(self)
-        if max(-low, high, high - low) >= 2**63:
-            raise LayoutError(f"offsets from {low} to {high} do not fit in int64")
-        return offsets_at(self, [np.arange(extent) for extent in self.shape])
+        check_int64(self)
+        total = np.array([self.base], np.int64)
+        for extent, stride in reversed([f for dim in self.dims for f in dim if f[0] > 1]):
+            total = (np.arange(extent)[:, None] * stride + total).reshape(-1)
+        return total.reshape(self.shape)
+
+    def __getitem__(self, key: Any) -> Layout:
+        """Index as in NumPy: `layout[key].offsets() == layout.offsets()[key]`, or an error.
+
+        >>> Layout.row_major((4, 6))[1, ::-2]
+        Layout([[(3, -2)]], base=11)
+        """
+        from layoutalg.views import select  # which is built on this module
+
+        return select(self, key)
+
+    __iter__ = None
 
     def __repr__(self) -> str:
         return f"Layout({fragments(self)}{f', base={self.base}' if self.base else ''})"
@@ -188,13 +209,49 @@ def fragments(layout: Layout, *, rank: int | None = None) -> list[list[Fragment]
     >>> fragments(assemble([[(2, 48), (4, 3)], [(12, 1)]]))
     [[(2, 48), (4, 3)], [(12, 1)]]
     """
-    if not isinstance(layout, Layout):
-        raise LayoutError(f"only a Layout has fragments, and this is a {type(layout).__name__}")
+    plain(layout, "what has fragments")
     if rank is not None and layout.ndim != rank:
         raise LayoutError(
             f"expected {rank} logical dims, but shape {layout.shape} has {layout.ndim}"
         )
     return [list(dim) for dim in layout.dims]
+
+
+def trusted(dims: tuple[Dim, ...], base: int) -> Layout:
+    """A layout from tuples that an operation has just built, without checking them again."""
+    layout = object.__new__(Layout)
+    object.__setattr__(layout, "dims", dims)
+    object.__setattr__(layout, "base", base)
+    return layout
+
+
+def plain(layout: object, what: str = "the layout") -> Layout:
+    """Refuse whatever is not a `Layout`, a swizzled one included."""
+    if not isinstance(layout, Layout):
+        raise LayoutError(f"{what} must be a plain Layout, not a {type(layout).__name__}")
+    return layout
+
+
+def flat(layout: Layout) -> Dim:
+    """All the fragments, as those of the row-major flat index."""
+    return sum(layout.dims, ()) or ((1, 0),)
+
+
+def unravel(index: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """The digits of a row-major flat index."""
+    digits = []
+    for extent in reversed(shape):
+        index, digit = divmod(index, extent)
+        digits.append(digit)
+    return tuple(reversed(digits))
+
+
+def check_int64(layout: Layout) -> None:
+    low, high = bounds(layout)
+    if max(-low, high, high - low, *layout.shape) >= 2**63:
+        raise LayoutError(
+            f"shape {layout.shape} with offsets {low} to {high} does not fit in int64"
+        )
 
 
 def extent_of(dim: Iterable[Fragment]) -> int:
@@ -218,21 +275,16 @@ def offset_along(dim: Dim, index: Any) -> Any:
     return total
 
 
-def offsets_at(layout: Layout, indices: Sequence[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """The offsets of every combination of one index for each dim."""
-    total = np.array(layout.base, np.int64)
-    for dim, index in zip(layout.dims, indices, strict=True):
-        total = total[..., None] + offset_along(dim, index)
-    return total
-
-
 def bounds(layout: Layout) -> tuple[int, int]:
     """The lowest and the highest offset of a layout that is not empty."""
-    reaches = [(extent - 1) * stride for dim in layout.dims for extent, stride in dim]
-    return (
-        layout.base + sum(reach for reach in reaches if reach < 0),
-        layout.base + sum(reach for reach in reaches if reach > 0),
-    )
+    low = high = layout.base
+    for dim in layout.dims:
+        for extent, stride in dim:
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+    return low, high
 
 
 def _fragment(pair: Sequence[int]) -> Fragment:

@@ -1,98 +1,97 @@
-"""Facts about layouts, proved from their fragments: the cost does not grow with their size."""
+"""Facts about layouts, proved from their fragments: the cost does not grow with their size.
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
+`layoutalg.witness` has the coordinates that show why one of them is false.
+"""
+
+from itertools import islice
 from math import gcd
 
-from layoutalg.algebra import coalesce, merged
-from layoutalg.errors import LayoutError
-from layoutalg.layout import Fragment, Layout, bounds
+from layoutalg import witness
+from layoutalg.algebra import MAX_ENUMERATED, merged
+from layoutalg.errors import LayoutError, integer
+from layoutalg.layout import Layout, bounds, flat  # noqa: F401 (the examples use Layout)
+from layoutalg.search import Coordinate, Search
+from layoutalg.swizzle import AnyLayout, taken_apart
 
-SEARCH_BUDGET = 200_000
-"""The most steps spent on an injectivity that the strides do not settle at once."""
 
-
-def same_addresses(a: Layout, b: Layout) -> bool:
+def same_addresses(a: AnyLayout, b: AnyLayout) -> bool:
     """Whether the two have one shape, and the same offset at every coordinate.
 
     >>> same_addresses(Layout([[(2, 4), (4, 1)]]), Layout([[(8, 1)]]))
     True
     """
-    return a.shape == b.shape and (a.size == 0 or coalesce(a) == coalesce(b))
+    return taken_apart(a)[0].shape == taken_apart(b)[0].shape and witness.difference(a, b) is None
 
 
-def is_contiguous(layout: Layout) -> bool:
+def is_injective(layout: AnyLayout) -> bool:
+    """Whether no two coordinates share an offset.
+
+    The question is NP-hard in general, so past a budget of steps it raises instead of guessing.
+
+    >>> is_injective(Layout([[(2, 3)], [(3, 2)]])), is_injective(Layout([[(3, 3)], [(4, 2)]]))
+    (True, False)
+    """
+    low, high = bounds(taken_apart(layout)[0])
+    return layout.size == 0 or (layout.size <= high - low + 1 and witness.collision(layout) is None)
+
+
+def is_contiguous(layout: AnyLayout) -> bool:
     """Whether every offset from 0 to `size - 1` occurs exactly once, in any order.
 
     >>> is_contiguous(Layout([[(2, 1)], [(3, 2)]])), is_contiguous(Layout([[(2, 4)], [(3, 1)]]))
     (True, False)
     """
-    if layout.size == 0:
-        return True
+    strided, swizzle = taken_apart(layout)
+    if layout.size == 0 or (swizzle and layout.size % swizzle.period):
+        return witness.not_contiguous(layout) is None
     covered = 1
-    for stride, extent in sorted((abs(s), e) for dim in layout.dims for e, s in dim if e > 1):
+    for stride, extent in sorted((abs(s), e) for e, s in flat(strided) if e > 1):
         if stride != covered:
             return False
         covered *= extent
-    return bounds(layout)[0] == 0
+    return bounds(strided)[0] == 0
 
 
-def is_injective(layout: Layout) -> bool:
-    """Whether no two coordinates share an offset.
+def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
+    """The most values along `dim` that one aligned access can take.
 
-    The question is NP-hard in general: past `SEARCH_BUDGET` steps it raises instead of guessing.
+    The dim is whole runs of that many values. Each run has consecutive offsets and starts at a
+    multiple of its length. Every divisor of the result has the same property.
 
-    >>> is_injective(Layout([[(2, 3)], [(3, 2)]])), is_injective(Layout([[(3, 3)], [(4, 2)]]))
-    (True, False)
+    >>> widest_vector(Layout([[(4, 20)], [(16, 1)]]))
+    4
     """
-    return layout.size == 0 or _cancelling_digits(list(chain(*layout.dims))) is None
-
-
-def widest_vector(layout: Layout) -> int:
-    """The most values along the last dim that one aligned access can take.
-
-    The last dim is whole runs of that many values. Each run has consecutive offsets and starts at
-    a multiple of its length. Every divisor of the result has the same property.
-    """
-    *outer, (run, step) = merged(layout.dims[-1])
-    if step != 1:
+    strided, swizzle = taken_apart(layout)
+    d = witness.checked_dim(strided, dim)
+    *outer, (run, step) = merged(strided.dims[d])
+    if layout.size == 0:
         return 1
-    others = [s for dim in (*layout.dims[:-1], outer) for e, s in dim if e > 1]
-    return gcd(run, layout.base, *others)
+    others = [outer, *strided.dims[:d], *strided.dims[d + 1 :]]
+    strides = [stride for fragments in others for extent, stride in fragments if extent > 1]
+    widest = gcd(run, strided.base, *strides) if step == 1 else 1
+    if swizzle is None:
+        return widest
+    # A swizzle keeps runs of 2^base whole. Anything wider depends on the offsets themselves.
+    extent = layout.shape[d]
+    if layout.size > MAX_ENUMERATED:
+        return gcd(widest, 1 << swizzle.base)
+    widths = (width for width in range(extent, 0, -1) if extent % width == 0)
+    return next(width for width in widths if witness.broken_vector(layout, width, dim=d) is None)
 
 
-def _cancelling_digits(fragments: Sequence[Fragment]) -> list[int] | None:
-    """A change of each fragment's digit, not all zero, that leaves the offset as it was."""
-    changes = [0] * len(fragments)
-    moving = sorted((abs(s), e - 1, i) for i, (e, s) in enumerate(fragments) if e > 1)
-    if moving and moving[0][0] == 0:
-        changes[moving[0][2]] = 1
-        return changes
-    reach = [0, *accumulate(stride * most for stride, most, _ in moving)]
-    common = [0, *accumulate((stride for stride, _, _ in moving), gcd)]
-    steps = 0
+def coordinate_at(layout: AnyLayout, offset: int) -> Coordinate | None:
+    """The coordinate that has this offset, or None if it is a gap. Several are an error.
 
-    def reaches(level: int, target: int, least: int) -> bool:
-        """Whether the fragments up to `level` can add up to `target`, its change from `least`."""
-        nonlocal steps
-        stride, most, i = moving[level]
-        low = max(least, -((reach[level] - target) // stride))
-        high = min(most, (target + reach[level]) // stride)
-        if low > high or target % common[level + 1]:
-            return False
-        # What is left must be a multiple of the finer strides' gcd.
-        period = max(common[level] // common[level + 1], 1)
-        wanted = target // common[level + 1] * pow(stride // common[level + 1], -1, period)
-        for change in range(low + (wanted - low) % period, high + 1, period):
-            steps += 1
-            if steps > SEARCH_BUDGET:
-                raise LayoutError(
-                    f"undecided: {SEARCH_BUDGET} steps neither found nor ruled out "
-                    f"a collision among the fragments {list(fragments)}"
-                )
-            if level == 0 or reaches(level - 1, target - change * stride, -moving[level - 1][1]):
-                changes[i] = change if fragments[i][1] > 0 else -change
-                return True
-        return False
-
-    return changes if any(reaches(top, 0, 1) for top in range(len(moving))) else None
+    >>> layout = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+    >>> coordinate_at(layout, 76), coordinate_at(layout, 96)
+    ((5, 7), None)
+    """
+    strided, swizzle = taken_apart(layout)
+    wanted = integer(offset, "an offset")
+    if layout.size == 0 or (swizzle and wanted < 0):
+        return None
+    distance = (swizzle(wanted) if swizzle else wanted) - bounds(strided)[0]
+    found = sorted(islice(Search(strided).holders(distance), 2))
+    if len(found) > 1:
+        raise LayoutError(f"offset {wanted} holds more than one coordinate: {found[0]}, {found[1]}")
+    return found[0] if found else None

@@ -8,6 +8,7 @@ import typer
 
 from layoutalg.quant.placement import has_gpu
 from refkernels import demo as demonstration
+from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import cpu, gpu, static
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
@@ -52,9 +53,16 @@ def bench(
     splits: Annotated[
         bool, typer.Option("--splits", help="On a GPU, also time every split of k.")
     ] = False,
+    algebra: Annotated[
+        bool,
+        typer.Option("--algebra", help="Time the layout algebra beside tensor-layouts instead."),
+    ] = False,
 ) -> None:
     """Time the quantizer, and the kernel beside cuBLAS. With no GPU, count the kernel's work."""
     with _one_line_errors():
+        if algebra:
+            algebra_bench.report()
+            return
         cpu.report()
         if has_gpu():
             gpu.report(splits=splits)

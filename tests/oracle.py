@@ -52,3 +52,22 @@ def decode(packed, scales):
     codes = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)
     values = np.array(MAGNITUDES)[codes & 7] * np.where(codes > 7, -1, 1)
     return values * np.array(SCALES)[scales].repeat(16, -1)
+
+
+def is_layout(offsets):
+    """Whether some fragments give this table: try every way to factor each dim."""
+
+    def factorings(n):
+        if n <= 1:
+            yield []
+        for first in range(2, n + 1):
+            if n % first == 0:
+                yield from ([first, *rest] for rest in factorings(n // first))
+
+    if offsets.size == 0:
+        return True
+    for choice in itertools.product(*map(factorings, offsets.shape)):
+        digits = offsets.reshape([extent for dim in choice for extent in dim])
+        if all(len(np.unique(np.diff(digits, axis=d))) == 1 for d in range(digits.ndim)):
+            return True
+    return False

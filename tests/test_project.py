@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 LEVELS = [
     "layoutalg",
     "layoutalg.quant",
+    "layoutalg.strategies",
     "refkernels.errors refkernels.compiler refkernels.problem refkernels.accuracy",
     "refkernels.kernels",
     "refkernels.planning",

@@ -1,23 +1,24 @@
-"""Walks the blocks of a quantized tensor a box at a time, so that scratch memory stays small.
+"""The blocks of a quantized tensor: reading a box of them, and storing them in another order.
 
 Everything here has the blocked axis last and counts it in blocks. A block's 16 codes are one
 uint64, and the layouts say where it and its scale lie.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg import tile_order
-from layoutalg.layout import Layout, offsets_at
+from layoutalg.arrays import relayout
+from layoutalg.boxes import Box, coordinates
+from layoutalg.layout import Layout
 from layoutalg.quant.codecs import E2M1, E4M3
 from layoutalg.scheme import BLOCK
-
-Box = tuple[slice, ...]
+from layoutalg.views import recast
 
 BOX_BLOCKS = 2**14
 """Blocks handled at once: 1 MiB of float32, which stays in the processor's cache."""
@@ -25,19 +26,6 @@ BOX_BLOCKS = 2**14
 _WORDS_PER_LOAD = 4  # tile order is stated for 16-byte loads; its addresses do not depend on this
 _CODES_OF_BYTE = (np.arange(256)[:, None] >> np.array([0, 4]) & 15).astype(np.uint8)
 _VALUES_OF_BYTE = E2M1[_CODES_OF_BYTE]
-
-
-def boxes(shape: Sequence[int], limit: int = BOX_BLOCKS) -> Iterator[Box]:
-    """Cover `shape` in row-major order with boxes of at most `limit` elements."""
-    if 0 in shape:
-        return
-    cut = next(d for d in range(len(shape)) if prod(shape[d + 1 :]) <= limit)
-    step = limit // prod(shape[cut + 1 :])
-    whole = [slice(0, extent) for extent in shape[cut + 1 :]]
-    for outer in np.ndindex(*shape[:cut]):
-        for start in range(0, shape[cut], step):
-            part = slice(start, min(start + step, shape[cut]))
-            yield (*(slice(i, i + 1) for i in outer), part, *whole)
 
 
 def in_blocks(shape: Sequence[int]) -> tuple[int, ...]:
@@ -48,6 +36,17 @@ def in_blocks(shape: Sequence[int]) -> tuple[int, ...]:
 def in_values(box: Box) -> Box:
     """A box with its last dim counted in values."""
     return (*box[:-1], slice(box[-1].start * BLOCK, box[-1].stop * BLOCK))
+
+
+class Order(NamedTuple):
+    """A way to store a tensor. Its scales are always in rows."""
+
+    layout: Layout
+    packed_shape: tuple[int, ...]
+
+    @property
+    def scale_layout(self) -> Layout:
+        return Layout.row_major(in_blocks(self.layout.shape))
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,11 @@ class Blocks:
 
     def read(self, box: Box) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
         """The packed codes and the scale byte of each block in the box."""
-        codes_at, scales_at = self._places(box)
-        return self._words().take(codes_at), self.scales.take(scales_at)
-
-    def write(self, box: Box, words: NDArray[np.uint64], scales: NDArray[np.uint8]) -> None:
-        """The inverse of `read`."""
-        codes_at, scales_at = self._places(box)
-        self._words()[codes_at] = words
-        self.scales.reshape(-1)[scales_at] = scales
+        at = coordinates(box)
+        words = self.packed.reshape(-1).view(np.uint64)
+        return words.take(self._block_layout.offset(*at)), self.scales.take(
+            self.scale_layout.offset(*at)
+        )
 
     def codes(self, box: Box, out: NDArray[np.uint8]) -> None:
         """Write one code for each value of the box to `out`, which may end in a partial block."""
@@ -90,27 +86,46 @@ class Blocks:
         if not direct:
             out[...] = values.reshape(*out.shape[:-1], -1)[..., : out.shape[-1]]
 
-    def _words(self) -> NDArray[np.uint64]:
-        return self.packed.reshape(-1).view(np.uint64)
+    @cached_property
+    def _block_layout(self) -> Layout:
+        return recast(self.layout, 4, 4 * BLOCK)
 
-    def _places(self, box: Box) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        *lines, blocks = (np.arange(part.start, part.stop) for part in box)
-        return (
-            offsets_at(self.layout, [*lines, blocks * BLOCK]) // BLOCK,
-            offsets_at(self.scale_layout, [*lines, blocks]),
+    def moved(self, shape: Sequence[int], target: Order) -> "Blocks":
+        """The same tensor of `shape` in another order, with zeros in all of its padding."""
+        grid = in_blocks(shape)
+        codes = _restated(
+            self.packed.reshape(-1).view(np.uint64),
+            self._block_layout,
+            grid,
+            recast(target.layout, 4, 4 * BLOCK),
+        )
+        scales = _restated(self.scales, self.scale_layout, grid, target.scale_layout)
+        packed = codes.view(np.uint8).reshape(target.packed_shape)
+        return Blocks(
+            packed, target.layout, scales.reshape(target.scale_layout.shape), target.scale_layout
         )
 
 
-def in_rows(shape: Sequence[int]) -> Blocks:
-    """Zeroed buffers in rows order for a tensor of this shape."""
-    grid = in_blocks(shape)
-    packed = np.zeros((*grid[:-1], grid[-1] * BLOCK // 2), np.uint8)
-    layout = Layout.row_major((*grid[:-1], grid[-1] * BLOCK))
-    return Blocks(packed, layout, np.zeros(grid, np.uint8), Layout.row_major(grid))
+def _restated(
+    buffer: NDArray[Any], source: Layout, shape: Sequence[int], target: Layout
+) -> NDArray[Any]:
+    """`relayout` between layouts that pad `shape` differently."""
+    if not source.shape == target.shape == tuple(shape):
+        rows = relayout(buffer, source, Layout.row_major(source.shape)).reshape(source.shape)
+        buffer, source = np.zeros(target.shape, buffer.dtype), Layout.row_major(target.shape)
+        inside = tuple(map(slice, shape))
+        buffer[inside] = rows[inside]
+    return relayout(buffer, source, target)
 
 
-def in_tiles(shape: Sequence[int], tile: tuple[int, int]) -> Blocks:
-    """Zeroed buffers in tile order, each matrix padded to whole tiles. Scales stay in rows."""
+def in_rows(shape: Sequence[int]) -> Order:
+    """A line after another, each padded to whole blocks."""
+    *lines, k = *shape[:-1], in_blocks(shape)[-1] * BLOCK
+    return Order(Layout.row_major((*lines, k)), (*lines, k // 2))
+
+
+def in_tiles(shape: Sequence[int], tile: tuple[int, int]) -> Order:
+    """Tile order, with each matrix padded to whole tiles."""
     *batch, lines, k = shape
     tk, tl = tile
     lines, k = max(-(-lines // tl), 1) * tl, max(-(-k // tk), 1) * tk
@@ -118,6 +133,4 @@ def in_tiles(shape: Sequence[int], tile: tuple[int, int]) -> Blocks:
         tile_order.kernel_values_read(k, lines, tile, _WORDS_PER_LOAD)
     )
     layout = Layout(Layout.row_major((*batch, matrix.size)).dims[:-1] + matrix.T.dims)
-    words = np.zeros((*batch, *tile_order.words_in_tiles(k, lines, tile).shape), np.uint32)
-    grid = in_blocks(layout.shape)
-    return Blocks(words.view(np.uint8), layout, np.zeros(grid, np.uint8), Layout.row_major(grid))
+    return Order(layout, (*batch, *recast(tile_order.words_in_tiles(k, lines, tile), 32, 8).shape))

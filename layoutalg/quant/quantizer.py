@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from layoutalg.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.quant import codecs
-from layoutalg.quant.blocks import BOX_BLOCKS, Box, boxes, in_blocks, in_rows, in_values
+from layoutalg.quant.blocks import BOX_BLOCKS, Blocks, in_blocks, in_rows, in_values
 from layoutalg.quant.placement import DeviceError, is_on_gpu
 from layoutalg.quant.tensor import QuantizedTensor, with_buffers
 from layoutalg.scheme import BLOCK, Scheme
@@ -58,10 +59,12 @@ def quantize(
         )
 
     lines = np.moveaxis(values, axis, -1)
-    stored = in_rows(lines.shape)
+    order = in_rows(lines.shape)
+    packed, scale_layout = np.empty(order.packed_shape, np.uint8), order.scale_layout
+    stored = Blocks(packed, order.layout, np.empty(scale_layout.shape, np.uint8), scale_layout)
     scratch = np.empty((2, min(stored.scales.size, BOX_BLOCKS) * BLOCK), np.float32)
     tensor_scale = _tensor_scale(lines, axis, scratch[0])
-    for box in boxes(stored.scales.shape):
+    for box in boxes(stored.scales.shape, BOX_BLOCKS):
         codes, scales = _absmax(_as_blocks(lines, box, scratch[0]), tensor_scale, scratch[1])
         target = stored.packed.view(np.uint64)[box]
         target[...] = _pack(codes).reshape(target.shape)
@@ -88,7 +91,7 @@ def _as_blocks(lines: NDArray[Any], box: Box, scratch: NDArray[np.float32]) -> N
 def _tensor_scale(lines: NDArray[Any], axis: int, scratch: NDArray[np.float32]) -> np.float32:
     """The factor that brings the largest block scale to 448. Refuses what is not finite."""
     largest = np.float32(0)
-    for box in boxes(in_blocks(lines.shape)):
+    for box in boxes(in_blocks(lines.shape), BOX_BLOCKS):
         part = _as_blocks(lines, box, scratch)
         peak = np.maximum(part.max(), -part.min())
         if not np.isfinite(peak):

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
+from layoutalg.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
 from layoutalg.properties import is_contiguous, widest_vector
 from layoutalg.quant import blocks
-from layoutalg.quant.blocks import Blocks, Box, boxes, in_blocks, in_values
+from layoutalg.quant.blocks import BOX_BLOCKS, Blocks, Order, in_blocks, in_values
 from layoutalg.quant.codecs import E2M1, E4M3, E4M3_MAX_BYTE, first_where
 from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu
 from layoutalg.scheme import BLOCK, WORD, Scheme, nvfp4
@@ -176,14 +177,14 @@ class QuantizedTensor:
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 values: `code * (scale * tensor_scale)`, each product rounded once."""
         stored, out = self._blocks(), np.empty(self._inner_shape, np.float32)
-        for box in boxes(in_blocks(out.shape)):
+        for box in boxes(in_blocks(out.shape), BOX_BLOCKS):
             stored.values(box, self._factor(box), self.divides, out[in_values(box)])
         return np.moveaxis(out, -1, self.axis)
 
     def codes(self) -> NDArray[np.uint8]:
         """The 4-bit code of each value."""
         stored, out = self._blocks(), np.empty(self._inner_shape, np.uint8)
-        for box in boxes(in_blocks(out.shape)):
+        for box in boxes(in_blocks(out.shape), BOX_BLOCKS):
             stored.codes(box, out[in_values(box)])
         return np.moveaxis(out, -1, self.axis)
 
@@ -238,11 +239,9 @@ class QuantizedTensor:
         by_line = self.tensor_scale.transpose(self._axis_last)
         return np.broadcast_to(by_line, (*self._inner_shape[:-1], 1))[box[:-1]]
 
-    def _moved_to(self, target: Blocks) -> QuantizedTensor:
-        source = self._blocks()
-        for box in boxes(in_blocks(self._inner_shape)):
-            target.write(box, *source.read(box))
-        return with_buffers(target, self.shape, self.axis, self.tensor_scale, self.divides)
+    def _moved_to(self, order: Order) -> QuantizedTensor:
+        moved = self._blocks().moved(self._inner_shape, order)
+        return with_buffers(moved, self.shape, self.axis, self.tensor_scale, self.divides)
 
 
 def with_buffers(

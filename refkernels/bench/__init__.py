@@ -1,6 +1,7 @@
 """What `refkernels bench` measures."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from rich import box
@@ -16,6 +17,17 @@ def random_weights(n: int, k: int) -> QuantizedTensor:
     codes = random.integers(0, 256, (n, k // 2), np.uint8)
     scales = random.integers(0x60, 0x7F, (n, k // 16), np.uint8)
     return QuantizedTensor.from_packed(codes, scales, 1e-4).to_tile_order()
+
+
+def median_seconds(jobs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+    """Each job's median time. They run in turn, so that a busy moment costs them all alike."""
+    times = np.zeros((repeats, len(jobs)))
+    for repeat in range(repeats):
+        for i, job in enumerate(jobs):
+            start = time.perf_counter()
+            job()
+            times[repeat, i] = time.perf_counter() - start
+    return [float(median) for median in np.median(times, axis=0)]
 
 
 def show(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,6 +1,5 @@
 """The quantizer on the CPU, beside a plain copy of its input."""
 
-import time
 import tracemalloc
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg import quantize
-from refkernels.bench import show
+from refkernels.bench import median_seconds, show
 
 _REPEATS = 9
 
@@ -32,13 +31,7 @@ def report(size: int = 4096) -> None:
         "dequantize": q.dequantize,
         "dequantize from tile order": q.to_tile_order().dequantize,
     }
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    for _ in range(_REPEATS):  # in turn, so that a busy moment costs them all alike
-        for name, job in jobs.items():
-            start = time.perf_counter()
-            job()
-            times[name].append(time.perf_counter() - start)
-    median = {name: float(np.median(taken)) for name, taken in times.items()}
+    median = dict(zip(jobs, median_seconds(list(jobs.values()), _REPEATS), strict=True))
     show(
         f"On the CPU, {size} x {size} float32, median of {_REPEATS}:",
         ["", "ms", "times the copy", "scratch MB"],

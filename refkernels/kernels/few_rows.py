@@ -207,9 +207,7 @@ def _state_output(out: Prelude, problem: Problem, shape: Shape) -> None:
     by_mma = d.index(
         f"octet row8 {_LINE}", tile="tile", octet="octet", m="strip line_hi line_lo", n="row8"
     )
-    held = by_mma.deal(
-        "m n", Index.of(Layout([*atoms.MMA_M16N8K16_C.dims, [(1, 0)]]), "lane i value")
-    )
+    held = by_mma.deal("m n", Index.of(atoms.MMA_M16N8_C[..., None], "lane i value"))
     out.in_shared(
         "partial_to", _partials(shape, warp=_WARP, line="line").deal("row line", held), 32
     )

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from layoutalg import Layout, LayoutError, compose, is_contiguous
+from layoutalg import Layout, LayoutError, compose, is_contiguous, recast, widest_vector
 from layoutalg.access import bank_conflicts
-from layoutalg.algebra import resize
 from layoutalg.codegen import c_expression
 from layoutalg.layout import bounds
-from layoutalg.properties import widest_vector
+from layoutalg.views import resize
 from refkernels.kernels.indexing import Index
 from refkernels.problem import VECTOR_BYTES, Operand
 
@@ -51,8 +50,8 @@ class Prelude:
     def in_shared(self, name: str, index: Index, bits: int, *, start: int = 0) -> None:
         """Define `name`, once its accesses are proved aligned and free of bank conflicts."""
         width = _prove_vectors(name, index)
-        lanes = index.only("lane").layout.offsets() * bits // 8
-        conflicts = bank_conflicts(lanes.tolist(), width * bits // 8)
+        warp = index.only("lane", "value").layout
+        conflicts = bank_conflicts(warp, value_bits=bits, access_bytes=width * bits // 8)
         _prove(conflicts == 0, f"{name} has {conflicts} bank conflicts", index)
         origin = f"shared_start() + {start}" if start else "shared_start()"
         self._define("unsigned", name, index, f"{origin} + {_in_bytes(index, bits, wide=False)}")
@@ -130,8 +129,5 @@ def _expression(index: Index, *, wide: bool = False) -> str:
 
 
 def _in_bytes(index: Index, bits: int, *, wide: bool) -> str:
-    """The same in bytes. A vector is whole bytes and aligned, so the division is exact."""
-    dims = [[(extent, stride * bits // 8) for extent, stride in dim] for dim in index.layout.dims]
-    return _expression(
-        Index(Layout(dims, base=index.layout.base * bits // 8), index.names), wide=wide
-    )
+    """The same in bytes."""
+    return _expression(Index(recast(index.layout, bits, 8), index.names), wide=wide)

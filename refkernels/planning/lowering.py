@@ -1,8 +1,8 @@
 """Restates a product as the one form that the kernels take: float rows times quantized lines."""
 
-from itertools import chain
+from math import gcd
 
-from layoutalg import Layout
+from layoutalg import Layout, from_array, merge
 from refkernels.errors import MatmulError
 from refkernels.planning.product import Dense, Product, Quantized, contracted_dim
 from refkernels.problem import VECTOR_BYTES, Operand, Problem
@@ -44,7 +44,7 @@ def lower(product: Product) -> Problem:
     inputs = _strided(name, x)
     outputs = _strided("out", product.out) if product.out else Layout.row_major(product.shape)
     if len(w.shape) == 1:
-        outputs = Layout([*outputs.dims, [(1, 0)]])
+        outputs = outputs[..., None]
     elif left and len(x.shape) > 1:
         outputs = outputs.T
 
@@ -84,14 +84,12 @@ def lower(product: Product) -> Problem:
 
 def _as_matrix(layout: Layout) -> Layout:
     """Every dim but the last, as one."""
-    return Layout([[*chain(*layout.dims[:-1])] or [(1, 0)], layout.dims[-1]], base=layout.base)
+    return merge(layout[None], 0, -2)
 
 
 def _strided(name: str, array: Dense) -> Layout:
     size = array.dtype.itemsize
-    moving = [
-        stride for extent, stride in zip(array.shape, array.strides, strict=True) if extent > 1
-    ]
-    if array.alignment % size or any(stride % size for stride in moving):
+    moving = [s for extent, s in zip(array.shape, array.strides, strict=True) if extent > 1]
+    if gcd(array.alignment, *moving) % size:
         raise MatmulError(f"{name} is not aligned to its {size}-byte elements; pass a copy")
-    return Layout.from_physical(array.shape, [stride // size for stride in array.strides])
+    return from_array(array)

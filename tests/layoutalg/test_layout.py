@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
+from layoutalg.strategies import layouts
 from tests import oracle
-from tests.generators import layouts
 
 TILED = la.assemble([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
 
@@ -32,6 +32,9 @@ def test_offsets_are_the_brute_force_addresses(layout, data):
     assert np.array_equal(layout.offsets(), expected)
     coordinate = tuple(data.draw(st.integers(0, extent - 1)) for extent in layout.shape)
     assert layout.offset(*coordinate) == expected[coordinate]
+    assert np.array_equal(
+        layout.offset(*np.indices(layout.shape, np.uint16, sparse=True)), expected
+    )
 
 
 @given(layouts())
@@ -82,6 +85,8 @@ def test_no_dims_and_no_elements():
         (lambda: la.assemble([[(8, 1)]]).tile, "two logical dims"),
         (lambda: TILED.offset(8, 0), "8 is outside dim 0"),
         (lambda: TILED.offset(0, -1), "-1 is outside dim 1"),
+        (lambda: TILED.offset(np.arange(9), 0), "8 is outside dim 0"),
+        (lambda: TILED.offset(np.zeros(2), 0), "must be an integer"),
         (lambda: TILED.offset(1), "takes 2 coordinates"),
         (lambda: TILED.permute(0, 0), "not an order"),
         (lambda: la.Layout.row_major((2**20, 2**20)).offsets(), "lists at most"),

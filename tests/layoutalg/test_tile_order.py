@@ -1,7 +1,5 @@
 """The seven laws of tile order, against a brute-force address function."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,71 +7,50 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 from layoutalg import tile_order as to
+from layoutalg.strategies import TileOrder, tile_orders
 from tests import oracle
 
 
-class Case(NamedTuple):
-    k: int
-    lines: int
-    tile: tuple
-    words_per_load: int
-    across: str
-
-    @property
-    def kernel(self):
-        return to.kernel_values_read(*self)
-
-    @property
-    def matrix(self):
-        return to.matrix_values(self.kernel)
-
-    @property
-    def offsets(self):
-        return oracle.tile_offset(*np.ogrid[: self.k, : self.lines], self.k, self.tile)
+def kernel(case):
+    return to.kernel_values_read(*case)
 
 
-loads = st.sampled_from([1, 2, 3, 4, 6, 8, 16, 32, 64, 128])
+def offsets(case):
+    return oracle.tile_offset(*np.ogrid[: case.k, : case.lines], case.k, case.tile)
 
 
-@st.composite
-def cases(draw):
-    tk, tl = 16 * draw(st.integers(1, 8)), draw(st.integers(1, 8))
-    k, lines = tk * draw(st.integers(1, 3)), tl * draw(st.integers(1, 3))
-    return Case(k, lines, (tk, tl), draw(loads), draw(st.sampled_from("MN")))
-
-
-@given(cases())
+@given(tile_orders())
 def test_law_1_matrix_and_kernel_address_each_value_once(case):
     assert (case.matrix.shape, case.matrix.tile) == ((case.k, case.lines), case.tile)
-    assert case.kernel.shape == (case.lines, case.k // 16, 16)
-    assert np.array_equal(oracle.table(case.matrix), case.offsets)
-    assert np.array_equal(oracle.table(case.kernel).reshape(case.lines, -1).T, case.offsets)
+    assert kernel(case).shape == (case.lines, case.k // 16, 16)
+    assert np.array_equal(oracle.table(case.matrix), offsets(case))
+    assert np.array_equal(oracle.table(kernel(case)).reshape(case.lines, -1).T, offsets(case))
     assert sorted(oracle.addresses(case.matrix)) == list(range(case.k * case.lines))
 
 
-@given(cases())
+@given(tile_orders())
 def test_law_2_the_kernel_statement_comes_back(case):
-    assert to.kernel_values(case.matrix) == case.kernel
+    assert to.kernel_values(case.matrix) == kernel(case)
 
 
-@given(cases(), loads)
+@given(tile_orders(), st.integers(1, 128))
 def test_law_3_addresses_do_not_depend_on_the_load(case, other):
-    assert oracle.addresses(case._replace(words_per_load=other).kernel) == oracle.addresses(
-        case.kernel
+    assert oracle.addresses(kernel(case._replace(words_per_load=other))) == oracle.addresses(
+        kernel(case)
     )
 
 
-@given(cases())
+@given(tile_orders())
 def test_law_4_words_in_tiles(case):
     words = oracle.table(to.words_in_tiles(case.k, case.lines, case.tile))
     (x, j), r, tl = np.ogrid[: case.k // 8, : case.lines], case.tile[0] // 8, case.tile[1]
-    assert np.array_equal(8 * words[j // tl, x // r, j % tl, x % r], case.offsets[::8])
+    assert np.array_equal(8 * words[j // tl, x // r, j % tl, x % r], offsets(case)[::8])
 
 
-@given(cases())
+@given(tile_orders())
 def test_law_5_rows_are_the_matrix_transposed(case):
     rows = to.rows_read(*case)
-    assert np.array_equal(oracle.table(rows), case.offsets.T)
+    assert np.array_equal(oracle.table(rows), offsets(case).T)
     assert rows.tile == case.tile[::-1]
     assert all(extent > 1 for dim in la.fragments(rows) for extent, _ in dim[1:])
 
@@ -85,15 +62,15 @@ def test_law_6_an_untiled_matrix_has_no_tile(k, lines):
         assert to.stored_tile(matrix) is None
 
 
-@given(cases())
+@given(tile_orders())
 def test_law_7_readers_learn_the_tile_from_the_matrix(case):
     assert to.stored_tile(case.matrix) == case.tile
 
 
 def test_the_three_statements_of_one_buffer():
-    case = Case(256, 16, (128, 8), 4, "N")
+    case = TileOrder(256, 16, (128, 8), 4, "N")
     lines, blocks, inside = [(2, 2048), (8, 128)], [(2, 1024), (4, 32), (2, 16)], [(2, 8), (8, 1)]
-    assert la.fragments(case.kernel) == [lines, blocks, [(1, 1024), *inside]]
+    assert la.fragments(kernel(case)) == [lines, blocks, [(1, 1024), *inside]]
     assert la.fragments(case.matrix) == [[*blocks, (1, 1024), *inside], lines]
     assert la.fragments(to.rows_read(*case)) == [lines, blocks + inside]
 
@@ -121,7 +98,7 @@ def test_a_load_of_four_words_is_served_once_the_statement_says_so():
 def test_other_tiles_are_not_taken_for_tile_order():
     lines_fastest = la.Layout.from_physical([4, 4, 16, 16], [1024, 256, 16, 1], [2, 2])
     unclosed = la.Layout.from_physical([2, 2, 32, 4], [128, 256, 1, 32], [2, 2])
-    batched = la.assemble([[(2, 4096)], *Case(256, 16, (128, 8), 4, "N").matrix.dims])
+    batched = la.assemble([[(2, 4096)], *TileOrder(256, 16, (128, 8), 4, "N").matrix.dims])
     assert [to.stored_tile(m) for m in (lines_fastest, unclosed, batched)] == [None] * 3
     assert [to.kernel_values(m) for m in (unclosed, batched)] == [None] * 2
 

@@ -87,8 +87,8 @@ def test_a_corrupted_atom_is_refused(monkeypatch, fresh_plans):
 
 @needs_nvrtc
 def test_a_corrupted_atom_that_passes_the_proofs_changes_the_result(monkeypatch, fresh_plans):
-    lanes, values = la.atoms.MMA_M16N8K16_C.dims
-    monkeypatch.setattr(la.atoms, "MMA_M16N8K16_C", la.assemble([lanes, values[::-1]]))
+    lanes, values = la.atoms.MMA_M16N8_C.dims
+    monkeypatch.setattr(la.atoms, "MMA_M16N8_C", la.assemble([lanes, values[::-1]]))
     x, q = integers(8, 16, 128)
     assert not np.array_equal(
         rk.linear(x, q, out_dtype=F32, device="emulator:sm_90"), reference(x, q.T)

@@ -1,0 +1,203 @@
+"""Layouts and real arrays: strides in both directions, and moving data between layouts."""
+
+from math import gcd
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from layoutalg import witness
+from layoutalg.algebra import coalesce, merged
+from layoutalg.boxes import boxes, coordinates
+from layoutalg.errors import LayoutError, integer
+from layoutalg.layout import Layout, bounds, plain
+from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
+
+_BOX_VALUES = 2**15
+_MAX_DIMS = 32
+_MAX_ITEM_BYTES = 4096
+
+
+def from_array(array: Any, *, within: Any = None) -> Layout:
+    """The layout of a NumPy or CuPy array, in elements.
+
+    Offsets count from its first element, or from that of `within`, the buffer that it is a view of.
+
+    >>> buffer = np.zeros((4, 6))
+    >>> from_array(buffer[::-1, 2:], within=buffer)
+    Layout([[(4, -6)], [(4, 1)]], base=20)
+    """
+    if not all(hasattr(array, name) for name in ("shape", "strides", "dtype")):
+        raise LayoutError(f"expected a NumPy or CuPy array, not a {type(array).__name__}")
+    size = array.dtype.itemsize
+    base = 0 if within is None else _address(array) - _address(within)
+    moving = [s for extent, s in zip(array.shape, array.strides, strict=True) if extent > 1]
+    if size == 0 or any(stride % size for stride in (base, *moving)):
+        raise LayoutError(
+            f"strides {array.strides} from byte {base} are not whole {size}-byte elements"
+        )
+    layout = Layout.from_physical(
+        array.shape, [s // size for s in array.strides], base=base // size
+    )
+    if within is not None and layout.size:
+        low, high = bounds(layout)
+        if low < 0 or (high + 1) * size > within.nbytes:
+            raise LayoutError("the array does not lie within that buffer")
+    return layout
+
+
+def to_strides(layout: Layout, itemsize: int) -> tuple[int, ...]:
+    """The strides in bytes that NumPy and CuPy take. The array starts at element `layout.base`.
+
+    >>> to_strides(Layout([[(2, 12), (2, 6)], [(6, 1)]]), 4)
+    (24, 4)
+    """
+    size, strides = integer(itemsize, "itemsize", least=1), []
+    for d, stated in enumerate(plain(layout).dims):
+        dim = stated if len(stated) == 1 else merged(stated)
+        if len(dim) > 1:
+            raise LayoutError(
+                f"dim {d} is tiled as {list(dim)}, and an array has one stride for it"
+            )
+        strides.append(dim[0][1] * size)
+    return tuple(strides)
+
+
+def relayout(
+    array: NDArray[Any], src: AnyLayout, dst: AnyLayout, *, value_bits: int | None = None
+) -> NDArray[Any]:
+    """A new flat buffer that holds under `dst` what `array` holds under `src`, with zeros in gaps.
+
+    Offsets count through `array.ravel()`. With `value_bits` of 1, 2 or 4, values are packed in
+    the array's integers, the first in the lowest bits.
+
+    >>> relayout(np.arange(6), Layout.row_major((2, 3)), Layout.row_major((3, 2)).T)
+    array([0, 3, 1, 4, 2, 5])
+    """
+    bits = _checked(array, src, dst, value_bits)
+    source = np.ascontiguousarray(array).reshape(-1)
+    needed = span(src, "src")
+    if needed * bits > 8 * source.nbytes:
+        raise LayoutError(
+            f"src spans {needed} values, and the array has {8 * source.nbytes // bits}"
+        )
+    items, spare = divmod(span(dst, "dst") * bits, 8 * source.itemsize)
+    target = np.zeros(items + bool(spare), source.dtype)
+    if dst.size and not _copy_strided(source, target, src, dst, bits):
+        _copy_by_boxes(source, target, src, dst, bits)
+    return target
+
+
+def _address(array: Any) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def _checked(array: NDArray[Any], src: AnyLayout, dst: AnyLayout, value_bits: int | None) -> int:
+    """Returns the bits of one value."""
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject or not array.itemsize:
+        raise LayoutError(f"relayout moves a NumPy array of plain values, not {array!r:.60}")
+    if taken_apart(src)[0].shape != taken_apart(dst)[0].shape:
+        raise LayoutError(f"src has shape {src.shape} and dst has shape {dst.shape}")
+    if clash := witness.collision(dst):
+        raise LayoutError(
+            f"dst stores {clash[0]} and {clash[1]} at one offset, so one would be lost"
+        )
+    whole = 8 * array.itemsize
+    bits = whole if value_bits is None else integer(value_bits, "value_bits")
+    packs = array.dtype.kind in "iu" and array.dtype.isnative
+    if bits != whole and not (packs and bits in (1, 2, 4)):
+        raise LayoutError(
+            f"value_bits={bits} does not suit {array.dtype}: it is {whole}, "
+            "or 1, 2 or 4 for values packed in integers"
+        )
+    for layout in (src, dst):
+        if isinstance(layout, Swizzled) and layout.value_bits != bits:
+            raise LayoutError(
+                f"a swizzled layout's values have {layout.value_bits} bits, not {bits}"
+            )
+    return bits
+
+
+def span(layout: AnyLayout, name: str) -> int:
+    """One more than the highest offset."""
+    strided, swizzle = taken_apart(layout)
+    if layout.size == 0:
+        return 0
+    low, high = bounds(strided)
+    if low < 0:
+        raise LayoutError(f"{name} reaches offset {low}; give it a base of {strided.base - low}")
+    if swizzle:
+        parts = boxes(layout.shape, _BOX_VALUES)
+        high = max(int(np.max(layout.offset(*coordinates(box)))) for box in parts)
+    return high + 1
+
+
+def _common_fragments(src: Layout, dst: Layout) -> list[tuple[int, int, int]] | None:
+    """Both layouts as one list of `(extent, source stride, target stride)`, if their tiles nest."""
+    common = []
+    for one, other in zip(coalesce(src).dims, coalesce(dst).dims, strict=True):
+        left, right = list(one), list(other)
+        while left and right:
+            (m, from_stride), (n, to_stride) = left.pop(), right.pop()
+            extent = min(m, n)
+            if max(m, n) % extent:
+                return None
+            common += [(extent, from_stride, to_stride)] * (extent > 1)
+            left += [(m // extent, from_stride * extent)] * (m > extent)
+            right += [(n // extent, to_stride * extent)] * (n > extent)
+    return common
+
+
+def _copy_strided(
+    source: NDArray[Any], target: NDArray[Any], src: AnyLayout, dst: AnyLayout, bits: int
+) -> bool:
+    """Copy as one strided assignment whose items are the runs that both layouts keep together."""
+    if isinstance(src, Swizzled) or isinstance(dst, Swizzled):
+        return False
+    common = _common_fragments(src, dst)
+    if common is None or len(common) > _MAX_DIMS:
+        return False
+    common.sort(key=lambda fragment: -abs(fragment[2]))
+    run = 1
+    while common and common[-1][1:] == (run, run) and run * bits < 8 * _MAX_ITEM_BYTES:
+        extent = common.pop()[0]
+        taken = (
+            gcd(extent, _MAX_ITEM_BYTES) if run * extent * bits > 8 * _MAX_ITEM_BYTES else extent
+        )
+        run *= taken
+        if taken < extent:
+            common.append((extent // taken, run, run))
+            break
+    if any(
+        count * bits % 8 for count in (run, src.base, dst.base, *(s for f in common for s in f[1:]))
+    ):
+        return False
+
+    def view(buffer: NDArray[Any], base: int, side: int) -> NDArray[Any]:
+        item = run * bits // 8
+        first = np.ndarray(
+            (),
+            f"u{item}" if item in (1, 2, 4, 8) else f"V{item}",
+            buffer.view(np.uint8),
+            base * bits // 8,
+        )
+        return as_strided(first, [f[0] for f in common], [f[side] * bits // 8 for f in common])
+
+    view(target, dst.base, 2)[...] = view(source, src.base, 1)
+    return True
+
+
+def _copy_by_boxes(
+    source: NDArray[Any], target: NDArray[Any], src: AnyLayout, dst: AnyLayout, bits: int
+) -> None:
+    """Copy through the offsets of one small box at a time."""
+    for box in boxes(src.shape, _BOX_VALUES):
+        at = coordinates(box)
+        taken, put = np.ravel(src.offset(*at)), np.ravel(dst.offset(*at))
+        if bits >= 8:
+            target[put] = source[taken]
+            continue
+        taken, put = taken * bits, put * bits
+        values = source.view(np.uint8)[taken >> 3] >> (taken & 7) & (1 << bits) - 1
+        np.add.at(target.view(np.uint8), put >> 3, (values << (put & 7)).astype(np.uint8))

@@ -1,0 +1,130 @@
+"""Checks somebody's own index function or packer against a layout, at every coordinate."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from layoutalg.arrays import relayout, span
+from layoutalg.boxes import boxes, coordinates
+from layoutalg.errors import LayoutError
+from layoutalg.layout import MAX_LISTED, Layout, unravel
+from layoutalg.swizzle import AnyLayout, taken_apart
+
+MAX_ONE_BY_ONE = 2**22
+MAX_PACKED = 2**26
+_BOX_VALUES = 2**18
+
+
+class Disagreement(AssertionError):
+    """The code under test departs from the layout, first at `coordinate`."""
+
+    def __init__(self, coordinate: tuple[int, ...], detail: str) -> None:
+        super().__init__(coordinate, detail)
+        self.coordinate = coordinate
+
+    def __str__(self) -> str:
+        return f"at {self.coordinate}, {self.args[1]}"
+
+
+def check(
+    layout: AnyLayout,
+    *,
+    index: Callable[..., Any] | None = None,
+    packer: Callable[[Any], Any] | None = None,
+    value_bits: int = 8,
+    vectorized: bool = False,
+) -> None:
+    """Raise `Disagreement` at the smallest coordinate where your code departs from `layout`.
+
+    `index(i, j, ...)` must give the offset. With `vectorized=True` it gets int64 arrays that
+    broadcast, which is far faster. `packer(values)` gets an array of the layout's shape, of
+    unsigned integers below `2 ** value_bits`, and must return the buffer that stores them. Values
+    of under 8 bits lie in its integers with the first in the lowest bits.
+
+    >>> check(Layout.row_major((3, 4)), index=lambda i, j: 3 * i + j)
+    Traceback (most recent call last):
+    layoutalg.checking.Disagreement: at (1, 0), the layout has offset 4 and the function gives 3
+    """
+    size = taken_apart(layout)[0].size
+    if (index is None) == (packer is None):
+        raise LayoutError("check takes either index= or packer=")
+    limit = MAX_PACKED if packer else MAX_LISTED if vectorized else MAX_ONE_BY_ONE
+    if size > limit:
+        hint = "check a smaller size" if packer or vectorized else "pass vectorized=True"
+        raise LayoutError(f"shape {layout.shape} has more than {limit} elements; {hint}")
+    if index is not None:
+        _check_index(layout, index, vectorized)
+    elif packer is not None and size:
+        _check_packer(layout, packer, value_bits)
+
+
+def _check_index(layout: AnyLayout, index: Callable[..., Any], vectorized: bool) -> None:
+    for box in boxes(layout.shape, _BOX_VALUES):
+        expected = np.asarray(layout.offset(*coordinates(box)))
+        if vectorized:
+            given = np.broadcast_to(index(*coordinates(box)), expected.shape).ravel()
+        else:
+            every = itertools.product(*(range(part.start, part.stop) for part in box))
+            given = np.fromiter((_attempt(index, at) for at in every), object, expected.size)
+        wrong = given != expected.ravel()
+        if wrong.any():
+            first = int(wrong.argmax())
+            inside = unravel(first, expected.shape)
+            at = tuple(part.start + i for part, i in zip(box, inside, strict=True))
+            (found,) = given[first : first + 1].tolist()
+            failure = found if isinstance(found, Exception) else None
+            does = f"{'raises' if failure else 'gives'} {found!r}"
+            detail = f"the layout has offset {expected.flat[first]} and the function {does}"
+            raise Disagreement(at, detail) from failure
+
+
+def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
+    try:
+        return index(*at)
+    except Exception as error:
+        return error
+
+
+def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) -> None:
+    """Pack each value's own number, a digit at a time, and read back whose number is where."""
+    if bits not in (1, 2, 4, 8, 16, 32, 64):
+        raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
+    dtype, top = np.dtype(f"u{max(bits // 8, 1)}"), (1 << bits) - 1
+    numbers = np.arange(1, layout.size + 1, dtype=np.uint32)
+
+    def through_packer(values: Any) -> Any:
+        buffer = packer(values.reshape(layout.shape).copy())
+        if not isinstance(buffer, np.ndarray | bytes | bytearray):
+            raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
+        raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else buffer
+        stored = np.frombuffer(raw, dtype, len(raw) // dtype.itemsize)
+        highest = span(layout, "the layout") - 1
+        if highest >= (held := 8 * stored.nbytes // bits):
+            at = unravel(int((layout.offsets() >= held).argmax()), layout.shape)
+            raise Disagreement(
+                at,
+                f"the layout has offset {layout.offset(*at)} and the buffer ends at {held}",
+            )
+        rows = relayout(stored, layout, Layout.row_major(layout.shape), value_bits=bits)
+        if bits < 8:
+            rows = rows[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
+        return rows.ravel()[: layout.size]
+
+    found = np.zeros_like(numbers)
+    for shift in range(0, layout.size.bit_length(), bits):
+        digits = (numbers >> shift).astype(dtype) & top
+        found |= through_packer(digits).astype(np.uint32) << shift
+    # Small numbers leave the high bits clear, so try their complements too.
+    inverted = ~numbers.astype(dtype) & top
+    wrong = (found != numbers) | (through_packer(inverted) != inverted)
+    if wrong.any():
+        first = int(wrong.argmax())
+        at, other = unravel(first, layout.shape), int(found[first]) - 1
+        offset = layout.offset(*at)
+        byte, bit = divmod(offset * bits, 8)
+        place = f"offset {offset}" + (f" (byte {byte}, from bit {bit})" if bits < 8 else "")
+        moved = 0 <= other < layout.size and other != first
+        held = f"the value of {unravel(other, layout.shape)}" if moved else "something else"
+        raise Disagreement(at, f"the layout has {place} and the packer put {held} there")

@@ -1,0 +1,159 @@
+"""Complements and inverses. Each takes a layout as a function of its row-major flat index."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from layoutalg import witness
+from layoutalg.algebra import MAX_ENUMERATED, fitted, merged
+from layoutalg.errors import LayoutError, integer
+from layoutalg.layout import Fragment, Layout, bounds, flat, plain, trusted
+
+LEFT_INVERSE_BUDGET = 2000
+"""The most lists of extents that `left_inverse` tries."""
+
+
+def complement(a: Layout, size: int = 1) -> Layout:
+    """The increasing 1-D layout `c` that fills in around `a`.
+
+    The sums `a(i) + c(j)` are the offsets from 0 to N - 1 once each, for the least such N >= size.
+
+    >>> complement(Layout([[(4, 2)]]), 24)
+    Layout([[(3, 8), (2, 1)]])
+    """
+    covered, low, finest_first = 1, plain(a).base, []
+    for stride, extent, signed in sorted([(abs(s), e, s) for e, s in flat(a) if e != 1]):
+        gap, rest = divmod(stride, covered)
+        if rest or not gap or not extent:
+            raise LayoutError(f"{a} has no complement: {_why_no_complement(a, stride, covered)}")
+        if gap > 1:
+            finest_first.append((gap, covered))
+        if signed < 0:
+            low += (extent - 1) * signed
+        covered = stride * extent
+    copies = -(-integer(size, "size", least=0) // covered)
+    if copies > 1:
+        finest_first.append((copies, covered))
+    return trusted((tuple(reversed(finest_first)) or ((1, 0),),), -low)
+
+
+def right_inverse(a: Layout) -> Layout:
+    """The 1-D layout `r` with `a(r(i)) == i`.
+
+    If `a` is injective, `r.size` is the first offset from 0 that `a` does not reach. Otherwise
+    `r` may stop sooner.
+
+    >>> right_inverse(Layout([[(2, 1)], [(3, 2)]]))
+    Layout([[(3, 1), (2, 3)]])
+    """
+    low = bounds(plain(a))[0]
+    if a.size == 0 or low > 0:
+        return Layout([[(0, 0)]])
+    if low < 0:  # offset 0 may lie anywhere
+        if a.size > MAX_ENUMERATED:
+            raise LayoutError(f"undecided: {a} has negative offsets, and too many to list")
+        reached, where = np.unique(a.offsets(), return_index=True)
+        reached, where = reached[reached >= 0], where[reached >= 0]
+        where = where[reached == np.arange(len(reached))]
+        return fitted(where[:1] if witness.collision(a) else where, f"the right inverse of {a}")
+    rising, first = _rising(a)
+    covered, finest_first = 1, []
+    for stride, extent, weight in sorted(rising, key=lambda entry: (entry[0], -entry[1])):
+        if stride == covered:
+            finest_first.append((extent, weight))
+            covered *= extent
+    return Layout([merged(reversed(finest_first))], base=first)
+
+
+def left_inverse(a: Layout) -> Layout:
+    """A 1-D layout `r` with `r(a(i)) == i`. Its values in the gaps of `a` mean nothing.
+
+    >>> left_inverse(Layout([[(2, 3), (2, 1)]]))
+    Layout([[(2, 2), (3, 1)]])
+    """
+    low, high = bounds(plain(a))
+    if a.size == 0:
+        return Layout([[(0, 0)]])
+    if low < 0:
+        raise LayoutError(f"{a} has no left inverse: its offset {low} cannot be an index")
+    if clash := witness.collision(a):
+        raise LayoutError(f"{a} has no left inverse: {clash[0]} and {clash[1]} share an offset")
+    rising, first = _rising(a)
+    counts = [extent - 1 for _, extent, _ in rising]
+    splits = _splits([stride for stride, _, _ in rising], counts, low)
+    for (radices, digits), _ in zip(splits, range(LEFT_INVERSE_BUDGET), strict=False):
+        # With no carries `r` is additive, so it only has to send each stride to its weight.
+        strides = _solve(digits, [weight for _, _, weight in rising])
+        if strides is not None:
+            fragments: list[Fragment] = []
+            rest = high
+            for radix, stride in zip([*radices, None], strides, strict=True):
+                fragments.insert(0, (radix or rest + 1, stride))
+                rest //= fragments[0][0]
+            inverse = Layout([merged(fragments)])
+            return Layout(inverse.dims, base=first - inverse.offset(low))
+    raise LayoutError(
+        f"found no left inverse of {a}: its strides do not divide one another, and none of the "
+        "extents tried tells its digits apart. coordinate_at inverts one offset at a time"
+    )
+
+
+def _why_no_complement(a: Layout, stride: int, covered: int) -> str:
+    if a.size == 0:
+        return "it is empty"
+    if stride < covered:
+        return f"stride {stride} lies inside the {covered} offsets that the smaller strides span"
+    return f"stride {stride} is no multiple of {covered}, so its gaps cannot be filled by copies"
+
+
+def _rising(a: Layout) -> tuple[list[tuple[int, int, int]], int]:
+    """Each `(|stride|, extent, change of the flat index)`, and the lowest offset's flat index."""
+    entries, first, weight = [], 0, 1
+    for extent, stride in reversed(merged(flat(a))):
+        if extent > 1:
+            entries.append((abs(stride), extent, -weight if stride < 0 else weight))
+            first += (extent - 1) * weight if stride < 0 else 0
+        weight *= extent
+    return entries, first
+
+
+def _splits(
+    strides: list[int], counts: list[int], low: int
+) -> Iterator[tuple[list[int], list[list[int]]]]:
+    """Radices in which adding up the strides never carries, with each digit of the strides.
+
+    The last digit is unbounded. The first choice is always a stride itself, which settles strides
+    that divide one another at once.
+    """
+    above = sorted({stride for stride in strides if stride > 1})
+    for radix in dict.fromkeys(s // part for part in range(1, 9) for s in above if s // part > 1):
+        digits = [stride % radix for stride in strides]
+        if low % radix + sum(d * c for d, c in zip(digits, counts, strict=True)) < radix:
+            for radices, rest in _splits([s // radix for s in strides], counts, low // radix):
+                yield [radix, *radices], [digits, *rest]
+    yield [], [strides]
+
+
+def _solve(columns: list[list[int]], wanted: list[int]) -> list[int] | None:
+    """Whole multiples of `columns` that add up to `wanted`, by Euclid's algorithm on each row."""
+    rows = len(wanted)
+    # Below each column stands the combination of the given columns that it has become.
+    free = [
+        [*column, *(int(i == j) for j in range(len(columns)))] for i, column in enumerate(columns)
+    ]
+    rest = [*wanted, *[0] * len(columns)]
+
+    def reduce(vector: list[int], pivot: list[int], row: int) -> None:
+        times = vector[row] // pivot[row]
+        vector[:] = [v - times * p for v, p in zip(vector, pivot, strict=True)]
+
+    for row in range(rows):
+        while len(active := [column for column in free if column[row]]) > 1:
+            active.sort(key=lambda column: abs(column[row]))
+            reduce(active[1], active[0], row)
+        if active:
+            reduce(rest, active[0], row)
+            free.remove(active[0])
+        if rest[row]:
+            return None
+    return [-value for value in rest[rows:]]
