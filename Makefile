@@ -26,19 +26,21 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q -e '.[test]'
 	touch $@
 
-# These use $(PYTHON) as it is and install nothing. One part's failure does not stop the others.
+# These use $(PYTHON) as it is and install nothing. One part's failure does not stop the others,
+# and their limits add up to under 8 minutes.
 GPU_TESTS := $(PYTHON) -m pytest -q tests/refkernels
 SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
 gpu:
-	@$(PYTHON) -c 'from layoutalg.quant.placement import cupy_with_gpu; cupy_with_gpu()'
+	@$(PYTHON) -c 'import ml_dtypes, xdist, cupy; assert cupy.cuda.is_available()' 2>/dev/null || \
+	  { echo "make gpu needs a GPU, and a PYTHON= with CuPy and the test dependencies"; exit 1; }
 	PYTHONUNBUFFERED=1 $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
 
 gpu-tests:
-	OPENBLAS_NUM_THREADS=1 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 timeout 150 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
 
 gpu-bench:
-	$(PYTHON) -m refkernels bench --splits
+	timeout 170 $(PYTHON) -m refkernels bench --splits
 
 gpu-memcheck gpu-racecheck: gpu-%:
-	$(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'
+	timeout 75 $(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'

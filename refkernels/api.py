@@ -122,7 +122,7 @@ def _prepare(
         _describe(b, where),
         None if bias is None else _dense(bias, where),
         None if out is None else _dense(out, where),
-        None if out_dtype is None else np.dtype(out_dtype),
+        None if out_dtype is None else _dtype(out_dtype),
         bool(accumulate),
         strategy,
         where.name,
@@ -136,6 +136,13 @@ def _prepare(
 
 def _what(value: Any) -> str:
     return repr(value) if isinstance(value, QuantizedTensor) else f"a {type(value).__name__}"
+
+
+def _dtype(given: DTypeLike) -> np.dtype[Any]:
+    try:
+        return np.dtype(given)
+    except TypeError:
+        raise MatmulError(f"out_dtype must be a NumPy float type, not {given!r}") from None
 
 
 def _dense(array: Any, where: Device) -> Dense:

@@ -20,7 +20,7 @@ from refkernels.bench import random_weights, show
 from refkernels.errors import MatmulError
 from refkernels.planning.splitting import SPLITS, FewRows
 
-CASES = ((8192, (1, 8, 16, 32)), (16384, (1, 8, 16)))
+CASES = ((8192, 8192, (1, 8, 16, 32)), (16384, 16384, (8, 16)), (4096, 14336, (8, 32)))
 COLD_BYTES = 200 * 10**6
 COPY_BYTES = 2**30
 LAPS = 8
@@ -35,40 +35,30 @@ def report(*, splits: bool) -> None:
     name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["name"].decode()
     rate = _copy_rate(cupy)
     torch = _torch()
-    rows, sweeps = [], []
-    for size, ms in CASES:
-        q = random_weights(size, size)
+    print(f"{name}: copy rate {rate / 1e12:.2f} TB/s, read plus written.")
+    for n, k, ms in CASES:  # each table is printed as soon as it is known
+        q = random_weights(n, k)
         copies = [q.to("cuda") for _ in range(_copies(q.nbytes))]
-        x = np.random.default_rng(1).standard_normal((max(ms), size)).astype(ml_dtypes.bfloat16)
+        x = np.random.default_rng(1).standard_normal((max(ms), k)).astype(ml_dtypes.bfloat16)
         expected = linear(x, q, out_dtype=np.float32)
-        peers = _cublas(torch, q, x, expected, ms) if torch else None
-        for m in ms:
-            inputs = cupy.asarray(x[:m], blocking=True)
-            ours = _ours(cupy, copies, inputs, expected[:m], None)
-            peer = next(peers) if peers else float("nan")
-            split = plan(inputs, copies[0].T).strategy
-            share = q.nbytes / ours / rate
-            rows.append(
-                [
-                    size,
-                    m,
-                    split,
-                    f"{1e6 * ours:.1f}",
-                    f"{share:.0%}",
-                    f"{1e6 * peer:.1f}",
-                    f"{peer / ours:.2f}",
-                ]
-            )
-            if splits:
-                sweeps.append([size, m, *_sweep(cupy, copies, inputs, expected[:m])])
-    show(
-        f"{name}: copy rate {rate / 1e12:.2f} TB/s, read plus written. bfloat16, cold weights:",
-        ["n = k", "m", "split", "us", "of the copy rate", "cuBLAS bf16 us", "times as fast"],
-        rows,
-    )
-    if splits:
-        names = [f"{split.warps} x {split.blocks}" for split in SPLITS]
-        show("us under each split of k, warps x blocks:", ["n = k", "m", *names], sweeps)
+        cases = [(cupy.asarray(x[:m], blocking=True), expected[:m]) for m in ms]
+        ours = [_ours(cupy, copies, *case, None) for case in cases]
+        peers = [float("nan")] * len(ms)
+        try:
+            peers = list(_cublas(torch, q, x, expected, ms)) if torch else peers
+        except Exception as error:  # a peer's failure must not cost our own figures
+            print(f"cuBLAS is skipped: {error!r}")
+        rows = []
+        for m, (inputs, _), us, peer in zip(ms, cases, ours, peers, strict=True):
+            split, share = plan(inputs, copies[0].T).strategy, q.nbytes / us / rate
+            times = [f"{1e6 * us:.1f}", f"{share:.0%}", f"{1e6 * peer:.1f}", f"{peer / us:.2f}"]
+            rows.append([m, split, *times])
+        columns = ["m", "split", "us", "of the copy rate", "cuBLAS bf16 us", "times as fast"]
+        show(f"n = {n}, k = {k}, bfloat16, cold weights:", columns, rows)
+        if splits:
+            sweeps = [[len(case[1]), *_sweep(cupy, copies, *case)] for case in cases]
+            names = [f"{split.warps} x {split.blocks}" for split in SPLITS]
+            show("us under each split of k, warps x blocks:", ["m", *names], sweeps)
 
 
 def _copies(nbytes: int) -> int:

@@ -21,6 +21,9 @@ _MAX_THREADS = 1024
 _MAX_SHARED = 227 * 1024
 _BATCH_THREADS = 4096
 _BATCH_SHARED = 4 * 2**20
+# What unwritten shared memory holds. NaN and zero alone would slip through a max or a min, and any
+# one byte through a difference.
+_FILLS = (b"\xff", b"\x00", b"\x7b", b"\xfb", bytes(range(1, 252)))
 
 
 def run(
@@ -61,20 +64,23 @@ def run(
     clusters = np.unique(chosen // cluster)
 
     try:
-        report, suspect = _run_clusters(launch, clusters, fill=0xFF)
+        report, suspect = _run_clusters(launch, clusters, _FILLS[0])
         if suspect:  # reading padding is harmless, so see whether other contents change anything
             first = memory.results()
-            memory.undo()
-            _run_clusters(launch, clusters, fill=0)
-            if memory.results() != first:
-                raise suspect
+            for fill in _FILLS[1:]:
+                memory.undo()
+                _run_clusters(launch, clusters, fill)
+                if memory.results() != first:
+                    raise suspect
     except KernelFault:
         memory.undo()
         raise
     return report
 
 
-def _run_clusters(launch: Launch, clusters: Array, fill: int) -> tuple[Report, KernelFault | None]:
+def _run_clusters(
+    launch: Launch, clusters: Array, fill: bytes
+) -> tuple[Report, KernelFault | None]:
     report = Report(
         blocks=len(clusters) * launch.cluster, sectors_by_arg=[0] * len(launch.parameters)
     )

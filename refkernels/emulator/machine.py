@@ -34,7 +34,7 @@ class Launch:
 class Machine:
     """Each thread has its own program counter. Those at the lowest one that are not parked run."""
 
-    def __init__(self, launch: Launch, block_ids: Array, fill: int, report: Report) -> None:
+    def __init__(self, launch: Launch, block_ids: Array, fill: bytes, report: Report) -> None:
         self.launch, self.block_ids, self.report = launch, block_ids, report
         self.blocks, self.cluster = len(block_ids), launch.cluster
         self.per_block = -(-prod(launch.block) // LANES) * LANES

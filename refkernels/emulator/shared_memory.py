@@ -41,13 +41,15 @@ class SharedMemory:
     read. An asynchronous copy lands at once, but its cells stay locked until its wait.
     """
 
-    def __init__(self, machine: Machine, regions: Array, cell: int, fill: int) -> None:
+    def __init__(self, machine: Machine, regions: Array, cell: int, fill: bytes) -> None:
         self._m, self._regions, self._cell = machine, regions, cell
         self._pitch = -(-int(regions.max(initial=0)) // 128) * 128
-        self._bytes = np.full(machine.blocks * self._pitch, fill, np.uint8)
+        size = machine.blocks * self._pitch
+        self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
         cells = len(self._bytes) // cell
         self._writer, self._written_at, self._read_at = np.zeros((3, cells), np.int32)
-        self._reads: list[_Access] = []
+        self._reads: dict[bytes, _Access] = {}
+        self._trimmed_to = 0
         self._remote: list[_Access] = []
         self._copies: list[_Copy] = []
         self._committed = np.zeros(machine.size, np.int32)
@@ -61,7 +63,11 @@ class SharedMemory:
             detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
             self.unwritten_read = Violation("uninitialized", threads[i], detail, access.pc)
         settled = self._m.clocks.settled[self._m.alive].min()
-        self._reads = [r for r in self._reads if r.remote or r.time > settled] + [access]
+        if settled > self._trimmed_to:
+            self._reads = {key: r for key, r in self._reads.items() if r.remote or r.time > settled}
+            self._trimmed_to = settled
+        # A read stands for every earlier one of the same cells by the same threads.
+        self._reads[threads.tobytes() + access.cells.tobytes()] = access
         # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
         stamp = _IN_FLIGHT if access.remote else access.time
         self._read_at[access.cells] = np.maximum(self._read_at[access.cells], stamp)
@@ -179,7 +185,7 @@ class SharedMemory:
             return
         written_by = np.full(len(self._read_at), -1, np.int32)
         written_by[write.cells] = np.arange(len(write.threads))[:, None]
-        for read in self._reads:
+        for read in self._reads.values():
             reader, cell = np.nonzero(written_by[read.cells] >= 0)
             i = written_by[read.cells[reader, cell]]
             unseen = ~self._m.clocks.has_seen(write.threads[i], read.threads[reader], read.time)

@@ -138,6 +138,11 @@ few_rows(const char* x, const char* weights,
   const Thread t = this_thread<CLUSTER>();
   const bool adds = t.warp < ADDING_WARPS;
 
+  // Asked for ahead of the weights, so that nothing waits for them later.
+  float line_scale = 1.0f, line_bias = 0.0f;
+  if (adds && tensor_scale_inside(t)) line_scale = at<float>(tensor_scale + tensor_scale_at(t));
+  if (HAS_BIAS && adds && bias_inside(t)) line_bias = load_float<BIAS_TYPE>(bias + bias_at(t));
+
   // x is needed first, so it must not queue behind weights that are needed steps later. A barrier
   // after each fetch_x keeps the assembler from issuing them in the other order.
   Vector next_x[X_COPIES] = {};
@@ -146,13 +151,8 @@ few_rows(const char* x, const char* weights,
 #pragma unroll
   for (unsigned step = 0; step < STAGES - 1; ++step) fetch_weights(t, step, weights, scales);
 
-  // Asked for now, so that nothing waits for global memory at the end.
-  float line_scale = 1.0f, line_bias = 0.0f;
-  if (adds && tensor_scale_inside(t)) line_scale = at<float>(tensor_scale + tensor_scale_at(t));
-  if (HAS_BIAS && adds && bias_inside(t)) line_bias = load_float<BIAS_TYPE>(bias + bias_at(t));
-
   Sums sums = {};
-#pragma unroll SCALE_STEPS
+#pragma unroll SCALE_STEPS  // makes the rings' offsets constants: 0.4 fewer instructions a weight
   for (unsigned step = 0; step < STEPS; ++step) {
     share_x(t, step, next_x);
     fetch_x(t, step + 1, x, m, next_x);

@@ -84,15 +84,20 @@ def resident_blocks(shape: Shape, hardware: Hardware) -> int:
 
 def _estimate(shape: Shape, m: int, hardware: Hardware) -> float:
     """The busiest multiprocessor's time in block steps. The weights are reasoned, not measured."""
-    # A cluster stays inside one group of multiprocessors, so large ones leave some unused.
-    usable = hardware.multiprocessors * (0.9 if shape.cluster > 2 else 1)
-    blocks = _ceil(shape.blocks, max(int(usable), 1))
     x_per_weight_byte = 2 * min(m, shape.rows) / (shape.lines * 9 / 16)
     step = 1 + x_per_weight_byte / 4 + shape.rows / 64 + (SECTOR_STEPS / shape.scale_steps - 1) / 32
-    alone = 1.2 if blocks == 1 else 1  # with no second block, nothing hides a barrier
     start_and_finish = 2 + log2(shape.cluster) / 2
-    waves = _ceil(blocks, resident_blocks(shape, hardware))
-    return blocks * shape.steps * step * alone + waves * start_and_finish
+
+    def time_on(multiprocessors: int) -> float:
+        blocks = _ceil(shape.blocks, max(multiprocessors, 1))
+        alone = 1.2 if blocks == 1 else 1  # with no second block, nothing hides a barrier
+        waves = _ceil(blocks, resident_blocks(shape, hardware))
+        return blocks * shape.steps * step * alone + waves * start_and_finish
+
+    # A cluster stays inside one group of multiprocessors, so on some cards large ones leave a few
+    # unused. Split the difference.
+    fewest = hardware.multiprocessors * (9 if shape.cluster > 2 else 10) // 10
+    return (time_on(hardware.multiprocessors) + time_on(fewest)) / 2
 
 
 def _ceil(a: int, b: int) -> int:

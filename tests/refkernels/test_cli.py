@@ -94,7 +94,13 @@ def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
 
 @needs_nvrtc
 def test_the_gpu_benchmark_checks_then_replays(stand_in, monkeypatch, capsys):
-    small = {"CASES": ((128, (2,)),), "COLD_BYTES": 1, "COPY_BYTES": 64, "LAPS": 1, "REPLAYS": 1}
+    small = {
+        "CASES": ((64, 128, (2,)),),
+        "COLD_BYTES": 1,
+        "COPY_BYTES": 64,
+        "LAPS": 1,
+        "REPLAYS": 1,
+    }
     for name, value in {**small, "SPLITS": gpu.SPLITS[:2]}.items():
         monkeypatch.setattr(gpu, name, value)
     monkeypatch.setitem(sys.modules, "torch", None)

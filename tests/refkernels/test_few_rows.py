@@ -143,7 +143,7 @@ def test_a_partial_block_reads_no_x_past_k(card):
 def test_x_of_any_strides_is_loaded_as_widely_as_it_allows(card, shape, view, width):
     whole, q = normal(*shape), weights(24, 160)
     x, w = view(card.put(whole)), card.put(q)
-    assert f"x {width}" in str(rk.plan(x, w.T, device=card.device))
+    assert str(rk.plan(x, w.T, device=card.device)).endswith(f", x {width}")
     y = card.get(rk.linear(x, w, out_dtype=F32, device=card.device))
     card.assert_close(y, reference(view(whole), q.T), 160)
 

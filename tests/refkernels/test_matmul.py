@@ -148,6 +148,7 @@ SHARED = np.zeros((3, 160), F16)
         ({"a": SHARED, "out": SHARED[:, :24]}, "out shares memory with a"),
         ({"out": Q}, "out must be a NumPy or CuPy array, not"),
         ({"out_dtype": int}, "out_dtype must be"),
+        ({"out_dtype": "nope"}, "out_dtype must be"),
         ({"accumulate": True}, "needs out="),
         ({"strategy": "fast"}, "a strategy is None or a FewRows"),
     ],

@@ -92,6 +92,12 @@ CASES = {
         "33",
         "32",
     ),
+    "never written, under a max": (
+        "uninitialized",
+        f"{S} if (t < #) s[t] = t; __syncthreads(); out[t] = max(s[63 - t], 5);",
+        "63",
+        "64",
+    ),
     "no wait": ("async", f"{COPY} {COMMIT} # out[t] = s[t];", "", wait(0)),
     "a wait that leaves it pending": (
         "async",
@@ -167,8 +173,9 @@ def test_a_read_only_array_is_not_written():
         launch("out[t] = 1;", np.frombuffer(bytes(256), np.int32))
 
 
-def test_an_endless_loop():
-    ptx = compiled("while (((volatile int*)out)[0] == 0) {}")
+@pytest.mark.parametrize("flag", ["((volatile int*)out)[0]", "s[t]"])
+def test_an_endless_loop(flag):
+    ptx = compiled(f"{VOLATILE} s[t] = 0; __syncthreads(); while ({flag} == 0) {{}}")
     with pytest.raises(KernelFault, match=r"deadlock.*max_steps=1000"):
         rk.emulator.run(ptx, (1,), (32,), (np.zeros(1, np.int32),), max_steps=1000)
 
