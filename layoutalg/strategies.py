@@ -40,7 +40,7 @@ __all__ = [
     "tile_orders",
 ]
 
-_MAX_EXTENT = 9
+_EXTENTS = (2, 1, 3, 4, 5, 6, 7, 8, 9)  # were 1 the simplest, shrinking would leave idle fragments
 _MAX_FACTORS = 3
 
 
@@ -82,7 +82,7 @@ def layouts(
     if shape is None:
         # One flat list, so that shrinking can delete a fragment with all that was drawn for it.
         room, most = integer(max_size, "max_size", least=1), integer(max_dims, "max_dims", least=1)
-        fragment = st.tuples(st.booleans(), st.integers(1, _MAX_EXTENT), placings)
+        fragment = st.tuples(st.booleans(), st.sampled_from(_EXTENTS), placings)
         for starts_dim, extent, placing in draw(st.lists(fragment, min_size=1, max_size=8)):
             if not drawn or (starts_dim and len(drawn) < most):
                 drawn.append([])
@@ -93,9 +93,9 @@ def layouts(
             drawn.append([(part, draw(placings)) for part in draw(_factors(extent))])
 
     dims = [[(extent, 0) for extent, _ in dim] for dim in drawn]
-    places = [(d, i) for d, dim in enumerate(drawn) for i in range(len(dim))]
+    places = [(d, i) for d, dim in enumerate(drawn) for i in range(len(dim))][::-1]
     reach = 0
-    for d, i in sorted(reversed(places), key=lambda place: drawn[place[0]][place[1]][1].rank):
+    for d, i in sorted(places, key=lambda place: drawn[place[0]][place[1]][1].rank):
         extent, (_, gap, sign) = drawn[d][i]
         stride = gap if free else reach + 1 + (reach + 1 if gap < 0 else gap)
         reach += max(extent - 1, 0) * stride

@@ -151,17 +151,26 @@ def select(layout: Layout, key: Any) -> Layout:
     at = dots[0] if dots else len(keys)
     keys[at : at + 1] = [slice(None)] * spare
 
-    dims: list[Dim] = []
-    base, source = layout.base, iter(enumerate(layout.dims))
-    for k in keys:
-        if k is None:
-            dims.append(((1, 0),))
-            continue
-        d, dim = next(source)
-        part = _selected(Layout([dim]), k, f"dim {d} of shape {layout.shape}")
-        base += part.base
-        dims = [*part.dims, *dims] if to_front and not isinstance(k, slice) else [*dims, *part.dims]
-    return Layout(dims, base=base)
+    def take(stated: Layout) -> Layout:
+        dims: list[Dim] = []
+        base, source = stated.base, iter(enumerate(stated.dims))
+        for k in keys:
+            if k is None:
+                dims.append(((1, 0),))
+                continue
+            d, dim = next(source)
+            part = _selected(Layout([dim]), k, f"dim {d} of shape {layout.shape}")
+            base += part.base
+            dims = (
+                [*part.dims, *dims]
+                if to_front and not isinstance(k, slice)
+                else [*dims, *part.dims]
+            )
+        return Layout(dims, base=base)
+
+    # An empty result is a layout whatever the other dims hold, so find its shape first.
+    outline = take(Layout([[(extent, 0)] for extent in layout.shape]))
+    return take(layout) if outline.size else outline
 
 
 def resize(layout: Layout, shape: Sequence[int]) -> Layout:

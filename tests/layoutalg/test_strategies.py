@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import layoutalg as la
@@ -34,7 +34,7 @@ FEATURES = {
     "overlap": lambda a: not distinct(a) and all(s for _, s in pairs(a)),
     "zero stride": lambda a: any(e > 1 and s == 0 for e, s in pairs(a)),
 }
-SEARCH = settings(max_examples=2000)
+SEARCH = settings(max_examples=2000, phases=[Phase.generate, Phase.shrink])
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,11 @@ def test_quantized_tensors(matrix, stack):
 
 
 def test_quantized_tensors_and_tile_orders_reach_awkward_cases():
-    padded = find(las.quantized_tensors(), lambda q: q.layout.shape != q.shape and q.divides)
+    padded = find(
+        las.quantized_tensors(), lambda q: q.layout.shape != q.shape and q.divides, settings=SEARCH
+    )
     assert padded.shape == (1, 16)
-    assert find(las.quantized_tensors(), lambda q: q.tensor_scale.size > 1).shape == (2, 16)
+    assert find(
+        las.quantized_tensors(), lambda q: q.tensor_scale.size > 1, settings=SEARCH
+    ).shape == (2, 16)
     assert find(las.tile_orders(), lambda case: case.tile[0] == 48).tile == (48, 1)

@@ -101,6 +101,7 @@ def test_empty_views():
     assert la.reshape(empty, (3, 0, 5)).shape == (3, 0, 5)
     assert la.tile_by(empty, (2, 3)).shape == (0, 2, 2, 3)
     assert empty[:, 1:].shape == (0, 5)
+    assert la.assemble([[(2, 0), (2, 1)], [(2, 2)]])[1:, :0].shape == (3, 0)
     assert la.merge(MATRIX[1, 2]).offsets().tolist() == [8]
 
 
