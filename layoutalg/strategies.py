@@ -40,7 +40,7 @@ __all__ = [
     "tile_orders",
 ]
 
-_EXTENTS = (2, 1, 3, 4, 5, 6, 7, 8, 9)  # were 1 the simplest, shrinking would leave idle fragments
+_MAX_EXTENT = 9
 _MAX_FACTORS = 3
 
 
@@ -70,19 +70,15 @@ def layouts(
     except as `injective` or `contiguous` rule those out. No offset is negative.
     """
     free = not (injective or contiguous) and draw(st.booleans())
-    gaps = (
-        st.just(0)
-        if contiguous
-        else st.integers(0, 30)
-        if free
-        else st.sampled_from([0, 0, 1, 2, -1])
-    )
-    placings = st.builds(_Placing, st.integers(0, 7), gaps, st.sampled_from([1, 1, 1, -1]))
+    gaps = [0] if contiguous else range(31) if free else [0, 0, 1, 2, -1]
+    # One draw for both: Hypothesis deletes a list's element only if it takes few draws.
+    steps = st.sampled_from([(gap, sign) for sign in (1, 1, -1) for gap in gaps])
+    placings = st.builds(lambda rank, step: _Placing(rank, *step), st.integers(0, 7), steps)
     drawn: list[list[tuple[int, _Placing]]] = []
     if shape is None:
         # One flat list, so that shrinking can delete a fragment with all that was drawn for it.
         room, most = integer(max_size, "max_size", least=1), integer(max_dims, "max_dims", least=1)
-        fragment = st.tuples(st.booleans(), st.sampled_from(_EXTENTS), placings)
+        fragment = st.tuples(st.booleans(), st.integers(1, _MAX_EXTENT), placings)
         for starts_dim, extent, placing in draw(st.lists(fragment, min_size=1, max_size=8)):
             if not drawn or (starts_dim and len(drawn) < most):
                 drawn.append([])
