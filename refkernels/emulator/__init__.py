@@ -3,5 +3,6 @@
 from refkernels.emulator.faults import KernelFault, PtxError
 from refkernels.emulator.launch import run
 from refkernels.emulator.report import Report
+from refkernels.emulator.tensor_map import TensorMap
 
-__all__ = ["KernelFault", "PtxError", "Report", "run"]
+__all__ = ["KernelFault", "PtxError", "Report", "TensorMap", "run"]

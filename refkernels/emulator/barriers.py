@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
 # What a thread waits for. A block's barrier number b is `_BLOCK + b`.
-RUNNING, _WARP_INSTRUCTION, _WARP, _CLUSTER, _BLOCK = range(5)
+RUNNING, _WARP_INSTRUCTION, _MBARRIER, _WARP, _CLUSTER, _BLOCK = range(6)
 
 
 def _ballot(threads: Array) -> Array:
@@ -42,6 +42,9 @@ class Barriers:
         self._m.pcs[early] = self._m.pc
         return np.asarray(mask & ~early)
 
+    def park_at_mbarrier(self, early: Array) -> None:
+        self.waiting[early], self._m.pcs[early] = _MBARRIER, self._m.pc
+
     def arrive_at_cluster(self, threads: Array) -> None:
         m = self._m
         self._arrivals[threads] += 1
@@ -57,6 +60,8 @@ class Barriers:
             if kind == _WARP_INSTRUCTION:
                 for pc in np.unique(m.pcs[here]):
                     self.waiting[self._with_partners(here & (m.pcs == pc))] = RUNNING
+            elif kind == _MBARRIER:
+                self.waiting[m.mbarriers.have_passed(here)] = RUNNING
             elif kind == _WARP:
                 threads = np.flatnonzero(self._with_partners(here))
                 groups = threads // LANES << 32 | self._needs[threads]
@@ -70,10 +75,12 @@ class Barriers:
 
     def has_passed(self, thread: int) -> bool:
         """Whether a parked thread's program counter is already past what it waits at."""
-        return bool(self.waiting[thread] != _WARP_INSTRUCTION)
+        return bool(self.waiting[thread] > _MBARRIER)
 
     def describe(self, thread: int) -> str:
         kind = int(self.waiting[thread])
+        if kind == _MBARRIER:
+            return "waits for a phase of an mbarrier whose arrivals or bytes never all come"
         if kind >= _BLOCK:
             return f"waits at barrier {kind - _BLOCK} for threads of its block that never come"
         return (

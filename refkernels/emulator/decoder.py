@@ -1,14 +1,19 @@
 """Turns a kernel's instructions into steps that the machine can run, once for each PTX text."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
-from refkernels.emulator import arithmetic, barriers, transfers, warp
+from refkernels.emulator import arithmetic, barriers, mbarriers, transfers, warp, warpgroup
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.operands import Action, Form, Reader
+from refkernels.emulator.operands import Action, Array, Form, Reader
 from refkernels.emulator.parser import Program, parse
 
-_DECODERS = arithmetic.DECODERS | transfers.DECODERS | warp.DECODERS | barriers.DECODERS
+_COLLECTIVE = warp.DECODERS | warpgroup.DECODERS
+_DECODERS = (
+    arithmetic.DECODERS | transfers.DECODERS | barriers.DECODERS | mbarriers.DECODERS | _COLLECTIVE
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,9 +22,14 @@ class Step:
     action: Action | None = None
     members: Reader | None = None
     """The lanes that must be here before it runs."""
+    gate: Callable[[Any, Array], Array] | None = None
+    """Gives those of the threads that may run it now, and parks the others."""
     target: int | None = None
     """Where a branch goes. Leaving the kernel is a branch past its last step."""
     parks: bool = False
+    registers: tuple[str, ...] = ()
+    """Those that no wgmma may own while it runs."""
+    is_move: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,15 @@ def _step(form: Form) -> Step:
     if form.name not in _DECODERS:
         raise form.unknown(f"it does not know the instruction {form.name}")
     action, members = _DECODERS[form.name](form), None
-    if form.name in warp.DECODERS:
-        members = form.reader(form.operands[-1] if form.name == "shfl" else "-1", "u32")
-    return Step(guard, action, members, parks=form.name in barriers.DECODERS)
+    if form.name in _COLLECTIVE:
+        members = form.reader(form.operands[-1] if form.name in ("shfl", "elect") else "-1", "u32")
+    registers = () if form.name == "wgmma" else tuple(form.registers(" ".join(form.operands)))
+    return Step(
+        guard,
+        action,
+        members,
+        mbarriers.gate(form),
+        parks=form.name in barriers.DECODERS,
+        registers=registers,
+        is_move=form.name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands),
+    )

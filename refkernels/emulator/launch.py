@@ -9,11 +9,12 @@ import numpy as np
 
 from refkernels.emulator.decoder import decode
 from refkernels.emulator.faults import KernelFault, PtxError
-from refkernels.emulator.machine import Launch, Machine
+from refkernels.emulator.machine import PARAMETER_PITCH, Launch, Machine
 from refkernels.emulator.memory import Buffer, GlobalMemory
 from refkernels.emulator.operands import Array
 from refkernels.emulator.parser import Program
 from refkernels.emulator.report import Report
+from refkernels.emulator.tensor_map import TensorMap
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -36,6 +37,8 @@ def run(
     kernel: str | None = None,
     blocks: Sequence[int] | None = None,
     max_steps: int = 500_000,
+    one_warp_at_a_time: bool = False,
+    unfenced_copies: bool = False,
 ) -> Report:
     """Run a kernel as a CuPy `RawKernel` is called, and raise `KernelFault` if it misbehaves.
 
@@ -45,6 +48,10 @@ def run(
     `kernel` names the entry if the PTX has several. `blocks` runs only those flat block indices,
     with the rest of their clusters. Blocks that run more than `max_steps` instructions are taken
     to hang. After a fault the arrays hold what they held before.
+
+    `one_warp_at_a_time` always runs the last warp that can run, which pairs a pipeline's arrivals
+    and waits in another order. `unfenced_copies` lets wgmma read what `cp.async` wrote with no
+    proxy fence, as Triton 3.6 does against the PTX ISA.
     """
     if np.float32(2.0**-126) * np.float32(0.5) == 0:
         raise RuntimeError(
@@ -57,7 +64,13 @@ def run(
     cluster = _check_shape(code.program, grid, block, shared_mem)
     parameters, buffers = _bind(code.program, args)
     memory = GlobalMemory(buffers)
-    launch = Launch(code, grid, block, cluster, shared_mem, parameters, memory, max_steps)
+    maps = {
+        PARAMETER_PITCH * b.argument: (args[b.argument], b.pointer)
+        for b in buffers
+        if isinstance(args[b.argument], TensorMap)
+    }
+    options = max_steps, one_warp_at_a_time, unfenced_copies
+    launch = Launch(code, grid, block, cluster, shared_mem, parameters, memory, maps, *options)
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
@@ -140,6 +153,9 @@ def _bind(program: Program, args: Sequence[Any]) -> tuple[dict[str, bytes], list
         if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
             buffers.append(Buffer(arg, i))
             value = np.array(buffers[-1].pointer, np.uint64)
+        elif isinstance(arg, TensorMap):
+            buffers.append(Buffer(arg.array, i))
+            value = np.zeros(128, np.uint8)
         elif arg is None or isinstance(arg, np.generic | int | float):
             value = np.array(0 if arg is None else arg)
         else:

@@ -8,13 +8,17 @@ import numpy as np
 from refkernels.emulator.barriers import RUNNING, Barriers
 from refkernels.emulator.decoder import Code
 from refkernels.emulator.faults import KernelFault, Violation
+from refkernels.emulator.in_flight import InFlight
+from refkernels.emulator.mbarriers import Mbarriers
 from refkernels.emulator.memory import GlobalMemory, LocalMemory
 from refkernels.emulator.operands import Array, Mask, blank_registers
 from refkernels.emulator.ordering import Clocks
 from refkernels.emulator.report import Report
 from refkernels.emulator.shared_memory import RANK_SHIFT, SharedMemory
+from refkernels.emulator.tensor_map import TensorMap
 from refkernels.emulator.warp import LANES
 
+PARAMETER_PITCH = 4096
 _GAP = 1024
 """Shared arrays lie this far from address 0 and one another, so that a stray access shows."""
 
@@ -28,7 +32,11 @@ class Launch:
     shared_mem: int
     parameters: dict[str, bytes]
     memory: GlobalMemory
+    tensor_maps: dict[int, tuple[TensorMap, int]]
+    """Each with its array's pointer, by the address of its parameter."""
     max_steps: int
+    one_warp_at_a_time: bool
+    unfenced_copies: bool
 
 
 class Machine:
@@ -48,6 +56,8 @@ class Machine:
         self.clocks = Clocks(self.size, self.per_block, self.per_cluster)
         self.barriers = Barriers(self)
         self.shared = SharedMemory(self, self._place_shared(), launch.code.cell, fill)
+        self.mbarriers = Mbarriers(self)
+        self.wgmmas, self.stores = InFlight(self, "wgmma"), InFlight(self, "TMA store")
         self.local = LocalMemory(self.size, self._place_local())
 
     def threads(self, mask: Mask) -> Array:
@@ -73,6 +83,8 @@ class Machine:
         try:
             while self.alive.any():
                 ready = self._ready()
+                if self.launch.one_warp_at_a_time:
+                    ready[: np.flatnonzero(ready)[-1] // LANES * LANES] = False
                 self.pc = int(self.pcs[ready].min())
                 self._run_straight(ready & (self.pcs == self.pc))
             self.shared.check_exit()
@@ -81,7 +93,7 @@ class Machine:
         return self.fault(self.shared.unwritten_read) if self.shared.unwritten_read else None
 
     def _ready(self) -> Array:
-        if (self.barriers.waiting[self.alive] != RUNNING).all():
+        if self.launch.one_warp_at_a_time or (self.barriers.waiting[self.alive] != RUNNING).all():
             self.barriers.release()
         ready: Array = self.alive & (self.barriers.waiting == RUNNING)
         if not ready.any():
@@ -103,11 +115,18 @@ class Machine:
             self.now += 1
             if step.members and mask is not None:
                 mask = running = self.barriers.gather_warps(running, step.members(self))
+            if step.gate:
+                running = step.gate(self, running)
+                mask = None if (running == self.alive).all() else running
+            if (step.members or step.gate) and not running.any():
+                break
             active = running & step.guard(self) if step.guard else running
             if step.target is not None:
                 self.pcs[running] = self.pc + 1
                 self.pcs[active] = step.target
                 break
+            if self.wgmmas.registers:
+                self.wgmmas.touch(step.registers, step.is_move, active)
             if step.action and ((mask is None and not step.guard) or active.any()):
                 step.action(self, active if step.guard else mask)
             self.pc += 1
@@ -129,6 +148,8 @@ class Machine:
             for i, axis in enumerate("xyz"):
                 values[f"%{name}.{axis}"] = flat // prod(extents[:i]) % extents[i]
                 values[f"%n{name}.{axis}"] = np.array([extents[i]])
+        for i, parameter in enumerate(self.launch.code.program.parameters):
+            values[parameter.name] = np.array([PARAMETER_PITCH * i])
         self.registers |= {name: value.astype(np.uint32) for name, value in values.items()}
 
     def _place_shared(self) -> Array:

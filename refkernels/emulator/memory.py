@@ -11,7 +11,7 @@ from refkernels.emulator.operands import Array
 from refkernels.emulator.report import Report
 
 SECTOR = 32
-WINDOWS = {"shared": 1 << 36, "local": 2 << 36}
+WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
 """Where the other spaces appear among generic addresses."""
 _SLOT_SHIFT = 40
 
@@ -65,8 +65,24 @@ class GlobalMemory:
             report.sectors_by_arg[buffer.argument] += 1 + int(np.count_nonzero(np.diff(sectors)))
         return data
 
-    def store(self, threads: Array, addresses: Array, data: Array, blocks: Array) -> None:
-        for buffer, part, offsets in self._locate(threads, addresses, data.itemsize, data.itemsize):
+    def load_padded(
+        self, threads: Array, addresses: Array, sizes: Array, width: int, report: Report
+    ) -> Array:
+        """Items of `width` bytes, each read only up to its size and zero after that."""
+        refuse("out-of-bounds", sizes > width, threads, sizes, f"copies {{}} bytes into {width}")
+        data = np.zeros((len(threads), width), np.uint8)
+        for size in np.unique(sizes[sizes > 0]).tolist():
+            part = sizes == size
+            loaded = self.load(threads[part], addresses[part], size, report, width)
+            data[part, :size] = loaded.view(np.uint8).reshape(-1, size)
+        return data.view(f"V{width}")[:, 0]
+
+    def store(
+        self, threads: Array, addresses: Array, data: Array, blocks: Array, alignment: int = 0
+    ) -> None:
+        for buffer, part, offsets in self._locate(
+            threads, addresses, data.itemsize, alignment or data.itemsize
+        ):
             where = f"byte {{}} of argument {buffer.argument}"
             if not buffer.array.flags.writeable:
                 raise Violation("read-only", threads[part][0], f"writes {where.format(offsets[0])}")

@@ -80,6 +80,11 @@ class Form:
             raise self.unknown(f"there is no label {operand}")
         return target
 
+    def registers(self, text: str) -> list[str]:
+        """The registers that some operands name."""
+        names = (self.instruction.scope.get(word, "") for word in re.findall(r"[%$\w]+", text))
+        return [name for name in names if name in self.program.register_bits]
+
     def is_predicate(self, operand: str) -> bool:
         return self._bits(operand) == 1
 
@@ -136,7 +141,8 @@ class Form:
 
     def _register(self, operand: str) -> str:
         name = self.instruction.scope.get(operand, operand)
-        variables = [variable.name for variable in self.program.shared + self.program.local]
+        program = self.program
+        variables = [v.name for v in program.shared + program.local + program.parameters]
         if name not in self.program.register_bits and name not in SPECIAL and name not in variables:
             raise self.unknown(f"it does not know {operand}")
         return name

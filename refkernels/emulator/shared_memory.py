@@ -17,6 +17,7 @@ RANK_SHIFT = 24
 """A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""
 _IN_FLIGHT = np.iinfo(np.int32).max
 _BANKS = 32
+_NOTHING, _STORE, _COPY, _BULK = range(4)  # what wrote a cell
 
 
 class _Access(NamedTuple):
@@ -47,7 +48,8 @@ class SharedMemory:
         size = machine.blocks * self._pitch
         self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
         cells = len(self._bytes) // cell
-        self._writer, self._written_at, self._read_at = np.zeros((3, cells), np.int32)
+        self._writer, self._written_at, self._read_at, self._origin = np.zeros((4, cells), np.int32)
+        self._has_agents = False
         self._reads: dict[bytes, _Access] = {}
         self._trimmed_to = 0
         self._remote: list[_Access] = []
@@ -56,48 +58,61 @@ class SharedMemory:
         self.unwritten_read: Violation | None = None
 
     def load(self, threads: Array, addresses: Array, width: int, any_block: bool = False) -> Array:
-        places, access = self._locate(threads, addresses, width, any_block)
-        written_at = self._check_last_write(access, addresses, "reads")
-        if self.unwritten_read is None and not written_at.all():
-            i = (written_at == 0).any(axis=1).argmax()
-            detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
-            self.unwritten_read = Violation("uninitialized", threads[i], detail, access.pc)
-        settled = self._m.clocks.settled[self._m.alive].min()
-        if settled > self._trimmed_to:
-            self._reads = {key: r for key, r in self._reads.items() if r.remote or r.time > settled}
-            self._trimmed_to = settled
-        # A read stands for every earlier one of the same cells by the same threads.
-        self._reads[threads.tobytes() + access.cells.tobytes()] = access
-        # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
-        stamp = _IN_FLIGHT if access.remote else access.time
-        self._read_at[access.cells] = np.maximum(self._read_at[access.cells], stamp)
+        places, access = self._read(threads, addresses, width, any_block, in_banks=True)
+        self._log(access)
         return items(self._bytes, width)[places]
 
+    def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array]:
+        """A read of 16-byte chunks by wgmma or TMA, which see a store only past a proxy fence."""
+        places, access = self._read(threads, addresses, 16, any_block=False, in_banks=False)
+        origin = self._origin[access.cells]
+        exposed = (origin == _STORE) | ((origin == _COPY) & (not self._m.launch.unfenced_copies))
+        if exposed.any():
+            writes = self._writer[access.cells], self._written_at[access.cells]
+            exposed &= ~self._m.clocks.has_fenced(threads[:, None], *writes)
+            detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
+            refuse("async", exposed.any(axis=1), threads, addresses, detail)
+        return items(self._bytes, 16)[places], access.cells
+
+    def note_read(self, threads: Array, cells: Array) -> None:
+        """An asynchronous read has just ended."""
+        self._log(_Access(self._m.now, self._m.pc, threads, cells, remote=False))
+
     def store(
-        self, threads: Array, addresses: Array, data: Array, any_block: bool = False
+        self,
+        threads: Array,
+        addresses: Array,
+        data: Array,
+        any_block: bool = False,
+        origin: int = _STORE,
     ) -> Array:
         """Returns the cells written."""
-        places, access = self._locate(threads, addresses, data.itemsize, any_block)
+        places, access = self._locate(threads, addresses, data.itemsize, any_block, origin != _BULK)
         self._check_last_write(access, addresses, "writes")
         self._check_reads(access, addresses)
         memory = items(self._bytes, data.itemsize)
         memory[places] = data
         clash = "writes {:#x} in shared memory while another thread writes something else there"
         refuse("race", memory[places] != data, threads, addresses, clash)
-        self._writer[access.cells] = threads[:, None]
-        self._written_at[access.cells] = access.time
+        self._writer[access.cells] = threads[:, None] % self._m.per_cluster
+        self._written_at[access.cells], self._origin[access.cells] = access.time, origin
         return access.cells
 
+    def store_in_bulk(self, threads: Array, addresses: Array, data: Array, column: int) -> None:
+        """A TMA load: checked as its issuer's write, and stamped as its mbarrier's."""
+        self._writer[self.store(threads, addresses, data, origin=_BULK)] = column
+        self._has_agents = True
+
     def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
-        cells = self.store(threads, addresses, data)
+        cells = self.store(threads, addresses, data, origin=_COPY)
         self._written_at[cells] = _IN_FLIGHT
         self._copies.append(_Copy(threads, cells, self._committed[threads]))
 
     def commit(self, threads: Array) -> None:
         self._committed[threads] += 1
 
-    def wait(self, threads: Array, pending: int) -> None:
-        """Finish all but the latest `pending` groups of these threads, as their own writes."""
+    def wait(self, threads: Array, pending: int, column: int | None = None) -> None:
+        """Finish all but the latest `pending` groups, as the threads' own writes or an mbarrier's."""
         finished = np.zeros_like(self._committed)
         finished[threads] = self._committed[threads] - pending
         copies, self._copies = self._copies, []
@@ -105,6 +120,8 @@ class SharedMemory:
         for copy in copies:
             done = copy.groups < finished[copy.threads]
             self._written_at[copy.cells[done]] = self._m.now
+            if column is not None:
+                self._writer[copy.cells[done]], self._has_agents = column, True
             if not done.all():
                 left = _Copy(*(part[~done] for part in copy))
                 self._copies.append(left)
@@ -126,13 +143,35 @@ class SharedMemory:
                 detail = "accesses the shared memory of a block that may already have exited"
                 raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
 
+    def _read(
+        self, threads: Array, addresses: Array, width: int, any_block: bool, in_banks: bool
+    ) -> tuple[Array, _Access]:
+        places, access = self._locate(threads, addresses, width, any_block, in_banks)
+        written_at = self._check_last_write(access, addresses, "reads")
+        if self.unwritten_read is None and not written_at.all():
+            i = (written_at == 0).any(axis=1).argmax()
+            detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
+            self.unwritten_read = Violation("uninitialized", threads[i], detail, access.pc)
+        return places, access
+
+    def _log(self, read: _Access) -> None:
+        settled = self._m.clocks.settled[self._m.alive].min()
+        if settled > self._trimmed_to:
+            self._reads = {key: r for key, r in self._reads.items() if r.remote or r.time > settled}
+            self._trimmed_to = settled
+        # A read stands for every earlier one of the same cells by the same threads.
+        self._reads[read.threads.tobytes() + read.cells.tobytes()] = read
+        # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
+        stamp = _IN_FLIGHT if read.remote else read.time
+        self._read_at[read.cells] = np.maximum(self._read_at[read.cells], stamp)
+
     def _owners(self, access: _Access) -> Array:
         """The first thread of the block whose memory each thread accesses."""
         first: Array = access.cells[:, 0] * self._cell // self._pitch * self._m.per_block
         return first
 
     def _locate(
-        self, threads: Array, addresses: Array, width: int, any_block: bool
+        self, threads: Array, addresses: Array, width: int, any_block: bool, in_banks: bool
     ) -> tuple[Array, _Access]:
         m = self._m
         blocks = threads // m.per_block
@@ -147,7 +186,8 @@ class SharedMemory:
         refuse("out-of-bounds", ~inside, threads, addresses, detail)
         check_alignment(threads, addresses, width)
         places = (blocks - own + ranks) * self._pitch + offsets
-        m.report.bank_conflicts += _bank_conflicts(threads, places, width)
+        if in_banks:
+            m.report.bank_conflicts += _bank_conflicts(threads, places, width)
         cells = places[:, None] // self._cell + np.arange(max(width // self._cell, 1))
         access = _Access(m.now, m.pc, threads, cells, bool((ranks != own).any()))
         if access.remote:
@@ -165,7 +205,8 @@ class SharedMemory:
 
     def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
         written_at: Array = self._written_at[access.cells]
-        if not access.remote and written_at.max() <= self._m.clocks.settled[access.threads].min():
+        settled = self._m.clocks.settled[access.threads].min()
+        if not (access.remote or self._has_agents) and written_at.max() <= settled:
             return written_at
         locked = (written_at == _IN_FLIGHT).any(axis=1)
         detail = (
@@ -173,18 +214,30 @@ class SharedMemory:
         )
         refuse("async", locked, access.threads, addresses, detail)
         writers = self._writer[access.cells]
-        unseen = ~self._m.clocks.has_seen(access.threads[:, None], writers, written_at)
+        unseen = ~self._m.clocks.has_seen_column(access.threads[:, None], writers, written_at)
         if unseen.any():
             i, j = np.argwhere(unseen)[0]
-            raise self._race(access.threads[i], verb, addresses[i], writers[i, j], "wrote")
+            thread, per_cluster = access.threads[i], self._m.per_cluster
+            if writers[i, j] >= per_cluster:
+                raise Violation("async", thread, detail.format(addresses[i]))
+            writer = thread // per_cluster * per_cluster + writers[i, j]
+            raise self._race(thread, verb, addresses[i], writer, "wrote")
         return written_at
 
     def _check_reads(self, write: _Access, addresses: Array) -> None:
         settled = 0 if write.remote else self._m.clocks.settled[write.threads, None]
-        if not (self._read_at[write.cells] > settled).any():
+        owners = [owner for owner in (self._m.wgmmas, self._m.stores) if owner.reads]
+        if not owners and not (self._read_at[write.cells] > settled).any():
             return
         written_by = np.full(len(self._read_at), -1, np.int32)
         written_by[write.cells] = np.arange(len(write.threads))[:, None]
+        for owner in owners:
+            for owned in owner.reads:
+                if (i := written_by[owned.cells].max()) >= 0:
+                    detail = (
+                        f"writes {addresses[i]:#x} in shared memory while a {owner.name} reads it"
+                    )
+                    raise Violation("async", write.threads[i], detail)
         for read in self._reads.values():
             reader, cell = np.nonzero(written_by[read.cells] >= 0)
             i = written_by[read.cells[reader, cell]]

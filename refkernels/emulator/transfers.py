@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refkernels.emulator.faults import Violation
+from refkernels.emulator.bulk import bulk_copy
+from refkernels.emulator.mbarriers import arrive_after_copies
 from refkernels.emulator.memory import WINDOWS
 from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
 from refkernels.emulator.shared_memory import RANK_SHIFT
@@ -15,7 +16,13 @@ from refkernels.emulator.shared_memory import RANK_SHIFT
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
-_SPACES = {"global": "global", "local": "local", "shared": "shared", "shared::cta": "shared"}
+_SPACES = {
+    "global": "global",
+    "local": "local",
+    "param": "param",
+    "shared": "shared",
+    "shared::cta": "shared",
+}
 _SPACES["shared::cluster"] = "cluster"
 _MODIFIERS = " ".join([*_SPACES, "v2 v4 nc ca cg cs volatile"])
 
@@ -28,7 +35,9 @@ def shared_store_width(form: Form) -> int | None:
     """The bytes that each thread writes, if this instruction can write shared memory."""
     if form.name == "st" and _space(form) not in ("global", "local"):
         return TYPES[form.types[0]].itemsize * len(elements(form.operands[1]))
-    if form.name == "cp" and len(form.operands) > 2:
+    if form.name == "mbarrier":
+        return 8
+    if form.name == "cp" and "bulk" not in form.modifiers and len(form.operands) > 2:
         return int(form.operands[2], 0)
     return None
 
@@ -39,7 +48,8 @@ def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice
         yield space, slice(None), addresses
         return
     rest = np.ones(len(addresses), bool)
-    for name, start in WINDOWS.items():
+    for name in ("shared", "local"):
+        start = WINDOWS[name]
         part = addresses >> 32 == start >> 32
         rest &= ~part
         if part.any():
@@ -49,7 +59,7 @@ def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice
 
 
 def _load(form: Form) -> Action:
-    form.allow(f"{_MODIFIERS} param")
+    form.allow(_MODIFIERS)
     (type_,) = form.types
     bits = type_ if type_[0] == "s" else f"b{8 * TYPES[type_].itemsize}"
     writes = [form.writer(target, bits) for target in elements(form.operands[0])]
@@ -87,7 +97,7 @@ def _load(form: Form) -> Action:
 
 
 def _store(form: Form) -> Action:
-    form.allow(_MODIFIERS)
+    form.allow(_MODIFIERS.replace("param", ""))
     (type_,) = form.types
     address, space = form.address(form.operands[0]), _space(form)
     reads = [
@@ -113,6 +123,10 @@ def _store(form: Form) -> Action:
 
 def _copy(form: Form) -> Action:
     """`cp.async`, and its commit and waits."""
+    if "bulk" in form.modifiers:
+        return bulk_copy(form)
+    if "mbarrier" in form.modifiers:
+        return arrive_after_copies(form)
     form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global L2::128B")
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.shared.commit(m.threads(mask))
@@ -130,22 +144,14 @@ def _copy(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
         sizes, sources = m.of(threads, size(m)), m.of(threads, source(m))
-        data = np.zeros((len(threads), width), np.uint8)
-        for count in np.unique(sizes[sizes > 0]).tolist():
-            part = sizes == count
-            if count > width:
-                raise Violation(
-                    "out-of-bounds", threads[part][0], f"copies {count} bytes into {width}"
-                )
-            loaded = m.launch.memory.load(threads[part], sources[part], count, m.report, width)
-            data[part, :count] = loaded.view(np.uint8).reshape(-1, count)
-        m.shared.start_copy(threads, m.of(threads, target(m)), data.view(f"V{width}")[:, 0])
+        data = m.launch.memory.load_padded(threads, sources, sizes, width, m.report)
+        m.shared.start_copy(threads, m.of(threads, target(m)), data)
 
     return run
 
 
 def _convert_address(form: Form) -> Action:
-    form.allow("to global shared local")
+    form.allow("to global shared local param")
     write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
     shift = WINDOWS.get(_space(form), 0) * (-1 if "to" in form.modifiers else 1)
     return lambda m, mask: write(m, mask, read(m) + shift)

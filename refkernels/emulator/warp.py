@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 LANES = 32
 
 
-def _whole_warps(m: Machine, mask: Mask) -> Array:
+def whole_warps(m: Machine, mask: Mask) -> Array:
     """The threads that take part, a row for each warp."""
     present = (m.alive if mask is None else mask).reshape(-1, LANES)
     partial = present.any(axis=1) & ~present.all(axis=1)
@@ -35,13 +35,20 @@ def _whole_warps(m: Machine, mask: Mask) -> Array:
     return m.threads(mask).reshape(-1, LANES)
 
 
-def _gather(m: Machine, reads: list[Reader]) -> Array:
+def gather(m: Machine, reads: list[Reader]) -> Array:
     """Registers as `[thread, register]`."""
     values = [read(m) for read in reads]
     out = np.empty((m.size, len(values)), values[0].dtype)
     for i, value in enumerate(values):
         out[:, i] = value
     return out
+
+
+def a_operand(values: Array) -> Array:
+    """Each lane's eight values of A, as `[warp, 16, 16]`."""
+    return np.asarray(
+        np.einsum("wgtkre->wrgkte", values.reshape(-1, 8, 4, 2, 2, 2)).reshape(-1, 16, 16)
+    )
 
 
 def _mma(form: Form) -> Action:
@@ -59,13 +66,12 @@ def _mma(form: Form) -> Action:
     values = half_values(half)
 
     def run(m: Machine, mask: Mask) -> None:
-        _whole_warps(m, mask)
-        left = values.take(_gather(m, a).view(np.uint16)).reshape(-1, 8, 4, 2, 2, 2)
-        right = values.take(_gather(m, b).view(np.uint16)).reshape(-1, 8, 4, 2, 2)
-        left = np.einsum("wgtkre->wrgkte", left).reshape(-1, 16, 16)
+        whole_warps(m, mask)
+        left = a_operand(values.take(gather(m, a).view(np.uint16)))
+        right = values.take(gather(m, b).view(np.uint16)).reshape(-1, 8, 4, 2, 2)
         right = np.einsum("wgtke->wkteg", right).reshape(-1, 16, 8)
         product = np.einsum("wrgte->wgtre", (left @ right).reshape(-1, 2, 8, 4, 2)).reshape(-1, 4)
-        for write, column in zip(writes, (product + _gather(m, c)).T, strict=True):
+        for write, column in zip(writes, (product + gather(m, c)).T, strict=True):
             write(m, mask, column)
 
     return run
@@ -85,7 +91,7 @@ def _matrices(form: Form) -> Action:
     stored, held = "wirc", ("wcri" if "trans" in form.modifiers else "wrci")
 
     def run(m: Machine, mask: Mask) -> None:
-        warps = _whole_warps(m, mask)
+        warps = whole_warps(m, mask)
         rows = warps[:, : 8 * count].reshape(-1)
         addresses = m.of(rows, address(m))
         if loads:
@@ -96,7 +102,7 @@ def _matrices(form: Form) -> Action:
             for write, column in zip(writes, words.T, strict=True):
                 write(m, mask, column)
         else:
-            pairs = _gather(m, reads)[warps.reshape(-1)].view(np.uint16).reshape(-1, count, 2)
+            pairs = gather(m, reads)[warps.reshape(-1)].view(np.uint16).reshape(-1, count, 2)
             data = np.einsum(f"{held}->{stored}", pairs.swapaxes(1, 2).reshape(-1, 8, 8, count))
             m.shared.store(rows, addresses, data.copy().reshape(-1).view("V16"))
 
@@ -125,9 +131,23 @@ def _shuffle(form: Form) -> Action:
     return run
 
 
+def _elect(form: Form) -> Action:
+    form.allow("sync")
+    lane, _, chosen = form.operands[0].partition("|")
+    write_lane, write_chosen = form.writer(lane, "u32"), form.writer(chosen, "pred")
+
+    def run(m: Machine, mask: Mask) -> None:
+        first = (m.alive if mask is None else mask).reshape(-1, LANES).argmax(axis=1).repeat(LANES)
+        write_lane(m, mask, first)
+        write_chosen(m, mask, first == np.arange(m.size) % LANES)
+
+    return run
+
+
 DECODERS: dict[str, Callable[[Form], Action]] = {
     "mma": _mma,
     "ldmatrix": _matrices,
     "stmatrix": _matrices,
+    "elect": _elect,
     "shfl": _shuffle,
 }

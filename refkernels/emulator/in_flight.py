@@ -1,0 +1,79 @@
+"""What an asynchronous reader owns until its wait: wgmma's and a TMA store's sources."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.operands import Array
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+
+class Read(NamedTuple):
+    threads: Array
+    cells: Array
+    groups: Array
+
+
+class InFlight:
+    """The groups of one kind of instruction. The wait that covers a read counts as that read."""
+
+    def __init__(self, machine: Machine, name: str) -> None:
+        self._m, self.name = machine, name
+        self.reads: list[Read] = []
+        self.committed = np.zeros(machine.size, np.int32)
+        self._finished = np.zeros(machine.size, np.int32)
+        self.registers: dict[str, Array] = {}
+        """For each register, and each thread, the first group that does not own it."""
+
+    def read(self, threads: Array, addresses: Array) -> Array:
+        data, cells = self._m.shared.load_in_bulk(threads, addresses)
+        self.reads.append(Read(threads, cells, self.committed[threads]))
+        return data
+
+    def own(self, registers: list[str], running: Array) -> None:
+        for name in registers:
+            self.registers[name] = np.where(
+                running, self.committed + 1, self.registers.get(name, 0)
+            )
+
+    def commit(self, threads: Array) -> None:
+        self.committed[threads] += 1
+
+    def wait(self, threads: Array, pending: int) -> None:
+        self._finished[threads] = np.maximum(
+            self._finished[threads], self.committed[threads] - pending
+        )
+        reads, self.reads = self.reads, []
+        for read in reads:
+            done = read.groups < self._finished[read.threads]
+            if done.any():
+                self._m.shared.note_read(read.threads[done], read.cells[done])
+            if not done.all():
+                self.reads.append(Read(*(part[~done] for part in read)))
+        self.registers = {
+            n: until for n, until in self.registers.items() if (until > self._finished).any()
+        }
+
+    def touch(self, registers: tuple[str, ...], is_move: bool, running: Array) -> None:
+        """Fault an instruction that names a register in flight.
+
+        A plain move of one only renames it, since the assembler gives both names one register.
+        """
+        if is_move and registers[1] in self.registers:
+            source = self.registers[registers[1]]
+            moved = running & (source > self._finished)
+            self.registers[registers[0]] = np.where(
+                moved, source, self.registers.get(registers[0], 0)
+            )
+            running = running & ~moved
+        for name in registers:
+            if name in self.registers:
+                early = running & (self.registers[name] > self._finished)
+                if early.any():
+                    detail = f"touches {name.partition('@')[0]} before the wait for the {self.name} that owns it"
+                    raise Violation("async", int(early.argmax()), detail)

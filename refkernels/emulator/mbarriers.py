@@ -1,0 +1,188 @@
+"""mbarriers: barriers in shared memory that count arrivals and the bytes of bulk copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.operands import Action, Array, Form, Mask
+from refkernels.emulator.ordering import AGENTS
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+
+@dataclass
+class Mbarrier:
+    column: int
+    """Its entry in the clocks, under which the copies that it tracks are stamped."""
+    made_by: int
+    made_at: int
+    count: int
+    pending: int
+    gathered: Array
+    finished: Array
+    """What a wait that passes has seen: all that the last complete phase gathered."""
+    owed_bytes: int = 0
+    parity: int = 0
+
+    def update(self, thread: int, arrivals: int = 0, owed_bytes: int = 0) -> None:
+        self.pending -= arrivals
+        self.owed_bytes += owed_bytes
+        if self.pending < 0:
+            raise Violation(
+                "race", thread, f"arrives at an mbarrier whose {self.count} arrivals are all in"
+            )
+        if self.pending == 0 and self.owed_bytes == 0:
+            self.finished, self.pending, self.parity = (
+                self.gathered.copy(),
+                self.count,
+                self.parity ^ 1,
+            )
+
+
+class Mbarriers:
+    """Every block's mbarriers, by block and address."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._m = machine
+        self._live: dict[int, Mbarrier] = {}
+        self._made = [0] * machine.blocks
+        self._awaited = np.zeros((2, machine.size), np.int64)
+
+    def initialize(self, threads: Array, addresses: Array, counts: Array) -> None:
+        m = self._m
+        m.shared.store(threads, addresses, np.zeros(len(threads), "V8"))
+        for thread, key, count in zip(
+            threads.tolist(), self._keys(threads, addresses).tolist(), counts.tolist(), strict=True
+        ):
+            cluster = thread // m.per_cluster
+            column = m.per_cluster + self._made[cluster] % AGENTS
+            self._made[cluster] += 1
+            self._live[key] = Mbarrier(
+                column, thread, m.now, count, count, m.clocks.blank(), m.clocks.blank()
+            )
+
+    def invalidate(self, threads: Array, addresses: Array) -> None:
+        for key in self._keys(threads, addresses).tolist():
+            self._live.pop(key, None)
+
+    def at(self, threads: Array, addresses: Array) -> Iterator[tuple[Mbarrier, Array]]:
+        """Each mbarrier that these threads name, with the threads that name it."""
+        keys = self._keys(threads, addresses)
+        for key in np.unique(keys).tolist():
+            group, barrier = threads[keys == key], self._live.get(key)
+            if barrier is None:
+                raise Violation(
+                    "uninitialized",
+                    group[0],
+                    f"uses {key & 0xFFFFFFFF:#x} as an mbarrier, with no init",
+                )
+            early = ~self._m.clocks.has_seen(group, np.array(barrier.made_by), barrier.made_at)
+            if early.any():
+                raise Violation(
+                    "race", group[early][0], "uses an mbarrier with no barrier after its init"
+                )
+            yield barrier, group
+
+    def arrive(self, barrier: Mbarrier, threads: Array, arrivals: int, owed_bytes: int = 0) -> None:
+        np.maximum(
+            barrier.gathered, self._m.clocks.given_by(threads, self._m.now), out=barrier.gathered
+        )
+        barrier.update(threads[0], arrivals, owed_bytes)
+
+    def pass_or_park(self, running: Array, addresses: Array, parities: Array) -> Array:
+        """Those whose phase is complete go on. The others park, which is all that their spin does."""
+        m = self._m
+        threads, passing = np.flatnonzero(running), np.zeros(m.size, bool)
+        addresses, parities = m.of(threads, addresses), np.broadcast_to(parities & 1, m.size)
+        for barrier, group in self.at(threads, addresses):
+            ready = group[parities[group] != barrier.parity]
+            if len(ready):
+                m.clocks.take(ready, barrier.finished)
+                passing[ready] = True
+        self._awaited[:, threads] = self._keys(threads, addresses), parities[threads]
+        m.barriers.park_at_mbarrier(running & ~passing)
+        return passing
+
+    def have_passed(self, parked: Array) -> Array:
+        """The parked threads whose phase is now complete."""
+        keys, parities = self._awaited
+        passed = np.zeros(self._m.size, bool)
+        for key in np.unique(keys[parked]).tolist():
+            if key in self._live:
+                passed |= parked & (keys == key) & (parities != self._live[key].parity)
+        return passed
+
+    def _keys(self, threads: Array, addresses: Array) -> Array:
+        return np.asarray(threads // self._m.per_block << 32 | addresses)
+
+
+def gate(form: Form) -> Callable[[Machine, Array], Array] | None:
+    """What holds threads back at a `try_wait`."""
+    if form.name != "mbarrier" or "try_wait" not in form.modifiers:
+        return None
+    address, parity = form.address(form.operands[1]), form.reader(form.operands[2], "u32")
+    return lambda m, running: m.mbarriers.pass_or_park(running, address(m), parity(m))
+
+
+def _mbarrier(form: Form) -> Action:
+    form.allow("init inval arrive expect_tx try_wait parity shared shared::cta")
+    kind = form.modifiers[0]
+    if kind == "try_wait":
+        if "parity" not in form.modifiers:
+            raise form.unknown("it knows only try_wait.parity")
+        write = form.writer(form.operands[0], "pred")
+        return lambda m, mask: write(m, mask, np.array([True]))
+    if kind == "arrive" and form.operands[0] != "_":
+        raise form.unknown("it does not keep an arrival's state")
+    place, *rest = form.operands[1:] if kind == "arrive" else form.operands
+    address, number = form.address(place), form.reader((*rest, "1")[0], "u32")
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        addresses = m.of(threads, address(m))
+        if kind == "init":
+            m.mbarriers.initialize(threads, addresses, m.of(threads, number(m)))
+        elif kind == "inval":
+            m.mbarriers.invalidate(threads, addresses)
+        else:
+            for barrier, group in m.mbarriers.at(threads, addresses):
+                total = int(m.of(group, number(m)).sum())
+                if "expect_tx" in form.modifiers:
+                    m.mbarriers.arrive(barrier, group, len(group) * (kind == "arrive"), total)
+                else:
+                    m.mbarriers.arrive(barrier, group, total)
+
+    return run
+
+
+def arrive_after_copies(form: Form) -> Action:
+    """`cp.async.mbarrier.arrive`: the thread's copies so far become the mbarrier's."""
+    form.allow("async mbarrier arrive noinc shared shared::cta")
+    address = form.address(form.operands[0])
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        for barrier, group in m.mbarriers.at(threads, m.of(threads, address(m))):
+            m.shared.wait(group, -1, column=barrier.column)
+            barrier.gathered[barrier.column] = m.now
+            barrier.update(group[0], len(group) * ("noinc" in form.modifiers))
+
+    return run
+
+
+def _fence(form: Form) -> Action:
+    form.allow("proxy async shared::cta mbarrier_init release cluster")
+    if "mbarrier_init" in form.modifiers:  # the barrier that must follow it does the ordering
+        return lambda m, mask: None
+    if form.modifiers[:2] != ["proxy", "async"]:
+        raise form.unknown("it knows only fence.proxy.async and fence.mbarrier_init")
+    return lambda m, mask: m.clocks.fence(m.threads(mask), m.now)
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {"mbarrier": _mbarrier, "fence": _fence}

@@ -1,0 +1,124 @@
+"""`wgmma`. Each warp computes its own 16 rows at once, and owns its operands until the wait."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.operands import HALVES, Action, Array, Form, Mask, elements, half_values
+from refkernels.emulator.shared_memory import RANK_SHIFT
+from refkernels.emulator.tensor_map import swizzled
+from refkernels.emulator.warp import LANES, a_operand, gather, whole_warps
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+_SPANS = (0, 128, 64, 32)
+"""A descriptor's swizzle, in bytes, by its top two bits."""
+
+
+def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
+    """The address of each 16 bytes of `count` rows: `[row, k / 8]`, or `[k, row / 8]` if transposed."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    span = _SPANS[descriptor >> 62]
+    if transposed:
+        k, chunk = np.ogrid[:16, first // 8 : (first + count) // 8]
+        if span == 0:
+            return np.asarray(start + chunk * stride + k % 8 * 16 + k // 8 * leading)
+        across = chunk * 16 % span + chunk * 16 // span * leading
+        return swizzled(start + across + k % 8 * span + k // 8 * stride, span)
+    row, chunk = np.ogrid[first : first + count, :2]
+    along = row % 8 * span + chunk * 16 if span else row % 8 * 16 + chunk * leading
+    return swizzled(start + row // 8 * stride + along, span)
+
+
+def _from_shared(
+    m: Machine, warps: Array, descriptors: Array, rows: int, transposed: bool, own_rows: bool
+) -> Array:
+    """Each warp's operand as bits, `[warp, row, k]`. Its first lane stands for it in the checks."""
+    leaders, addresses = warps[:, 0], []
+    for leader, descriptor in zip(
+        leaders.tolist(), m.of(leaders, descriptors).tolist(), strict=True
+    ):
+        if descriptor >> 49 & 7:
+            raise Violation(
+                "misaligned", leader, "gives wgmma a base offset, which is not emulated"
+            )
+        first = leader // LANES % 4 * rows if own_rows else 0
+        rank = leader // m.per_block % m.cluster
+        addresses.append(_chunks(descriptor, first, rows, transposed) | rank << RANK_SHIFT)
+    bits = m.wgmmas.read(leaders.repeat(2 * rows), np.ravel(addresses)).view(np.uint16)
+    return bits.reshape(-1, 16, rows).swapaxes(1, 2) if transposed else bits.reshape(-1, rows, 16)
+
+
+def _multiply(form: Form) -> Action:
+    shape = next(
+        filter(None, (re.fullmatch(r"m64n(\d+)k16", word) for word in form.modifiers)), None
+    )
+    half = form.types[-1]
+    if shape is None or form.types != ["f32", half, half] or half not in HALVES:
+        raise form.unknown("it knows m64nNk16 on float16 and bfloat16, with float32 sums")
+    form.allow(f"mma_async sync aligned {shape[0]}")
+    n, values = int(shape[1]), half_values(half)
+    targets, a, b, keep, *flags = form.operands
+    in_registers = a.startswith("{")
+    sign = int(flags[0]) * int(flags[1])
+    transposed_a, transposed_b = not in_registers and flags[2] != "0", flags[-1] != "0"
+    sums = [form.reader(target, "f32") for target in elements(targets)]
+    writes = [form.writer(target, "f32") for target in elements(targets)]
+    left = [form.reader(part, "b32" if in_registers else "u64") for part in elements(a)]
+    right, keeps = form.reader(b, "u64"), form.reader(keep, "pred")
+    owned = form.registers(targets + (a if in_registers else ""))
+
+    def run(m: Machine, mask: Mask) -> None:
+        warps = whole_warps(m, mask)
+        threads = warps.reshape(-1)
+        if in_registers:
+            matrix = a_operand(values.take(gather(m, left)[threads].view(np.uint16)))
+        else:
+            matrix = values.take(
+                _from_shared(m, warps, left[0](m), 16, transposed_a, own_rows=True)
+            )
+        other = values.take(_from_shared(m, warps, right(m), n, transposed_b, own_rows=False))
+        product = (matrix @ other.swapaxes(1, 2)).reshape(-1, 2, 8, n // 8, 4, 2)
+        total = np.where(keeps(m)[:, None], gather(m, sums), np.float32(0))
+        total[threads] += sign * np.einsum("wrgjte->wgtjre", product).reshape(len(threads), -1)
+        for write, column in zip(writes, total.T, strict=True):
+            write(m, mask, column)
+        m.wgmmas.own(owned, m.alive if mask is None else mask)
+
+    return run
+
+
+def _wgmma(form: Form) -> Action:
+    if "mma_async" in form.modifiers:
+        return _multiply(form)
+    form.allow("fence commit_group wait_group sync aligned")
+    if (
+        "fence" in form.modifiers
+    ):  # registers are written at once here, so there is nothing to order
+        return lambda m, mask: None
+    if "commit_group" in form.modifiers:
+        return lambda m, mask: m.wgmmas.commit(m.threads(mask))
+    pending = int(form.operands[0], 0)
+
+    def wait(m: Machine, mask: Mask) -> None:
+        m.wgmmas.wait(m.threads(mask), pending)
+        for warp in whole_warps(m, mask):  # so that one lane can release a stage for its warp
+            m.clocks.meet(warp, m.now)
+
+    return wait
+
+
+def _set_registers(form: Form) -> Action:
+    form.allow("inc dec sync aligned")
+    if int(form.operands[0], 0) not in range(24, 257, 8):
+        raise form.unknown("the count must be a multiple of 8 from 24 to 256")
+    return lambda m, mask: None
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {"wgmma": _wgmma, "setmaxnreg": _set_registers}
