@@ -16,12 +16,13 @@ from layoutalg import tile_order
 from layoutalg.arrays import relayout
 from layoutalg.boxes import Box, coordinates
 from layoutalg.layout import Layout
+from layoutalg.properties import same_addresses
 from layoutalg.quant.codecs import E2M1, E4M3
 from layoutalg.scheme import BLOCK
 from layoutalg.views import recast
 
-BOX_BLOCKS = 2**14
-"""Blocks handled at once: 1 MiB of float32, which stays in the processor's cache."""
+BOX_BLOCKS = 2**15
+"""Blocks handled at once: 2 MiB of float32, which stays in the processor's cache."""
 
 _WORDS_PER_LOAD = 4  # tile order is stated for 16-byte loads; its addresses do not depend on this
 _CODES_OF_BYTE = (np.arange(256)[:, None] >> np.array([0, 4]) & 15).astype(np.uint8)
@@ -60,10 +61,9 @@ class Blocks:
 
     def read(self, box: Box) -> tuple[NDArray[np.uint64], NDArray[np.uint8]]:
         """The packed codes and the scale byte of each block in the box."""
-        at = coordinates(box)
         words = self.packed.reshape(-1).view(np.uint64)
-        return words.take(self._block_layout.offset(*at)), self.scales.take(
-            self.scale_layout.offset(*at)
+        return _gathered(words, self._block_layout, box), _gathered(
+            self.scales, self.scale_layout, box
         )
 
     def codes(self, box: Box, out: NDArray[np.uint8]) -> None:
@@ -104,6 +104,12 @@ class Blocks:
         return Blocks(
             packed, target.layout, scales.reshape(target.scale_layout.shape), target.scale_layout
         )
+
+
+def _gathered(buffer: NDArray[Any], layout: Layout, box: Box) -> NDArray[Any]:
+    if same_addresses(layout, Layout.row_major(layout.shape)):
+        return np.ascontiguousarray(buffer.reshape(layout.shape)[box])
+    return np.asarray(buffer.take(layout.offset(*coordinates(box))))
 
 
 def _restated(

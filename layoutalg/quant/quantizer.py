@@ -41,23 +41,9 @@ def quantize(
     if method != "absmax":
         raise QuantizationError(f"unknown method {method!r}; the methods are: 'absmax'")
     if is_on_gpu(w):
-        raise DeviceError("layoutalg quantizes on the host; pass w.get(), then call .to('cuda')")
+        raise DeviceError("layoutalg quantizes on the host; on the GPU, use refkernels.quantize")
     values = np.asarray(w)
-    if values.dtype.type not in _FLOATS:
-        raise QuantizationError(
-            f"cannot quantize {values.dtype}: pass float32, float16, bfloat16 or float64, "
-            "for example w.astype(numpy.float32)"
-        )
-    if not -values.ndim <= integer(axis, "axis") < values.ndim:
-        raise QuantizationError(f"axis {axis} is not a dim of shape {values.shape}")
-    axis = int(axis) % values.ndim
-    k = values.shape[axis]
-    if k % BLOCK and not pad:
-        raise QuantizationError(
-            f"k={k} is not a multiple of the {BLOCK}-value block; "
-            f"pad to {k + -k % BLOCK} or pass pad=True"
-        )
-
+    axis = checked_axis(values, axis, pad)
     lines = np.moveaxis(values, axis, -1)
     order = in_rows(lines.shape)
     packed, scale_layout = np.empty(order.packed_shape, np.uint8), order.scale_layout
@@ -70,6 +56,25 @@ def quantize(
         target[...] = _pack(codes).reshape(target.shape)
         stored.scales[box] = scales.reshape(target.shape)
     return with_buffers(stored, values.shape, axis, np.array(tensor_scale))
+
+
+def checked_axis(values: Any, axis: int, pad: bool) -> int:
+    """Refuse what cannot be quantized, whatever it holds. Returns the axis, counted from 0."""
+    if values.dtype.type not in _FLOATS:
+        raise QuantizationError(
+            f"cannot quantize {values.dtype}: pass float32, float16, bfloat16 or float64, "
+            "for example w.astype(numpy.float32)"
+        )
+    if not -values.ndim <= integer(axis, "axis") < values.ndim:
+        raise QuantizationError(f"axis {axis} is not a dim of shape {values.shape}")
+    axis = int(axis % values.ndim)
+    k = values.shape[axis]
+    if k % BLOCK and not pad:
+        raise QuantizationError(
+            f"k={k} is not a multiple of the {BLOCK}-value block; "
+            f"pad to {k + -k % BLOCK} or pass pad=True"
+        )
+    return int(axis)
 
 
 def _as_blocks(lines: NDArray[Any], box: Box, scratch: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -225,7 +225,7 @@ class QuantizedTensor:
         if self.device != "cpu":
             raise DeviceError(
                 "layoutalg computes on the host, and this tensor is on the GPU; "
-                "call .to('cpu') first, or multiply it there with refkernels.matmul"
+                "call .to('cpu') first, or use refkernels.dequantize or refkernels.matmul"
             )
         order = self._axis_last
         return Blocks(
