@@ -63,7 +63,7 @@ def sectors(
 
 def find_swizzle(
     stored: Layout,
-    threads: Layout | Sequence[Layout],
+    threads: Layout | Sequence[Layout] | None = None,
     *,
     value_bits: int,
     access_bytes: int | None = None,
@@ -77,9 +77,9 @@ def find_swizzle(
     >>> find_swizzle(Layout.row_major((8, 64)), rows, value_bits=16)
     Swizzle(bits=3, base=4, shift=3, unit_bits=8)
     """
-    patterns = [threads] if isinstance(threads, Layout) else list(threads)
+    patterns = list(threads) if isinstance(threads, Sequence) else [threads]
     accesses = [_accesses(plain(stored), tv, value_bits, access_bytes) for tv in patterns]
-    whole = max([_BANK_BYTES, value_bits // 8, *(width for _, width in accesses)]).bit_length() - 1
+    whole = max([_BANK_BYTES, *(width for _, width in accesses)]).bit_length() - 1
     row = _ROW_BYTES.bit_length() - 1
     top = max([int(addresses.max()).bit_length() for addresses, _ in accesses], default=0)
     candidates = [Swizzle(0, 0, 0, unit_bits=8)] + [

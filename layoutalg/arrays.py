@@ -28,8 +28,11 @@ def from_array(array: Any, *, within: Any = None) -> Layout:
     >>> from_array(buffer[::-1, 2:], within=buffer)
     Layout([[(4, -6)], [(4, 1)]], base=20)
     """
-    if not all(hasattr(array, name) for name in ("shape", "strides", "dtype")):
-        raise LayoutError(f"expected a NumPy or CuPy array, not a {type(array).__name__}")
+    for given in (array, *([] if within is None else [within])):
+        if not all(hasattr(given, name) for name in ("shape", "strides", "dtype")):
+            raise LayoutError(f"expected a NumPy or CuPy array, not a {type(given).__name__}")
+    if within is not None and not (within.flags.c_contiguous or within.flags.f_contiguous):
+        raise LayoutError("within= is a buffer, so it must be contiguous")
     size = array.dtype.itemsize
     base = 0 if within is None else _address(array) - _address(within)
     moving = [s for extent, s in zip(array.shape, array.strides, strict=True) if extent > 1]
@@ -69,18 +72,18 @@ def relayout(
 ) -> NDArray[Any]:
     """A new flat buffer that holds under `dst` what `array` holds under `src`, with zeros in gaps.
 
-    Offsets count through `array.ravel()`. With `value_bits` of 1, 2 or 4, values are packed in
-    the array's integers, the first in the lowest bits.
+    The array is the buffer, so it must be C-contiguous. With `value_bits` of 1, 2 or 4, values
+    are packed in the array's integers, the first in the lowest bits.
 
     >>> relayout(np.arange(6), Layout.row_major((2, 3)), Layout.row_major((3, 2)).T)
     array([0, 3, 1, 4, 2, 5])
     """
     bits = _checked(array, src, dst, value_bits)
-    source = np.ascontiguousarray(array).reshape(-1)
-    needed = span(src, "src")
+    source = array.reshape(-1)
+    needed = span(src, "src", 8 * source.nbytes // bits)
     if needed * bits > 8 * source.nbytes:
         raise LayoutError(
-            f"src spans {needed} values, and the array has {8 * source.nbytes // bits}"
+            f"src spans at least {needed} values, and the array has {8 * source.nbytes // bits}"
         )
     items, spare = divmod(span(dst, "dst") * bits, 8 * source.itemsize)
     target = np.zeros(items + bool(spare), source.dtype)
@@ -97,6 +100,7 @@ def _checked(array: NDArray[Any], src: AnyLayout, dst: AnyLayout, value_bits: in
     """Returns the bits of one value."""
     if not isinstance(array, np.ndarray) or array.dtype.hasobject or not array.itemsize:
         raise LayoutError(f"relayout moves a NumPy array of plain values, not {array!r:.60}")
+    check_buffer(array, "the array")
     if taken_apart(src)[0].shape != taken_apart(dst)[0].shape:
         raise LayoutError(f"src has shape {src.shape} and dst has shape {dst.shape}")
     if clash := witness.collision(dst):
@@ -119,14 +123,24 @@ def _checked(array: NDArray[Any], src: AnyLayout, dst: AnyLayout, value_bits: in
     return bits
 
 
-def span(layout: AnyLayout, name: str) -> int:
-    """One more than the highest offset."""
+def check_buffer(array: Any, name: str) -> None:
+    if not array.flags.c_contiguous:
+        raise LayoutError(
+            f"{name} is not C-contiguous, so offsets could count its memory or its elements; "
+            "pass the buffer that it is a view of, or its .ravel()"
+        )
+
+
+def span(layout: AnyLayout, name: str, room: int | None = None) -> int:
+    """One more than the highest offset, or a lower bound of that which is already past `room`."""
     strided, swizzle = taken_apart(layout)
     if layout.size == 0:
         return 0
     low, high = bounds(strided)
     if low < 0:
         raise LayoutError(f"{name} reaches offset {low}; give it a base of {strided.base - low}")
+    if swizzle and room is not None and high - high % swizzle.period >= room:
+        return high - high % swizzle.period + 1
     if swizzle:
         parts = boxes(layout.shape, _BOX_VALUES)
         high = max(int(np.max(layout.offset(*coordinates(box)))) for box in parts)

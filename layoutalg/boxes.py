@@ -6,6 +6,8 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.layout import unravel
+
 Box = tuple[slice, ...]
 
 
@@ -19,7 +21,8 @@ def boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
     cut = next(d for d in range(len(shape)) if prod(shape[d + 1 :]) <= limit)
     step = limit // prod(shape[cut + 1 :])
     whole = [slice(0, extent) for extent in shape[cut + 1 :]]
-    for outer in np.ndindex(*shape[:cut]):
+    for flat in range(prod(shape[:cut])):
+        outer = unravel(flat, shape[:cut])
         for start in range(0, shape[cut], step):
             part = slice(start, min(start + step, shape[cut]))
             yield (*(slice(i, i + 1) for i in outer), part, *whole)

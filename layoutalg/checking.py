@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.arrays import relayout, span
+from layoutalg.arrays import check_buffer, relayout, span
 from layoutalg.boxes import boxes, coordinates
-from layoutalg.errors import LayoutError
+from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Layout, unravel
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
 
 MAX_ONE_BY_ONE = 2**22
 MAX_PACKED = 2**26
@@ -19,6 +19,8 @@ _BOX_VALUES = 2**18
 
 class Disagreement(AssertionError):
     """The code under test departs from the layout, first at `coordinate`."""
+
+    __module__ = "layoutalg.strategies"
 
     def __init__(self, coordinate: tuple[int, ...], detail: str) -> None:
         super().__init__(coordinate, detail)
@@ -33,7 +35,7 @@ def check(
     *,
     index: Callable[..., Any] | None = None,
     packer: Callable[[Any], Any] | None = None,
-    value_bits: int = 8,
+    value_bits: int | None = None,
     vectorized: bool = False,
 ) -> None:
     """Raise `Disagreement` at the smallest coordinate where your code departs from `layout`.
@@ -41,11 +43,12 @@ def check(
     `index(i, j, ...)` must give the offset. With `vectorized=True` it gets int64 arrays that
     broadcast, which is far faster. `packer(values)` gets an array of the layout's shape, of
     unsigned integers below `2 ** value_bits`, and must return the buffer that stores them. Values
-    of under 8 bits lie in its integers with the first in the lowest bits.
+    of under 8 bits lie in its integers with the first in the lowest bits. `value_bits` is 8
+    by default, or a swizzled layout's own.
 
     >>> check(Layout.row_major((3, 4)), index=lambda i, j: 3 * i + j)
     Traceback (most recent call last):
-    layoutalg.checking.Disagreement: at (1, 0), the layout has offset 4 and the function gives 3
+    layoutalg.strategies.Disagreement: at (1, 0), the layout has offset 4 and the function gives 3
     """
     size = taken_apart(layout)[0].size
     if (index is None) == (packer is None):
@@ -57,14 +60,23 @@ def check(
     if index is not None:
         _check_index(layout, index, vectorized)
     elif packer is not None and size:
-        _check_packer(layout, packer, value_bits)
+        own = layout.value_bits if isinstance(layout, Swizzled) else 8
+        _check_packer(
+            layout, packer, own if value_bits is None else integer(value_bits, "value_bits")
+        )
 
 
 def _check_index(layout: AnyLayout, index: Callable[..., Any], vectorized: bool) -> None:
     for box in boxes(layout.shape, _BOX_VALUES):
         expected = np.asarray(layout.offset(*coordinates(box)))
         if vectorized:
-            given = np.broadcast_to(index(*coordinates(box)), expected.shape).ravel()
+            result = index(*coordinates(box))
+            try:
+                given = np.broadcast_to(result, expected.shape).ravel()
+            except ValueError:
+                raise LayoutError(
+                    f"the function gives shape {np.shape(result)}, not {expected.shape}"
+                ) from None
         else:
             every = itertools.product(*(range(part.start, part.stop) for part in box))
             given = np.fromiter((_attempt(index, at) for at in every), object, expected.size)
@@ -98,6 +110,8 @@ def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) ->
         buffer = packer(values.reshape(layout.shape).copy())
         if not isinstance(buffer, np.ndarray | bytes | bytearray):
             raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
+        if isinstance(buffer, np.ndarray):
+            check_buffer(buffer, "the packer's result")
         raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else buffer
         stored = np.frombuffer(raw, dtype, len(raw) // dtype.itemsize)
         highest = span(layout, "the layout") - 1

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from layoutalg.algebra import merged
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, check_int64, extent_of
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.swizzle import AnyLayout, mask_of, taken_apart
 
 _RESERVED = re.compile(
-    "__.*|_[A-Z].*|alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|"
+    "__.*|_[A-Z].*|NULL|main|"
+    "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|"
     "char8_t|char16_t|char32_t|class|co_await|co_return|co_yield|compl|concept|const|const_cast|"
     "consteval|constexpr|constinit|continue|decltype|default|delete|do|double|dynamic_cast|else|"
     "enum|explicit|export|extern|false|float|for|friend|goto|if|inline|int|long|mutable|namespace|"
@@ -48,9 +49,8 @@ def c_function(
     if swizzle:
         at = next(n for n in ("at" + "_" * i for i in range(len(names) + 1)) if n not in names)
         shift = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
-        body = (
-            f"const {result} {at} = {body};\n  return {at} ^ (({at} & {swizzle.mask:#x}) {shift})"
-        )
+        flips = f"({at} & {mask_of(swizzle):#x}) {shift}"
+        body = f"const {result} {at} = {body};\n  return {at} ^ ({flips})"
     parameters = ", ".join(
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)

@@ -10,8 +10,8 @@ from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, taken_apart
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
 
-_NUMBER = r"_?\s*(-?[0-9]{1,30})(?![0-9])"
-_TOKEN = re.compile(rf"\s*(?:{_NUMBER}|([(),:])|$)")
+_NUMBER = r"(?:_\s*)?(-?[0-9]{1,30})(?![0-9])"
+_TOKEN = re.compile(rf"\s*+(?:{_NUMBER}|([(),:])|$)")
 _SWIZZLE = re.compile(rf"\s*Sw\s*<\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*>\s*o")
 _POINTER = re.compile(r"\s*smem_ptr\s*\[\s*([0-9]{1,4})b\s*]\s*\(\s*unset\s*\)\s*o")
 _BASE = re.compile(rf"\s*(?:counting_iter\s*\(\s*{_NUMBER}\s*\)|{_NUMBER})\s*o")

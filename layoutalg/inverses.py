@@ -17,12 +17,15 @@ def complement(a: Layout, size: int = 1) -> Layout:
     """The increasing 1-D layout `c` that fills in around `a`.
 
     The sums `a(i) + c(j)` are the offsets from 0 to N - 1 once each, for the least such N >= size.
+    What `a` only repeats through a stride of 0 counts once.
 
     >>> complement(Layout([[(4, 2)]]), 24)
     Layout([[(3, 8), (2, 1)]])
     """
     covered, low, finest_first = 1, plain(a).base, []
-    for stride, extent, signed in sorted([(abs(s), e, s) for e, s in flat(a) if e != 1]):
+    for stride, extent, signed in sorted(
+        [(abs(s), e, s) for e, s in flat(a) if e != 1 and (s or not e)]
+    ):
         gap, rest = divmod(stride, covered)
         if rest or not gap or not extent:
             raise LayoutError(f"{a} has no complement: {_why_no_complement(a, stride, covered)}")
@@ -41,7 +44,7 @@ def right_inverse(a: Layout) -> Layout:
     """The 1-D layout `r` with `a(r(i)) == i`.
 
     If `a` is injective, `r.size` is the first offset from 0 that `a` does not reach. Otherwise
-    `r` may stop sooner.
+    `r` may stop sooner. Where `a` has negative offsets too, no layout may reach that far.
 
     >>> right_inverse(Layout([[(2, 1)], [(3, 2)]]))
     Layout([[(3, 1), (2, 3)]])
@@ -55,7 +58,12 @@ def right_inverse(a: Layout) -> Layout:
         reached, where = np.unique(a.offsets(), return_index=True)
         reached, where = reached[reached >= 0], where[reached >= 0]
         where = where[reached == np.arange(len(reached))]
-        return fitted(where[:1] if witness.collision(a) else where, f"the right inverse of {a}")
+        try:
+            return fitted(where, f"the right inverse of {a}")
+        except LayoutError:
+            if witness.collision(a) is None:
+                raise
+            return Layout([[(1, 0)]], base=int(where[0]))
     rising, first = _rising(a)
     covered, finest_first = 1, []
     for stride, extent, weight in sorted(rising, key=lambda entry: (entry[0], -entry[1])):
@@ -93,8 +101,8 @@ def left_inverse(a: Layout) -> Layout:
             inverse = Layout([merged(fragments)])
             return Layout(inverse.dims, base=first - inverse.offset(low))
     raise LayoutError(
-        f"found no left inverse of {a}: its strides do not divide one another, and none of the "
-        "extents tried tells its digits apart. coordinate_at inverts one offset at a time"
+        f"found no left inverse of {a}: under all the extents tried, its strides and base carry "
+        "from one digit into the next. coordinate_at inverts one offset at a time"
     )
 
 

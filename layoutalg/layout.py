@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.errors import LayoutError, integer
+from layoutalg.errors import LayoutError, integer, integers
 
 Fragment = tuple[int, int]
 """An `(extent, stride)` pair."""
@@ -65,7 +65,7 @@ class Layout:
         >>> Layout.row_major((2, 3))
         Layout([[(2, 3)], [(3, 1)]])
         """
-        extents = [integer(extent, "an extent", least=0) for extent in shape]
+        extents = integers(shape, "an extent", least=0)
         return cls([[(extent, prod(extents[d + 1 :]))] for d, extent in enumerate(extents)])
 
     @classmethod

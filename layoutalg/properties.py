@@ -56,7 +56,8 @@ def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
     """The most values along `dim` that one aligned access can take.
 
     The dim is whole runs of that many values. Each run has consecutive offsets and starts at a
-    multiple of its length. Every divisor of the result has the same property.
+    multiple of its length. Every divisor of the result has the same property. For a swizzled
+    layout too large to list, it is the width that the swizzle is sure to keep.
 
     >>> widest_vector(Layout([[(4, 20)], [(16, 1)]]))
     4

@@ -47,18 +47,13 @@ class Swizzle:
         """It permutes each aligned run of this many units."""
         return 1 << self.bits + self.base + abs(self.shift) if self.bits else 1
 
-    @property
-    def mask(self) -> int:
-        """The bits that it reads."""
-        return (1 << self.bits) - 1 << self.base + max(self.shift, 0)
-
     def __call__(self, address: Any) -> Any:
         """The swizzled address, for an integer or an array of them. Swizzling twice undoes it."""
         is_array = isinstance(address, np.ndarray) and address.dtype.kind in "iu"
         at = address.astype(np.int64, copy=False) if is_array else integer(address, "an address")
         if np.any(at < 0):
             raise LayoutError("a swizzle takes no negative address")
-        read = at & self.mask
+        read = at & mask_of(self)
         return at ^ (read >> self.shift if self.shift >= 0 else read << -self.shift)
 
     def in_units(self, unit_bits: int) -> Swizzle:
@@ -139,10 +134,19 @@ AnyLayout = Layout | Swizzled
 L = TypeVar("L", Layout, Swizzled)
 
 
+def mask_of(swizzle: Swizzle) -> int:
+    """The bits that a swizzle reads."""
+    return (1 << swizzle.bits) - 1 << swizzle.base + max(swizzle.shift, 0)
+
+
 def restated(layout: L, change: Callable[[Layout], Layout]) -> L:
     """Apply an operation that only renames coordinates, underneath the swizzle if there is one."""
     if isinstance(layout, Swizzled):
-        return Swizzled(change(layout.layout), layout.swizzle, value_bits=layout.value_bits)
+        try:
+            inner = change(layout.layout)
+        except LayoutError as error:
+            raise LayoutError(f"underneath the swizzle, {error}") from None
+        return Swizzled(inner, layout.swizzle, value_bits=layout.value_bits)
     return change(plain(layout))
 
 
@@ -150,6 +154,6 @@ def taken_apart(layout: AnyLayout) -> tuple[Layout, Swizzle | None]:
     """The strided part, and the swizzle unless it plainly moves none of these offsets."""
     if not isinstance(layout, Swizzled):
         return plain(layout), None
-    mask = layout.swizzle.mask
+    mask = mask_of(layout.swizzle)
     idle = mask == 0 or layout.size == 0 or bounds(layout.layout)[1] < mask & -mask
     return layout.layout, None if idle else layout.swizzle

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from layoutalg.algebra import compose, merged
 from layoutalg.errors import LayoutError, integers
 from layoutalg.inverses import complement
-from layoutalg.layout import Dim, Layout, bounds, flat, plain
+from layoutalg.layout import Dim, Layout, bounds, extent_of, flat, plain
 from layoutalg.swizzle import L, restated
 from layoutalg.views import split
 
@@ -21,10 +21,10 @@ def divide(a: L, tiler: Layout) -> L:
 
     def change(inner: Layout) -> Layout:
         starts = complement(plain(tiler, "the tiler (for a shape, use tile_by)"), inner.size)
-        if starts.size * tiler.size != inner.size:
+        covered = starts.size * extent_of(f for f in flat(tiler) if f[1])
+        if covered != inner.size:
             raise LayoutError(
-                f"{tiler} does not divide {inner.size} elements: "
-                f"its copies cover {starts.size * tiler.size}"
+                f"{tiler} does not divide {inner.size} elements: its copies cover {covered}"
             )
         return compose(inner, Layout([flat(starts), flat(tiler)], base=starts.base + tiler.base))
 

@@ -9,7 +9,7 @@ import numpy as np
 from layoutalg import witness
 from layoutalg.algebra import MAX_ENUMERATED, compose, fitted, merged
 from layoutalg.errors import LayoutError, integer, integers
-from layoutalg.layout import Dim, Layout, extent_of, flat, plain
+from layoutalg.layout import Dim, Layout, check_int64, extent_of, flat, plain
 from layoutalg.properties import widest_vector
 from layoutalg.swizzle import L, Swizzled, restated
 
@@ -136,16 +136,18 @@ def recast(layout: L, from_bits: int, to_bits: int, *, dim: int = -1) -> L:
 
 
 def select(layout: Layout, key: Any) -> Layout:
-    """`layout[key]`: integers, slices, None, `...`, and at most one list of indices or booleans."""
+    """`layout[key]`: integers, slices, None, `...`, and lists of indices or booleans."""
     keys = list(key) if isinstance(key, tuple) else [key]
     lists = [i for i, k in enumerate(keys) if isinstance(k, list | tuple | range) or np.ndim(k)]
+    for i in lists:
+        keys[i] = _index_array(keys[i])
+    if len(lists) > 1 or any(keys[i].dtype == bool and keys[i].ndim > 1 for i in lists):
+        return _listed(layout, tuple(keys))
     picks = [i for i, k in enumerate(keys) if not (k is None or k is ... or isinstance(k, slice))]
     dots = [i for i, k in enumerate(keys) if k is ...]
     spare = layout.ndim - sum(k is not None and k is not ... for k in keys)
-    if len(lists) > 1 or len(dots) > 1 or spare < 0:
-        raise LayoutError(
-            f"shape {layout.shape} takes at most {layout.ndim} indices, one `...` and one list"
-        )
+    if len(dots) > 1 or spare < 0:
+        raise LayoutError(f"shape {layout.shape} takes at most {layout.ndim} indices and one `...`")
     # As in NumPy, a list that a slice parts from an integer has its dim moved to the front.
     to_front = bool(lists) and picks[-1] - picks[0] >= len(picks)
     at = dots[0] if dots else len(keys)
@@ -185,6 +187,32 @@ def resize(layout: Layout, shape: Sequence[int]) -> Layout:
     return Layout(dims, base=layout.base)
 
 
+def _index_array(key: Any) -> Any:
+    try:
+        indices = np.asarray(key) if len(key) <= MAX_ENUMERATED else None
+    except (ValueError, OverflowError):
+        indices = None
+    if (
+        indices is None
+        or indices.size > MAX_ENUMERATED
+        or (indices.size and indices.dtype.kind not in "biu")
+    ):
+        raise LayoutError(
+            f"a list of indices is an array of at most {MAX_ENUMERATED} integers or booleans"
+        )
+    return indices if indices.size else indices.astype(np.int64)
+
+
+def _listed(layout: Layout, key: tuple[Any, ...]) -> Layout:
+    """Lists that span several dims tie them together, so index the offsets themselves."""
+    if layout.size > MAX_ENUMERATED:
+        raise LayoutError(f"several lists index a layout of at most {MAX_ENUMERATED} elements")
+    try:
+        return fitted(layout.offsets()[key], f"those indices of {layout}")
+    except IndexError as error:
+        raise LayoutError(f"cannot index shape {layout.shape}: {error}") from None
+
+
 def _selected(line: Layout, key: Any, where: str) -> Layout:
     extent = line.size
     if isinstance(key, slice):
@@ -198,16 +226,17 @@ def _selected(line: Layout, key: Any, where: str) -> Layout:
         return compose(line, Layout([[(count, step)]], base=start))
     indices = np.asarray(key) if np.ndim(key) else None
     if indices is None:
-        index = integer(None if isinstance(key, bool) else key, f"an index such as {key!r}")
+        if isinstance(key, bool):
+            raise LayoutError(f"an index must be an integer, not {key}")
+        index = integer(key, "an index")
         if not -extent <= index < extent:
             raise LayoutError(f"index {index} is outside {where}")
         return Layout([], base=line.offset(index % extent))
-    if indices.dtype == bool and indices.shape == (extent,):
+    check_int64(line)
+    if indices.dtype == bool:
+        if indices.shape != (extent,):
+            raise LayoutError(f"{indices.size} booleans cannot index {where}")
         indices = np.flatnonzero(indices)
-    if indices.size > MAX_ENUMERATED or (indices.size and indices.dtype.kind not in "iu"):
-        raise LayoutError(
-            f"a list for {where} is {extent} booleans, or at most {MAX_ENUMERATED} integers"
-        )
     if ((indices < -extent) | (indices >= extent)).any():
         raise LayoutError(f"some of the indices are outside {where}")
     return fitted(

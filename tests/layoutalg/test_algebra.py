@@ -32,7 +32,10 @@ def gives(operation, expected):
 
 def brute_complement(a, size):
     """Put a copy at each lowest free offset. None if the copies never just fill an interval."""
-    offsets, taken, starts = addresses(a), set(), []
+    offsets = addresses(
+        la.assemble([[(e if s else 1, s) for e, s in dim] for dim in a.dims], a.base)
+    )
+    taken, starts = set(), []
     while len(taken) < size or not taken or max(taken) >= len(taken):
         starts.append(min(set(range(len(taken) + 1)) - taken) - min(offsets))
         taken |= {starts[-1] + offset for offset in offsets}
@@ -187,6 +190,13 @@ def test_product(a, b):
     if gives(lambda: la.product(a, b), expected) is False:
         return
     assert la.is_injective(la.product(a, b)) == la.is_injective(b)
+
+
+def test_a_broadcast_layout_has_a_complement_and_products():
+    a = cute("(4,2):(1,0)")
+    assert la.complement(a, 8) == cute("2:4")
+    assert la.product(a, cute("2:1")) == cute("((4,2),2):((1,0),4)")
+    assert la.divide(cute("8:3"), a) == cute("((4,2),2):((3,0),12)")
 
 
 @given(layouts((2, 3), contiguous=True), layouts((4, 5), injective=True))

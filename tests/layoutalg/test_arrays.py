@@ -12,6 +12,7 @@ from refkernels.bench.cpu import scratch_bytes
 from tests.layoutalg.test_properties import maybe_swizzled, table
 
 ROWS = la.Layout.row_major((4, 6))
+HUGE = la.Swizzled(la.Layout.row_major((2**20, 2**20)), la.atoms.SWIZZLE_128B, value_bits=16)
 
 
 @given(basic_indices((4, 5, 6), allow_newaxis=True, min_dims=1), st.booleans())
@@ -84,10 +85,18 @@ def test_long_runs(length):
     assert_moves(rows, rows[::-1], "u2", 16)
 
 
-def test_a_view_counts_through_its_own_elements_and_nothing_is_lost_when_empty():
-    view = np.arange(48).reshape(6, 8)[::-1, ::2].T
-    assert np.array_equal(la.relayout(view, ROWS, ROWS), view.ravel())
-    assert la.relayout(view, ROWS[:0], ROWS[:0]).shape == (0,)
+def test_a_view_is_read_through_its_buffer():
+    buffer = np.arange(48).reshape(6, 8)
+    view = buffer[::-1, ::2].T
+    assert np.array_equal(
+        la.relayout(buffer, la.from_array(view, within=buffer), ROWS), view.ravel()
+    )
+    with pytest.raises(la.LayoutError, match="not C-contiguous"):
+        la.relayout(buffer.T, la.from_array(buffer.T), la.Layout.row_major((8, 6)))
+
+
+def test_no_elements_and_no_dims():
+    assert la.relayout(np.arange(9), ROWS[:0], ROWS[:0]).shape == (0,)
     assert la.relayout(np.arange(9), ROWS[1, 2], ROWS[0, 1]).tolist() == [0, 8]
 
 
@@ -109,7 +118,10 @@ def test_no_index_array_is_as_large_as_the_data(transposed):
             lambda: la.relayout(np.zeros(24), ROWS, ROWS.T),
             r"src has shape \(4, 6\) and dst has shape \(6, 4\)",
         ),
-        (lambda: la.relayout(np.zeros(23), ROWS, ROWS), "spans 24 values, and the array has 23"),
+        (
+            lambda: la.relayout(np.zeros(23), ROWS, ROWS),
+            "spans at least 24 values, and the array has 23",
+        ),
         (
             lambda: la.relayout(np.zeros(24), ROWS, la.broadcast(ROWS[0], (4, 6))),
             "one would be lost",
@@ -120,6 +132,8 @@ def test_no_index_array_is_as_large_as_the_data(transposed):
         (lambda: la.to_strides(la.merge(ROWS.T), 4), "dim 0 is tiled"),
         (lambda: la.from_array(np.zeros(4, "u1,u4")["f1"]), "not whole 4-byte elements"),
         (lambda: la.from_array(np.zeros(4), within=np.zeros(4)), "does not lie within"),
+        (lambda: la.from_array(np.zeros(4), within=np.zeros(8)[::2]), "must be contiguous"),
+        (lambda: la.relayout(np.zeros(8, "u2"), HUGE, HUGE.layout), "the array has 8"),
         (lambda: la.from_array([1, 2]), "not a list"),
     ],
 )

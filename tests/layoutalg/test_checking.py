@@ -75,7 +75,7 @@ def low_first(codes):
             (0, 0),
             "(byte 0, from bit 0) and the packer put the value of (0, 1)",
         ),
-        (lambda c: low_first(c)[[0, 1, 3, 2]], (2, 0), "the value of (3, 0)"),
+        (lambda c: low_first(c)[[0, 1, 3, 2]].copy(), (2, 0), "the value of (3, 0)"),
         (lambda c: low_first(c & 7), (0, 0), "something else"),
         (lambda c: np.zeros(64, np.uint8), (0, 0), "something else"),
         (lambda c: low_first(c)[:3], (3, 0), "the buffer ends at 96"),
@@ -84,7 +84,7 @@ def low_first(codes):
 )
 def test_wrong_packers(packer, coordinate, message):
     check(ROWS, packer=lambda c: low_first(c).view(np.uint32), value_bits=4)
-    check(ROWS, packer=lambda c: low_first(c).tobytes(), value_bits=4)
+    check(ROWS, packer=lambda c: low_first(c).tobytes(), value_bits=np.int64(4))
     found = disagreement(ROWS, packer=packer, value_bits=4)
     assert found.coordinate == coordinate
     assert message in str(found)
@@ -95,6 +95,8 @@ def test_wrong_packers(packer, coordinate, message):
     [
         (ROWS, {}, "either index= or packer="),
         (ROWS, {"packer": lambda c: None}, "must return an array or bytes"),
+        (ROWS, {"packer": np.asfortranarray}, "not C-contiguous"),
+        (ROWS, {"index": lambda i, j: np.zeros(5), "vectorized": True}, r"shape \(5,\)"),
         (ROWS, {"packer": low_first, "value_bits": 3}, "power of two"),
         (la.Layout.row_major((4096, 4096)), {"index": max}, "pass vectorized=True"),
         (la.Layout.row_major((2**15, 2**15)), {"index": max, "vectorized": True}, "smaller size"),

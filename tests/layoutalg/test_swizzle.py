@@ -64,7 +64,7 @@ def test_it_is_a_value():
 
 
 def test_proofs_at_real_sizes():
-    rows = la.Layout.row_major((2**20, 64))
+    rows = la.Layout.row_major((2**40, 64))
     big = la.Swizzled(rows, atoms.SWIZZLE_128B, value_bits=16)
     assert (la.is_contiguous(big), la.is_injective(big), la.widest_vector(big)) == (True, True, 8)
     assert la.witness.difference(big, rows) == (1, 0)
@@ -81,6 +81,7 @@ def test_proofs_at_real_sizes():
         (lambda: la.Swizzle(3, 4, 2, unit_bits=8), "overlap"),
         (lambda: la.Swizzle(3, 10**9, 3, unit_bits=8), "lowest 62 bits"),
         (lambda: la.Swizzled(la.assemble([[(2, -1)]]), TILE.swizzle, value_bits=16), "negative"),
+        (lambda: TILE[0, [1, 3, 4]], "underneath the swizzle, no layout exists"),
         (lambda: TILE.swizzle(-1), "negative"),
     ],
 )
