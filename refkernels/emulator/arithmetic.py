@@ -93,6 +93,8 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "gt": np.greater,
     "ge": np.greater_equal,
+    "nan": lambda a, b: np.isnan(a) | np.isnan(b),
+    "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "neu": np.not_equal,
     "equ": lambda a, b: ~((a < b) | (a > b)),
     "ltu": lambda a, b: ~(a >= b),

@@ -75,5 +75,5 @@ class InFlight:
             if name in self.registers:
                 early = running & (self.registers[name] > self._finished)
                 if early.any():
-                    detail = f"touches {name.partition('@')[0]} before the wait for the {self.name} that owns it"
+                    detail = f"touches {name.partition('@')[0]} while a {self.name} owns it"
                     raise Violation("async", int(early.argmax()), detail)

@@ -96,7 +96,7 @@ class Mbarriers:
         barrier.update(threads[0], arrivals, owed_bytes)
 
     def pass_or_park(self, running: Array, addresses: Array, parities: Array) -> Array:
-        """Those whose phase is complete go on. The others park, which is all that their spin does."""
+        """Those whose phase is complete go on. The others park, which stands for their spin."""
         m = self._m
         threads, passing = np.flatnonzero(running), np.zeros(m.size, bool)
         addresses, parities = m.of(threads, addresses), np.broadcast_to(parities & 1, m.size)

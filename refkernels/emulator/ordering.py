@@ -29,7 +29,7 @@ class Clocks:
         """For each thread, the step up to which it has seen all threads of its own block."""
 
     def blank(self) -> Array:
-        return np.zeros_like(self._rows[0])
+        return np.zeros(2 * self._fenced, np.int32)
 
     def has_seen(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether what `others` did at `times` is ordered before the next step of `threads`."""

@@ -112,7 +112,7 @@ class SharedMemory:
         self._committed[threads] += 1
 
     def wait(self, threads: Array, pending: int, column: int | None = None) -> None:
-        """Finish all but the latest `pending` groups, as the threads' own writes or an mbarrier's."""
+        """Finish all but the last `pending` groups, as the threads' writes or an mbarrier's."""
         finished = np.zeros_like(self._committed)
         finished[threads] = self._committed[threads] - pending
         copies, self._copies = self._copies, []

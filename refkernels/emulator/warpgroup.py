@@ -22,7 +22,7 @@ _SPANS = (0, 128, 64, 32)
 
 
 def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
-    """The address of each 16 bytes of `count` rows: `[row, k / 8]`, or `[k, row / 8]` if transposed."""
+    """Each 16 bytes of `count` rows, as `[row, k / 8]`, or `[k, row / 8]` if transposed."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = _SPANS[descriptor >> 62]
     if transposed:

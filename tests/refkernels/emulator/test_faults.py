@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels.compiler import compile_source
-from refkernels.devices.base import kernel_arguments
 from refkernels.emulator import KernelFault
 from tests.refkernels.emulator.running import compiled, launch
-from tests.refkernels.support import F32, integers, needs_nvrtc
+from tests.refkernels.support import needs_nvrtc
 
 pytestmark = needs_nvrtc
 
@@ -178,30 +176,3 @@ def test_an_endless_loop(flag):
     ptx = compiled(f"{VOLATILE} s[t] = 0; __syncthreads(); while ({flag} == 0) {{}}")
     with pytest.raises(KernelFault, match=r"deadlock.*max_steps=1000"):
         rk.emulator.run(ptx, (1,), (32,), (np.zeros(1, np.int32),), max_steps=1000)
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "kind"),
-    [
-        ("wait_for_copies<STAGES - 2>();", "wait_for_copies<STAGES - 1>();", "async"),
-        ("__syncthreads();  // this step's", "__syncwarp();  //", "race"),
-        ("step + STAGES - 1, weights", "step + STAGES, weights", "(race|async)"),
-        ("__syncthreads();  // the partial", "//", "race"),
-        ("sync_cluster<CLUSTER>();\n  float", "__syncthreads();\n  float", "race"),
-        ("cluster_wait<CLUSTER>();  // a block's", "//", "race.*may already have exited"),
-        ("cluster_arrive<CLUSTER>();\n  if (adds)", "if (adds)", "deadlock"),
-        ("weights_inside(t, step, i));", "true);", "out-of-bounds"),
-        ("if (!y_inside(t, i, m)) continue;", "", "(out-of-bounds|race)"),
-    ],
-)
-def test_faults_planted_in_the_real_kernel(old, new, kind):
-    (x, q), y = integers(7, 40, 4096), np.empty((7, 40), F32)
-    options = {"out": y, "strategy": rk.FewRows(warps=2, blocks=2), "device": "emulator:sm_90"}
-    (kernel,) = rk.plan(x, q.T, **options).kernels
-    assert kernel.source.count(old) == 1
-    ptx = compile_source(kernel.source.replace(old, new), "sm_90").ptx
-    with pytest.raises(KernelFault, match=f"^{kind}") as caught:
-        rk.emulator.run(
-            ptx, kernel.grid, kernel.block, kernel_arguments(x, q.T, None, y), kernel.shared_mem
-        )
-    assert "few_rows.cu:" in caught.value.line

@@ -128,7 +128,7 @@ def test_wgmma(case):
 
 
 def test_registers_that_triton_leaves_for_the_assembler_to_rename_are_noticed():
-    with pytest.raises(rk.emulator.KernelFault, match=r"async.*the wgmma that owns it"):
+    with pytest.raises(rk.emulator.KernelFault, match=r"async.*while a wgmma owns it"):
         pointer_matmul(90, (64, 64, 32), 4, 3, "2a", unfenced_copies=True)
 
 

@@ -1,0 +1,141 @@
+"""Faults planted in the real kernels, and in small pipelines that use Hopper's instructions."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import refkernels as rk
+from refkernels import compiler
+from refkernels.devices.emulated import Emulated
+from refkernels.emulator import KernelFault, PtxError, TensorMap
+from refkernels.kernels.kernel import shipped
+from tests.refkernels.support import F32, integers, needs_nvrtc
+
+pytestmark = needs_nvrtc
+
+FEW = rk.FewRows(warps=2, blocks=2)
+MANY = rk.ManyRows(rows=128, lines=256, blocks=2)
+WAIT = "wait_for_phase(mbarrier(t, {}, ring.stage), ring.parity);"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "old", "new", "fault"),
+    [
+        (FEW, "wait_for_copies<STAGES - 2>();", "wait_for_copies<STAGES - 1>();", "async"),
+        (FEW, "__syncthreads();  // this step's", "__syncwarp();  //", "race"),
+        (FEW, "step + STAGES - 1, weights", "step + STAGES, weights", "(race|async)"),
+        (FEW, "__syncthreads();  // the partial", "//", "race"),
+        (FEW, "sync_cluster<CLUSTER>();\n  float", "__syncthreads();\n  float", "race"),
+        (FEW, "cluster_wait<CLUSTER>();  // a block's", "//", "race.*may already have exited"),
+        (FEW, "cluster_arrive<CLUSTER>();\n  if (adds)", "if (adds)", "deadlock"),
+        (FEW, "weights_inside(t, step, i));", "true);", "out-of-bounds"),
+        (FEW, "if (!y_inside(t, i, m)) continue;", "", "(out-of-bounds|race)"),
+        (MANY, WAIT.format("FULL"), "", "async"),
+        (MANY, WAIT.format("EMPTY"), "", "(race|async)"),
+        (
+            MANY,
+            "arrive_expecting(full, BULK_BYTES)",
+            "arrive_expecting(full, BULK_BYTES + 16)",
+            "deadlock",
+        ),
+        (MANY, "arrive_after_copies(full);", "arrive(full);", "async"),
+        (MANY, "Ring ring = {0, 1};", "Ring ring = {0, 0};", "deadlock"),
+        (MANY, "CONSUMERS * WARPGROUP / 32);", "WARPGROUP / 32);", "race"),
+        (MANY, "  __syncthreads();\n\n  // t.cluster", "//", "race.*after its init"),
+        (MANY, "sync_some_threads<CONSUMERS * WARPGROUP>();", "", "race"),
+    ],
+)
+def test_faults_planted_in_the_real_kernels(monkeypatch, strategy, old, new, fault):
+    def launch(self, kernel, args):
+        if kernel.name == strategy.name:
+            assert kernel.source.count(old) == 1
+            kernel = replace(kernel, source=kernel.source.replace(old, new))
+        self.run(kernel, args)
+
+    monkeypatch.setattr(Emulated, "launch", launch)
+    with pytest.raises(KernelFault, match=f"^{fault}") as caught:
+        rk.linear(*integers(7, 40, 4096), out_dtype=F32, strategy=strategy, device="emulator:sm_90")
+    assert f"{strategy.name}.cu:" in caught.value.line
+
+
+# One warpgroup stores B, multiplies twice, and stores B again. Capitals mark where it may wait.
+SMALL = """
+extern "C" __global__ void k(float* out) {
+  const unsigned b = shared_start(), t = threadIdx.x;
+  const Vector ones = {{0x3C003C00, 0x3C003C00, 0x3C003C00, 0x3C003C00}};
+  for (unsigned i = t; i < 512; i += 128) store_shared(b + 16 * i, ones);
+  FENCE
+  __syncthreads();
+  float sums[32] = {};
+  unsigned a[4];
+#pragma unroll 1
+  for (unsigned round = 0; round < out[128]; ++round) {
+    for (unsigned& pair : a) pair = 0x3C003C00 + round * 0x04000400;
+    pin(a), pin(sums), begin_wgmmas();
+    wgmma<Type::float16>(sums, a, descriptor(b, 1024));
+    commit_wgmmas();
+    WAIT_FOR_A
+  }
+  WAIT_FOR_B
+  __syncthreads();
+  store_shared(b + 16 * t, Vector{});
+  WAIT_FOR_SUMS
+  pin(sums);
+  out[t] = sums[0] + 1;
+}"""
+FENCE, WAIT_ALL = 'asm volatile("fence.proxy.async.shared::cta;");', "wait_for_wgmmas<0>();"
+
+
+def run_small(monkeypatch, rounds, fence=FENCE, a="", b="", sums=""):
+    source = SMALL.replace("FENCE", fence).replace("WAIT_FOR_A", a).replace("WAIT_FOR_B", b)
+    source = shipped("ptx.cuh") + shipped("hopper.cuh") + source.replace("WAIT_FOR_SUMS", sums)
+    monkeypatch.setattr(
+        compiler, "_SLOW_PATHS", "none: the assembler's repairs are not wanted here"
+    )
+    out = np.full(129, rounds, np.float32)
+    rk.emulator.run(compiler.compile_source(source, "sm_90a").ptx, (1,), (128,), (out,), 8192)
+    return out[:128]
+
+
+def test_the_small_pipeline_is_right(monkeypatch):
+    assert (run_small(monkeypatch, 2, a=WAIT_ALL) == 16 * (1 + 2) + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("rounds", "steps", "fault"),
+    [
+        (1, {"fence": "", "a": WAIT_ALL}, r"no fence\.proxy\.async"),
+        (1, {"fence": f"if (t == 0) {FENCE}", "a": WAIT_ALL}, r"no fence\.proxy\.async"),
+        (2, {"b": WAIT_ALL}, "touches %r.* while a wgmma owns it"),
+        (2, {"a": "wait_for_wgmmas<1>();", "b": WAIT_ALL}, "touches %r.* while a wgmma owns it"),
+        (1, {"sums": WAIT_ALL}, "in shared memory while a wgmma reads it"),
+    ],
+)
+def test_what_wgmma_owns_is_left_alone(monkeypatch, rounds, steps, fault):
+    with pytest.raises(KernelFault, match=f"^async.*{fault}"):
+        run_small(monkeypatch, rounds, **steps)
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"strides": (72,)}, "multiples of 16"),
+        ({"box": (4, 8)}, "whole 16 bytes"),
+        ({"box": (32, 8), "swizzle": 32}, "within the swizzle"),
+        ({"box": (8, 257)}, "from 1 to 256"),
+        ({"shape": (32,)}, "1 to 5 dims"),
+        ({"array": np.zeros(512, np.uint16)[1:]}, "an address"),
+    ],
+)
+def test_a_tensor_map_keeps_the_drivers_limits(change, rule):
+    good = {
+        "array": np.zeros(512, np.uint16),
+        "item_bytes": 2,
+        "shape": (32, 8),
+        "strides": (64,),
+        "box": (8, 8),
+    }
+    assert TensorMap(**good).swizzle == 0
+    with pytest.raises(PtxError, match=rule):
+        TensorMap(**good | change)
