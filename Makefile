@@ -34,13 +34,14 @@ SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 gpu:
 	@$(PYTHON) -c 'import ml_dtypes, xdist, cupy; assert cupy.cuda.is_available()' 2>/dev/null || \
 	  { echo "make gpu needs a GPU, and a PYTHON= with CuPy and the test dependencies"; exit 1; }
-	PYTHONUNBUFFERED=1 $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
+	mkdir -p build
+	PYTHONUNBUFFERED=1 REFKERNELS_CACHE_DIR=build/cache $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
 
 gpu-tests:
-	OPENBLAS_NUM_THREADS=1 timeout 150 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 timeout 130 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
 
 gpu-bench:
-	timeout 170 $(PYTHON) -m refkernels bench --splits
+	timeout 220 $(PYTHON) -m refkernels bench --quick --tune --json build/bench.json --plot build/bench.png
 
 gpu-memcheck gpu-racecheck: gpu-%:
-	timeout 75 $(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'
+	timeout 60 $(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'

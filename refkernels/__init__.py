@@ -3,16 +3,23 @@
 from layoutalg import DeviceError
 from refkernels import emulator
 from refkernels.api import linear, matmul, plan
+from refkernels.conversion import dequantize, quantize
 from refkernels.errors import CompileError, MatmulError
-from refkernels.planning.splitting import FewRows
+from refkernels.planning.product import placeholder
+from refkernels.planning.strategies import FewRows, ManyRows, strategy_names
 
 __all__ = [
     "CompileError",
     "DeviceError",
     "FewRows",
+    "ManyRows",
     "MatmulError",
+    "dequantize",
     "emulator",
     "linear",
     "matmul",
+    "placeholder",
     "plan",
+    "quantize",
+    "strategy_names",
 ]

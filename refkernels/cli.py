@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +10,7 @@ import typer
 from layoutalg.quant.placement import has_gpu
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
-from refkernels.bench import cpu, gpu, static
+from refkernels.bench import cpu, gpu, static, warm_call
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
 
@@ -50,23 +51,29 @@ def demo(
 
 @app.command()
 def bench(
-    splits: Annotated[
-        bool, typer.Option("--splits", help="On a GPU, also time every split of k.")
+    quick: Annotated[bool, typer.Option("--quick", help="Only the two square shapes.")] = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Also time every candidate of ours, at 8192.")
     ] = False,
     algebra: Annotated[
-        bool,
-        typer.Option("--algebra", help="Time the layout algebra beside tensor-layouts instead."),
+        bool, typer.Option("--algebra", help="Time the layout algebra instead.")
     ] = False,
+    json: Annotated[Path | None, typer.Option(help="Write the GPU's timings to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them in this .png or .svg file.")] = None,
 ) -> None:
-    """Time the quantizer, and the kernel beside cuBLAS. With no GPU, count the kernel's work."""
+    """Time the kernels beside their peers. With no GPU, count their work instead."""
     with _one_line_errors():
         if algebra:
             algebra_bench.report()
             return
-        cpu.report()
         if has_gpu():
-            gpu.report(splits=splits)
+            gpu.report(quick=quick, tune=tune, json_path=json, plot_path=plot)
         elif can_compile():
             static.report()
+            if json or plot:
+                print("There are no timings to write, so --json and --plot are ignored.")
         else:
-            print("There is no GPU and no NVRTC here, so the kernel is left out.")
+            print("There is no GPU and no NVRTC here, so the kernels are left out.")
+        cpu.report()
+        if can_compile():
+            warm_call.report()

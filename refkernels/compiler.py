@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
+from refkernels import cache as disk
 from refkernels.errors import CompileError
+
+_SLOW_PATHS = "(C75"
+"""The assembler only mentions these: that it serialised wgmma, or ignored setmaxnreg."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +50,19 @@ def can_compile() -> bool:
 @lru_cache(maxsize=256)
 def compile_source(source: str, arch: str) -> Binary:
     """Compile a source that includes no header for an architecture such as "sm_90"."""
-    api = nvrtc()
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--generate-line-info"]
+    key = repr((nvrtc().nvrtcVersion()[1:], options, source))
+    stored = disk.read("binaries", key)
+    if stored is None:
+        stored = _compile(source, arch, options)
+        disk.write("binaries", key, stored)
+    ptx, _, cubin = stored.partition(b"\0")
+    return Binary(ptx.decode(), cubin)
+
+
+def _compile(source: str, arch: str, options: list[bytes]) -> bytes:
+    """The PTX, a zero byte, and the cubin."""
+    api = nvrtc()
     _, program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(size_of: Any, read: Any) -> bytes:
@@ -57,10 +72,10 @@ def compile_source(source: str, arch: str) -> Binary:
 
     try:
         (status,) = api.nvrtcCompileProgram(program, len(options), options)
-        if status != api.nvrtcResult.NVRTC_SUCCESS:
-            log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status != api.nvrtcResult.NVRTC_SUCCESS or _SLOW_PATHS in log:
             raise CompileError(f"NVRTC could not compile for {arch}:\n{log}")
-        ptx = fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX).rstrip(b"\0").decode()
-        return Binary(ptx, fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
+        ptx = fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX).rstrip(b"\0")
+        return ptx + b"\0" + fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
     finally:
         api.nvrtcDestroyProgram(program)

@@ -7,3 +7,7 @@ class MatmulError(ValueError):
 
 class CompileError(RuntimeError):
     """NVRTC is missing, or rejected a source."""
+
+
+class Declined(MatmulError):
+    """One strategy does not serve a product. The planner collects these reasons."""

@@ -1,43 +1,101 @@
-"""A product and a card, described with no data. Plans and sources are functions of these."""
+"""A product in device memory, described with no data. Plans and sources are functions of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
 
 from layoutalg import Layout
 
-BITS = {"e2m1": 4, "ue4m3": 8, "float16": 16, "bfloat16": 16, "float32": 32}
+BITS = {"e2m1": 4, "ue4m3": 8, "float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
+HALVES = ("float16", "bfloat16")
 VECTOR_BYTES = 16
 """The widest access that a thread can make."""
+_UNBATCHED = Layout([])
 
 
 @dataclass(frozen=True)
 class Operand:
-    """A matrix in device memory. Its layout counts values from the pointer that the kernel gets."""
+    """Matrices in the buffer called `buffer`. The layouts count values from its pointer."""
 
+    buffer: str
     layout: Layout
     dtype: str
-    alignment: int
+    alignment: int = VECTOR_BYTES
     """The largest power of two, up to `VECTOR_BYTES`, that divides that pointer."""
+    batch: Layout = _UNBATCHED
+    """Where each matrix starts."""
+
+    @classmethod
+    def dense(
+        cls, buffer: str, batch: tuple[int, ...], shape: tuple[int, ...], dtype: str
+    ) -> "Operand":
+        """Row-major matrices, one after another."""
+        whole = Layout.row_major(batch + shape)
+        return cls(buffer, Layout(whole.dims[-2:]), dtype, batch=Layout(whole.dims[:-2]))
 
     @property
     def bits(self) -> int:
         return BITS[self.dtype]
 
+    @cached_property
+    def dense_bytes(self) -> int:
+        return self.batch.size * self.layout.size * self.bits // 8
+
+    @property
+    def T(self) -> "Operand":
+        return replace(self, layout=self.layout.T)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Floats, or NVFP4 codes with a layout that gives each value's scales. Padding is included."""
+
+    values: Operand
+    scales: Operand | None = None
+    tensor_scale: Operand | None = None
+    divides: bool = False
+    block_dim: int | None = None
+    """The dim of the matrix along which blocks run, if either."""
+
+    @property
+    def quantized(self) -> bool:
+        return self.scales is not None
+
+    @property
+    def buffers(self) -> tuple[str, ...]:
+        """Three kernel arguments. Floats repeat their own, since the other two go unread."""
+        return tuple(
+            (part or self.values).buffer for part in (self.values, self.scales, self.tensor_scale)
+        )
+
+    @property
+    def T(self) -> "Factor":
+        dim = None if self.block_dim is None else 1 - self.block_dim
+        scales, tensor_scale = (part and part.T for part in (self.scales, self.tensor_scale))
+        return Factor(self.values.T, scales, tensor_scale, self.divides, dim)
+
 
 @dataclass(frozen=True)
 class Problem:
-    """`y[m, n] = x[m, k] @ (weights * scales)[n, k].T * tensor_scale[n] + bias[n]`.
+    """`y[m, n] = x[m, k] @ w[n, k].T + bias[m, n]`, for each matrix of a batch.
 
-    The layouts of `weights` and `scales` include their padding.
+    If only one factor is quantized, it is `w`.
     """
 
-    x: Operand
-    weights: Operand
-    scales: Operand
-    tensor_scale: Operand
-    divides: bool
-    bias: Operand | None
+    x: Factor
+    w: Factor
     y: Operand
+    bias: Operand | None
     accumulate: bool
+    k: int
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.y.batch.shape
+
+    @property
+    def matrices(self) -> int:
+        return prod(self.batch)
 
     @property
     def m(self) -> int:
@@ -47,48 +105,6 @@ class Problem:
     def n(self) -> int:
         return self.y.layout.shape[1]
 
-    @property
-    def k(self) -> int:
-        return self.x.layout.shape[1]
 
-
-@dataclass(frozen=True)
-class Hardware:
-    """What planning needs to know of a card."""
-
-    capability: int
-    """90 for sm_90."""
-    multiprocessors: int
-    shared_per_multiprocessor: int
-
-    @property
-    def arch(self) -> str:
-        return f"sm_{self.capability}"
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.capability >= 90
-
-    @property
-    def shared_per_block(self) -> int:
-        return self.shared_per_multiprocessor - _RESERVED_PER_BLOCK
-
-    def blocks_that_fit(self, shared_bytes: int) -> int:
-        """How many blocks one multiprocessor has shared memory for."""
-        return self.shared_per_multiprocessor // (shared_bytes + _RESERVED_PER_BLOCK)
-
-
-_RESERVED_PER_BLOCK = 1024
-
-CARDS = {
-    card.arch: card
-    for card in (
-        Hardware(80, 108, 164 * 1024),  # A100
-        Hardware(86, 82, 100 * 1024),  # RTX 3090
-        Hardware(89, 128, 100 * 1024),  # RTX 4090
-        Hardware(90, 132, 228 * 1024),  # H100 SXM, H200
-        Hardware(100, 148, 228 * 1024),  # B200
-        Hardware(120, 170, 100 * 1024),  # RTX 5090
-    )
-}
-"""The card that the emulator stands for, by architecture."""
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -20,12 +20,15 @@ LEVELS = [
     "layoutalg",
     "layoutalg.quant",
     "layoutalg.strategies",
-    "refkernels.errors refkernels.compiler refkernels.problem refkernels.accuracy",
+    "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
+    "refkernels.compiler",
     "refkernels.kernels",
     "refkernels.planning",
     "refkernels.emulator",
     "refkernels.devices",
-    "refkernels.api",
+    "refkernels.autotune refkernels.foreign",
+    "refkernels.calls",
+    "refkernels.api refkernels.conversion",
     "refkernels",
 ]
 

@@ -1,12 +1,11 @@
-"""The kernel on a GPU, beside cuBLAS and the card's copy rate.
-
-Every contender is checked first, then captured in a CUDA graph that goes round enough copies of
-the weights for none to stay in the cache.
-"""
+"""The kernels on a GPU, beside their peers and the card's copy rate, all in one run."""
 
 import importlib
-import time
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -14,130 +13,202 @@ import numpy as np
 
 from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.accuracy import relative_error
-from refkernels.api import linear, plan
-from refkernels.bench import random_weights, show
-from refkernels.errors import MatmulError
-from refkernels.planning.splitting import SPLITS, FewRows
+from refkernels import conversion
+from refkernels.api import plan
+from refkernels.bench import contenders, harness, random_weights, show
+from refkernels.devices import cuda
+from refkernels.hardware import Hardware
+from refkernels.planning.plan import candidates, roofline_seconds
+from refkernels.planning.product import placeholder
 
-CASES = ((8192, 8192, (1, 8, 16, 32)), (16384, 16384, (8, 16)), (4096, 14336, (8, 32)))
-COLD_BYTES = 200 * 10**6
+SQUARE = {"8192 x 8192": (8192, 8192), "16384 x 16384": (16384, 16384)}
+LLAMA = {
+    "Llama 3 8B qkv": (6144, 4096),
+    "Llama 3 8B out": (4096, 4096),
+    "Llama 3 8B gate and up": (28672, 4096),
+    "Llama 3 8B down": (4096, 14336),
+    "Llama 3 70B qkv": (10240, 8192),
+    "Llama 3 70B gate and up": (57344, 8192),
+    "Llama 3 70B down": (8192, 28672),
+}
+"""Each `(n, k)`. The 70B's output layer is the first square."""
+ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+TUNED_ROWS = (8, 16, 32, 64, 128, 1024, 4096)
 COPY_BYTES = 2**30
-LAPS = 8
-"""How many times a graph goes round the copies."""
-REPLAYS = 10
-_ROUNDS = 5
-_BFLOAT16_ERROR = 1e-2
+CONVERTED = (8192, 8192)
+
+Record = dict[str, Any]
 
 
-def report(*, splits: bool) -> None:
+def report(*, quick: bool, tune: bool, json_path: Path | None, plot_path: Path | None) -> None:
+    """Each table is printed, and the files rewritten, as soon as a shape is done."""
+    if plot_path:
+        _figures()
+    card = replace(cuda.current({}).hardware, bytes_per_second=_copy_rate())
+    print(f"{card.name}: copy rate {card.bytes_per_second / 1e12:.2f} TB/s, read plus written.")
+    results: Record = {
+        "card": card.name,
+        "copy_rate": card.bytes_per_second,
+        "products": [],
+        "skipped": {},
+    }
+    results["conversions"] = _conversions(card)
+    for name, shape in (SQUARE if quick else SQUARE | LLAMA).items():
+        results["products"] += _products(name, random_weights(*shape), card, results["skipped"])
+        if json_path:
+            json_path.write_text(json.dumps(results, indent=1) + "\n")
+        if plot_path:
+            _plot(results, plot_path)
+    if tune:
+        _candidates(random_weights(*next(iter(SQUARE.values()))), card)
+
+
+def _copy_rate() -> float:
     cupy = cupy_with_gpu()
-    name = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["name"].decode()
-    rate = _copy_rate(cupy)
-    torch = _torch()
-    print(f"{name}: copy rate {rate / 1e12:.2f} TB/s, read plus written.")
-    for n, k, ms in CASES:  # each table is printed as soon as it is known
-        q = random_weights(n, k)
-        copies = [q.to("cuda") for _ in range(_copies(q.nbytes))]
-        x = np.random.default_rng(1).standard_normal((max(ms), k)).astype(ml_dtypes.bfloat16)
-        expected = linear(x, q, out_dtype=np.float32)
-        cases = [(cupy.asarray(x[:m], blocking=True), expected[:m]) for m in ms]
-        ours = [_ours(cupy, copies, *case, None) for case in cases]
-        peers = [float("nan")] * len(ms)
-        try:
-            peers = list(_cublas(torch, q, x, expected, ms)) if torch else peers
-        except Exception as error:  # a peer's failure must not cost our own figures
-            print(f"cuBLAS is skipped: {error!r}")
-        rows = []
-        for m, (inputs, _), us, peer in zip(ms, cases, ours, peers, strict=True):
-            split, share = plan(inputs, copies[0].T).strategy, q.nbytes / us / rate
-            times = [f"{1e6 * us:.1f}", f"{share:.0%}", f"{1e6 * peer:.1f}", f"{peer / us:.2f}"]
-            rows.append([m, split, *times])
-        columns = ["m", "split", "us", "of the copy rate", "cuBLAS bf16 us", "times as fast"]
-        show(f"n = {n}, k = {k}, bfloat16, cold weights:", columns, rows)
-        if splits:
-            sweeps = [[len(case[1]), *_sweep(cupy, copies, *case)] for case in cases]
-            names = [f"{split.warps} x {split.blocks}" for split in SPLITS]
-            show("us under each split of k, warps x blocks:", ["m", *names], sweeps)
-
-
-def _copies(nbytes: int) -> int:
-    return max(-(-COLD_BYTES // nbytes), 2)
-
-
-def _seconds(replay: Callable[[], Any]) -> float:
-    """The median time of one call, with the calls queued back to back."""
-    wait = cupy_with_gpu().cuda.Device().synchronize
-    times = []
-    for _ in range(1 + _ROUNDS):
-        wait()
-        start = time.perf_counter()
-        for _ in range(REPLAYS):
-            replay()
-        wait()
-        times.append((time.perf_counter() - start) / REPLAYS)
-    return float(np.median(times[1:]))
-
-
-def _copy_rate(cupy: Any) -> float:
     source = cupy.asarray(np.frombuffer(np.random.default_rng(2).bytes(COPY_BYTES), np.uint8))
     target = cupy.empty(source.shape, np.uint8)
     return (
         2
         * COPY_BYTES
-        / _seconds(lambda: target.data.copy_from_device_async(source.data, COPY_BYTES))
+        / harness.seconds(partial(target.data.copy_from_device_async, source.data, COPY_BYTES))
     )
 
 
-def _check(who: str, result: Any, expected: Any) -> None:
-    error = relative_error(result, expected)
-    if not error < _BFLOAT16_ERROR:
-        raise ValueError(f"{who} gives a wrong product, with a relative error of {error:.1e}")
+def _activations(m: int, k: int) -> Any:
+    return np.random.default_rng(1).standard_normal((m, k), np.float32).astype(ml_dtypes.bfloat16)
 
 
-def _ours(
-    cupy: Any, copies: list[QuantizedTensor], x: Any, expected: Any, split: FewRows | None
-) -> float:
-    y = cupy.asarray(np.full(expected.shape, np.nan, x.dtype), blocking=True)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        linear(x, copies[0], out=y, strategy=split)
-        _check(f"{split or 'the kernel'} at m={len(expected)}", y.get(), expected)
-        stream.begin_capture()
-        for q in copies * LAPS:
-            linear(x, q, out=y, strategy=split)
-        return _seconds(stream.end_capture().launch) / (len(copies) * LAPS)
+def _reference(q: QuantizedTensor) -> Callable[[Any], Any]:
+    w = q.dequantize()
+    return lambda x: x.astype(np.float32) @ w.T
 
 
-def _sweep(cupy: Any, copies: list[QuantizedTensor], x: Any, expected: Any) -> Iterator[str]:
-    for split in SPLITS:
+def _floor(q: QuantizedTensor, m: int, card: Hardware) -> float:
+    n, k = q.shape
+    return roofline_seconds(q.nbytes + 2 * m * (n + k), 2 * m * n * k, card)
+
+
+def _plan(q: QuantizedTensor, m: int) -> Any:
+    w = placeholder(q.shape, "nvfp4", tile=q.tile)
+    return plan(placeholder((m, q.shape[1]), ml_dtypes.bfloat16), w.T, device="cuda")
+
+
+def _products(
+    name: str, q: QuantizedTensor, card: Hardware, skipped: dict[str, str]
+) -> list[Record]:
+    (n, k), expected = q.shape, _reference(q)
+    x, ours = _activations(max(ROWS), k), contenders.ours(q, expected)
+    records: list[Record] = [
+        {
+            "shape": name,
+            "n": n,
+            "k": k,
+            "m": m,
+            "strategy": str(_plan(q, m).strategy),
+            "roofline_us": 1e6 * _floor(q, m, card),
+            "us": {},
+        }
+        for m in ROWS
+    ]
+
+    def measure(who: str, entry: Callable[..., harness.Entry]) -> None:
+        for r in records:
+            r["us"][who] = 1e6 * harness.time_entry(
+                entry(x[: r["m"]]), x[: r["m"]], r["roofline_us"] / 1e6
+            )
+
+    measure("ours", ours)
+    for peer, set_up in contenders.PEERS.items():
         try:
-            yield f"{1e6 * _ours(cupy, copies, x, expected, split):.1f}"
-        except MatmulError:  # this card cannot run it
-            yield "-"
+            measure(peer, set_up(q, expected))
+        except Exception as error:  # a peer's failure must not cost the other figures
+            if skipped.get(peer) != repr(error):
+                print(f"{peer} is skipped: {error!r}")
+            skipped[peer] = repr(error)
+
+    def row(r: Record) -> list[Any]:
+        us = r["us"]["ours"]
+        peers = [
+            f"{r['us'][p]:.1f} ({r['us'][p] / us:.2f}x)" if p in r["us"] else "-"
+            for p in contenders.PEERS
+        ]
+        rates = [f"{2e-6 * r['m'] * n * k / us:.0f}", f"{r['roofline_us'] / us:.0%}"]
+        return [r["m"], r["strategy"], f"{us:.1f}", *rates, *peers]
+
+    columns = [
+        "m",
+        "strategy",
+        "us",
+        "TFLOP/s",
+        "of the roofline",
+        *(f"{p} us (over ours)" for p in contenders.PEERS),
+    ]
+    show(f"{name}: n = {n}, k = {k}, bfloat16, cold weights:", columns, map(row, records))
+    return records
 
 
-def _torch() -> Any:
-    """cuBLAS is reached through PyTorch, because CuPy refuses to capture it in a graph."""
+def _conversions(card: Hardware) -> Record:
+    """Each one's share of the copy rate. The quantizer's two reads of its input both count."""
+    w = _activations(*CONVERTED)
+    expected, there = (
+        conversion.quantize(w, tile=(128, 8)),
+        cupy_with_gpu().asarray(w, blocking=True),
+    )
+    encode = partial(conversion.quantize, there, tile=(128, 8), check_finite=False)
+    q = encode()
+    decode = partial(conversion.dequantize, q, dtype=w.dtype)
+    if decode().get().tobytes() != expected.dequantize().astype(w.dtype).tobytes():
+        raise harness.WrongResult("quantizing and dequantizing on the GPU differs from the CPU")
+    shares = {}
+    for name, work, moved in (("quantize", encode, 2 * w.nbytes), ("dequantize", decode, w.nbytes)):
+        shares[name] = (moved + q.nbytes) / harness.seconds(work) / card.bytes_per_second
+    print(
+        f"bfloat16{list(CONVERTED)}, of the copy rate:",
+        ", ".join(f"{n} {s:.0%}" for n, s in shares.items()),
+    )
+    return shares
+
+
+def _candidates(q: QuantizedTensor, card: Hardware) -> None:
+    ours = contenders.ours(q, _reference(q))
+    for m in TUNED_ROWS:
+        x, rows = _activations(m, q.shape[1]), []
+        for each in candidates(_plan(q, m)._product, "cuda", card):
+            try:
+                us = (
+                    f"{1e6 * harness.time_entry(ours(x, each.strategy), x, _floor(q, m, card)):.1f}"
+                )
+            except harness.WrongResult as error:
+                us = str(error)
+            rows.append([each.strategy, us])
+        show(f"Our candidates at m = {m}, the default first:", ["strategy", "us"], rows)
+
+
+def _figures() -> Any:
     try:
-        torch = importlib.import_module("torch")
+        return importlib.import_module("matplotlib.figure")
     except ImportError:
-        torch = None
-    if torch and torch.cuda.is_available():
-        return torch
-    print("cuBLAS is skipped: it needs a CUDA build of PyTorch (pip install torch).")
-    return None
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
 
 
-def _cublas(
-    torch: Any, q: QuantizedTensor, x: Any, expected: Any, ms: Sequence[int]
-) -> Iterator[float]:
-    w = torch.from_numpy(q.dequantize()).cuda().bfloat16()
-    copies = [w.clone() for _ in range(_copies(w.nbytes))]
-    for m in ms:
-        inputs = torch.from_numpy(x[:m].astype(np.float32)).cuda().bfloat16()
-        _check("cuBLAS", torch.nn.functional.linear(inputs, w).float().cpu().numpy(), expected[:m])
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            for copy in copies * LAPS:
-                torch.nn.functional.linear(inputs, copy)
-        yield _seconds(graph.replay) / (len(copies) * LAPS)
+def _plot(results: Record, path: Path) -> None:
+    shapes = list(dict.fromkeys(record["shape"] for record in results["products"]))
+    columns = min(len(shapes), 3)
+    rows = -(-len(shapes) // columns)
+    figure = _figures().Figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
+    for i, shape in enumerate(shapes):
+        records = [record for record in results["products"] if record["shape"] == shape]
+        axes = figure.add_subplot(
+            rows, columns, i + 1, title=shape, xlabel="rows (m)", ylabel="microseconds"
+        )
+        for who, marker in zip(("ours", *contenders.PEERS), "os^v", strict=True):
+            points = [(record["m"], record["us"][who]) for record in records if who in record["us"]]
+            if points:
+                axes.loglog(*zip(*points, strict=True), marker=marker, label=who)
+        axes.loglog(
+            [r["m"] for r in records], [r["roofline_us"] for r in records], "k:", label="roofline"
+        )
+        axes.set_xscale("log", base=2)
+        axes.legend()
+    figure.suptitle(results["card"])
+    figure.savefig(path)

@@ -19,7 +19,7 @@ class Sass:
     registers: int
     instructions: list[str]
     inner_loop: list[str]
-    """The shortest loop that holds a tensor-core instruction, all its branches included."""
+    """The shortest loop with a tensor-core instruction, branches included; or everything."""
 
     @property
     def spills(self) -> int:
@@ -35,7 +35,8 @@ def nvdisasm() -> str | None:
     return str(path) if path else None
 
 
-def disassemble(cubin: bytes) -> Sass:
+def disassemble(cubin: bytes, name: str = "") -> Sass:
+    """The kernel called `name`, or the first one."""
     tool = nvdisasm()
     if tool is None:
         raise CompileError("counting SASS needs nvdisasm: pip install nvidia-cuda-nvdisasm")
@@ -45,7 +46,8 @@ def disassemble(cubin: bytes) -> Sass:
         text = subprocess.run([tool, path], check=True, capture_output=True, text=True).stdout
     instructions: list[str] = []
     labels, loops = {}, []
-    for instruction, label in _LINE.findall(text[text.index("\n.text.") :]):
+    code = text[text.index(f"\n.text.{name}") :].split("\n//-----")[0]
+    for instruction, label in _LINE.findall(code):
         if label:
             labels[label] = len(instructions)
             continue
@@ -54,7 +56,8 @@ def disassemble(cubin: bytes) -> Sass:
         if target and target[1] in labels:
             loops.append(instructions[labels[target[1]] :])
     with_mma = [loop for loop in loops if any("MMA" in line for line in loop)]
-    counted = re.search(r"EIATTR_REGCOUNT.*?index@.*?\.word\s+(0x\w+)", text, re.DOTALL)
+    entry = rf"EIATTR_REGCOUNT[^@]*@\({name or '[^)]*'}\)[^@]*?\.word\s+(0x\w+)"
+    counted = re.search(entry, text)
     if counted is None:
         raise CompileError("nvdisasm's listing does not give the kernel's registers")
-    return Sass(int(counted[1], 16), instructions, min(with_mma, key=len, default=[]))
+    return Sass(int(counted[1], 16), instructions, min(with_mma, key=len, default=instructions))

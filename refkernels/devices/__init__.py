@@ -8,10 +8,10 @@ from refkernels.devices import cuda
 from refkernels.devices.base import Device
 from refkernels.devices.cpu import Cpu
 from refkernels.devices.emulated import Emulated
-from refkernels.problem import CARDS
+from refkernels.hardware import BY_ARCH, CARDS
 
 _HOSTED: dict[str, Device] = {
-    device.name: device for device in (Cpu(), *map(Emulated, CARDS.values()))
+    device.name: device for device in (Cpu(), *map(Emulated, reversed(BY_ARCH.values())))
 }
 
 
@@ -23,8 +23,11 @@ def resolve(name: str | None, operands: dict[str, Any]) -> Device:
     }
     on_gpu = [key for key, buffer in buffers.items() if is_on_gpu(buffer)]
     on_host = [key for key in buffers if key not in on_gpu]
-    if name is not None and name not in ("cuda", *_HOSTED):
-        raise DeviceError(f"unknown device {name!r}; the devices are {['cuda', *_HOSTED]}")
+    if name is not None and (not isinstance(name, str) or name not in ("cuda", *_HOSTED)):
+        raise DeviceError(
+            f"unknown device {name!r}; the devices are {['cuda', *_HOSTED]}, "
+            f"and plan also takes the cards {list(CARDS)}"
+        )
     if name == "cuda" or (name is None and on_gpu):
         if on_host:
             cupy_with_gpu()

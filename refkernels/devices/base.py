@@ -1,14 +1,21 @@
 """What every device does, and the launch code that the GPU and the emulator share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import gcd
 from typing import Any
 
 import numpy as np
 
 from layoutalg import QuantizedTensor
-from refkernels.kernels.kernel import Kernel
+from refkernels.hardware import Hardware
+from refkernels.kernels.kernel import Gemm, Kernel
+from refkernels.kernels.tensor_maps import TensorMap
 from refkernels.planning.plan import Plan
-from refkernels.problem import Hardware
+from refkernels.planning.product import Dense, Quantized
+from refkernels.problem import VECTOR_BYTES
+
+Buffers = dict[str, Any]
 
 
 class Device(ABC):
@@ -18,28 +25,82 @@ class Device(ABC):
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return np.empty(shape, dtype)
 
+    def is_current(self) -> bool:
+        return True
+
+    def download(self, array: Any) -> Any:
+        return array
+
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
 
+    def overlaps(self, out: Any, arrays: Sequence[Any]) -> bool:
+        for array in arrays:  # noqa: SIM110 (a generator costs a microsecond of every warm call)
+            if np.shares_memory(out, array):
+                return True
+        return False
+
+    def describe(self, x: Any) -> Any:
+        """An operand without its data."""
+        if isinstance(x, Dense | Quantized | None):
+            return x
+        if not isinstance(x, QuantizedTensor):
+            return Dense(x.shape, x.strides, x.dtype, gcd(self.address(x), VECTOR_BYTES))
+        buffers = map(self.describe, (x.packed, x.scales, x.tensor_scale))
+        return Quantized(x.shape, x.axis, x.layout, x.scale_layout, x.divides, *buffers)
+
     @abstractmethod
-    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> None:
+    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
         """Write `a @ b + bias` to `out`, or add it."""
 
 
 class KernelDevice(Device):
+    hardware: Hardware
+
     @abstractmethod
     def launch(self, kernel: Kernel, args: tuple[Any, ...]) -> None: ...
 
-    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> None:
-        if plan.kernels:
-            self.launch(plan.kernels[0], kernel_arguments(a, b, bias, out))
-        elif out.size and not accumulate:  # k = 0
-            out[...] = 0 if bias is None else bias.astype(np.float32)
+    @abstractmethod
+    def gemm(self, step: Gemm, buffers: Buffers) -> None: ...
+
+    @abstractmethod
+    def encode(self, boxes: TensorMap, array: Any) -> Any:
+        """A tensor map as this device's kernels take it."""
+
+    def seconds(self, work: Callable[[], None]) -> float | None:
+        """How long `work` keeps the device busy, if it has a clock."""
+        return None
+
+    def scratch(self, size: int) -> Any:
+        """Bytes that live until the work queued so far, and soon after, is done."""
+        return self.empty((size,), np.dtype(np.uint8))
+
+    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
+        route = plan._route
+        if route is None:
+            if out.size and not plan._product.accumulate:  # k = 0
+                out[...] = 0 if bias is None else bias.astype(np.float64)
+            return
+        buffers = {**named("a", a), **named("b", b), "bias": bias, "y": out}
+        for operand in route.scratch:
+            buffers[operand.buffer] = self.scratch(operand.dense_bytes)
+        for step in route.steps:
+            if isinstance(step, Kernel):
+                self.launch(step, self.arguments(step, buffers))
+            else:
+                self.gemm(step, buffers)
+
+    def arguments(self, kernel: Kernel, buffers: Buffers) -> tuple[Any, ...]:
+        return tuple([
+            buffers[arg] if type(arg) is str
+            else self.encode(arg, buffers[arg.buffer]) if type(arg) is TensorMap
+            else arg
+            for arg in kernel.args
+        ])  # fmt: skip
 
 
-def kernel_arguments(a: Any, b: Any, bias: Any, out: Any) -> tuple[Any, ...]:
-    """The few-rows kernel's parameters. Every stride is in its source; only m is not."""
-    w, x = (a, b) if isinstance(a, QuantizedTensor) else (b, a)
-    rows = np.uint32(x.size // w.shape[w.axis])
-    unread = w.tensor_scale
-    return x, w.packed, w.scales, w.tensor_scale, unread if bias is None else bias, out, rows
+def named(name: str, x: Any) -> Buffers:
+    """An operand's buffers, as a plan's steps name them."""
+    if type(x) is QuantizedTensor:
+        return {name: x.packed, name + "_scales": x.scales, name + "_tensor_scale": x.tensor_scale}
+    return {name: x}

@@ -16,7 +16,7 @@ _STRIP_VALUES = 2**19
 class Cpu(Device):
     name = "cpu"
 
-    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, accumulate: bool) -> None:
+    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
         arrays = [x for x in (a, b, out) if isinstance(x, np.ndarray)]
         sums = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
 
@@ -27,7 +27,7 @@ class Cpu(Device):
 
         def write(target: Any, total: Any, part: Any) -> None:
             total = total if bias is None else total + bias[part].astype(sums)
-            target[...] = total + target.astype(sums) if accumulate else total
+            target[...] = total + target.astype(sums) if plan._product.accumulate else total
 
         streamed = streamed_operand(a, b)
         if streamed is None:

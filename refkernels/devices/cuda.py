@@ -1,50 +1,111 @@
-"""A GPU, through CuPy's RawKernel on the current stream. Nothing here copies or synchronises."""
+"""A GPU, through CuPy's RawKernel on the current stream. A product never copies or synchronises."""
 
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, lru_cache
+from statistics import median
 from tempfile import NamedTemporaryFile, TemporaryDirectory
+from threading import Lock
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from layoutalg import DeviceError
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.devices.base import KernelDevice
-from refkernels.kernels.kernel import Kernel
-from refkernels.problem import Hardware
+from refkernels.devices import libraries
+from refkernels.devices.base import Buffers, KernelDevice
+from refkernels.hardware import BY_ARCH, CARDS, Hardware
+from refkernels.kernels.kernel import Gemm, Kernel
+from refkernels.kernels.tensor_maps import TensorMap
+
+_FLUSH_BYTES = 256 * 2**20
+_TIMINGS = 7
 
 
 class Cuda(KernelDevice):
     name = "cuda"
 
     def __init__(self, cupy: Any, index: int) -> None:
-        self._cupy = cupy
-        card = cupy.cuda.Device(index)
-        self.hardware = Hardware(
-            int(card.compute_capability),
-            card.attributes["MultiProcessorCount"],
-            card.attributes["MaxSharedMemoryPerMultiprocessor"],
-        )
+        self._cupy, self._index, self.hardware = cupy, index, _hardware(cupy, index)
         # RawModule loads a cubin only from a file, and may read it again later.
         self._folder = TemporaryDirectory(prefix="refkernels-")
-        self._loaded: dict[bytes, Any] = {}
+        self._loaded: dict[tuple[bytes, str], Any] = {}
+        self._captured: list[Any] = []
+        self._encoded = lru_cache(maxsize=4096)(libraries.encode_tensor_map)
+        self._cublas_lock = Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self._cupy.empty(shape, dtype)
 
+    def scratch(self, size: int) -> Any:
+        """CuPy's pool hands freed memory only to later work on the same stream."""
+        array = super().scratch(size)
+        if self._cupy.cuda.get_current_stream().is_capturing():
+            self._captured.append(array)  # a graph may replay at any time, so it keeps this
+        return array
+
+    def is_current(self) -> bool:
+        return bool(self._cupy.cuda.runtime.getDevice() == self._index)
+
+    def download(self, array: Any) -> Any:
+        return array.get()
+
     def address(self, array: Any) -> int:
         return int(array.data.ptr)
 
+    def overlaps(self, out: Any, arrays: Sequence[Any]) -> bool:
+        """By addresses alone. CuPy's `shares_memory` synchronises."""
+        start, reach = out.data.ptr, _reach(out.shape, out.strides)
+        near = [a for a in arrays if abs(a.data.ptr - start) < reach + _reach(a.shape, a.strides)]
+        return bool(near) and super().overlaps(_footprint(out), [*map(_footprint, near)])
+
+    def encode(self, boxes: TensorMap, array: Any) -> Any:
+        return self._encoded(boxes, array.data.ptr)
+
     def launch(self, kernel: Kernel, args: tuple[Any, ...]) -> None:
-        raw_kernel = self._loaded.get(kernel.cubin) or self._load(kernel)
+        raw_kernel = self._loaded.get((kernel.cubin, kernel.name)) or self._load(kernel)
         raw_kernel(kernel.grid, kernel.block, args, shared_mem=kernel.shared_mem)
+
+    def gemm(self, step: Gemm, buffers: Buffers) -> None:
+        addresses = {m.buffer: buffers[m.buffer].data.ptr for m in (step.x, step.w, step.y)}
+        with self._cublas_lock:
+            handle, zero, one = self._cublas
+            alpha, stream = (
+                buffers[step.alpha] if step.alpha else one,
+                self._cupy.cuda.get_current_stream(),
+            )
+            handle.gemm(step, addresses, alpha.data.ptr, zero.data.ptr, stream.ptr)
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """The median, from a cold cache. The flush also occupies the GPU while `work` is queued."""
+        cuda, flush = self._cupy.cuda, self.scratch(_FLUSH_BYTES)
+        times: list[float] = []
+        for _ in range(_TIMINGS):
+            start, end = cuda.Event(), cuda.Event()
+            flush.data.memset_async(0, _FLUSH_BYTES)
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            times.append(cuda.get_elapsed_time(start, end) / 1e3)
+        return median(times)
+
+    @cached_property
+    def _cublas(self) -> tuple[libraries.Cublas, Any, Any]:
+        zero, one = (
+            self._cupy.asarray(np.full(1, value, np.float32), blocking=True) for value in (0, 1)
+        )
+        return libraries.Cublas(), zero, one
 
     def _load(self, kernel: Kernel) -> Any:
         with NamedTemporaryFile(suffix=".cubin", dir=self._folder.name, delete=False) as file:
             file.write(kernel.cubin)
         raw_kernel = self._cupy.RawModule(path=file.name).get_function(kernel.name)
-        raw_kernel.max_dynamic_shared_size_bytes = kernel.shared_mem
-        raw_kernel.preferred_shared_memory_carveout = 100  # percent: room for two blocks
-        self._loaded[kernel.cubin] = raw_kernel
+        if kernel.shared_mem:
+            raw_kernel.max_dynamic_shared_size_bytes = kernel.shared_mem
+            raw_kernel.preferred_shared_memory_carveout = 100  # percent
+        self._loaded[kernel.cubin, kernel.name] = raw_kernel
         return raw_kernel
 
 
@@ -62,3 +123,41 @@ def current(arrays: dict[str, Any]) -> Cuda:
 
 
 _device = cache(Cuda)
+
+
+def _hardware(cupy: Any, index: int) -> Hardware:
+    """The card's own limits, with the rates of the known card that is most like it."""
+    card, name = (
+        cupy.cuda.Device(index),
+        cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(),
+    )
+    named = (known for known in CARDS.values() if known.name in name.replace("-", " ").split())
+    like = next(named, BY_ARCH.get(f"sm_{card.compute_capability}", CARDS["RTX 4090"]))
+    multiprocessors = card.attributes["MultiProcessorCount"]
+    return replace(
+        like,
+        name=name,
+        capability=int(card.compute_capability),
+        multiprocessors=multiprocessors,
+        shared_per_multiprocessor=card.attributes["MaxSharedMemoryPerMultiprocessor"],
+        flops=like.flops * multiprocessors / like.multiprocessors,
+        has_cublas=libraries.cublas() is not None,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """More than the bytes from an array's pointer to any of its own."""
+    return 8 + sum(extent * abs(stride) for extent, stride in zip(shape, strides, strict=True))
+
+
+def _footprint(array: Any) -> Any:
+    """A NumPy array at the same addresses, which is never read."""
+    interface = {
+        "version": 3,
+        "data": (array.data.ptr or 1, True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

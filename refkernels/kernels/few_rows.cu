@@ -5,7 +5,7 @@
 // is B. To fill the card, k is split over warps and over a cluster's blocks, and the partial sums
 // are added in a fixed order.
 //
-// Names in capitals, and the functions that end in _at, _inside, _to and _from, are generated from
+// Names in capitals, and the functions that end in _start, _at, _inside, _to and _from, are generated from
 // the layouts of few_rows.py. They give a byte offset in an operand (_at), its guard (_inside), or
 // an address in shared memory.
 
@@ -76,15 +76,14 @@ __device__ void multiply(Thread t, unsigned step, Sums& sums) {
     }
 #pragma unroll
     for (unsigned tile = 0; tile < TILES; ++tile) {
-      unsigned upper[4], lower[4];
-      decode_word<X_TYPE>(codes[tile][0].word[word], factor[tile][0][word / 2], upper);
-      decode_word<X_TYPE>(codes[tile][1].word[word], factor[tile][1][word / 2], lower);
+      unsigned a[2][4];
+      decode_a<X_TYPE>(codes[tile], factor[tile], word, a);
 #pragma unroll
-      for (unsigned pair = 0; pair < 4; pair += 2) {
-        const unsigned a[4] = {upper[pair], lower[pair], upper[pair + 1], lower[pair + 1]};
+      for (unsigned half = 0; half < 2; ++half) {
 #pragma unroll
         for (unsigned octet = 0; octet < OCTETS; ++octet) {
-          mma<X_TYPE>(sums[tile][octet], a, x[octet].word[pair], x[octet].word[pair + 1]);
+          const unsigned* b = x[octet].word + 2 * half;
+          mma<X_TYPE>(sums[tile][octet], a[half], b[0], b[1]);
         }
       }
     }
@@ -118,16 +117,13 @@ __device__ void add_partials(Thread t, float (&totals)[OUTPUTS]) {
   }
 }
 
-// Everything stays in float32 until this one rounding.
 __device__ void write_y(Thread t, const float (&totals)[OUTPUTS], float scale, float bias, char* y,
                         unsigned m) {
 #pragma unroll
   for (unsigned i = 0; i < OUTPUTS; ++i) {
     if (!y_inside(t, i, m)) continue;
-    float value = (DIVIDES ? totals[i] / scale : totals[i] * scale) * DECODE_FACTOR;
-    if (HAS_BIAS) value += bias;
-    if (ACCUMULATE) value += load_float<Y_TYPE>(y + y_at(t, i));
-    store_float<Y_TYPE>(y + y_at(t, i), value);
+    const float value = undo_scales<DIVIDES>(totals[i], scale);
+    write_output<Y_TYPE, HAS_BIAS, ACCUMULATE>(y + y_at(t, i), value, bias);
   }
 }
 
@@ -137,6 +133,9 @@ few_rows(const char* x, const char* weights,
          const char* bias, char* y, unsigned m) {
   const Thread t = this_thread<CLUSTER>();
   const bool adds = t.warp < ADDING_WARPS;
+  const unsigned matrix = blockIdx.y;
+  x += x_start(matrix), y += y_start(matrix), tensor_scale += tensor_scale_start(matrix);
+  weights += weights_start(matrix), scales += scales_start(matrix);
 
   // Asked for ahead of the weights, so that nothing waits for them later.
   float line_scale = 1.0f, line_bias = 0.0f;

@@ -5,36 +5,39 @@ A warp multiplies 32 lines of weights by up to 32 rows of x, 128 k at each step.
     row of x    slice, holder, share, row_lo    `holder` is the warp that copies the row
     line        group, warp_n, line             a cluster owns a group
     k           rank, warp_k, step, k           `rank` is a block's place in its cluster
-
-A step's k has the digits of `STEP_K`. Lane `4 * line + quad` holds two blocks of a line: four
-words, or 16 bytes. Decoding a word pairs each `pair` with the one in the other `half`.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from layoutalg import Layout, atoms
 from layoutalg.layout import bounds
+from refkernels.hardware import Hardware
+from refkernels.kernels.as_stored import (
+    DECODED,
+    LINE16,
+    LINE_DIGITS,
+    MMA,
+    SLOT,
+    STEP,
+    STEP_DIGITS,
+    STEP_K,
+    Stored,
+    weight_fragments,
+)
 from refkernels.kernels.indexing import LANES, Digits, Index
-from refkernels.kernels.kernel import Kernel, shipped
+from refkernels.kernels.kernel import Kernel, source_of
 from refkernels.kernels.prelude import Prelude, vector_width
-from refkernels.problem import BITS, Hardware, Problem
+from refkernels.problem import BITS
 
 WARPS = 8
 STAGES = 4
 BLOCKS_PER_SM = 2
 WARP_LINES = 32
-STEP = 128
 SECTOR_STEPS = 4
 """The steps whose scales fill one 32-byte sector of a line."""
-
-STEP_K = "quad block word half pair_hi pair_lo"
-DECODED = "pair_hi pair_lo half"
-"""The order in which a word's values leave the decoder: 0, 4, 1, 5, 2, 6, 3, 7."""
-MMA = "block word pair_hi"
-"""Which of a step's eight mma instructions takes a value..."""
-SLOT = "pair_lo quad half"
-"""...and at which of its 16 places along k. Any order will do, as long as x agrees."""
 
 
 @dataclass(frozen=True)
@@ -75,30 +78,18 @@ class Shape:
             holder=warps_n, share=self.rows // warps_n // 2, row_lo=2,
             octet=self.rows // 8, row8=8,
             # A warp's lines: whole, and as two mma tiles of two strips of eight.
-            line=WARP_LINES, tile=2, strip=2, line_hi=2, line_lo=4,
+            line=WARP_LINES, tile=2, **LINE_DIGITS,
             # Steps: whole, and as each ring in shared memory counts them. A lap is not stored.
             step=self.steps, lap=self.steps, stage=STAGES, buffer=2,
             batch=self.steps // self.scale_steps,
             slot=2 * SECTOR_STEPS // self.scale_steps, in_batch=self.scale_steps,
-            quad=4, block=2, word=2, half=2, pair_hi=2, pair_lo=2,
+            **STEP_DIGITS,
         )  # fmt: skip
 
 
 _GRID = {"cluster": "slice group", "rank": "rank"}
 _WARP = "warp_k warp_n"
-_LINE = "tile strip line_hi line_lo"
-
-
-def _weight_fragments(d: Digits, value: str) -> Index:
-    """The weights that a lane gives to mma as A, as flat indices into a step's `[line, k]`."""
-    by_mma = d.index(
-        f"{_LINE} {STEP_K}", tile="tile", mma=MMA, m="strip line_hi line_lo", slot=SLOT
-    )
-    by_lane = by_mma.deal("m slot", Index.of(atoms.MMA_M16N8K16_A, "lane value"))
-    registers = f"{MMA} lane pair_lo strip half"
-    return by_lane.deal(
-        "mma lane value", d.index(registers, strip="strip", lane="lane", value=value)
-    )
+_LINE = f"tile {LINE16}"
 
 
 def _x_fragments(d: Digits) -> Index:
@@ -152,30 +143,30 @@ def shared_bytes(shape: Shape) -> int:
     return _shared_regions(shape)[-1]
 
 
-def _state_weights(out: Prelude, problem: Problem, shape: Shape) -> int:
+def _state_weights(out: Prelude, stored: Stored, shape: Shape) -> int:
     d = shape.digits
     lines, k = "group warp_n line", f"rank warp_k step {STEP_K}"
-    width = vector_width(problem.weights, STEP)
+    width = vector_width(stored.weights, STEP)
     source = d.index(f"{lines} {k}", **_GRID, warp=_WARP, step="step", line="line", k=STEP_K)
     copies = source.cyclic("line k", width)
     out.constants(WEIGHT_COPIES=copies.extent("i"), WEIGHT_BYTES=width // 2)
-    out.in_global("weights", problem.weights, (d.size(lines), d.size(k)), copies)
+    out.in_global("weights", stored.weights, (d.size(lines), d.size(k)), copies)
     ring = _weight_ring(shape)
     out.in_shared("weights_to", ring.cyclic("line k", width), 4)
-    held = _weight_fragments(d, "block word half pair_hi pair_lo")
+    held = weight_fragments(d, "block word half pair_hi pair_lo")
     out.in_shared("weights_from", ring.deal("line k", held), 4)
     return width // 2
 
 
-def _state_scales(out: Prelude, problem: Problem, shape: Shape, start: int) -> int:
+def _state_scales(out: Prelude, stored: Stored, shape: Shape, start: int) -> int:
     d = shape.digits
     batch = "in_batch quad block"
     lines, k = "group warp_n line", f"rank warp_k batch {batch}"
-    width = vector_width(problem.scales, d.size(batch))
+    width = vector_width(stored.scales, d.size(batch))
     source = d.index(f"{lines} {k}", **_GRID, warp=_WARP, batch="batch", line="line", k=batch)
     copies = source.cyclic("line k", width)
     out.constants(SCALE_STEPS=shape.scale_steps, SCALE_COPIES=copies.extent("i"), SCALE_BYTES=width)
-    out.in_global("scales", problem.scales, (d.size(lines), d.size(k)), copies)
+    out.in_global("scales", stored.scales, (d.size(lines), d.size(k)), copies)
     out.in_shared(
         "scales_to",
         _scale_ring(shape, batch="lap slot", k=batch).cyclic("line k", width),
@@ -183,30 +174,30 @@ def _state_scales(out: Prelude, problem: Problem, shape: Shape, start: int) -> i
         start=start,
     )
     ring = _scale_ring(shape, step="lap slot in_batch", k=STEP_K)
-    out.in_shared("scales_from", ring.deal("line k", _weight_fragments(d, "block")), 8, start=start)
+    out.in_shared("scales_from", ring.deal("line k", weight_fragments(d, "block")), 8, start=start)
     return width
 
 
-def _state_x(out: Prelude, problem: Problem, shape: Shape, start: int) -> int:
+def _state_x(out: Prelude, stored: Stored, shape: Shape, start: int) -> int:
     d = shape.digits
     rows, k = "slice holder share row_lo", f"rank warp_k step {STEP_K}"
     copier = {"warp": "warp_k holder", "i": "share", "lane": "row_lo block quad word"}
-    width = vector_width(problem.x, 8)
+    width = vector_width(stored.x, 8)
     words = d.index(f"{rows} {k}", **_GRID, step="step", **copier, k="half pair_hi pair_lo")
     loads = words.deal("k", Index.of(Layout.row_major((8 // width, width)), "piece value"))
-    out.constants(X_COPIES=loads.extent("i"), X_BYTES=2 * width, K_IS_RAGGED=d.size(k) > problem.k)
-    out.in_global("x", problem.x, (d.size(rows), d.size(k)), loads, runtime_rows=True)
+    out.constants(
+        X_COPIES=loads.extent("i"), X_BYTES=2 * width, K_IS_RAGGED=d.size(k) > stored.problem.k
+    )
+    out.in_global("x", stored.x, (d.size(rows), d.size(k)), loads, runtime_rows=True)
     out.in_shared("x_to", _x_buffers(shape, **copier, value=DECODED), 16, start=start)
     buffers = _x_buffers(shape, warp=_WARP, row="holder share row_lo", k=STEP_K)
     out.in_shared("x_from", buffers.deal("row k", _x_fragments(d)), 16, start=start)
     return 2 * width
 
 
-def _state_output(out: Prelude, problem: Problem, shape: Shape) -> None:
+def _state_output(out: Prelude, stored: Stored, shape: Shape) -> None:
     d = shape.digits
-    by_mma = d.index(
-        f"octet row8 {_LINE}", tile="tile", octet="octet", m="strip line_hi line_lo", n="row8"
-    )
+    by_mma = d.index(f"octet row8 {_LINE}", tile="tile", octet="octet", m=LINE16, n="row8")
     held = by_mma.deal("m n", Index.of(atoms.MMA_M16N8_C[..., None], "lane i value"))
     out.in_shared(
         "partial_to", _partials(shape, warp=_WARP, line="line").deal("row line", held), 32
@@ -223,41 +214,48 @@ def _state_output(out: Prelude, problem: Problem, shape: Shape) -> None:
     rows, lines = "slice row", "group warp_n line"
     tiles = {"cluster": "slice group", "row": "row", "line": "warp_n line"}
     outputs = d.index(f"{rows} {lines}", **tiles).deal("row line", adders)
-    out.in_global("y", problem.y, (d.size(rows), d.size(lines)), outputs, runtime_rows=True)
+    out.in_global("y", stored.problem.y, (d.size(rows), d.size(lines)), outputs, runtime_rows=True)
 
     # A turn of the adders spans whole rows, so a thread keeps to one line. Were it not so, the
     # lines would not be covered once `i` is left out, and the proof would fail.
     line = d.index(lines, **tiles).deal("row line", adders).without("i")
-    out.in_global("tensor_scale", problem.tensor_scale, [d.size(lines)], line)
-    bias = problem.bias or problem.tensor_scale  # with no bias, its functions are never called
-    out.in_global("bias", bias, [d.size(lines)], line)
-    out.types(Y_TYPE=problem.y.dtype, BIAS_TYPE=bias.dtype)
-    out.constants(
-        DIVIDES=problem.divides, HAS_BIAS=problem.bias is not None, ACCUMULATE=problem.accumulate
-    )
+    stored.state_lines(out, d.size(lines), line)
 
 
-def generate(problem: Problem, shape: Shape, hardware: Hardware) -> Kernel:
+def generate(stored: Stored, shape: Shape, hardware: Hardware) -> Kernel:
     """Prove this product's layouts, and write its source."""
     scales_start, x_start, shared_mem = _shared_regions(shape)
     out = Prelude()
-    out.types(X_TYPE=problem.x.dtype)
     out.cluster(shape.cluster)
     out.constants(WARPS=WARPS, WARPS_K=shape.warps_k)
     out.constants(BLOCKS_PER_SM=BLOCKS_PER_SM, OCTETS=shape.rows // 8)
     out.constants(STEPS=shape.steps, STAGES=STAGES)
-    weight_bytes = _state_weights(out, problem, shape)
-    scale_bytes = _state_scales(out, problem, shape, scales_start)
-    x_bytes = _state_x(out, problem, shape, x_start)
-    _state_output(out, problem, shape)
+    weight_bytes = _state_weights(out, stored, shape)
+    scale_bytes = _state_scales(out, stored, shape, scales_start)
+    x_bytes = _state_x(out, stored, shape, x_start)
+    _state_output(out, stored, shape)
+    problem = stored.problem
+    inputs = {"x": stored.x, "weights": stored.weights, "scales": stored.scales}
+    for name, operand in {**inputs, "tensor_scale": stored.tensor_scale, "y": problem.y}.items():
+        out.batch_start(name, operand, problem.batch)
+    warp_k = shape.steps * STEP
+    slices = f"; m={problem.m} runs in {shape.slices} slices" if shape.slices > 1 else ""
     return Kernel(
         name="few_rows",
         arch=hardware.arch,
-        source="".join(
-            [shipped("ptx.cuh"), shipped("nvfp4.cuh"), str(out), shipped("few_rows.cu")]
-        ),
-        grid=(shape.blocks,),
+        source=source_of("few_rows", out),
+        grid=(shape.blocks, problem.matrices) if problem.batch else (shape.blocks,),
         block=(WARPS * LANES,),
+        args=(
+            *(operand.buffer for operand in inputs.values()),
+            *stored.output_buffers,
+            np.uint32(problem.m),
+        ),
         shared_mem=shared_mem,
-        notes=(f"bytes in one load: weights {weight_bytes}, scales {scale_bytes}, x {x_bytes}",),
+        notes=(
+            "mma.m16n8k16 on the weights as stored",
+            f"a block: {shape.lines} lines, {shape.rows} rows, {warp_k} k a warp{slices}",
+            out.sector_note("weights", "scales"),
+            f"bytes in one load: weights {weight_bytes}, scales {scale_bytes}, x {x_bytes}",
+        ),
     )

@@ -71,6 +71,7 @@ class Digits:
             strides[digit] = stride + (pad or {}).get(digit, 0)
             stride = strides[digit] * self.extents[digit]
         stated = [
-            [(self.extents[d], strides.get(d, 0)) for d in dim.split()] for dim in dims.values()
+            [(self.extents[d], strides.get(d, 0)) for d in dim.split()] or [(1, 0)]
+            for dim in dims.values()
         ]
         return Index(Layout(stated), tuple(dims))

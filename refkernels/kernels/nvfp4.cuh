@@ -48,3 +48,49 @@ __device__ Vector in_decoded_order(Vector v) {
   return {{low_halves(v.word[0], v.word[2]), high_halves(v.word[0], v.word[2]),
            low_halves(v.word[1], v.word[3]), high_halves(v.word[1], v.word[3])}};
 }
+
+// The A operands of two tensor-core instructions, from one word of each of a tile's two strips.
+template <Type T>
+__device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2], unsigned word,
+                         unsigned (&a)[2][4]) {
+#pragma unroll
+  for (unsigned strip = 0; strip < 2; ++strip) {
+    unsigned pair[4];
+    decode_word<T>(codes[strip].word[word], factor[strip][word / 2], pair);
+#pragma unroll
+    for (unsigned i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + strip] = pair[i];
+  }
+}
+
+// A sum of decoded weights times x, at its true size.
+template <bool DIVIDES>
+__device__ float undo_scales(float sum, float tensor_scale) {
+  return (DIVIDES ? sum / tensor_scale : sum * tensor_scale) * DECODE_FACTOR;
+}
+
+// ---- One value at a time, in float32. The same trick: place the bits, then mend the exponent. ----
+
+// The lowest four bits are the code.
+__device__ float code_value(unsigned code) {
+  return __fmul_rn(__uint_as_float((code & 8) << 28 | (code & 7) << 22), 0x1p126f);
+}
+
+__device__ float scale_value(unsigned byte) { return __fmul_rn(__uint_as_float(byte << 20), 0x1p120f); }
+
+// Codes are 0.5 apart up to 2, then 1 apart, then 2, so the code is the least of three roundings.
+// Adding 2^23 rounds to the even integer and leaves it in the lowest bits.
+__device__ unsigned nearest_code(float value) {
+  constexpr float WHOLE = 0x1p23f;
+  const float size = fabsf(value);
+  const float fine = fminf(__fmaf_rn(size, 2.0f, WHOLE), __fadd_rn(size, WHOLE + 2));
+  const float code = fminf(fine, fminf(__fmaf_rn(size, 0.5f, WHOLE + 4), WHOLE + 7));
+  return __float_as_uint(code) & 7 | (value < 0.0f) << 3;
+}
+
+// The byte of a positive scale, from 2^-9 to 448.
+__device__ unsigned nearest_scale(float value) {
+  const float capped = fminf(fmaxf(value, 0x1p-9f), 448.0f);
+  if (capped < 0x1p-6f) return __float_as_uint(__fmaf_rn(capped, 0x1p9f, 0x1p23f)) & 15;
+  const unsigned bits = __float_as_uint(capped);
+  return ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3);
+}

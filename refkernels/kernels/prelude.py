@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from math import gcd, prod
 
 from layoutalg import Layout, LayoutError, compose, is_contiguous, recast, widest_vector
-from layoutalg.access import bank_conflicts
+from layoutalg.access import bank_conflicts, sectors
 from layoutalg.codegen import c_expression
 from layoutalg.layout import bounds
 from layoutalg.views import resize
 from refkernels.kernels.indexing import Index
+from refkernels.kernels.tensor_maps import TensorMap
 from refkernels.problem import VECTOR_BYTES, Operand
 
 _THREAD = ("cluster", "rank", "warp", "lane")
@@ -18,7 +19,19 @@ _THREAD = ("cluster", "rank", "warp", "lane")
 def vector_width(operand: Operand, run: int) -> int:
     """The most values, out of an aligned `run` along the last dim, that one access can take."""
     aligned = min(operand.alignment, VECTOR_BYTES) * 8 // operand.bits
-    return gcd(widest_vector(operand.layout), aligned, run)
+    starts = [stride for dim in operand.batch.dims for extent, stride in dim if extent > 1]
+    return gcd(widest_vector(operand.layout), aligned, run, *starts)
+
+
+def batch_expression(operand: Operand, batch: tuple[int, ...], matrix: str) -> str:
+    """C for where matrix number `matrix` starts, in values. Its own dims may be padded."""
+    digits = [
+        Layout([[(extent, int(d == dim)) for d, extent in enumerate(batch)]])
+        for dim in range(len(batch))
+    ]
+    return c_expression(
+        operand.batch, [f"({c_expression(digit, [matrix])})" for digit in digits], wide=True
+    )
 
 
 class Prelude:
@@ -29,6 +42,7 @@ class Prelude:
 
     def __init__(self) -> None:
         self._lines = ['#line 1 "prelude"']
+        self._one_access: dict[str, tuple[Layout, int]] = {}
 
     def __str__(self) -> str:
         return "\n".join(self._lines) + "\n"
@@ -46,6 +60,31 @@ class Prelude:
 
     def types(self, **dtypes: str) -> None:
         self._lines += [f"constexpr Type {name} = Type::{dtype};" for name, dtype in dtypes.items()]
+
+    def text(self, code: str) -> None:
+        self._lines.append(code)
+
+    def batch_start(self, name: str, operand: Operand, batch: tuple[int, ...]) -> None:
+        """Define `name_start`, the byte at which one matrix of the batch starts."""
+        body = f"({batch_expression(operand, batch, 'matrix')}) * {operand.bits} / 8"
+        self.text(f"__device__ long long {name}_start(unsigned matrix) {{\n  return {body};\n}}")
+
+    def place(self, name: str, index: Index, bits: int, *, start: int | None = 0) -> None:
+        """Define `name`, a shared address that no lane accesses by itself.
+
+        With `start=None` it is only an offset.
+        """
+        dims = [
+            [(extent, stride * bits // 8) for extent, stride in dim] for dim in index.layout.dims
+        ]
+        offset = _expression(Index(Layout(dims, base=start or 0), index.names))
+        self._define("unsigned", name, index, "shared_start() + " * (start is not None) + offset)
+
+    def corner(self, name: str, boxes: TensorMap, origin: Sequence[Index]) -> None:
+        """Define `name_corner`, the map's coordinates of the box at its layout's `origin`."""
+        coordinates = [f"({_expression(index)})" for index in origin]
+        corner = ",\n           ".join(c_expression(digit, coordinates) for digit in boxes.corner)
+        self._define(f"Corner<{len(boxes.box)}>", f"{name}_corner", origin[0], f"{{{{{corner}}}}}")
 
     def in_shared(self, name: str, index: Index, bits: int, *, start: int = 0) -> None:
         """Define `name`, once its accesses are proved aligned and free of bank conflicts."""
@@ -84,7 +123,9 @@ class Prelude:
             for dim in range(len(covered))
         ]
         try:
-            address = _in_bytes(over(resize(operand.layout, covered)), operand.bits, wide=True)
+            offsets = over(resize(operand.layout, covered))
+            address = _in_bytes(offsets, operand.bits, wide=True)
+            self._one_access[name] = offsets.only("lane", "value").layout, operand.bits
         except LayoutError:  # a tile such as (48, 3) does not nest in ours: go by coordinates
             operands = [f"({_expression(coordinate)})" for coordinate in coordinates]
             address = f"({c_expression(operand.layout, operands, wide=True)}) * {operand.bits} / 8"
@@ -100,6 +141,14 @@ class Prelude:
                 guards.append(f"{_expression(coordinate)} < {extent}u")
         more = ["m"] if runtime_rows else []
         self._define("bool", f"{name}_inside", index, " && ".join(guards) or "true", more)
+
+    def sector_note(self, *names: str) -> str:
+        """How much of the sectors that a warp's access touches it uses."""
+        shares = []
+        for name in filter(self._one_access.__contains__, names):
+            warp, bits = self._one_access[name]
+            shares.append(f"{name} {warp.size * bits / (256 * sectors(warp, value_bits=bits)):.0%}")
+        return f"used of each sector read: {', '.join(shares) or 'not known for this tile'}"
 
     def _define(
         self, result: str, name: str, index: Index, body: str, more: Sequence[str] = ()

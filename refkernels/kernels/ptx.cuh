@@ -1,7 +1,11 @@
-// Small named wrappers for all the inline PTX. No CUDA header is needed, so NVRTC alone compiles
+// Small named wrappers for the inline PTX. No CUDA header is needed, so NVRTC alone compiles
 // the kernels, and 16-bit floats travel as raw bits, two to a word.
 
-enum class Type { float16, bfloat16, float32 };
+enum class Type { float16, bfloat16, float32, float64 };
+
+__device__ constexpr unsigned bytes_of(Type type) {
+  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
+}
 
 // A thread's place in the launch. The prelude's index functions take it from here.
 struct Thread {
@@ -23,10 +27,23 @@ __device__ T at(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
-// 16 bytes that move in one instruction.
-struct alignas(16) Vector {
-  unsigned word[4];
+// Bytes that move in one instruction.
+template <unsigned BYTES>
+struct alignas(BYTES) Run {
+  unsigned word[BYTES / 4];
 };
+
+template <>
+struct Run<2> {
+  unsigned short word[1];
+};
+
+template <>
+struct Run<1> {
+  unsigned char word[1];
+};
+
+using Vector = Run<16>;
 
 // ---- Bits and numbers ----
 
@@ -69,28 +86,64 @@ __device__ unsigned multiply_pairs(unsigned a, unsigned b) {
   return d;
 }
 
-template <Type T>
-__device__ float load_float(const char* address) {
-  if constexpr (T == Type::float32) {
-    return at<float>(address);
+// Float number `i` of a run. Only float64 comes back wider than float32.
+template <Type T, unsigned BYTES>
+__device__ auto get_float(const Run<BYTES>& run, unsigned i) {
+  if constexpr (T == Type::float64) {
+    return __hiloint2double(run.word[2 * i + 1], run.word[2 * i]);
+  } else if constexpr (T == Type::float32) {
+    return __uint_as_float(run.word[i]);
   } else if constexpr (T == Type::bfloat16) {
-    return __uint_as_float(unsigned(at<unsigned short>(address)) << 16);
+    return __uint_as_float(unsigned(run.word[i / 2]) >> i % 2 * 16 << 16);
   } else {
+    const unsigned short bits = run.word[i / 2] >> i % 2 * 16;
     float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(at<unsigned short>(address)));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
   }
 }
 
-template <Type T>
-__device__ void store_float(char* address, float value) {
-  if constexpr (T == Type::float32) {
-    at<float>(address) = value;
-  } else if constexpr (T == Type::bfloat16) {
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(at<unsigned short>(address)) : "f"(value));
+// Rounds a value into a run that starts as zeros.
+template <Type T, unsigned BYTES, typename Value>
+__device__ void put_float(Run<BYTES>& run, unsigned i, Value value) {
+  if constexpr (T == Type::float64) {
+    run.word[2 * i] = __double2loint(value), run.word[2 * i + 1] = __double2hiint(value);
+  } else if constexpr (T == Type::float32) {
+    run.word[i] = __float_as_uint(value);
   } else {
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(at<unsigned short>(address)) : "f"(value));
+    unsigned short bits;
+    if constexpr (T == Type::float16) {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
+    } else {
+#if __CUDA_ARCH__ >= 800
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
+#else
+      const unsigned wide = __float_as_uint(value);
+      bits = value != value ? 0x7FFF : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+#endif
+    }
+    run.word[i / 2] |= unsigned(bits) << i % 2 * 16;
   }
+}
+
+template <Type T>
+__device__ auto load_float(const char* address) {
+  return get_float<T>(at<Run<bytes_of(T)>>(address), 0);
+}
+
+template <Type T, typename Value>
+__device__ void store_float(char* address, Value value) {
+  Run<bytes_of(T)> run = {};
+  put_float<T>(run, 0, value);
+  at<decltype(run)>(address) = run;
+}
+
+// An element of a product. Nothing is narrowed until this one rounding.
+template <Type T, bool HAS_BIAS, bool ACCUMULATE, typename Value>
+__device__ void write_output(char* address, Value value, Value bias) {
+  if (HAS_BIAS) value += bias;
+  if (ACCUMULATE) value += load_float<T>(address);
+  store_float<T>(address, value);
 }
 
 // sum[16 x 8] += a[16 x 16] * b[16 x 8], across the warp.
@@ -112,7 +165,7 @@ __device__ void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsign
 // ---- Moving data. Shared memory goes by 32-bit addresses, which take constant offsets free. ----
 
 __device__ unsigned shared_start() {
-  extern __shared__ __align__(128) char shared[];
+  extern __shared__ __align__(1024) char shared[];
   return unsigned(__cvta_generic_to_shared(shared));
 }
 

@@ -1,95 +1,128 @@
-"""Restates a product as the one form that the kernels take: float rows times quantized lines."""
+"""Restates a product as a `Problem`. No data moves: only the layouts change."""
 
-from math import gcd
+from dataclasses import replace
+from math import gcd, prod
 
-from layoutalg import Layout, from_array, merge
+from layoutalg import Layout, broadcast, from_array, merge
+from layoutalg.scheme import BLOCK
 from refkernels.errors import MatmulError
-from refkernels.planning.product import Dense, Product, Quantized, contracted_dim
-from refkernels.problem import VECTOR_BYTES, Operand, Problem
+from refkernels.planning.product import Dense, Product, Quantized
+from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem
 
-_MAX_EXTENT = 2**30
-_ON_CPU = "NumPy operands with device='cpu' serve it"
+MAX_EXTENT = 2**30
 
 
-def lower(product: Product) -> Problem:
-    """No data moves: batch dims become more rows, and a quantized left operand transposes."""
-    left = isinstance(product.a, Quantized)
-    w, x = (product.a, product.b) if left else (product.b, product.a)
-    if not isinstance(w, Quantized) or not isinstance(x, Dense):
-        raise MatmulError(
-            f"no kernel serves {product}: exactly one operand must be quantized; {_ON_CPU}"
-        )
-    if len(w.shape) > 2:
-        raise MatmulError(
-            f"no kernel serves {product}: the quantized operand is a stack; {_ON_CPU}"
-        )
-    if w.axis != contracted_dim(w, left=left):
-        raise MatmulError(
-            f"no kernel serves {product}: the blocks run along axis {w.axis}, not along k; "
-            f"quantize with axis={1 - w.axis}. As it is, {_ON_CPU}"
-        )
-    name = product.names[1 if left else 0]
-    if x.dtype.name not in ("float16", "bfloat16"):
-        raise MatmulError(
-            f"the kernel takes float16 or bfloat16 activations, and never narrows {x.dtype} "
-            f"silently; cast with {name}.astype(ml_dtypes.bfloat16) or {name}.astype(numpy.float16)"
-        )
-    if product.dtype.name == "float64":
-        raise MatmulError(
-            "the kernel sums in float32; ask for that, then use .astype(numpy.float64)"
-        )
-    if product.bias and product.bias.dtype.name == "float64":
-        raise MatmulError("the kernel takes no float64 bias; cast with bias.astype(numpy.float32)")
+def lower(product: Product) -> tuple[Problem, bool]:
+    """The problem, and whether it is the transposed product. Its buffers are "a", "b", "bias", "y".
 
-    inputs = _strided(name, x)
-    outputs = _strided("out", product.out) if product.out else Layout.row_major(product.shape)
-    if len(w.shape) == 1:
-        outputs = outputs[..., None]
-    elif left and len(x.shape) > 1:
-        outputs = outputs.T
+    The kernels want the quantized operand, or else the longer side, along the output's columns.
+    """
+    a, b = product.a, product.b
+    batch = product.shape[: len(product.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
+    x = factor_of("a", a, batch, product.names[0])
+    w = factor_of("b", b, batch, product.names[1])
+    w = w.T if len(b.shape) > 1 else w
 
-    def by_line(layout: Layout) -> Layout:
-        return _as_matrix(layout if left else layout.T)
+    def output(buffer: str, layout: Layout, dtype: str, alignment: int) -> Operand:
+        layout = layout if len(b.shape) > 1 else layout[..., None]
+        layout = layout if len(a.shape) > 1 else layout[..., None, :]
+        return _operand(buffer, layout, dtype, alignment, batch)
 
-    lines = outputs.shape[-1]
-    factors = (
-        by_line(_strided("the tensor scale", w.tensor_scale)).dims[0]
-        if w.tensor_scale.shape
-        else ()
+    out, given = product.out, product.bias
+    outputs = strided("out", out) if out else Layout.row_major(product.shape)
+    y = output("y", outputs, product.dtype.name, out.alignment if out else VECTOR_BYTES)
+    bias = given and output(
+        "bias", broadcast(strided("bias", given), product.shape), given.dtype.name, given.alignment
     )
-    factor_stride = next((stride for extent, stride in factors if extent > 1), 0)
-    problem = Problem(
-        x=Operand(_as_matrix(inputs.T if left else inputs), x.dtype.name, x.alignment),
-        weights=Operand(by_line(w.layout), "e2m1", w.packed.alignment),
-        scales=Operand(by_line(w.scale_layout), "ue4m3", w.scales.alignment),
-        tensor_scale=Operand(
-            Layout([[(lines, factor_stride)]]), "float32", w.tensor_scale.alignment
-        ),
-        divides=w.divides,
-        bias=product.bias
-        and Operand(
-            _strided("bias", product.bias), product.bias.dtype.name, product.bias.alignment
-        ),
-        y=Operand(
-            _as_matrix(outputs),
-            product.dtype.name,
-            product.out.alignment if product.out else VECTOR_BYTES,
-        ),
-        accumulate=product.accumulate,
+
+    m, n = y.layout.shape
+    transposed = x.quantized if x.quantized != w.quantized else n == 1 and m != 1
+    if transposed:
+        x, w, y, bias = w, x, y.T, bias and bias.T
+    problem = Problem(x, w, y, bias, product.accumulate, a.shape[-1])
+    if prod(batch) == 1 or (not x.quantized and prod((a if transposed else b).shape[:-2]) == 1):
+        problem = _batch_as_rows(problem)
+    if max(problem.m, problem.n, problem.k, problem.matrices) > MAX_EXTENT:
+        raise MatmulError(
+            f"{product} is too large: m, n, k and the batch are each at most {MAX_EXTENT}"
+        )
+    return problem, transposed
+
+
+def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], name: str) -> Factor:
+    """An operand as matrices of this batch. A vector is one row."""
+    if isinstance(operand, Dense):
+        return Factor(
+            _operand(buffer, strided(name, operand), operand.dtype.name, operand.alignment, batch)
+        )
+    q, padded = operand, operand.layout.shape
+    by_value = [
+        [*dim, (BLOCK, 0)] if d == q.axis else dim for d, dim in enumerate(q.scale_layout.dims)
+    ]
+    factors = broadcast(
+        strided("the tensor scale", q.tensor_scale)[
+            (None,) * (len(padded) - len(q.tensor_scale.shape))
+        ],
+        q.shape,
     )
-    if max(problem.m, problem.n, problem.k) > _MAX_EXTENT:
-        raise MatmulError(f"no kernel serves {product}: m, n and k are each at most {_MAX_EXTENT}")
-    return problem
+    parts = (
+        (buffer, q.layout, "e2m1", q.packed),
+        (f"{buffer}_scales", Layout(by_value, base=q.scale_layout.base), "ue4m3", q.scales),
+        (f"{buffer}_tensor_scale", factors, "float32", q.tensor_scale),
+    )
+    values, scales, tensor_scale = (
+        _operand(part, layout, dtype, array.alignment, batch, q.shape)
+        for part, layout, dtype, array in parts
+    )
+    block_dim = q.axis - len(q.shape) + 2
+    return Factor(values, scales, tensor_scale, q.divides, block_dim if block_dim >= 0 else None)
 
 
-def _as_matrix(layout: Layout) -> Layout:
-    """Every dim but the last, as one."""
-    return merge(layout[None], 0, -2)
-
-
-def _strided(name: str, array: Dense) -> Layout:
+def strided(name: str, array: Dense) -> Layout:
     size = array.dtype.itemsize
     moving = [s for extent, s in zip(array.shape, array.strides, strict=True) if extent > 1]
     if gcd(array.alignment, *moving) % size:
         raise MatmulError(f"{name} is not aligned to its {size}-byte elements; pass a copy")
     return from_array(array)
+
+
+def _operand(
+    buffer: str,
+    layout: Layout,
+    dtype: str,
+    alignment: int,
+    batch: tuple[int, ...],
+    unpadded: tuple[int, ...] | None = None,
+) -> Operand:
+    """Part a layout's last two dims from those before them, which broadcast to `batch`."""
+    missing = len(batch) + 2 - layout.ndim
+    dims, own = (((1, 0),),) * missing + layout.dims, (1,) * missing + (unpadded or layout.shape)
+    starts = [
+        dim if size > 1 else [(extent, 0)]
+        for dim, size, extent in zip(dims, own, batch, strict=False)
+    ]
+    return Operand(buffer, Layout(dims[-2:], base=layout.base), dtype, alignment, Layout(starts))
+
+
+def _batch_as_rows(problem: Problem) -> Problem:
+    """Every matrix of x meets the same w, so they are only more rows."""
+
+    def folded(operand: Operand) -> Operand:
+        whole = Layout(operand.batch.dims + operand.layout.dims, base=operand.layout.base)
+        return replace(operand, layout=merge(whole, 0, -2), batch=Layout([]))
+
+    def alone(factor: Factor) -> Factor:
+        parts = {name: getattr(factor, name) for name in ("values", "scales", "tensor_scale")}
+        return replace(
+            factor,
+            **{name: replace(part, batch=Layout([])) for name, part in parts.items() if part},
+        )
+
+    x = alone(problem.x) if problem.x.quantized else Factor(folded(problem.x.values))
+    return replace(
+        problem,
+        x=x,
+        w=alone(problem.w),
+        y=folded(problem.y),
+        bias=problem.bias and folded(problem.bias),
+    )

@@ -1,22 +1,30 @@
-"""A plan: what will run for a product, and why."""
+"""A plan: what will run for a product, and why. It is a pure function of product and hardware."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from refkernels.errors import MatmulError
-from refkernels.kernels import few_rows
+from refkernels.errors import Declined, MatmulError
+from refkernels.hardware import Hardware
+from refkernels.kernels import plain
 from refkernels.kernels.kernel import Kernel
-from refkernels.planning import splitting
+from refkernels.planning import decode_first, few_rows, many_rows
 from refkernels.planning.lowering import lower
-from refkernels.planning.product import Dense, Product, Quantized, checked_product, streamed_operand
-from refkernels.planning.splitting import FewRows
-from refkernels.problem import Hardware
+from refkernels.planning.product import Product, Quantized, streamed_operand
+from refkernels.planning.route import Route
+from refkernels.planning.strategies import SPLITS, TILINGS, FewRows, ManyRows, Strategy
+from refkernels.problem import Problem
 
-_MAX_BLOCKS = 2**31 - 1
+_FEW_ROWS = 32
+_SLICED_ROWS = 128
+"""Up to here, reading the weights again for each slice costs less than decoding them first."""
+_CUBLAS_ROWS = 2048
+"""From here, decoding first costs too little beside the product to matter."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,11 +32,21 @@ class Plan:
     """What `matmul` would do. Print it to see the choice and its reasons."""
 
     device: str
-    strategy: FewRows | None
-    """None where no kernel runs."""
-    kernels: tuple[Kernel, ...]
-    _product: Product = field(repr=False)
-    _reasons: tuple[str, ...] = field(repr=False)
+    _product: Product
+    _route: Route | None
+    _reasons: tuple[str, ...]
+
+    @property
+    def strategy(self) -> Strategy | None:
+        """What to pass as `strategy=` to get this plan again. None where no kernel runs."""
+        return self._route.strategy if self._route else None
+
+    @cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The generated kernels, in the order of their launch."""
+        return tuple(
+            step for step in (self._route.steps if self._route else ()) if isinstance(step, Kernel)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,60 +59,118 @@ class Plan:
         return self._product.dtype
 
     def __repr__(self) -> str:
-        return "\n  ".join([f"{self._product} on {self.device}", *self._reasons])
+        return "\n".join([f"{self._product} on {self.device}", *self._reasons]).replace(
+            "\n", "\n  "
+        )
 
 
-@lru_cache(maxsize=1024)
 def make_plan(
-    a: Dense | Quantized,
-    b: Dense | Quantized,
-    bias: Dense | None,
-    out: Dense | None,
-    out_dtype: np.dtype[Any] | None,
-    accumulate: bool,
-    strategy: FewRows | None,
+    product: Product,
     device: str,
     hardware: Hardware | None,
-    names: tuple[str, str],
+    strategy: Strategy | None = None,
+    remembered: Strategy | None = None,
 ) -> Plan:
-    """A pure function. `hardware` is None for the CPU, and errors call the operands by `names`."""
-    product = checked_product(a, b, bias, out, out_dtype, accumulate, names)
+    """`hardware` is None for the CPU. `remembered` is autotune's winner, which is tried first."""
     if hardware is None:
         if strategy is not None:
             raise MatmulError(
-                f"{strategy} is a kernel, and the CPU runs none; try device='emulator:sm_90'"
+                f"{strategy!r} needs kernels, and the CPU runs none; try device='emulator:sm_90'"
             )
-        return Plan(device, None, (), product, _on_cpu(product))
-    problem = lower(product)
-    if prod(product.shape) == 0 or problem.k == 0:
-        return Plan(device, None, (), product, ("a dim is empty, so no kernel runs",))
-    if hardware.capability < 80:
-        raise MatmulError(
-            f"the few-rows kernel needs sm_80 or later, and this card is {hardware.arch}"
-        )
+        return Plan(device, product, None, _on_cpu(product))
+    if is_empty(product):
+        return Plan(device, product, None, ("a dim is empty, so no kernel runs",))
 
-    split = strategy or splitting.choose(problem, hardware)
-    shape = splitting.shape_for(problem, split, hardware)
-    if shape.blocks > _MAX_BLOCKS:
-        raise MatmulError(
-            f"{product} takes {shape.blocks} blocks, and a launch has at most {_MAX_BLOCKS}"
+    problem, transposed = lower(product)
+    table, names = _table(problem)
+    tried = [strategy] if strategy else [*filter(None, [remembered]), *names]
+    declined = []
+    for candidate in tried:
+        try:
+            route = _route(problem, hardware, candidate)
+        except Declined as reason:
+            declined.append(f"{candidate} declined: {reason}")
+            continue
+        why = (
+            "as asked"
+            if strategy
+            else "autotune's winner"
+            if candidate is remembered
+            else f"the first of the {table} table that serves it"
         )
-    kernel = few_rows.generate(problem, shape, hardware)
-    why = (
-        "as asked"
-        if strategy
-        else f"the least estimated time on {hardware.multiprocessors} multiprocessors"
+        choice = f"{route.strategy}: {why}{'; run as the transposed product' * transposed}"
+        steps = map(str, route.steps)
+        return Plan(
+            device,
+            product,
+            route,
+            (choice, *declined, *steps, _roofline(product, problem, hardware)),
+        )
+    raise MatmulError("\n  ".join([f"nothing serves {product} on {device}:", *declined]))
+
+
+def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Plan]:
+    """Every plan worth timing, the default first."""
+    problem, seen = lower(product)[0], set()
+    names = _table(problem)[1]
+    every: list[Strategy] = [*names[:-1]]
+    every += SPLITS if problem.m <= _SLICED_ROWS else ()
+    every += TILINGS if problem.m > 8 else ()
+    for strategy in every:
+        with suppress(MatmulError):
+            plan = make_plan(product, device, hardware, strategy)
+            if plan.strategy not in seen:
+                seen.add(plan.strategy)
+                yield plan
+
+
+def is_empty(product: Product) -> bool:
+    return prod(product.shape) == 0 or product.a.shape[-1] == 0
+
+
+def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> float:
+    return max(moved_bytes / hardware.bytes_per_second, flops / hardware.flops)
+
+
+def _table(problem: Problem) -> tuple[str, tuple[str, ...]]:
+    """The strategies to try, in order. The thresholds are estimates, not measurements."""
+    if not problem.w.quantized:
+        return "float", ("decode_first", "floor")
+    if problem.m <= _FEW_ROWS:
+        return "few-rows", ("few_rows", "decode_first", "floor")
+    if problem.m <= _SLICED_ROWS:
+        return "many-rows", ("many_rows", "few_rows", "decode_first", "floor")
+    if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
+        return "many-rows", ("decode_first", "many_rows", "few_rows", "floor")
+    return "many-rows", ("many_rows", "decode_first", "few_rows", "floor")
+
+
+_ROUTES: dict[str, Callable[..., Route]] = {
+    "few_rows": few_rows.route,
+    "many_rows": many_rows.route,
+    "decode_first": decode_first.route,
+    "floor": lambda problem, hardware: Route("floor", (plain.floor(problem, hardware),)),
+}
+
+
+def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+    if hardware.capability < 75:
+        raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
+    if isinstance(strategy, FewRows | ManyRows):
+        return _ROUTES[strategy.name](problem, hardware, strategy)
+    return _ROUTES[strategy](problem, hardware)
+
+
+def _roofline(product: Product, problem: Problem, hardware: Hardware) -> str:
+    moved = prod(product.shape) * product.dtype.itemsize + sum(
+        prod(operand.shape) * (9 / 16 if isinstance(operand, Quantized) else operand.dtype.itemsize)
+        for operand in (product.a, product.b)
     )
-    reasons = (
-        f"{split}: {why}",
-        f"{kernel.name} for {kernel.arch}: mma.m16n8k16 on the weights as stored"
-        + (", as the transposed product" if isinstance(a, Quantized) else ""),
-        f"a block: {shape.lines} lines, {shape.rows} rows, {shape.steps * few_rows.STEP} k a warp"
-        + (f"; m={problem.m} runs in {shape.slices} slices" if shape.slices > 1 else ""),
-        f"launch: {shape.blocks} x {kernel.block[0]} threads, {kernel.shared_mem} shared bytes",
-        *kernel.notes,
+    seconds = roofline_seconds(moved, 2 * prod(product.shape) * problem.k, hardware)
+    bound = "memory" if seconds == roofline_seconds(moved, 0, hardware) else "the tensor cores"
+    return (
+        f"roofline: {1e6 * seconds:,.2f} us on the {hardware.name}, bound by {bound} (an estimate)"
     )
-    return Plan(device, split, (kernel,), product, reasons)
 
 
 def _on_cpu(product: Product) -> tuple[str, ...]:

@@ -1,13 +1,20 @@
 """A call's operands without their data, and `numpy.matmul`'s rules for them."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
-from layoutalg import Layout, QuantizedTensor, is_injective
+from layoutalg import Layout, QuantizedTensor, is_injective, to_strides
+from layoutalg.errors import integers
+from layoutalg.quant.blocks import in_rows, in_tiles
+from layoutalg.tile_order import checked_tile
 from refkernels.errors import MatmulError
+from refkernels.problem import VECTOR_BYTES
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 
@@ -19,6 +26,11 @@ class Dense(NamedTuple):
     dtype: np.dtype[Any]
     alignment: int
 
+    @property
+    def T(self) -> "Dense":
+        """With the last two dims swapped."""
+        return self._replace(shape=_swapped(self.shape), strides=_swapped(self.strides))
+
 
 class Quantized(NamedTuple):
     shape: tuple[int, ...]
@@ -29,6 +41,57 @@ class Quantized(NamedTuple):
     packed: Dense
     scales: Dense
     tensor_scale: Dense
+
+    @property
+    def T(self) -> "Quantized":
+        """With the last two dims swapped."""
+        return self._replace(
+            shape=_swapped(self.shape),
+            axis=_swapped(tuple(range(len(self.shape))))[self.axis],
+            layout=self.layout.T,
+            scale_layout=self.scale_layout.T,
+            tensor_scale=self.tensor_scale.T,
+        )
+
+
+def _swapped(dims: tuple[int, ...]) -> tuple[int, ...]:
+    return dims[:-2] + dims[-2:][::-1]
+
+
+def placeholder(
+    shape: Sequence[int], dtype: DTypeLike, *, tile: Sequence[int] | None = None
+) -> Dense | Quantized:
+    """An operand with no data, for `plan`. It has a `.T`.
+
+    `dtype` is a float type for a row-major array, or "nvfp4" for a tensor whose blocks run along
+    the last dim, in tiles of `tile` or else in rows order.
+    """
+    extents = integers(shape, "an extent", least=0)
+    if not (isinstance(dtype, str) and dtype == "nvfp4"):
+        if tile is not None:
+            raise MatmulError(f"only 'nvfp4' has a tile, not {dtype!r}")
+        item = float_type(dtype, "dtype")
+        return Dense(
+            extents, to_strides(Layout.row_major(extents), item.itemsize), item, VECTOR_BYTES
+        )
+    if len(extents) < (1 if tile is None else 2):
+        raise MatmulError(
+            f"shape {extents} has too few dims for {'tile order' if tile else 'nvfp4'}"
+        )
+    order = in_rows(extents) if tile is None else in_tiles(extents, checked_tile(tile))
+    buffer, number = (
+        Dense((), (), np.dtype(item), VECTOR_BYTES) for item in (np.uint8, np.float32)
+    )
+    return Quantized(
+        extents, len(extents) - 1, order.layout, order.scale_layout, False, buffer, buffer, number
+    )
+
+
+def float_type(given: DTypeLike, name: str) -> np.dtype[Any]:
+    with suppress(TypeError):
+        if np.dtype(given) in FLOATS:
+            return np.dtype(given)
+    raise MatmulError(f"{name} must be float16, bfloat16, float32 or float64, not {given!r}")
 
 
 @dataclass(frozen=True)
@@ -96,10 +159,6 @@ def checked_product(
     if out_dtype is None:
         floats = {operand.dtype for operand in (a, b) if isinstance(operand, Dense)}
         out_dtype = floats.pop() if len(floats) == 1 else np.dtype(np.float32)
-    if out_dtype not in FLOATS:
-        raise MatmulError(
-            f"out_dtype must be float16, bfloat16, float32 or float64, not {out_dtype}"
-        )
     return Product(a, b, bias, out, accumulate, shape, out_dtype, names)
 
 

@@ -3,11 +3,11 @@ import sys
 import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
+from refkernels import calls, conversion
 from refkernels.compiler import compile_source
-from refkernels.devices import cuda
+from refkernels.devices import cuda, libraries
 from refkernels.kernels import kernel
-from refkernels.planning.plan import make_plan
-from tests.refkernels import fake_cupy
+from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import Place, needs_nvrtc
 
 EMULATOR = pytest.param("emulator:sm_90", marks=needs_nvrtc)
@@ -16,7 +16,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def stand_in(monkeypatch, tmp_path):
     """Puts the stand-in in CuPy's place."""
 
     def compile_and_remember(source, arch):
@@ -28,10 +28,16 @@ def stand_in(monkeypatch):
     monkeypatch.setattr(kernel, "compile_source", compile_and_remember)
     for name in ("device", "capability", "available"):
         monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
-    make_plan.cache_clear()
+    monkeypatch.setattr(libraries, "driver", lambda: fake_libraries)
+    monkeypatch.setattr(libraries, "cublas", lambda: fake_libraries)
+    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+    calls.forget_plans()
+    conversion.quantizer_kernels.cache_clear()
+    conversion.dequantizer_kernel.cache_clear()
     cuda._device.cache_clear()
     fake_cupy.log.clear()
-    return fake_cupy
+    yield fake_cupy
+    calls.forget_plans()
 
 
 def _place(request):

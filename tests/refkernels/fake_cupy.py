@@ -4,6 +4,7 @@ Like the real thing it keeps host and device arrays apart, and it logs whatever 
 synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's.
 """
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from refkernels import emulator
 
 log = []
 ptx_of_cubin = {}
+tensor_maps = []
 state = SimpleNamespace(device=0, capability="90", available=True, streams=[None])
 
 
@@ -28,6 +30,11 @@ def _enqueue(what, work):
 class MemoryPointer:
     def __init__(self, array):
         self._array, self.ptr = array, array.ctypes.data
+
+    device_id = 0
+
+    def memset_async(self, value, size, stream=None):
+        _enqueue("memset", lambda: None)  # it only flushes a cache that is not here
 
     def copy_from_device_async(self, src, size, stream=None):
         _enqueue("copy", lambda: np.copyto(self._array[:size], src._array[:size]))
@@ -54,7 +61,9 @@ class ndarray:
 
     @property
     def data(self):
-        return MemoryPointer(self._array)
+        pointer = MemoryPointer(self._array)
+        pointer.device_id = self.device.id
+        return pointer
 
     @property
     def T(self):
@@ -62,6 +71,9 @@ class ndarray:
 
     def transpose(self, *axes):
         return ndarray(self._array.transpose(*axes), self.device.id)
+
+    def view(self, dtype=None):
+        return ndarray(self._array.view(dtype), self.device.id)
 
     def astype(self, dtype):
         return ndarray(self._array.astype(dtype), self.device.id)
@@ -71,7 +83,15 @@ class ndarray:
 
 
 def empty(shape, dtype=float):
-    return ndarray(np.full(shape, np.nan if np.dtype(dtype).kind != "u" else 0xCD, dtype))
+    log.append(("allocate", state.streams[-1]))
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view(np.uint8)[: 2**24] = 0xFF
+    return ndarray(array)
+
+
+def from_dlpack(array):
+    log.append(("from_dlpack", state.streams[-1]))
+    return ndarray(np.from_dlpack(array))
 
 
 def asarray(a, dtype=None, order=None, *, blocking=False):
@@ -86,6 +106,14 @@ def asnumpy(a):
     return a._array.copy()
 
 
+def _argument(arg):
+    if isinstance(arg, np.ndarray):
+        assert (arg.size, arg.nbytes) == (1, 128), "a host array is passed only by value"
+        return tensor_maps[int(arg["opaque"][0, 0])]
+    assert isinstance(arg, ndarray | np.generic)
+    return getattr(arg, "_array", arg)
+
+
 class RawKernel:
     max_dynamic_shared_size_bytes = 48 * 1024
     preferred_shared_memory_carveout = -1
@@ -98,9 +126,8 @@ class RawKernel:
         assert not kwargs
         assert {type(grid), type(block), type(args)} == {tuple}
         assert shared_mem <= self.max_dynamic_shared_size_bytes
-        assert f".target sm_{state.capability}\n" in self._ptx
-        assert all(isinstance(arg, ndarray | np.generic) for arg in args)
-        host = [getattr(arg, "_array", arg) for arg in args]
+        assert re.search(rf"\.target sm_{state.capability}a?\n", self._ptx)
+        host = [_argument(arg) for arg in args]
         _enqueue(
             "launch",
             lambda: emulator.run(self._ptx, grid, block, host, shared_mem, kernel=self._name),
@@ -132,6 +159,25 @@ class Device:
     def synchronize(self):
         log.append(("synchronize", None))
 
+    def __enter__(self):
+        self._before, state.device = state.device, self.id
+
+    def __exit__(self, *args):
+        state.device = self._before
+
+
+class Event:
+    """Its clock counts launches, so the plan with the fewest is the fastest."""
+
+    def __init__(self, block=False):
+        self._at = None
+
+    def record(self, stream=None):
+        self._at = sum(what in ("launch", "gemm") for what, _ in log)
+
+    def synchronize(self):
+        log.append(("synchronize", None))
+
 
 class Graph:
     def __init__(self, work):
@@ -143,7 +189,16 @@ class Graph:
 
 class Stream:
     def __init__(self, null=False, non_blocking=False):
-        self._captured = None
+        self._captured, self.ptr = None, id(self)
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls()
+        _, stream.ptr = obj.__cuda_stream__()
+        return stream
+
+    def is_capturing(self):
+        return self._captured is not None
 
     def __enter__(self):
         state.streams.append(self)
@@ -163,7 +218,13 @@ class Stream:
         log.append(("synchronize", self))
 
 
+Stream.null = Stream(null=True)
+Stream.null.ptr = 0
+
 cuda = SimpleNamespace(
+    Event=Event,
+    get_current_stream=lambda: state.streams[-1] or Stream.null,
+    get_elapsed_time=lambda start_event, end_event: end_event._at - start_event._at,
     Device=Device,
     Graph=Graph,
     MemoryPointer=MemoryPointer,

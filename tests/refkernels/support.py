@@ -41,13 +41,13 @@ class Place:
         y = self.linear(x, q, out_dtype=F32, **options)
         self.assert_close(y, reference(x, q.T), q.shape[1])
 
-    def require(self, split):
-        """Skip a split that the card at hand cannot run."""
+    def require(self, strategy):
+        """Skip a strategy that the card at hand cannot run."""
         try:
             rk.plan(
-                self.put(normal(1, 16)),
-                self.put(weights(1, 16).T),
-                strategy=split,
+                self.put(normal(1, 128)),
+                self.put(weights(8, 128).T),
+                strategy=strategy,
                 device=self.device,
             )
         except rk.MatmulError as error:

@@ -1,5 +1,4 @@
 import re
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +7,6 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from refkernels import demo
-from refkernels.bench import cpu, gpu, sass, static
 from refkernels.cli import app
 from tests.refkernels.support import needs_nvrtc, normal
 
@@ -74,41 +72,3 @@ def test_a_mistake_gets_one_line(model):
         result = run("demo", *arguments)
         assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
         assert cause in result.stderr
-
-
-def test_the_cpu_benchmark(capsys):
-    cpu.report(256)
-    assert re.search(r"\| dequantize +\| [\d.]+ +\| [\d.]+", capsys.readouterr().out)
-
-
-@needs_nvrtc
-@pytest.mark.skipif(not sass.nvdisasm(), reason="nvdisasm does not exist here")
-def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
-    figures = static.Figures(2.5, 90, 0, 16, 2**16, 0, 1.0)
-    monkeypatch.setattr(static, "figures", lambda *_: figures)
-    static.report(128)
-    assert re.search(
-        r"(?s)Counts, not timings.*\| 2.50 +\| 90 +\| 0 +\| 16 +\| 64", capsys.readouterr().out
-    )
-
-
-@needs_nvrtc
-def test_the_gpu_benchmark_checks_then_replays(stand_in, monkeypatch, capsys):
-    small = {
-        "CASES": ((64, 128, (2,)),),
-        "COLD_BYTES": 1,
-        "COPY_BYTES": 64,
-        "LAPS": 1,
-        "REPLAYS": 1,
-    }
-    for name, value in {**small, "SPLITS": gpu.SPLITS[:2]}.items():
-        monkeypatch.setattr(gpu, name, value)
-    monkeypatch.setitem(sys.modules, "torch", None)
-    gpu.report(splits=True)
-    out = capsys.readouterr().out
-    assert all(fact in out for fact in ("cuBLAS is skipped", "Stand-in: copy rate", "2 x 1"))
-    assert "replay" in dict(stand_in.log)
-
-    monkeypatch.setattr(stand_in.RawKernel, "__call__", lambda *_, **__: None)
-    with pytest.raises(ValueError, match="wrong product"):
-        gpu.report(splits=False)

@@ -9,6 +9,7 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels.devices import libraries
 from tests.refkernels import fake_cupy
 from tests.refkernels.support import F32, integers, needs_nvrtc, normal, reference, weights
 
@@ -23,18 +24,23 @@ def test_a_tensor_goes_to_the_gpu_and_back(gpu):
     assert np.array_equal(there.to("cpu").dequantize(), Q.dequantize())
 
 
-def test_a_call_can_be_captured_in_a_graph(gpu):
+@pytest.mark.parametrize("strategy", rk.strategy_names())
+def test_a_call_can_be_captured_in_a_graph(gpu, strategy):
+    gpu.require(strategy)
     x, q = integers(3, 24, 160)
     operands, out = (gpu.put(x), gpu.put(q.T)), gpu.put(np.zeros((3, 24), F32))
-    rk.matmul(*operands, out=out, accumulate=True)
+    rk.matmul(*operands, out=out, accumulate=True, strategy=strategy)
     gpu.cupy.cuda.Device().synchronize()
     with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        rk.matmul(*operands, out=out, accumulate=True)
+        rk.matmul(*operands, out=out, accumulate=True, strategy=strategy)
         graph = stream.end_capture()
+        later = [gpu.cupy.empty(2**i, np.uint8) for i in range(8, 16)]  # must not be its scratch
+        before = [array.get() for array in later]
         graph.launch()
         graph.launch()
         stream.synchronize()
+    assert all(np.array_equal(a.get(), b) for a, b in zip(later, before, strict=True))
     assert np.array_equal(out.get(), 3 * reference(x, q.T))
 
 
@@ -46,7 +52,13 @@ def test_a_call_only_launches_and_does_so_on_the_current_stream(stand_in):
     with stand_in.Stream() as stream:
         y = rk.linear(x, q, bias)
     assert isinstance(y, stand_in.ndarray)
-    assert stand_in.log == [("load", None), ("launch", None), ("launch", stream)]
+    assert stand_in.log == [
+        ("allocate", None),
+        ("load", None),
+        ("launch", None),
+        ("allocate", stream),
+        ("launch", stream),
+    ]
 
 
 @needs_nvrtc
@@ -85,12 +97,37 @@ def test_mixed_devices_are_refused(gpu, call, message):
 
 def test_another_gpu_and_an_old_one_are_refused(stand_in):
     x, q = stand_in.asarray(X), Q.to("cuda")
-    stand_in.state.capability = "75"
-    with pytest.raises(rk.MatmulError, match="needs sm_80 or later, and this card is sm_75"):
+    stand_in.state.capability = "70"
+    with pytest.raises(rk.MatmulError, match="need sm_75 or later, and this card is sm_70"):
         rk.linear(x, q)
     stand_in.state.device = 1
     with pytest.raises(la.DeviceError, match="x is on GPU 0, and the current GPU is 1"):
         rk.linear(x, q)
+
+
+@needs_nvrtc
+def test_a_warm_call_is_refused_on_another_gpu(stand_in):
+    x, q = stand_in.asarray(X), Q.to("cuda")
+    rk.linear(x, q)
+    with stand_in.cuda.Device(1), pytest.raises(la.DeviceError, match="current GPU is 1"):
+        rk.linear(x, q)
+
+
+@needs_nvrtc
+def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
+    monkeypatch.setattr(libraries, "cublas", lambda: None)
+    plan = rk.plan(stand_in.asarray(X.astype(F32)), Q.to("cuda").T)
+    assert plan.strategy == "floor"
+    assert "decode_first declined: cuBLAS did not load" in str(plan)
+
+
+def test_the_drivers_constants():
+    driver = pytest.importorskip("cuda.bindings.driver", reason="CUDA's bindings do not exist here")
+    for size, code in libraries._ITEM_TYPES.items():
+        assert driver.CUtensorMapDataType(code).name.endswith(f"_UINT{8 * size}")
+    for span, code in libraries._SWIZZLES.items():
+        assert driver.CUtensorMapSwizzle(code).name.endswith(f"_{span}B" if span else "_NONE")
+    assert driver.CUtensorMapL2promotion(libraries._L2_PROMOTION_128B).name.endswith("L2_128B")
 
 
 @pytest.mark.parametrize("call", [lambda: Q.to("cuda"), lambda: rk.linear(X, Q, device="cuda")])
@@ -111,7 +148,7 @@ def parameters(function):
         text = re.search(r"\(.*\)", function.__doc__)[0]
     text = re.sub(r"\[[^]]*]|\(\)", "", text[1 : text.rindex(")")])
     names = [re.split("[=:]", part)[0].split()[-1] for part in text.split(",") if part.strip()]
-    names = [name for name in names if name != "self"]
+    names = [name for name in names if name not in ("self", "cls")]
     cut = names.index("*") if "*" in names else len(names)
     return names[:cut], set(names[cut + 1 :])
 
@@ -121,7 +158,7 @@ def test_the_stand_in_has_cupys_signatures():
     compared = []
 
     def compare(fake, real, path):
-        if inspect.isfunction(fake) or (inspect.isclass(fake) and path not in MADE_BY_CUPY):
+        if inspect.isroutine(fake) or (inspect.isclass(fake) and path not in MADE_BY_CUPY):
             (positional, keywords), (real_positional, real_keywords) = map(parameters, (fake, real))
             assert positional == real_positional[: len(positional)], path
             assert keywords <= real_keywords, path
@@ -129,9 +166,19 @@ def test_the_stand_in_has_cupys_signatures():
         if inspect.isclass(fake) or path in ("cuda", "cuda.runtime"):
             for name, member in vars(fake).items():
                 if not name.startswith("_") or name == "__call__":
+                    member = getattr(fake, name) if isinstance(member, classmethod) else member
                     compare(member, getattr(real, name), f"{path}.{name}")
 
-    for name in ("ndarray", "empty", "asarray", "asnumpy", "RawKernel", "RawModule", "cuda"):
+    for name in (
+        "ndarray",
+        "empty",
+        "asarray",
+        "asnumpy",
+        "from_dlpack",
+        "RawKernel",
+        "RawModule",
+        "cuda",
+    ):
         compare(getattr(fake_cupy, name), getattr(cupy, name), name)
     assert {"RawModule", "RawKernel.__call__", "cuda.runtime.getDevice", "asarray"} <= {*compared}
 

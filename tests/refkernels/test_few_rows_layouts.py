@@ -5,16 +5,14 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels import calls
 from refkernels.bench import random_weights, sass, static
 from refkernels.compiler import compile_source
-from refkernels.devices.base import kernel_arguments
-from refkernels.devices.emulated import emulate
-from refkernels.kernels import few_rows
+from refkernels.hardware import CARDS
 from refkernels.kernels.indexing import Index
 from refkernels.kernels.prelude import Prelude
-from refkernels.planning.plan import make_plan
-from refkernels.planning.splitting import SPLITS, shape_for
-from refkernels.problem import CARDS, Operand, Problem
+from refkernels.planning.strategies import SPLITS
+from refkernels.problem import Operand
 from tests.refkernels.support import (
     BF16,
     F16,
@@ -36,9 +34,9 @@ def large():
 
 @pytest.fixture
 def fresh_plans():
-    make_plan.cache_clear()
+    calls.forget_plans()
     yield
-    make_plan.cache_clear()
+    calls.forget_plans()
 
 
 @needs_nvrtc
@@ -46,7 +44,7 @@ def fresh_plans():
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("m", [8, 16, 32])
 def test_the_budgets_on_sm_90(large, m, dtype):
-    figures = static.figures(large, m, dtype)
+    _, figures = static.figures(large, m, dtype)
     assert 2 < figures.instructions_per_weight <= {8: 2.6, 16: 2.8, 32: 3.2}[m]
     assert (figures.spills, figures.copy_bytes, figures.bank_conflicts) == (0, 16, 0)
     assert figures.bytes_in_flight_per_sm >= 32 * 1024
@@ -58,8 +56,8 @@ def test_the_budgets_on_sm_90(large, m, dtype):
 @pytest.mark.parametrize("k", [48, 576, 768])
 def test_narrow_copies_have_no_bank_conflicts_either(k, tile):
     x, q, y = normal(9, k), weights(40, k, tile), np.empty((9, 40), F16)
-    (kernel,) = rk.plan(x, q.T, strategy=rk.FewRows(), device="emulator:sm_90").kernels
-    assert emulate(kernel, kernel_arguments(x, q.T, None, y)).bank_conflicts == 0
+    plan = rk.plan(x, q.T, strategy=rk.FewRows(), device="emulator:sm_90")
+    assert static.emulate(plan, x, q, y).bank_conflicts == 0
 
 
 def test_tiles_differ_only_in_the_generated_prelude():
@@ -99,7 +97,7 @@ def test_the_proofs_refuse_bad_accesses():
     def lanes(stride):
         return Index.of(la.assemble([[(32, stride)], [(4, 1)]]), "lane value")
 
-    stored = Operand(la.Layout.row_major((128,)), "float32", 16)
+    stored = Operand("a", la.Layout.row_major((128,)), "float32", 16)
     with pytest.raises(la.LayoutError, match="bank conflicts"):
         Prelude().in_shared("to", lanes(8), 32)
     with pytest.raises(la.LayoutError, match="aligned runs"):
@@ -107,51 +105,43 @@ def test_the_proofs_refuse_bad_accesses():
     with pytest.raises(la.LayoutError, match="does not cover"):
         Prelude().in_global("x", stored, [256], lanes(8))
     with pytest.raises(la.LayoutError, match="not stored in vectors"):
-        Prelude().in_global("x", Operand(stored.layout, "float32", 8), [128], lanes(4))
+        Prelude().in_global("x", Operand("a", stored.layout, "float32", 8), [128], lanes(4))
 
 
-def problem(m, n, k):
-    return Problem(
-        x=Operand(la.Layout.row_major((m, k)), "float16", 16),
-        weights=Operand(la.tile_order.rows_read(k, n, (128, 8), 4), "e2m1", 16),
-        scales=Operand(la.Layout.row_major((n, k // 16)), "ue4m3", 16),
-        tensor_scale=Operand(la.assemble([[(n, 0)]]), "float32", 16),
-        divides=False,
-        bias=None,
-        y=Operand(la.Layout.row_major((m, n)), "float16", 16),
-        accumulate=False,
-    )
+def planned(m, n, k, strategy):
+    x, w = rk.placeholder((m, k), F16), rk.placeholder((n, k), "nvfp4", tile=(128, 8))
+    return rk.plan(x, w.T, strategy=strategy, device="H100").kernels[-1]
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
 def test_two_blocks_fit_on_a_hopper_multiprocessor(split):
     for m in (1, 16, 32):
-        shape = shape_for(problem(m, 8192, 16384), split, CARDS["sm_90"])
-        assert CARDS["sm_90"].blocks_that_fit(few_rows.shared_bytes(shape)) == 2
+        assert CARDS["H100"].blocks_that_fit(planned(m, 8192, 16384, split).shared_mem) == 2
 
 
 @needs_nvrtc
 def test_no_offset_wraps_at_32_bits():
     m, n, k = 16385, 131072, 131072
-    card, big = CARDS["sm_90"], problem(m, n, k)
-    shape = shape_for(big, rk.FewRows(), card)
+    kernel = planned(m, n, k, rk.FewRows())
     probe = f"""
     extern "C" __global__ void probe(long long* out, unsigned m) {{
-      const Thread t = {{{shape.blocks - 1}, 0, threadIdx.x / 32, threadIdx.x % 32}};
+      const Thread t = {{{kernel.grid[0] - 1}, 0, threadIdx.x / 32, threadIdx.x % 32}};
       long long* mine = out + 4 * threadIdx.x;
       mine[0] = weights_at(t, STEPS - 1, WEIGHT_COPIES - 1);
       mine[1] = scales_at(t, STEPS / SCALE_STEPS - 1, SCALE_COPIES - 1);
       mine[2] = x_inside(t, STEPS - 1, 0, 0, m) ? x_at(t, STEPS - 1, 0, 0) : 0;
       mine[3] = y_inside(t, 0, m) ? y_at(t, 0) : 0;
     }}"""
-    ptx = compile_source(few_rows.generate(big, shape, card).source + probe, "sm_90").ptx
+    ptx = compile_source(kernel.source + probe, "sm_90").ptx
     out = np.zeros((256, 4), np.int64)
     rk.emulator.run(ptx, (1,), (256,), (out, np.uint32(m)), kernel="probe")
     assert out.max(0).tolist() == [n * k // 2 - 16, n * k // 16 - 16, 2 * m * k - 16, 2 * m * n - 2]
 
 
 @pytest.mark.parametrize("card", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_the_last_row_of_a_huge_output(card):
+@pytest.mark.parametrize("strategy", rk.strategy_names())
+def test_the_last_row_of_a_huge_output(card, strategy):
+    card.require(strategy)
     x, q = integers(16385, 131072, 16)
-    y = rk.linear(card.put(x), card.put(q))
+    y = rk.linear(card.put(x), card.put(q), strategy=strategy)
     assert np.array_equal(y[-1].get(), reference(x[-1], q.T))

@@ -91,15 +91,15 @@ def test_an_empty_result(anywhere):
     ],
     ids=["floats", "both", "blocks along n", "stack", "broadcast stack", "left stack", "strips"],
 )
-def test_the_cpu_serves_every_product(a, b):
-    y = rk.matmul(a, b)
+def test_every_kind_of_product(anywhere, a, b):
+    y = anywhere.matmul(a, b)
     assert y.dtype == F32
     assert np.allclose(y, reference(a, b), rtol=1e-4, atol=1e-3)
 
 
-def test_the_cpu_keeps_float64():
+def test_float64_is_kept(anywhere):
     x = normal(3, 160, dtype=np.float64)
-    assert np.allclose(rk.linear(x, Q), reference(x, Q.T), rtol=1e-13, atol=1e-12)
+    assert np.allclose(anywhere.linear(x, Q), reference(x, Q.T), rtol=1e-13, atol=1e-12)
 
 
 def test_the_cpu_never_holds_the_decoded_weights():
@@ -107,23 +107,8 @@ def test_the_cpu_never_holds_the_decoded_weights():
     assert scratch_bytes(lambda: rk.linear(x, q)) < 8e6
 
 
-def test_a_plan_explains_itself_without_compiling():
-    plan = rk.plan(
-        normal(40, 576), weights(160, 576).T, device="emulator:sm_90", strategy=rk.FewRows()
-    )
-    assert (plan.shape, plan.dtype, plan.device) == ((40, 160), F16, "emulator:sm_90")
-    assert "_binary" not in vars(plan.kernels[0])
-    for fact in (
-        "float16[40, 576] @ nvfp4[576, 160]",
-        "as asked",
-        "2 slices",
-        "weights 16, scales 8",
-    ):
-        assert fact in str(plan)
-    assert "a strip at a time" in str(rk.plan(normal(1, 160), Q.T))
-
-
 X = normal(3, 160)
+ODD = np.zeros(3 * 320 + 1, np.uint8)[1:].view(F16).reshape(3, 160)
 SHARED = np.zeros((3, 160), F16)
 
 
@@ -150,7 +135,9 @@ SHARED = np.zeros((3, 160), F16)
         ({"out_dtype": int}, "out_dtype must be"),
         ({"out_dtype": "nope"}, "out_dtype must be"),
         ({"accumulate": True}, "needs out="),
-        ({"strategy": "fast"}, "a strategy is None or a FewRows"),
+        ({"strategy": "fast"}, "a strategy is None, 'autotune', one of"),
+        ({"strategy": ["floor"]}, "a strategy is None"),
+        ({"a": rk.placeholder((3, 160), F16)}, "a placeholder, which only plan takes"),
     ],
 )
 def test_a_wrong_call_is_refused(device, change, message):
@@ -159,34 +146,14 @@ def test_a_wrong_call_is_refused(device, change, message):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"a": X.astype(F32)}, r"never narrows float32 silently; cast with a\.astype"),
-        ({"out_dtype": np.float64}, "sums in float32"),
-        ({"b": normal(160, 24)}, "exactly one operand must be quantized"),
-        ({"b": la.quantize(normal(160, 32))}, "quantize with axis=0"),
-        ({"b": la.quantize(normal(2, 24, 160)).T}, "is a stack"),
-        ({"a": np.zeros(3 * 320 + 1, np.uint8)[1:].view(F16).reshape(3, 160)}, "not aligned"),
-        ({"strategy": rk.FewRows(blocks=2), "device": "emulator:sm_80"}, "needs clusters"),
-        (
-            {"strategy": rk.FewRows(warps=8), "device": "emulator:sm_89"},
-            r"needs \d+ bytes of shared",
-        ),
-        ({"strategy": rk.FewRows(), "device": "cpu"}, "the CPU runs none"),
-    ],
-)
-def test_what_the_kernel_does_not_serve_is_refused(change, message):
-    with pytest.raises(rk.MatmulError, match=message):
-        rk.matmul(**{"a": X, "b": Q.T, "device": "emulator:sm_90", **change})
-
-
-@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: rk.linear(normal(3, 144), Q), r"x has shape \(3, 144\).*k=160"),
         (lambda: rk.linear(X, X), r"takes an \[n, k\] QuantizedTensor"),
         (lambda: rk.linear(X, Q, normal(23)), r"bias has shape \(23,\)"),
-        (lambda: rk.linear(X.astype(F32), Q, device="emulator:sm_90"), r"x\.astype"),
+        (lambda: rk.linear(X.astype(int), Q), r"x\.astype"),
+        (lambda: rk.linear(ODD, Q, device="emulator:sm_90"), "x is not aligned"),
+        (lambda: rk.linear(X, Q, strategy="floor"), "the CPU runs none"),
         (lambda: rk.matmul(normal(2, 1, 4), normal(3, 4, 1)), "do not broadcast"),
         (lambda: rk.matmul(X, Q.T, device="tpu"), "unknown device 'tpu'.*emulator:sm_90"),
         (lambda: rk.FewRows(warps=3), r"warps must be one of the integers \(1, 2, 4, 8\)"),

@@ -1,0 +1,91 @@
+"""Times a product's candidates, and remembers the winner for this card."""
+
+import warnings
+from dataclasses import replace
+from functools import cache as memoize
+from functools import partial
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from refkernels import cache
+from refkernels.accuracy import relative_error, tolerance
+from refkernels.devices.base import KernelDevice
+from refkernels.planning.lowering import lower
+from refkernels.planning.plan import Plan, candidates, make_plan
+from refkernels.planning.product import Product
+from refkernels.planning.strategies import NAMES, SPLITS, TILINGS, Strategy
+
+_EVERY: tuple[Strategy, ...] = (*NAMES, *SPLITS, *TILINGS)
+_KNOWN = {str(strategy): strategy for strategy in _EVERY}
+_ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+def remembered(product: Product, device: KernelDevice) -> Strategy | None:
+    stored = cache.read("tuning", _key(product, device)) if device.name == "cuda" else None
+    return _KNOWN.get(stored.decode(errors="replace")) if stored else None
+
+
+def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> Strategy:
+    """The fastest candidate whose result agrees with the floor's. It writes only scratch outputs.
+
+    A device with no clock takes the first that agrees, and remembers nothing.
+    """
+    fresh = replace(product, out=None, accumulate=False)
+
+    def result(plan: Plan) -> tuple[Any, Any]:
+        out = device.empty(plan.shape, plan.dtype)
+        out[...] = np.nan
+        device.multiply(plan, a, b, bias, out)
+        return out, np.asarray(device.download(out), np.float64)
+
+    expected = result(make_plan(fresh, device.name, device.hardware, "floor"))[1]
+    finite = np.isfinite(expected)
+    allowed = 2 * tolerance(product.a.shape[-1], device.name) + _ROUNDING.get(product.dtype.name, 0)
+    times: dict[Strategy, float] = {}
+    for plan in candidates(fresh, device.name, device.hardware):
+        (out, found), strategy = result(plan), plan.strategy or "floor"
+        error = relative_error(found[finite], expected[finite])
+        if not error <= allowed:
+            message = (
+                f"autotune drops {strategy} for {product}: it is {error:.1e} off the floor's result"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            continue
+        seconds = device.seconds(partial(device.multiply, plan, a, b, bias, out))
+        if seconds is None:
+            return strategy
+        times[strategy] = seconds
+    winner = min(times, key=times.__getitem__, default="floor")
+    if times:
+        cache.write("tuning", _key(product, device), str(winner).encode())
+    return winner
+
+
+def _key(product: Product, device: KernelDevice) -> str:
+    """Products that differ only a little in their rows or their batch share a winner."""
+    problem = lower(product)[0]
+    x, w = problem.x.values, problem.w.values
+    sizes = (problem.m - 1).bit_length(), (problem.matrices - 1).bit_length(), problem.n, problem.k
+    kinds = (
+        x.dtype,
+        x.layout.dims[1],
+        x.alignment,
+        w.dtype,
+        w.layout,
+        w.alignment,
+        problem.w.block_dim,
+    )
+    return repr(
+        (device.hardware, _source_hash(), sizes, kinds, problem.y.dtype, problem.bias is None)
+    )
+
+
+@memoize
+def _source_hash() -> str:
+    sources = sorted(
+        (f for f in files("refkernels.kernels").iterdir() if f.is_file()), key=lambda f: f.name
+    )
+    return sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

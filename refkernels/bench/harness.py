@@ -1,0 +1,85 @@
+"""One way to time every contender: checked, then replayed from a CUDA graph on cold weights."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layoutalg.quant.placement import cupy_with_gpu
+from refkernels.accuracy import relative_error
+from refkernels.problem import ceil_div
+
+COLD_BYTES = 200 * 10**6
+"""A graph goes round this much in copies of the weights, so that none stays in the cache."""
+LAUNCHES = 48
+ROUND_SECONDS = 0.005
+_ROUNDS = 5
+_CHECKED_ROWS = 16
+
+
+class Entry(NamedTuple):
+    """A contender, set up for one product."""
+
+    result: Callable[[], Any]
+    """Runs it once, and gives the output on the host."""
+    expected: Callable[[Any], Any]
+    """The right output for some rows of x."""
+    capture: Callable[[int], Callable[[], Any]]
+    """Captures that many launches, going round the copies, and gives the graph's replay."""
+    copies: int
+    tolerance: float = 1e-2
+
+
+class WrongResult(ValueError):
+    """A contender's product is wrong, so its time would mean nothing."""
+
+
+def copies_of(nbytes: int) -> int:
+    return max(ceil_div(COLD_BYTES, nbytes), 2)
+
+
+def check(entry: Entry, x: Any) -> None:
+    rows = np.unique(np.linspace(0, len(x) - 1, _CHECKED_ROWS).astype(int))
+    error = relative_error(entry.result()[rows], entry.expected(x[rows]))
+    if not error < entry.tolerance:
+        raise WrongResult(f"a wrong product, with a relative error of {error:.1e}")
+
+
+def time_entry(entry: Entry, x: Any, floor_seconds: float) -> float:
+    """The seconds of one product. Long products get fewer launches in their graph."""
+    check(entry, x)
+    wanted = min(LAUNCHES, int(ROUND_SECONDS / floor_seconds) + 1)
+    launches = ceil_div(wanted, entry.copies) * entry.copies
+    return seconds(entry.capture(launches)) / launches
+
+
+def seconds(replay: Callable[[], Any]) -> float:
+    """The median time of one call, with the calls queued back to back."""
+    wait = cupy_with_gpu().cuda.Device().synchronize
+
+    def timed(calls: int) -> float:
+        wait()
+        start = time.perf_counter()
+        for _ in range(calls):
+            replay()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    timed(1)
+    calls = int(ROUND_SECONDS / timed(1)) + 1
+    return float(np.median([timed(calls) for _ in range(_ROUNDS)]))
+
+
+def cupy_graph(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    """The first call runs once beforehand, so that compiling stays out of the capture."""
+    cuda = cupy_with_gpu().cuda
+    cuda.Device().synchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        calls[0]()
+        stream.synchronize()
+        stream.begin_capture()
+        for call in calls:
+            call()
+        graph = stream.end_capture()
+    return lambda: graph.launch(stream)

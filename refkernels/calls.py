@@ -1,0 +1,191 @@
+"""Checks a call's arguments and plans it, once for each kind of call. A warm call is one lookup."""
+
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from layoutalg import QuantizedTensor
+from layoutalg.quant.placement import is_on_gpu
+from refkernels import autotune, devices, foreign
+from refkernels.devices.base import Device, KernelDevice
+from refkernels.errors import MatmulError
+from refkernels.hardware import CARDS
+from refkernels.planning.plan import Plan, is_empty, make_plan
+from refkernels.planning.product import Dense, Product, Quantized, checked_product, float_type
+from refkernels.planning.strategies import NAMES, FewRows, ManyRows
+
+_MAX_PLANS = 4096
+
+
+class Options(NamedTuple):
+    out_dtype: Any
+    accumulate: bool
+    strategy: Any
+    device: Any
+    names: tuple[str, str]
+    """What errors call the two operands."""
+
+
+_plans: dict[Any, tuple[Plan, Device]] = {}
+_kinds: dict[Any, int] = {}
+_kind_of: WeakKeyDictionary[QuantizedTensor, int] = WeakKeyDictionary()
+_next_kind = count()
+
+
+def multiply(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> Any:
+    key: Any
+    try:
+        key = (_key(a), _key(b), _key(bias), _key(out), options)
+        found = _plans.get(key)
+    except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
+        key = found = None
+    if found is None or not found[1].is_current():
+        if any(map(foreign.is_tensor, (a, b, bias, out))):
+            return _multiply_tensors(a, b, bias, out, options)
+        found = _planned(a, b, bias, out, Options(*options))
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[key or object()] = found
+    plan, device = found
+    if out is None:
+        out = device.empty(plan._product.shape, plan._product.dtype)
+    else:
+        _check_out(a, b, bias, out, plan, device)
+    device.multiply(plan, a, b, bias, out)
+    return out
+
+
+def plan(a: Any, b: Any, out: Any, options: Options) -> Plan:
+    """Runs nothing, so operands may be placeholders, and the device may be a card's name."""
+    a, b, out = map(foreign.as_array, (a, b, out))
+    if isinstance(options.device, str) and options.device in CARDS:
+        product = _product(
+            a,
+            b,
+            None,
+            out,
+            options,
+            devices.resolve(None, _operands(a, b, None, out, options, True)),
+        )
+        return make_plan(product, options.device, CARDS[options.device], _pinned(options.strategy))
+    device = devices.resolve(options.device, _operands(a, b, None, out, options, True))
+    return _choose(_product(a, b, None, out, options, device), device, options.strategy)
+
+
+def forget_plans() -> None:
+    _plans.clear()
+
+
+def _key(x: Any) -> Any:
+    """All that a plan depends on."""
+    if x is None:
+        return None
+    if isinstance(x, np.ndarray):
+        return x.shape, x.strides, x.dtype, x.ctypes.data & 15
+    if type(x) is not QuantizedTensor:
+        data = x.data
+        return x.shape, x.strides, x.dtype, data.ptr & 15, data.device_id
+    kind = _kind_of.get(x)
+    if kind is None:
+        buffers = tuple(map(_key, (x.packed, x.scales, x.tensor_scale)))
+        stated = x.shape, x.axis, x.layout, x.scale_layout, x.divides, buffers
+        kind = _kind_of[x] = _kinds.setdefault(stated, next(_next_kind))
+    return kind
+
+
+def _operands(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, planning: bool = False
+) -> dict[str, Any]:
+    """Those that hold data, by name."""
+    given = dict(zip(options.names, (a, b), strict=True))
+    given |= {name: x for name, x in (("bias", bias), ("out", out)) if x is not None}
+    operands = {}
+    for name, x in given.items():
+        is_factor = name in options.names
+        if (
+            isinstance(x, np.ndarray)
+            or is_on_gpu(x)
+            or (is_factor and isinstance(x, QuantizedTensor))
+        ):
+            operands[name] = x
+        elif not (planning and isinstance(x, Dense | Quantized if is_factor else Dense)):
+            kinds = "NumPy or CuPy array" + ", or a QuantizedTensor" * is_factor
+            raise MatmulError(f"{name} must be a {kinds}, not {what(x)}")
+    return operands
+
+
+def what(value: Any) -> str:
+    if isinstance(value, Dense | Quantized):
+        return "a placeholder, which only plan takes"
+    return repr(value) if isinstance(value, QuantizedTensor) else f"a {type(value).__name__}"
+
+
+def _product(a: Any, b: Any, bias: Any, out: Any, options: Options, device: Device) -> Product:
+    dtype = None if options.out_dtype is None else float_type(options.out_dtype, "out_dtype")
+    left, right, added, target = map(device.describe, (a, b, bias, out))
+    return checked_product(
+        left, right, added, target, dtype, bool(options.accumulate), options.names
+    )
+
+
+def _pinned(strategy: Any) -> Any:
+    """The strategy that must run, or None if the choice is ours."""
+    if isinstance(strategy, FewRows | ManyRows | None):
+        return strategy
+    if not isinstance(strategy, str) or strategy not in ("autotune", *NAMES):
+        raise MatmulError(
+            f"a strategy is None, 'autotune', one of {NAMES}, a FewRows or a ManyRows, "
+            f"not {strategy!r}"
+        )
+    return None if strategy == "autotune" else strategy
+
+
+def _choose(product: Product, device: Device, strategy: Any, winner: Any = None) -> Plan:
+    pinned = _pinned(strategy)
+    if pinned is None and isinstance(device, KernelDevice) and not is_empty(product):
+        winner = winner or autotune.remembered(product, device)
+    return make_plan(product, device.name, device.hardware, pinned, winner)
+
+
+def _planned(a: Any, b: Any, bias: Any, out: Any, options: Options) -> tuple[Plan, Device]:
+    device = devices.resolve(options.device, _operands(a, b, bias, out, options))
+    product, winner = _product(a, b, bias, out, options, device), None
+    tunes = options.strategy is not None and _pinned(options.strategy) is None
+    if tunes and isinstance(device, KernelDevice) and not is_empty(product):
+        winner = autotune.remembered(product, device)
+        if winner is None:
+            winner = autotune.tune(product, device, a, b, bias)
+            forget_plans()  # calls that choose for themselves now take the winner too
+    return _choose(product, device, options.strategy, winner), device
+
+
+def _multiply_tensors(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> Any:
+    like = next(filter(foreign.is_tensor, (a, b, bias, out)))
+    with foreign.on_stream_of(like):
+        arrays = [foreign.as_array(x) for x in (a, b, bias)]
+        if out is None:
+            named = Options(*options)
+            device = devices.resolve(
+                named.device, _operands(arrays[0], arrays[1], arrays[2], None, named)
+            )
+            product = _product(arrays[0], arrays[1], arrays[2], None, named, device)
+            out = foreign.empty(like, product.shape, product.dtype)
+        multiply(arrays[0], arrays[1], arrays[2], foreign.as_array(out), options)
+    return out
+
+
+def _check_out(a: Any, b: Any, bias: Any, out: Any, plan: Plan, device: Device) -> None:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise MatmulError("out is read-only")
+    if device.overlaps(out, _arrays(a) + _arrays(b) + _arrays(bias)):
+        named = zip((*plan._product.names, "bias"), (a, b, bias), strict=True)
+        name = next(name for name, x in named if device.overlaps(out, _arrays(x)))
+        raise MatmulError(f"out shares memory with {name}, which would change while it is read")
+
+
+def _arrays(x: Any) -> tuple[Any, ...]:
+    if type(x) is QuantizedTensor:
+        return x.packed, x.scales, x.tensor_scale
+    return () if x is None else (x,)

@@ -1,0 +1,92 @@
+"""What the two tensor-core kernels share: the products they serve, and how a lane holds weights.
+
+A step is 128 k, with the digits of `STEP_K`. Lane `4 * line + quad` holds two blocks of a line:
+four words, or 16 bytes. Decoding a word pairs each `pair` with the one in the other `half`.
+"""
+
+from dataclasses import dataclass, replace
+
+from layoutalg import atoms
+from layoutalg.scheme import BLOCK
+from refkernels.errors import Declined
+from refkernels.kernels.indexing import Digits, Index
+from refkernels.kernels.prelude import Prelude
+from refkernels.problem import HALVES, Operand, Problem
+
+STEP = 128
+STEP_K = "quad block word half pair_hi pair_lo"
+STEP_DIGITS = {"quad": 4, "block": 2, "word": 2, "half": 2, "pair_hi": 2, "pair_lo": 2}
+DECODED = "pair_hi pair_lo half"
+"""The order in which a word's values leave the decoder: 0, 4, 1, 5, 2, 6, 3, 7."""
+MMA = "block word pair_hi"
+"""Which of a step's eight tensor-core instructions takes a value..."""
+SLOT = "pair_lo quad half"
+"""...and at which of its 16 places along k. Any order will do, as long as x agrees."""
+LINE16 = "strip line_hi line_lo"
+LINE_DIGITS = {"strip": 2, "line_hi": 2, "line_lo": 4}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A problem whose weights can be read as stored: `scales` has one entry for each block."""
+
+    problem: Problem
+    x: Operand
+    weights: Operand
+    scales: Operand
+    tensor_scale: Operand
+    """One for each line, like the bias."""
+    bias: Operand | None
+
+    def state_lines(self, out: Prelude, lines: int, line: Index) -> None:
+        """Define the tensor scale's and the bias's functions, and the output's constants."""
+        bias = self.bias or self.tensor_scale  # with no bias, its functions are never called
+        out.in_global("tensor_scale", self.tensor_scale, [lines], line)
+        out.in_global("bias", bias, [lines], line)
+        out.types(X_TYPE=self.x.dtype, Y_TYPE=self.problem.y.dtype, BIAS_TYPE=bias.dtype)
+        out.constants(DIVIDES=self.problem.w.divides, HAS_BIAS=self.bias is not None)
+        out.constants(ACCUMULATE=self.problem.accumulate)
+
+    @property
+    def output_buffers(self) -> tuple[str, ...]:
+        return (
+            self.tensor_scale.buffer,
+            (self.bias or self.tensor_scale).buffer,
+            self.problem.y.buffer,
+        )
+
+
+def as_stored(problem: Problem) -> Stored:
+    x, w, bias = problem.x, problem.w, problem.bias
+    if x.quantized or w.scales is None or w.tensor_scale is None:
+        raise Declined("it takes one float operand and one quantized one")
+    if w.block_dim != 1:
+        raise Declined("the blocks do not run along the contraction")
+    if x.values.dtype not in HALVES:
+        raise Declined(
+            f"it takes float16 or bfloat16 activations, and {x.values.dtype} is never narrowed "
+            "silently; cast with .astype(ml_dtypes.bfloat16) or .astype(numpy.float16)"
+        )
+    if "float64" in (problem.y.dtype, bias and bias.dtype):
+        raise Declined("it works in float32, and takes no float64 output or bias")
+    return Stored(
+        problem,
+        x.values,
+        w.values,
+        replace(w.scales, layout=w.scales.layout[:, ::BLOCK]),
+        replace(w.tensor_scale, layout=w.tensor_scale.layout[: problem.n, 0]),
+        bias and replace(bias, layout=bias.layout[0]),
+    )
+
+
+def weight_fragments(d: Digits, value: str) -> Index:
+    """The weights that a lane gives as A, as flat indices into a warp's `[line, k]` of a step.
+
+    A warp of wgmma holds its 16 lines just as a warp of mma does.
+    """
+    by_mma = d.index(f"tile {LINE16} {STEP_K}", tile="tile", mma=MMA, m=LINE16, slot=SLOT)
+    by_lane = by_mma.deal("m slot", Index.of(atoms.MMA_M16N8K16_A, "lane value"))
+    registers = f"{MMA} lane pair_lo strip half"
+    return by_lane.deal(
+        "mma lane value", d.index(registers, strip="strip", lane="lane", value=value)
+    )

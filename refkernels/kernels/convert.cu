@@ -1,0 +1,26 @@
+// Decodes NVFP4, or copies floats, into a float matrix. Where the layouts allow it a thread takes
+// WIDTH codes of one block with one load, and writes them with one store.
+
+template <unsigned COUNT>
+__device__ void convert_run(Reader<Source> source, Element e, char* target) {
+  if constexpr (COUNT == 1) {
+    store_float<Target::TYPE>(target, source.read<SCALED>(e));
+  } else {
+    const unsigned codes = at<Run<COUNT / 2>>(source.values + (Source::values_at(e) >> 1)).word[0];
+    const float scale = source.scale<SCALED>(e);
+    Run<COUNT * bytes_of(Target::TYPE)> decoded = {};
+#pragma unroll
+    for (unsigned i = 0; i < COUNT; ++i) {
+      put_float<Target::TYPE>(decoded, i, __fmul_rn(code_value(codes >> 4 * i), scale));
+    }
+    at<decltype(decoded)>(target) = decoded;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+NAME(const char* values, const char* scales, const char* tensor_scale, char* target, unsigned rows) {
+  const Work work;
+  if (!work.before(rows)) return;
+  const Element e = work.item(1, WIDTH);
+  convert_run<WIDTH>({values, scales, tensor_scale}, e, address_of<Target>(target, e));
+}

@@ -1,0 +1,150 @@
+// Wrappers for what only Hopper has: mbarriers, TMA and wgmma.
+
+// ---- mbarriers. A phase ends when its arrivals, and the bytes that it expects, are all in. ----
+
+__device__ void init_mbarrier(unsigned mbarrier, unsigned arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier), "r"(arrivals) : "memory");
+}
+
+// Makes them visible to TMA too. A barrier must follow.
+__device__ void publish_mbarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ void arrive(unsigned mbarrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(mbarrier) : "memory");
+}
+
+__device__ void arrive_expecting(unsigned mbarrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mbarrier), "r"(bytes)
+               : "memory");
+}
+
+// Arrives once this thread's cp.async copies have landed.
+__device__ void arrive_after_copies(unsigned mbarrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(mbarrier) : "memory");
+}
+
+// Returns once the current phase no longer has this parity.
+__device__ void wait_for_phase(unsigned mbarrier, unsigned parity) {
+  asm volatile(
+      "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "  @!done bra WAIT; }" ::"r"(mbarrier), "r"(parity)
+      : "memory");
+}
+
+// ---- TMA ----
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+// Where a box starts, innermost dim first.
+template <unsigned DIMS>
+struct Corner {
+  unsigned at[DIMS];
+};
+
+// Copies a box to shared memory, with zeros for what lies outside the tensor.
+template <unsigned DIMS>
+__device__ void load_box(unsigned to, const TensorMap& map, Corner<DIMS> c, unsigned mbarrier) {
+#define LOAD(dims, corner, ...)                                                                  \
+  asm volatile("cp.async.bulk.tensor." dims ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+               " [%0], [%1, {%3, %4" corner "}], [%2];" ::"r"(to), "l"(&map), "r"(mbarrier),     \
+               "r"(c.at[0]), __VA_ARGS__                                                         \
+               : "memory")
+  if constexpr (DIMS == 2) LOAD("2d", "", "r"(c.at[1]));
+  if constexpr (DIMS == 3) LOAD("3d", ", %5", "r"(c.at[1]), "r"(c.at[2]));
+  if constexpr (DIMS == 4) LOAD("4d", ", %5, %6", "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]));
+  if constexpr (DIMS == 5) {
+    LOAD("5d", ", %5, %6, %7", "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4]));
+  }
+#undef LOAD
+}
+
+// ---- Warpgroups ----
+
+template <unsigned COUNT>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <unsigned COUNT>
+__device__ void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <unsigned THREADS>
+__device__ void sync_some_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+}
+
+// Keeps the compiler from moving a register's reads and writes past this point.
+__device__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename T, unsigned N>
+__device__ void pin(T (&values)[N]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
+// Names rows of 16 k under the 128-byte swizzle, with `octet_bytes` from eight rows to the next.
+__device__ unsigned long long descriptor(unsigned address, unsigned octet_bytes) {
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 1ull * (octet_bytes >> 4) << 32 | 1ull << 62;
+}
+
+__device__ unsigned long long advanced(unsigned long long descriptor, unsigned bytes) {
+  return descriptor + (bytes >> 4);
+}
+
+__device__ void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until this covers a group, its sums, its A registers and its shared memory are not ours.
+template <unsigned PENDING>
+__device__ void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+#define FIRST_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NEXT_32 \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define WGMMA(form, operands, ...)                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned." form " " operands ", 1, 1, 1, 0;"            \
+               : __VA_ARGS__                                                                \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define WGMMA_OF(type)                                                                      \
+  if constexpr (SUMS == 32) {                                                               \
+    WGMMA("m64n64k16.f32." type "." type, "{" FIRST_32 "}, {%32, %33, %34, %35}, %36",      \
+          SUMS_16(0), SUMS_16(16));                                                         \
+  } else {                                                                                  \
+    WGMMA("m64n128k16.f32." type "." type,                                                  \
+          "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68",                         \
+          SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));                               \
+  }
+
+// sum[64 x 2 * SUMS] += a[64 x 16] * b[16 x 2 * SUMS], across the warpgroup and asynchronously.
+template <Type T, unsigned SUMS>
+__device__ void wgmma(float (&sum)[SUMS], const unsigned (&a)[4], unsigned long long b) {
+  if constexpr (T == Type::float16) {
+    WGMMA_OF("f16")
+  } else {
+    WGMMA_OF("bf16")
+  }
+}
+
+__device__ Vector load_cluster_vector(unsigned from) {
+  Vector v;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(from)
+               : "memory");
+  return v;
+}
