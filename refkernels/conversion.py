@@ -54,6 +54,8 @@ def quantize(
             return q if tile is None else q.to_tile_order(tile)
 
         axis = checked_axis(w, axis, pad)
+        if not w.dtype.isnative:
+            w = w.astype(w.dtype.newbyteorder())
         lines = w.transpose(_axis_last(w.ndim, axis))
         if tile is not None and w.ndim < 2:
             raise la.QuantizationError(f"tile order needs two dims, and the shape is {w.shape}")
@@ -63,7 +65,7 @@ def quantize(
         buffers["q_scales"] = where.empty(order.scale_layout.shape, byte)
         buffers["q_tensor_scale"] = where.empty((), np.dtype(np.float32))
         kernels = quantizer_kernels(where.describe(lines), order, where.hardware)
-        buffers[plain.PEAKS] = where.scratch(4 * kernels[0].grid[0])
+        buffers[plain.PEAKS] = where.scratch(plain.PEAKS, 4 * kernels[0].grid[0])
         for kernel in kernels:
             where.launch(kernel, where.arguments(kernel, buffers))
         # On the host the tensor checks its own scale, so it must be refused here in any case.
@@ -93,7 +95,7 @@ def dequantize(
     """
     if not isinstance(q, QuantizedTensor):
         raise MatmulError(f"dequantize takes a QuantizedTensor, not {what(q)}")
-    item, where = float_type(dtype, "dtype"), devices.resolve(device, {"q": q})
+    item, where = float_type(foreign.as_dtype(dtype), "dtype"), devices.resolve(device, {"q": q})
     if not isinstance(where, KernelDevice):
         return q.dequantize().astype(item, copy=False)
     lines = q if q.axis == q.ndim - 1 else permuted(q, _axis_last(q.ndim, q.axis))

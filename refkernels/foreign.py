@@ -26,9 +26,17 @@ def as_array(x: Any) -> Any:
     if x.requires_grad and torch.is_grad_enabled():
         raise MatmulError("no gradient flows through this product; call it under torch.no_grad()")
     library = cupy_with_gpu() if x.is_cuda else np
-    if x.dtype == torch.bfloat16:  # which not every importer takes through DLPack
-        return library.from_dlpack(x.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-    return library.from_dlpack(x.detach())
+    try:
+        if x.dtype == torch.bfloat16:  # which not every importer takes through DLPack
+            return library.from_dlpack(x.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        return library.from_dlpack(x.detach())
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise MatmulError(f"a {x.dtype} tensor on {x.device} cannot be shared: {error}") from error
+
+
+def as_dtype(given: Any) -> Any:
+    """A PyTorch dtype as NumPy names it. Anything else is returned as it is."""
+    return str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
 
 
 def empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

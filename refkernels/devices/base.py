@@ -71,8 +71,8 @@ class KernelDevice(Device):
         """How long `work` keeps the device busy, if it has a clock."""
         return None
 
-    def scratch(self, size: int) -> Any:
-        """Bytes that live until the work queued so far, and soon after, is done."""
+    def scratch(self, name: str, size: int) -> Any:
+        """At least `size` bytes for one call, which gives each of its buffers its own name."""
         return self.empty((size,), np.dtype(np.uint8))
 
     def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
@@ -83,7 +83,7 @@ class KernelDevice(Device):
             return
         buffers = {**named("a", a), **named("b", b), "bias": bias, "y": out}
         for operand in route.scratch:
-            buffers[operand.buffer] = self.scratch(operand.dense_bytes)
+            buffers[operand.buffer] = self.scratch(operand.buffer, operand.dense_bytes)
         for step in route.steps:
             if isinstance(step, Kernel):
                 self.launch(step, self.arguments(step, buffers))

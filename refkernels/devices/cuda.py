@@ -21,6 +21,7 @@ from refkernels.kernels.tensor_maps import TensorMap
 
 _FLUSH_BYTES = 256 * 2**20
 _TIMINGS = 7
+_BYTE = np.dtype(np.uint8)
 
 
 class Cuda(KernelDevice):
@@ -31,19 +32,27 @@ class Cuda(KernelDevice):
         # RawModule loads a cubin only from a file, and may read it again later.
         self._folder = TemporaryDirectory(prefix="refkernels-")
         self._loaded: dict[tuple[bytes, str], Any] = {}
-        self._captured: list[Any] = []
+        self._captured: dict[tuple[int, int, str], list[Any]] = {}
         self._encoded = lru_cache(maxsize=4096)(libraries.encode_tensor_map)
         self._cublas_lock = Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return self._cupy.empty(shape, dtype)
 
-    def scratch(self, size: int) -> Any:
-        """CuPy's pool hands freed memory only to later work on the same stream."""
-        array = super().scratch(size)
-        if self._cupy.cuda.get_current_stream().is_capturing():
-            self._captured.append(array)  # a graph may replay at any time, so it keeps this
-        return array
+    def scratch(self, name: str, size: int) -> Any:
+        """CuPy's pool hands freed memory only to later work on the same stream.
+
+        A graph may replay at any time, so its scratch is never freed. The calls that it captures on
+        one stream run in order, so they share it.
+        """
+        stream = self._cupy.cuda.get_current_stream()
+        if not stream.is_capturing():
+            return self.empty((size,), _BYTE)
+        kept = self._captured.setdefault((libraries.capture_id(stream.ptr), stream.ptr, name), [])
+        if not kept or kept[-1].size < size:
+            with libraries.relaxed_capture():
+                kept.append(self.empty((size,), _BYTE))
+        return kept[-1]
 
     def is_current(self) -> bool:
         return bool(self._cupy.cuda.runtime.getDevice() == self._index)
@@ -79,7 +88,7 @@ class Cuda(KernelDevice):
 
     def seconds(self, work: Callable[[], None]) -> float:
         """The median, from a cold cache. The flush also occupies the GPU while `work` is queued."""
-        cuda, flush = self._cupy.cuda, self.scratch(_FLUSH_BYTES)
+        cuda, flush = self._cupy.cuda, self.empty((_FLUSH_BYTES,), _BYTE)
         times: list[float] = []
         for _ in range(_TIMINGS):
             start, end = cuda.Event(), cuda.Event()

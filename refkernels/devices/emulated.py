@@ -19,7 +19,7 @@ class Emulated(KernelDevice):
     def __init__(self, hardware: Hardware) -> None:
         self.name, self.hardware = f"emulator:{hardware.arch}", hardware
 
-    def scratch(self, size: int) -> Any:
+    def scratch(self, name: str, size: int) -> Any:
         return np.full(size, 0xFF, np.uint8)  # NaN, so that what is left unwritten shows
 
     def launch(self, kernel: Kernel, args: tuple[Any, ...]) -> None:

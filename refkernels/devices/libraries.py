@@ -1,7 +1,9 @@
-"""The two C calls that CuPy does not offer: encoding a tensor map, and cuBLAS inside a graph."""
+"""The C calls that CuPy does not offer: tensor maps, capture modes, and cuBLAS inside a graph."""
 
 import ctypes
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_int, c_longlong, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
@@ -17,6 +19,7 @@ _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_128B = 2
 _MAP = np.dtype([("opaque", np.uint64, (16,))])
 _MAP_ALIGNMENT = 128
+_CAPTURE_MODE_RELAXED = 2
 
 # From library_types.h and cublas_api.h.
 _DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
@@ -67,6 +70,26 @@ def encode_tensor_map(boxes: TensorMap, address: int) -> Any:
     )
     _check("cuTensorMapEncodeTiled", status)
     return encoded
+
+
+def capture_id(stream: int) -> int:
+    """A number for the capture under way on a stream, unique in the process."""
+    state, number = c_int(), c_uint64()
+    wanted, unwanted = (ctypes.pointer(state), ctypes.pointer(number)), [None] * 4
+    status = driver().cuStreamGetCaptureInfo_v3(c_void_p(stream), *wanted, *unwanted)
+    _check("cuStreamGetCaptureInfo", status)
+    return number.value
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread allocate during a capture. PyTorch captures in a mode that forbids it."""
+    mode = ctypes.pointer(c_int(_CAPTURE_MODE_RELAXED))
+    _check("cuThreadExchangeStreamCaptureMode", driver().cuThreadExchangeStreamCaptureMode(mode))
+    try:
+        yield
+    finally:
+        driver().cuThreadExchangeStreamCaptureMode(mode)
 
 
 class Cublas:

@@ -5,6 +5,7 @@ synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's
 """
 
 import re
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,9 @@ from refkernels import emulator
 log = []
 ptx_of_cubin = {}
 tensor_maps = []
-state = SimpleNamespace(device=0, capability="90", available=True, streams=[None])
+state = SimpleNamespace(device=0, capability="90", available=True, streams=[None], thread_mode=0)
+_captures = count(1)
+GLOBAL, RELAXED = 0, 2
 
 
 def _enqueue(what, work):
@@ -83,7 +86,10 @@ class ndarray:
 
 
 def empty(shape, dtype=float):
-    log.append(("allocate", state.streams[-1]))
+    stream = state.streams[-1]
+    if stream is not None and stream.is_capturing():
+        assert RELAXED in (stream._mode, state.thread_mode), "cudaErrorStreamCaptureUnsupported"
+    log.append(("allocate", stream))
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[: 2**24] = 0xFF
     return ndarray(array)
@@ -208,7 +214,8 @@ class Stream:
         state.streams.pop()
 
     def begin_capture(self, mode=None):
-        self._captured = []
+        self._captured, self._capture_id = [], next(_captures)
+        self._mode = RELAXED if mode is None else mode
 
     def end_capture(self):
         work, self._captured = self._captured, None

@@ -42,6 +42,19 @@ def cuTensorMapEncodeTiled(
     return 0
 
 
+def cuStreamGetCaptureInfo_v3(stream, status, number, graph, nodes, edges, count):
+    current = fake_cupy.cuda.get_current_stream()
+    assert stream.value == current.ptr
+    status.contents.value, number.contents.value = 1, current._capture_id
+    return 0
+
+
+def cuThreadExchangeStreamCaptureMode(mode):
+    state = fake_cupy.state
+    state.thread_mode, mode.contents.value = mode.contents.value, state.thread_mode
+    return 0
+
+
 def cublasCreate_v2(handle):
     handle.contents.value = 1
     return 0

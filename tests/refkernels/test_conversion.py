@@ -10,7 +10,7 @@ import refkernels as rk
 from layoutalg.strategies import quantized_tensors
 from tests import oracle
 from tests.layoutalg.test_codecs import around_every_midpoint
-from tests.refkernels.support import BF16, F16, F32, normal, weights
+from tests.refkernels.support import BF16, F16, F32, needs_nvrtc, normal, weights
 
 
 def assert_quantizes_alike(place, w, view=lambda w: w, tile=None, **options):
@@ -121,3 +121,10 @@ def test_dequantize_anywhere(anywhere, q):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@needs_nvrtc
+def test_the_other_byte_order():
+    w = normal(4, 32).astype(np.dtype(F32).newbyteorder())
+    q = rk.quantize(w, device="emulator:sm_90")
+    assert np.array_equal(q.dequantize(), la.quantize(w).dequantize())

@@ -32,7 +32,7 @@ def test_a_call_can_be_captured_in_a_graph(gpu, strategy):
     rk.matmul(*operands, out=out, accumulate=True, strategy=strategy)
     gpu.cupy.cuda.Device().synchronize()
     with gpu.cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
+        stream.begin_capture(fake_cupy.GLOBAL)  # the mode that PyTorch captures in
         rk.matmul(*operands, out=out, accumulate=True, strategy=strategy)
         graph = stream.end_capture()
         later = [gpu.cupy.empty(2**i, np.uint8) for i in range(8, 16)]  # must not be its scratch
@@ -42,6 +42,30 @@ def test_a_call_can_be_captured_in_a_graph(gpu, strategy):
         stream.synchronize()
     assert all(np.array_equal(a.get(), b) for a, b in zip(later, before, strict=True))
     assert np.array_equal(out.get(), 3 * reference(x, q.T))
+
+
+@needs_nvrtc
+def test_the_calls_of_a_graph_share_scratch_and_two_graphs_do_not(stand_in):
+    x, q = integers(3, 24, 160)
+    xs = [stand_in.asarray(rows) for rows in (x[:1], x, -x)]
+    outs, there = [stand_in.empty((a.shape[0], 24), F32) for a in xs], q.to("cuda")
+
+    def calls():
+        stand_in.log.clear()
+        for rows, out in zip(xs, outs, strict=True):
+            rk.linear(rows, there, out=out, strategy="decode_first")
+        return [what for what, _ in stand_in.log].count("allocate")
+
+    assert calls() == 3
+    with stand_in.cuda.Stream() as stream:
+        for _ in range(2):
+            stream.begin_capture(fake_cupy.GLOBAL)
+            assert calls() == 1
+            graph = stream.end_capture()
+        outs[2][...] = 0
+        graph.launch()
+    assert np.array_equal(outs[2].get(), -reference(x, q.T))
+    assert fake_cupy.state.thread_mode == fake_cupy.GLOBAL
 
 
 @needs_nvrtc
