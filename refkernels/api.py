@@ -63,6 +63,7 @@ def plan(
     a: Any,
     b: Any,
     *,
+    bias: Any = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     accumulate: bool = False,
@@ -71,6 +72,9 @@ def plan(
 ) -> Plan:
     """What `matmul` would do with these arguments. Nothing is compiled, timed or run.
 
-    Operands may be `placeholder`s, and `device` may name a card, such as "H100".
+    Operands may be `placeholder`s, and `device` may name a card, such as "H100". The plan of
+    `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`.
     """
-    return calls.plan(a, b, out, calls.Options(out_dtype, accumulate, strategy, device, ("a", "b")))
+    return calls.plan(
+        a, b, bias, out, calls.Options(out_dtype, accumulate, strategy, device, ("a", "b"))
+    )

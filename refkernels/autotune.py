@@ -59,7 +59,7 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
             return strategy
         times[strategy] = seconds
     winner = min(times, key=times.__getitem__, default="floor")
-    if times:
+    if times and expected[finite].any():  # zeros would let a wrong kernel agree
         cache.write("tuning", _key(product, device), str(winner).encode())
     return winner
 

@@ -34,7 +34,10 @@ _kind_of: WeakKeyDictionary[QuantizedTensor, int] = WeakKeyDictionary()
 _next_kind = count()
 
 
-def multiply(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> Any:
+def multiply(
+    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], empty: Any = None
+) -> Any:
+    """`empty` allocates the result in the device's place."""
     key: Any
     try:
         key = (_key(a), _key(b), _key(bias), _key(out), options)
@@ -50,28 +53,22 @@ def multiply(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> A
         _plans[key or object()] = found
     plan, device = found
     if out is None:
-        out = device.empty(plan._product.shape, plan._product.dtype)
+        out = (empty or device.empty)(plan._product.shape, plan._product.dtype)
     else:
         _check_out(a, b, bias, out, plan, device)
     device.multiply(plan, a, b, bias, out)
     return out
 
 
-def plan(a: Any, b: Any, out: Any, options: Options) -> Plan:
+def plan(a: Any, b: Any, bias: Any, out: Any, options: Options) -> Plan:
     """Runs nothing, so operands may be placeholders, and the device may be a card's name."""
-    a, b, out = map(foreign.as_array, (a, b, out))
+    a, b, bias, out = map(foreign.as_array, (a, b, bias, out))
+    operands = _operands(a, b, bias, out, options, planning=True)
     if isinstance(options.device, str) and options.device in CARDS:
-        product = _product(
-            a,
-            b,
-            None,
-            out,
-            options,
-            devices.resolve(None, _operands(a, b, None, out, options, True)),
-        )
+        product = _product(a, b, bias, out, options, devices.resolve(None, operands))
         return make_plan(product, options.device, CARDS[options.device], _pinned(options.strategy))
-    device = devices.resolve(options.device, _operands(a, b, None, out, options, True))
-    return _choose(_product(a, b, None, out, options, device), device, options.strategy)
+    device = devices.resolve(options.device, operands)
+    return _choose(_product(a, b, bias, out, options, device), device, options.strategy)
 
 
 def forget_plans() -> None:
@@ -123,7 +120,8 @@ def what(value: Any) -> str:
 
 
 def _product(a: Any, b: Any, bias: Any, out: Any, options: Options, device: Device) -> Product:
-    dtype = None if options.out_dtype is None else float_type(options.out_dtype, "out_dtype")
+    given = foreign.as_dtype(options.out_dtype)
+    dtype = None if given is None else float_type(given, "out_dtype")
     left, right, added, target = map(device.describe, (a, b, bias, out))
     return checked_product(
         left, right, added, target, dtype, bool(options.accumulate), options.names
@@ -163,16 +161,15 @@ def _planned(a: Any, b: Any, bias: Any, out: Any, options: Options) -> tuple[Pla
 
 def _multiply_tensors(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> Any:
     like = next(filter(foreign.is_tensor, (a, b, bias, out)))
+
+    def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        nonlocal out
+        out = foreign.empty(like, shape, dtype)
+        return foreign.as_array(out)
+
     with foreign.on_stream_of(like):
-        arrays = [foreign.as_array(x) for x in (a, b, bias)]
-        if out is None:
-            named = Options(*options)
-            device = devices.resolve(
-                named.device, _operands(arrays[0], arrays[1], arrays[2], None, named)
-            )
-            product = _product(arrays[0], arrays[1], arrays[2], None, named, device)
-            out = foreign.empty(like, product.shape, product.dtype)
-        multiply(arrays[0], arrays[1], arrays[2], foreign.as_array(out), options)
+        a, b, bias, target = map(foreign.as_array, (a, b, bias, out))
+        multiply(a, b, bias, target, options, empty)
     return out
 
 

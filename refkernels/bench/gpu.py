@@ -161,7 +161,8 @@ def _conversions(card: Hardware) -> Record:
         raise harness.WrongResult("quantizing and dequantizing on the GPU differs from the CPU")
     shares = {}
     for name, work, moved in (("quantize", encode, 2 * w.nbytes), ("dequantize", decode, w.nbytes)):
-        shares[name] = (moved + q.nbytes) / harness.seconds(work) / card.bytes_per_second
+        seconds = harness.seconds(harness.cupy_graph([work]))
+        shares[name] = (moved + q.nbytes) / seconds / card.bytes_per_second
     print(
         f"bfloat16{list(CONVERTED)}, of the copy rate:",
         ", ".join(f"{n} {s:.0%}" for n, s in shares.items()),

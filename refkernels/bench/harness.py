@@ -79,7 +79,11 @@ def cupy_graph(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
         calls[0]()
         stream.synchronize()
         stream.begin_capture()
-        for call in calls:
-            call()
+        results = [call() for call in calls]
         graph = stream.end_capture()
-    return lambda: graph.launch(stream)
+
+    def replay() -> list[Any]:
+        graph.launch(stream)
+        return results  # which keeps alive what the graph writes to
+
+    return replay

@@ -55,6 +55,13 @@ def test_new_sources_forget_the_winner(few_candidates, monkeypatch):
 
 
 @needs_nvrtc
+def test_a_winner_checked_only_on_zeros_is_not_kept(stand_in, few_candidates):
+    x, q = few_candidates
+    rk.linear(stand_in.asarray(np.zeros_like(X)), q, strategy="autotune")
+    assert "winner" not in str(rk.plan(x, q.T))
+
+
+@needs_nvrtc
 def test_a_wrong_candidate_is_dropped_with_a_warning(few_candidates, monkeypatch):
     launch = Cuda.launch
     monkeypatch.setattr(

@@ -162,3 +162,8 @@ def test_a_product_that_nothing_serves_gives_every_reason():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_bias_is_planned_too():
+    assert rk.plan(x(4096, 8192), W.T, device="H100").strategy == "decode_first"
+    assert names(rk.plan(x(4096, 8192), W.T, bias=x(8192), device="H100"))[-1] == "many_rows"

@@ -70,3 +70,11 @@ def test_the_manuals_module(device):
     assert (y.dtype, y.device, y.shape) == (x.dtype, x.device, (1, 3, 24))
     expected = reference(X, replaced.weight.to("cpu").T) + layer.bias.detach().float().cpu().numpy()
     assert np.allclose(y.float().cpu().numpy()[0], expected, rtol=1e-2, atol=1e-2)
+
+
+def test_pytorchs_dtypes():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    x = torch.from_numpy(X)
+    assert rk.linear(x, Q, out_dtype=torch.bfloat16).dtype == torch.bfloat16
+    with pytest.raises(rk.MatmulError, match="float8_e4m3fn"):
+        rk.linear(x.to(torch.float8_e4m3fn), Q)
