@@ -58,15 +58,7 @@ __device__ void share_x(Thread t, unsigned step, const Vector (&held)[X_COPIES])
 __device__ void multiply(Thread t, unsigned step, Sums& sums) {
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
-#pragma unroll
-  for (unsigned tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-    for (unsigned strip = 0; strip < 2; ++strip) {
-      codes[tile][strip] = load_shared_vector(weights_from(t, step, tile, strip));
-      const unsigned scales = load_shared_two_bytes(scales_from(t, step, tile, strip));
-      decode_scales<X_TYPE>(scales, factor[tile][strip]);
-    }
-  }
+  load_weights<X_TYPE>(t, step, codes, factor);
 #pragma unroll
   for (unsigned word = 0; word < 4; ++word) {
     Vector x[OCTETS];

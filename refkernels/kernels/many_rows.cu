@@ -47,15 +47,7 @@ __device__ void multiply(Thread t, unsigned stage, Sums& sums) {
   const auto stage_x = descriptor(x_to(t, stage), X_OCTET_BYTES);
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
-#pragma unroll
-  for (unsigned tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-    for (unsigned strip = 0; strip < 2; ++strip) {
-      codes[tile][strip] = load_shared_vector(weights_from(t, stage, tile, strip));
-      const unsigned scales = load_shared_two_bytes(scales_from(t, stage, tile, strip));
-      decode_scales<X_TYPE>(scales, factor[tile][strip]);
-    }
-  }
+  load_weights<X_TYPE>(t, stage, codes, factor);
 #pragma unroll
   for (unsigned word = 0; word < 4; ++word) {
     unsigned a[TILES][2][4];

@@ -49,6 +49,21 @@ __device__ Vector in_decoded_order(Vector v) {
            low_halves(v.word[1], v.word[3]), high_halves(v.word[1], v.word[3])}};
 }
 
+// A lane's codes and scale factors for one step, from the kernel's `weights_from` and `scales_from`.
+template <Type T, typename Thread, unsigned TILES>
+__device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
+                             unsigned (&factor)[TILES][2][2]) {
+#pragma unroll
+  for (unsigned tile = 0; tile < TILES; ++tile) {
+#pragma unroll
+    for (unsigned strip = 0; strip < 2; ++strip) {
+      codes[tile][strip] = load_shared_vector(weights_from(t, step, tile, strip));
+      const unsigned scales = load_shared_two_bytes(scales_from(t, step, tile, strip));
+      decode_scales<T>(scales, factor[tile][strip]);
+    }
+  }
+}
+
 // The A operands of two tensor-core instructions, from one word of each of a tile's two strips.
 template <Type T>
 __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2], unsigned word,
