@@ -72,8 +72,6 @@ _TABLE: dict[str, tuple[Callable[..., Any], str, str]] = {
     "rem": (np.fmod, "", "T T"),
     "neg": (np.negative, "ftz", "T"),
     "abs": (np.abs, "ftz", "T"),
-    "min": (np.fmin, "ftz", "T T"),
-    "max": (np.fmax, "ftz", "T T"),
     "and": (np.bitwise_and, "", "T T"),
     "or": (np.bitwise_or, "", "T T"),
     "xor": (np.bitwise_xor, "", "T T"),
@@ -102,6 +100,7 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "gtu": lambda a, b: ~(a <= b),
     "geu": lambda a, b: ~(a < b),
 }
+_NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 _TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
@@ -148,6 +147,23 @@ def _multiply(form: Form) -> Action:
     if form.name == "mul":
         return _apply(form, product, result, [own, own])
     return _apply(form, lambda a, b, c: product(a, b) + c, result, [own, own, result])
+
+
+def _extreme(form: Form) -> Action:
+    """`min` and `max`. -0 is less than +0, and a NaN loses unless the instruction has `.NaN`."""
+    form.allow("ftz NaN")
+    (own,) = form.types
+    beats = np.less if form.name == "min" else np.greater
+
+    def choose(a: Array, b: Array) -> Any:
+        if a.dtype.kind != "f":
+            return np.where(beats(a, b), a, b)
+        wins = beats(a, b) | (a == b) & beats(np.signbit(b), np.signbit(a))
+        chosen = np.where(wins | np.isnan(a if "NaN" in form.modifiers else b), a, b)
+        return np.where(np.isnan(chosen), _NAN, chosen)
+
+    inputs = [own] * (len(form.operands) - 1)  # from sm_100 on there may be three
+    return _apply(form, lambda *values: reduce(choose, values), own, inputs)
 
 
 def _dot(form: Form) -> Action:
@@ -219,6 +235,8 @@ def _move(form: Form) -> Action:
 
 DECODERS: dict[str, Callable[[Form], Action]] = {
     **dict.fromkeys(_TABLE, _from_table),
+    "min": _extreme,
+    "max": _extreme,
     "mul": _multiply,
     "mad": _multiply,
     "dp2a": _dot,
