@@ -85,7 +85,8 @@ class GlobalMemory:
         ):
             where = f"byte {{}} of argument {buffer.argument}"
             if not buffer.array.flags.writeable:
-                raise Violation("read-only", threads[part][0], f"writes {where.format(offsets[0])}")
+                detail = f"writes {where.format(offsets[0])}, an array that is not writeable"
+                raise Violation("read-only", threads[part][0], detail)
             if buffer.original is None:
                 buffer.original = buffer.bytes.copy()
                 buffer.writers = np.zeros(len(buffer.bytes), np.int32)
