@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from refkernels.emulator import arithmetic, barriers, mbarriers, transfers, warp, warpgroup
+from refkernels.emulator import (
+    arithmetic,
+    barriers,
+    mbarriers,
+    mma,
+    transfers,
+    warp,
+    warpgroup,
+    wmma,
+)
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.operands import Action, Array, Form, Reader
 from refkernels.emulator.parser import Program, parse
 
-_COLLECTIVE = warp.DECODERS | warpgroup.DECODERS
+_COLLECTIVE = warp.DECODERS | mma.DECODERS | wmma.DECODERS | warpgroup.DECODERS
 _DECODERS = (
     arithmetic.DECODERS | transfers.DECODERS | barriers.DECODERS | mbarriers.DECODERS | _COLLECTIVE
 )

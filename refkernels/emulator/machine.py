@@ -17,6 +17,7 @@ from refkernels.emulator.report import Report
 from refkernels.emulator.shared_memory import RANK_SHIFT, SharedMemory
 from refkernels.emulator.tensor_map import TensorMap
 from refkernels.emulator.warp import LANES
+from refkernels.emulator.wmma import Fragments
 
 PARAMETER_PITCH = 4096
 _GAP = 1024
@@ -58,6 +59,7 @@ class Machine:
         self.shared = SharedMemory(self, self._place_shared(), launch.code.cell, fill)
         self.mbarriers = Mbarriers(self)
         self.wgmmas, self.stores = InFlight(self, "wgmma"), InFlight(self, "TMA store")
+        self.fragments = Fragments()
         self.local = LocalMemory(self.size, self._place_local())
 
     def threads(self, mask: Mask) -> Array:

@@ -27,13 +27,13 @@ _SPACES["shared::cluster"] = "cluster"
 _MODIFIERS = " ".join([*_SPACES, "v2 v4 nc ca cg cs volatile"])
 
 
-def _space(form: Form) -> str:
+def space_of(form: Form) -> str:
     return next((_SPACES[word] for word in form.modifiers if word in _SPACES), "generic")
 
 
 def shared_store_width(form: Form) -> int | None:
     """The bytes that each thread writes, if this instruction can write shared memory."""
-    if form.name == "st" and _space(form) not in ("global", "local"):
+    if form.name == "st" and space_of(form) not in ("global", "local"):
         return TYPES[form.types[0]].itemsize * len(elements(form.operands[1]))
     if form.name == "mbarrier":
         return 8
@@ -58,6 +58,31 @@ def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice
         yield "global", rest, addresses[rest]
 
 
+def load(m: Machine, space: str, threads: Array, addresses: Array, width: int) -> Array:
+    """An item for every thread of the machine. It is zero for those that do not load."""
+    data = np.zeros(m.size, f"V{width}")
+    for where, part, at in _by_space(space, addresses):
+        some = threads[part]
+        if where == "global":
+            data[some] = m.launch.memory.load(some, at, width, m.report)
+        elif where == "local":
+            data[some] = m.local.load(some, at, width)
+        else:
+            data[some] = m.shared.load(some, at, width, any_block=where == "cluster")
+    return data
+
+
+def store(m: Machine, space: str, threads: Array, addresses: Array, data: Array) -> None:
+    for where, part, at in _by_space(space, addresses):
+        some = threads[part]
+        if where == "global":
+            m.launch.memory.store(some, at, data[part], m.block_ids[some // m.per_block])
+        elif where == "local":
+            m.local.store(some, at, data[part])
+        else:
+            m.shared.store(some, at, data[part], any_block=where == "cluster")
+
+
 def _load(form: Form) -> Action:
     form.allow(_MODIFIERS)
     (type_,) = form.types
@@ -78,20 +103,11 @@ def _load(form: Form) -> Action:
         return lambda m, mask: deliver(
             m, mask, np.frombuffer(m.launch.parameters[name], f"V{width}", 1, offset)
         )
-    address, space = form.address(form.operands[1]), _space(form)
+    address, space = form.address(form.operands[1]), space_of(form)
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        data = np.zeros(m.size, f"V{width}")
-        for where, part, at in _by_space(space, m.of(threads, address(m))):
-            some = threads[part]
-            if where == "global":
-                data[some] = m.launch.memory.load(some, at, width, m.report)
-            elif where == "local":
-                data[some] = m.local.load(some, at, width)
-            else:
-                data[some] = m.shared.load(some, at, width, any_block=where == "cluster")
-        deliver(m, mask, data)
+        deliver(m, mask, load(m, space, threads, m.of(threads, address(m)), width))
 
     return run
 
@@ -99,7 +115,7 @@ def _load(form: Form) -> Action:
 def _store(form: Form) -> Action:
     form.allow(_MODIFIERS.replace("param", ""))
     (type_,) = form.types
-    address, space = form.address(form.operands[0]), _space(form)
+    address, space = form.address(form.operands[0]), space_of(form)
     reads = [
         form.reader(source, f"b{8 * TYPES[type_].itemsize}")
         for source in elements(form.operands[1])
@@ -109,14 +125,7 @@ def _store(form: Form) -> Action:
         threads = m.threads(mask)
         columns = np.stack([m.of(threads, read(m)) for read in reads], axis=1)
         data = columns.view(f"V{columns.itemsize * len(reads)}")[:, 0]
-        for where, part, at in _by_space(space, m.of(threads, address(m))):
-            some = threads[part]
-            if where == "global":
-                m.launch.memory.store(some, at, data[part], m.block_ids[some // m.per_block])
-            elif where == "local":
-                m.local.store(some, at, data[part])
-            else:
-                m.shared.store(some, at, data[part], any_block=where == "cluster")
+        store(m, space, threads, m.of(threads, address(m)), data)
 
     return run
 
@@ -153,7 +162,7 @@ def _copy(form: Form) -> Action:
 def _convert_address(form: Form) -> Action:
     form.allow("to global shared local param")
     write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
-    shift = WINDOWS.get(_space(form), 0) * (-1 if "to" in form.modifiers else 1)
+    shift = WINDOWS.get(space_of(form), 0) * (-1 if "to" in form.modifiers else 1)
     return lambda m, mask: write(m, mask, read(m) + shift)
 
 

@@ -8,16 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.operands import (
-    HALVES,
-    Action,
-    Array,
-    Form,
-    Mask,
-    Reader,
-    elements,
-    half_values,
-)
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader, elements
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -35,6 +26,15 @@ def whole_warps(m: Machine, mask: Mask) -> Array:
     return m.threads(mask).reshape(-1, LANES)
 
 
+def uniform(m: Machine, warps: Array, operand: Array, name: str) -> Array:
+    """Each warp's value of an operand on which its lanes must agree."""
+    values = m.of(warps, operand)
+    differs = values != values[:, :1]
+    if differs.any():
+        raise Violation("undefined", warps[differs][0], f"gives another {name} than lane 0 does")
+    return values[:, 0]
+
+
 def gather(m: Machine, reads: list[Reader]) -> Array:
     """Registers as `[thread, register]`."""
     values = [read(m) for read in reads]
@@ -42,39 +42,6 @@ def gather(m: Machine, reads: list[Reader]) -> Array:
     for i, value in enumerate(values):
         out[:, i] = value
     return out
-
-
-def a_operand(values: Array) -> Array:
-    """Each lane's eight values of A, as `[warp, 16, 16]`."""
-    return np.asarray(
-        np.einsum("wgtkre->wrgkte", values.reshape(-1, 8, 4, 2, 2, 2)).reshape(-1, 16, 16)
-    )
-
-
-def _mma(form: Form) -> Action:
-    """Lane `4 * g + t` holds row g (and g + 8), and columns 2t and 2t + 1 (and those plus 8)."""
-    form.allow("sync aligned m16n8k16 row col")
-    half = form.types[1]
-    if form.types != ["f32", half, half, "f32"] or half not in HALVES:
-        raise form.unknown("it knows float16 and bfloat16 inputs with float32 sums")
-    targets, *sources = map(elements, form.operands)
-    writes = [form.writer(target, "f32") for target in targets]
-    a, b, c = (
-        [form.reader(register, type_) for register in source]
-        for source, type_ in zip(sources, ("b32", "b32", "f32"), strict=True)
-    )
-    values = half_values(half)
-
-    def run(m: Machine, mask: Mask) -> None:
-        whole_warps(m, mask)
-        left = a_operand(values.take(gather(m, a).view(np.uint16)))
-        right = values.take(gather(m, b).view(np.uint16)).reshape(-1, 8, 4, 2, 2)
-        right = np.einsum("wgtke->wkteg", right).reshape(-1, 16, 8)
-        product = np.einsum("wrgte->wgtre", (left @ right).reshape(-1, 2, 8, 4, 2)).reshape(-1, 4)
-        for write, column in zip(writes, (product + gather(m, c)).T, strict=True):
-            write(m, mask, column)
-
-    return run
 
 
 def _matrices(form: Form) -> Action:
@@ -145,7 +112,6 @@ def _elect(form: Form) -> Action:
 
 
 DECODERS: dict[str, Callable[[Form], Action]] = {
-    "mma": _mma,
     "ldmatrix": _matrices,
     "stmatrix": _matrices,
     "elect": _elect,

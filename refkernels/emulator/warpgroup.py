@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from refkernels.emulator.faults import Violation
+from refkernels.emulator.mma import a_operand
 from refkernels.emulator.operands import HALVES, Action, Array, Form, Mask, elements, half_values
 from refkernels.emulator.shared_memory import RANK_SHIFT
 from refkernels.emulator.tensor_map import swizzled
-from refkernels.emulator.warp import LANES, a_operand, gather, whole_warps
+from refkernels.emulator.warp import LANES, gather, whole_warps
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine

@@ -1,12 +1,15 @@
 """An outside witness: Triton's matmuls are right on real cards, so they must be right here."""
 
 import re
+from functools import cache
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import refkernels as rk
 from refkernels.accuracy import relative_error
+from refkernels.emulator import launch, mma
 from tests.refkernels.support import BF16, F16, F32, normal, reference
 
 triton = pytest.importorskip("triton", reason="Triton does not exist here")
@@ -38,6 +41,24 @@ def matmul_by_tma(a, b, c, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constex
     for start in range(0, k, BK):
         total = tl.dot(a.load([row, start]), b.load([column, start]).T, total)
     c.store([row, column], total.to(tl.float16))
+
+
+@triton.jit
+def block_scaled_matmul(
+    a, a_scales, b, b_scales, c, n, k, TILE: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr
+):
+    rows = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for step in range(k // BK):
+        pairs = step * (BK // 2) + tl.arange(0, BK // 2)
+        blocks = (step * (BK // BLOCK) + tl.arange(0, BK // BLOCK))[None, :]
+        left = tl.load(a + rows * (k // 2) + pairs[None, :])
+        right = tl.load(b + columns[None, :] * (k // 2) + pairs[:, None])
+        left_scales = tl.load(a_scales + rows * (k // BLOCK) + blocks)
+        right_scales = tl.load(b_scales + columns[:, None] * (k // BLOCK) + blocks)
+        total = tl.dot_scaled(left, left_scales, "e2m1", right, right_scales, "e2m1", total)
+    tl.store(c + rows * n + columns[None, :], total)
 
 
 M, N, K = 144, 176, 400
@@ -167,3 +188,69 @@ def test_tma(tile, warps, serial):
         args += [tensor, *np.int32(array.shape), *np.int64([array.shape[1], 1])]
     run(kernel, tile, (*args, np.int32(K)), one_warp_at_a_time=serial)
     assert relative_error(c, reference(a, b.T)) < TOLERANCE[F16]
+
+
+# By the values that share a scale: the scales' type in Triton and in NumPy, and a range of codes.
+SCALES = {
+    16: ("*fp8e4nv", ml_dtypes.float8_e4m3fn, (0, 127)),
+    32: ("*u8", ml_dtypes.float8_e8m0fnu, (120, 135)),
+}
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+
+
+@cache
+def block_scaled_kernel(block, tile, warps):
+    scales = SCALES[block][0]
+    signature = {"a": "*u8", "a_scales": scales, "b": "*u8", "b_scales": scales, "c": "*fp32"}
+    signature |= dict.fromkeys("nk", "i32")
+    constants = {"TILE": tile, "BK": 128, "BLOCK": block}
+    return compiled(block_scaled_matmul, signature, constants, range(7), 120, warps, 2)
+
+
+def block_scaled_error(block, tile, warps, side=128, k=512):
+    kernel, (_, scale_type, limits) = block_scaled_kernel(block, tile, warps), SCALES[block]
+    random = np.random.default_rng(block)
+    codes = random.integers(0, 16, (2, side, k), np.uint8)
+    scales = random.integers(*limits, (2, side, k // block), np.uint8)
+    packed, c = codes[..., ::2] | codes[..., 1::2] << 4, np.full((side, side), np.nan, F32)
+    args = (packed[0], scales[0], packed[1], scales[1], c, *np.int32([side, k]), *NO_SCRATCH)
+    grid = (side // tile,) * 2
+    rk.emulator.run(kernel.asm["ptx"], grid, (32 * warps,), args, kernel.metadata.shared)
+    a, b = E2M1[codes] * scales.view(scale_type).astype(np.float64).repeat(block, 2)
+    return relative_error(c, a @ b.T)
+
+
+@pytest.mark.parametrize("case", [(16, 32, 2), (16, 128, 4), (32, 32, 2)], ids=str)
+def test_block_scaled_mma(case):
+    scaling = {16: "4X.f32.e2m1.e2m1.f32.ue4m3", 32: "2X.f32.e2m1.e2m1.f32.ue8m0"}[case[0]]
+    head = "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::"
+    assert head + scaling in block_scaled_kernel(*case).asm["ptx"]
+    assert block_scaled_error(*case) < TOLERANCE[F32]
+
+
+# Nibbles swapped in both factors would only reorder the sum, on a GPU as here.
+MISREADINGS = {
+    "A's scales from the pair's other lane": (
+        "_scale_lanes",
+        lambda right: lambda lines: right(lines) ^ (lines == 16),
+    ),
+    "B's scales from the next four lanes": (
+        "_scale_lanes",
+        lambda right: lambda lines: right(lines) ^ 4 * (lines == 8),
+    ),
+    "A's high nibble first": (
+        "a_operand",
+        lambda right: lambda values: right(values[:, np.arange(32) ^ 1]),
+    ),
+    "B's registers exchanged": (
+        "_b_operand",
+        lambda right: lambda values: right(values[:, np.arange(16) ^ 8]),
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "spoil"), MISREADINGS.values(), ids=MISREADINGS)
+def test_triton_would_show_a_misreading_of_the_block_scaled_mma(name, spoil, monkeypatch):
+    monkeypatch.setattr(mma, name, spoil(getattr(mma, name)))
+    monkeypatch.setattr(launch, "decode", launch.decode.__wrapped__)  # past the cache
+    assert block_scaled_error(16, 32, 2, side=32) > 0.5
