@@ -15,6 +15,8 @@ from layoutalg.layout import Layout, bounds, plain
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
 
 _BOX_VALUES = 2**15
+_PASS_BYTES = 2**18
+_MAX_PASSES = 64
 _MAX_DIMS = 32
 _MAX_ITEM_BYTES = 4096
 
@@ -186,7 +188,7 @@ def _copy_strided(
     if any(
         count * bits % 8 for count in (run, src.base, dst.base, *(s for f in common for s in f[1:]))
     ):
-        return False
+        return _copy_inside_bytes(source, target, [*common, (run, 1, 1)], src.base, dst.base, bits)
 
     def view(buffer: NDArray[Any], base: int, side: int) -> NDArray[Any]:
         item = run * bits // 8
@@ -199,6 +201,37 @@ def _copy_strided(
         return as_strided(first, [f[0] for f in common], [f[side] * bits // 8 for f in common])
 
     view(target, dst.base, 2)[...] = view(source, src.base, 1)
+    return True
+
+
+def _copy_inside_bytes(
+    source: NDArray[Any],
+    target: NDArray[Any],
+    common: list[tuple[int, int, int]],
+    from_base: int,
+    to_base: int,
+    bits: int,
+) -> bool:
+    """Copy values that change their place in a byte: one strided pass for each pair of places."""
+    per_byte, passes, whole = 8 // bits, [(from_base, to_base)], []
+    for extent, from_stride, to_stride in common:
+        period = min(per_byte // gcd(per_byte, from_stride, to_stride), extent)
+        if extent % period or len(passes) * period > _MAX_PASSES:
+            return False
+        passes = [
+            (f + i * from_stride, t + i * to_stride) for f, t in passes for i in range(period)
+        ]
+        whole.append((extent // period, from_stride * period, to_stride * period))
+
+    def view(buffer: NDArray[Any], first: int, side: int) -> NDArray[np.uint8]:
+        start = buffer.view(np.uint8)[first // per_byte :]
+        return as_strided(start, [f[0] for f in whole], [f[side] // per_byte for f in whole])
+
+    for taken, put in passes:
+        values, written = view(source, taken, 1), view(target, put, 2)
+        for box in boxes(values.shape, _PASS_BYTES):
+            value = values[box] >> taken % per_byte * bits & (1 << bits) - 1
+            written[box] |= value << put % per_byte * bits
     return True
 
 

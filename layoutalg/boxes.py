@@ -30,4 +30,4 @@ def boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
 
 def coordinates(box: Box) -> tuple[NDArray[np.int64], ...]:
     """One array for each dim, which broadcast to every coordinate of the box."""
-    return np.ix_(*(np.arange(part.start, part.stop) for part in box))
+    return np.ix_(*(np.arange(part.start, part.stop, part.step) for part in box))

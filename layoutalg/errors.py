@@ -13,6 +13,10 @@ class QuantizationError(ValueError):
     """Values cannot be quantized, or buffers do not form a quantized tensor."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint cannot be read, or tensors cannot be saved in a convention."""
+
+
 def integer(value: Any, what: str, *, least: int | None = None) -> int:
     """Return a Python or NumPy integer as an `int`. Floats are refused, never truncated."""
     try:

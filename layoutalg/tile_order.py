@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, extent_of, fragments
 from layoutalg.properties import same_addresses
-from layoutalg.scheme import BLOCK, WORD, Scheme, nvfp4
+from layoutalg.scheme import BLOCK, NVFP4, WORD, Scheme, along
 from layoutalg.storage import Storage, check_whole_tiles
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 
 def scheme() -> Scheme:
     """The scheme of the matrix statement `[k, lines]`: NVFP4 with blocks along k."""
-    return nvfp4(packed_dim=1)
+    return along(NVFP4, packed_dim=1)
 
 
 def values_axes(across: str) -> tuple[str, str, str]:

@@ -19,7 +19,8 @@ ROOT = Path(__file__).parent.parent
 LEVELS = [
     "layoutalg",
     "layoutalg.quant",
-    "layoutalg.strategies",
+    "layoutalg.checkpoints",
+    "layoutalg.strategies layoutalg.cli layoutalg.__main__",
     "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
     "refkernels.compiler",
     "refkernels.kernels",

@@ -1,4 +1,4 @@
-"""NVFP4's two number types. Encoding rounds to nearest, ties to the even code, and saturates."""
+"""The types of codes and scales. Encoding rounds to nearest, ties to even, and saturates."""
 
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,19 @@ E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.fl
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_MAX_BYTE = 0x7E
+
+VALUES = {
+    "e2m1": E2M1,
+    "int4": np.r_[0:8, -8:0].astype(np.float32),
+    "int8": np.r_[0:128, -128:0].astype(np.float32),
+}
+"""The number that each code stands for."""
+LARGEST = {"e2m1": E2M1_MAX, "int4": 7.0, "int8": 127.0}
+SCALES = {
+    "ue4m3": E4M3[: E4M3_MAX_BYTE + 1],
+    "ue8m0": np.ldexp(np.float32(1), np.arange(255, dtype=np.int32) - 127),
+}
+"""The number that each scale byte stands for. The bytes past the end are NaN or negative."""
 
 
 def encode_e2m1(values: ArrayLike) -> NDArray[np.uint8]:
@@ -48,9 +61,14 @@ def decode_e4m3(codes: ArrayLike) -> NDArray[np.float32]:
     return _look_up(E4M3, codes)
 
 
-def round_to_e2m1(scratch: NDArray[np.float32]) -> NDArray[np.uint8]:
+def scale_values(kind: str | None, stored: NDArray[Any]) -> NDArray[np.float32]:
+    """Checked block scales as numbers. Those that are not bytes are float32 already."""
+    return SCALES[kind].take(stored) if kind in SCALES else stored
+
+
+def round_to_e2m1(scratch: NDArray[np.float32], *, signed_zero: bool = False) -> NDArray[np.uint8]:
     """`encode_e2m1` for an array that holds no NaN, and that may be overwritten."""
-    codes = np.asarray(scratch < 0).view(np.uint8)
+    codes = np.asarray(np.signbit(scratch) if signed_zero else scratch < 0).view(np.uint8)
     codes *= 8
     np.abs(scratch, out=scratch)
     for below, (low, high) in enumerate(pairwise(_MAGNITUDES)):

@@ -1,4 +1,4 @@
-"""`QuantizedTensor`: NVFP4 buffers, and the layouts that say where each value lies in them."""
+"""`QuantizedTensor`: codes and scales, and the layouts that say where each value lies in them."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from layoutalg import tile_order
 from layoutalg.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
-from layoutalg.properties import is_contiguous, widest_vector
-from layoutalg.quant import blocks
-from layoutalg.quant.blocks import BOX_BLOCKS, Blocks, Order, in_blocks, in_values
-from layoutalg.quant.codecs import E2M1, E4M3, E4M3_MAX_BYTE, first_where
+from layoutalg.quant import blocks, invariants
+from layoutalg.quant.blocks import Blocks, Order, block_boxes, in_blocks, in_values
+from layoutalg.quant.codecs import VALUES, scale_values
 from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu
-from layoutalg.scheme import BLOCK, WORD, Scheme, nvfp4
+from layoutalg.scheme import Scheme, along
+
+_SCALES_AS_FLOATS = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
 
 
 class Location(NamedTuple):
@@ -29,7 +30,7 @@ class Location(NamedTuple):
     word: int
     byte: int
     nibble: int
-    """0 for the low half of the byte, 1 for the high half."""
+    """0 for the low half of the byte, 1 for the high half. An 8-bit code has 0."""
     code: int
     scale_index: int
     scale: float
@@ -39,10 +40,10 @@ class Location(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class QuantizedTensor:
-    """An NVFP4 tensor. Make one with `quantize` or `from_packed`.
+    """Codes and their scales. Make one with `quantize`, `load` or `from_packed`.
 
     `shape`, `codes()` and `dequantize()` are logical. `layout` and `scale_layout` have the padded
-    shape in the same dim order, and give a nibble of `packed` and a byte of `scales`.
+    shape in the same dim order, and give a code of `packed` and an item of `scales`.
     """
 
     shape: tuple[int, ...]
@@ -56,28 +57,28 @@ class QuantizedTensor:
     """A float32 array: one number, or one that broadcasts to `shape` and is 1 long on `axis`."""
     divides: bool = False
     """Whether the tensor scale divides the block scales. Otherwise it multiplies them."""
+    scheme_name: str = "nvfp4"
 
     __array_ufunc__ = None
 
     def __post_init__(self) -> None:
-        _check_buffers(self)
-        _check_layouts(self)
-        if self.device == "cpu":
-            _check_scales(self)
+        invariants.check(self)
 
     @classmethod
     def from_packed(
         cls,
         packed: ArrayLike,
-        scales: ArrayLike,
-        tensor_scale: ArrayLike,
+        scales: ArrayLike | None,
+        tensor_scale: ArrayLike = 1.0,
         *,
         divides: bool = False,
+        scheme: str | Scheme = "nvfp4",
     ) -> QuantizedTensor:
-        """Wrap buffers in rows order: uint8 `[..., k/2]`, low nibble first, and `[..., k/16]`.
+        """Wrap buffers in rows order: uint8 codes, low nibble first, and a scale for each block.
 
-        `tensor_scale` is one number, or has the shape of some leading dims: one for each expert or
-        line. Contiguous buffers are not copied.
+        For NVFP4 they are `[..., k/2]` and `[..., k/16]`. `scales` is None in a scheme without
+        blocks. `tensor_scale` is one number, or has the shape of some leading dims: one for each
+        expert or line. Contiguous buffers are not copied.
 
         >>> codes, scales = np.full((1, 8), 0x72, np.uint8), np.full((1, 1), 0x38, np.uint8)
         >>> QuantizedTensor.from_packed(codes, scales, 2.0).dequantize()[0, :4]
@@ -85,33 +86,30 @@ class QuantizedTensor:
         """
         if any(map(is_on_gpu, (packed, scales, tensor_scale))):
             raise DeviceError("from_packed checks NumPy arrays; call .to('cuda') on its result")
-        codes, block_scales = np.asarray(packed, order="C"), np.asarray(scales, order="C")
-        if block_scales.dtype == ml_dtypes.float8_e4m3fn:
-            block_scales = block_scales.view(np.uint8)
-        _check_bytes("packed", codes)
-        if codes.ndim == 0 or codes.shape[-1] * 2 % BLOCK:
+        scheme, codes = Scheme.named(scheme), np.asarray(packed, order="C")
+        invariants.check_type("packed", codes, np.uint8)
+        block_bytes = blocks.block_type(scheme).itemsize
+        if codes.ndim == 0 or codes.shape[-1] % block_bytes:
             raise QuantizationError(
-                f"packed has shape {codes.shape}, and a line is whole blocks of {BLOCK // 2} bytes"
+                f"packed has shape {codes.shape}, and a line is whole blocks of {block_bytes} bytes"
             )
-        shape = (*codes.shape[:-1], codes.shape[-1] * 2)
-        if block_scales.shape != in_blocks(shape):
+        shape = (*codes.shape[:-1], codes.shape[-1] * 8 // scheme.bits)
+        block_scales, grid = np.asarray(scales, order="C"), in_blocks(shape, scheme)
+        if block_scales.dtype.type is _SCALES_AS_FLOATS.get(scheme.block_scale or ""):
+            block_scales = block_scales.view(np.uint8)
+        if scheme.block_scale is None and scales is not None:
+            raise QuantizationError(f"{scheme} has no block scales; pass None for them")
+        if scheme.block_scale and block_scales.shape != grid:
             raise QuantizationError(
-                f"values of shape {shape} need scales of shape {in_blocks(shape)}, "
-                f"one for every {BLOCK} along k={shape[-1]}, not {block_scales.shape}"
+                f"values of shape {shape} need scales of shape {grid}, one for every "
+                f"{scheme.block_size} along k={shape[-1]}, not {block_scales.shape}"
             )
         with np.errstate(over="ignore"):
             factor = np.array(tensor_scale, np.float32)
         padding = (1,) * (len(shape) - factor.ndim)
-        return cls(
-            shape=shape,
-            axis=len(shape) - 1,
-            packed=codes,
-            layout=Layout.row_major(shape),
-            scales=block_scales,
-            scale_layout=Layout.row_major(block_scales.shape),
-            tensor_scale=factor.reshape(() if factor.size == 1 else factor.shape + padding),
-            divides=divides,
-        )
+        factor = factor.reshape(() if factor.size == 1 else factor.shape + padding)
+        stored = blocks.in_rows(shape, scheme).holding(codes, block_scales)
+        return with_buffers(stored, shape, len(shape) - 1, factor, divides)
 
     @property
     def ndim(self) -> int:
@@ -128,10 +126,10 @@ class QuantizedTensor:
         """Where the buffers are: "cpu" or "cuda"."""
         return "cuda" if is_on_gpu(self.packed) else "cpu"
 
-    @property
+    @cached_property
     def scheme(self) -> Scheme:
         """The format, with the direction of its blocks."""
-        return nvfp4(packed_dim=self.ndim - 1 - self.axis)
+        return along(Scheme.named(self.scheme_name), packed_dim=self.ndim - 1 - self.axis)
 
     @cached_property
     def tile(self) -> tuple[int, int] | None:
@@ -151,11 +149,11 @@ class QuantizedTensor:
             raise QuantizationError(f"tile order needs two dims, and the shape is {self.shape}")
         if self.tile == checked:
             return self
-        return self._moved_to(blocks.in_tiles(self._inner_shape, checked))
+        return self._moved_to(blocks.in_tiles(self._inner_shape, checked, self.scheme))
 
     def to_rows(self) -> QuantizedTensor:
         """The same values a line after another, as `from_packed` takes them."""
-        rows = blocks.in_rows(self._inner_shape)
+        rows = blocks.in_rows(self._inner_shape, self.scheme)
         stored = self.layout.permute(*self._axis_last), self.scale_layout.permute(*self._axis_last)
         return self if stored == (rows.layout, rows.scale_layout) else self._moved_to(rows)
 
@@ -177,15 +175,15 @@ class QuantizedTensor:
     def dequantize(self) -> NDArray[np.float32]:
         """The float32 values: `code * (scale * tensor_scale)`, each product rounded once."""
         stored, out = self._blocks(), np.empty(self._inner_shape, np.float32)
-        for box in boxes(in_blocks(out.shape), BOX_BLOCKS):
-            stored.values(box, self._factor(box), self.divides, out[in_values(box)])
+        for box in block_boxes(out.shape, self.scheme):
+            stored.values(box, self._factor(box), self.divides, out[in_values(box, self.scheme)])
         return np.moveaxis(out, -1, self.axis)
 
     def codes(self) -> NDArray[np.uint8]:
-        """The 4-bit code of each value."""
+        """The bits of each value's code. An integer's are its two's complement."""
         stored, out = self._blocks(), np.empty(self._inner_shape, np.uint8)
-        for box in boxes(in_blocks(out.shape), BOX_BLOCKS):
-            stored.codes(box, out[in_values(box)])
+        for box in block_boxes(out.shape, self.scheme):
+            stored.codes(box, out[in_values(box, self.scheme)])
         return np.moveaxis(out, -1, self.axis)
 
     def locate(self, *coordinate: int) -> Location:
@@ -193,14 +191,26 @@ class QuantizedTensor:
         stored = self._blocks()
         Layout.row_major(self.shape).offset(*coordinate)  # refuses the padding too
         *line, position = (integer(coordinate[d], "a coordinate") for d in self._axis_last)
-        offset = stored.layout.offset(*line, position)
-        scale_index = stored.scale_layout.offset(*line, position // BLOCK)
-        byte, nibble = divmod(offset, 2)
-        code = int(self.packed.flat[byte]) >> 4 * nibble & 15
-        scale = E4M3[self.scales.flat[scale_index]]
+        scheme = self.scheme
+        bit = stored.layout.offset(*line, position) * scheme.bits
+        scale_index = stored.scale_layout.offset(*line, position // scheme.block_size)
+        byte, shift = divmod(bit, 8)
+        code = int(self.packed.flat[byte]) >> shift & 2**scheme.bits - 1
+        scale = scale_values(scheme.block_scale, self.scales.flat[scale_index])
         factor = np.broadcast_to(self.tensor_scale, self.shape)[coordinate]
-        value = E2M1[code] * (scale / factor if self.divides else scale * factor)
-        return Location(offset // WORD, byte, nibble, code, scale_index, float(scale), float(value))
+        value = VALUES[scheme.value][code] * (scale / factor if self.divides else scale * factor)
+        return Location(bit // 32, byte, shift // 4, code, scale_index, float(scale), float(value))
+
+    def __getitem__(self, key: Any) -> QuantizedTensor:
+        """Some lines, an expert, or whole blocks, with the same codes and scales.
+
+        >>> q = QuantizedTensor.from_packed(np.zeros((4, 32), "u1"), np.zeros((4, 4), "u1"))
+        >>> q[1:3, 32:]
+        <QuantizedTensor nvfp4 shape=(2, 32) axis=1 tile=None device=cpu>
+        """
+        from layoutalg.quant.parts import select  # which is built on this module
+
+        return select(self, key)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
@@ -228,9 +238,8 @@ class QuantizedTensor:
                 "call .to('cpu') first, or use refkernels.dequantize or refkernels.matmul"
             )
         order = self._axis_last
-        return Blocks(
-            self.packed, self.layout.permute(*order), self.scales, self.scale_layout.permute(*order)
-        )
+        layout, scale_layout = self.layout.permute(*order), self.scale_layout.permute(*order)
+        return Blocks(self.packed, layout, self.scales, scale_layout, self.scheme)
 
     def _factor(self, box: Box) -> Any:
         """The tensor scale of each line in the box."""
@@ -259,6 +268,7 @@ def with_buffers(
         scale_layout=stored.scale_layout.permute(*order),
         tensor_scale=tensor_scale,
         divides=divides,
+        scheme_name=stored.scheme.name,
     )
 
 
@@ -279,77 +289,9 @@ def strips(
 ) -> Iterator[tuple[slice, NDArray[np.float32]]]:
     """Decode one matrix of a tensor whose axis is last, about `values` at a time in whole lines."""
     stored = q._blocks()
-    lines, k = q.shape[-2:]
+    (lines, k), whole_line = q.shape[-2:], in_blocks(q.shape, q.scheme)[-1]
     for (part,) in boxes((lines,), max(values // max(k, 1), 1)):
-        box = (*(slice(i, i + 1) for i in matrix), part, slice(0, in_blocks(q.shape)[-1]))
+        box = (*(slice(i, i + 1) for i in matrix), part, slice(0, whole_line))
         strip = np.empty((part.stop - part.start, k), np.float32)
         stored.values(box, q._factor(box), q.divides, strip)
         yield part, strip
-
-
-def _check_bytes(name: str, buffer: Any) -> None:
-    if buffer.dtype != np.uint8:
-        raise QuantizationError(f"{name} must be uint8, not {buffer.dtype}")
-
-
-def _check_buffers(q: QuantizedTensor) -> None:
-    buffers = {"packed": q.packed, "scales": q.scales, "tensor_scale": q.tensor_scale}
-    for name, buffer in buffers.items():
-        if not (is_on_gpu(buffer) or isinstance(buffer, np.ndarray)):
-            raise QuantizationError(f"{name} must be an array, not a {type(buffer).__name__}")
-        if is_on_gpu(buffer) != is_on_gpu(q.packed):
-            raise DeviceError(f"packed and {name} are on different devices")
-        if name != "tensor_scale":
-            _check_bytes(name, buffer)
-            if not buffer.flags.c_contiguous:
-                raise QuantizationError(f"{name} must be contiguous")
-    if not 0 <= q.axis < q.ndim:
-        raise QuantizationError(f"axis {q.axis} is not a dim of shape {q.shape}")
-    if q.tensor_scale.dtype != np.float32:
-        raise QuantizationError(f"the tensor scale must be float32, not {q.tensor_scale.dtype}")
-    lines = tuple(1 if d == q.axis else extent for d, extent in enumerate(q.shape))
-    given = q.tensor_scale.shape
-    if given and (
-        len(given) != q.ndim or any(g not in (1, n) for g, n in zip(given, lines, strict=True))
-    ):
-        raise QuantizationError(
-            f"the tensor scale has shape {given}; "
-            f"give one number, or a shape that broadcasts to {lines}"
-        )
-
-
-def _check_layouts(q: QuantizedTensor) -> None:
-    padded = q.layout.shape
-    if len(padded) != q.ndim or any(p < n for p, n in zip(padded, q.shape, strict=True)):
-        raise QuantizationError(f"a layout of shape {padded} cannot hold shape {q.shape}")
-    grid = tuple(p // BLOCK if d == q.axis else p for d, p in enumerate(padded))
-    if q.scale_layout.shape != grid:
-        raise QuantizationError(
-            f"values of shape {padded} need scales of shape {grid}, not {q.scale_layout.shape}"
-        )
-    for what, layout, held in (
-        ("codes", q.layout, 2 * q.packed.size),
-        ("scales", q.scale_layout, q.scales.size),
-    ):
-        if layout.size != held or not is_contiguous(layout):
-            raise QuantizationError(f"{layout} does not address each of the {held} {what} once")
-    if q.layout.size and widest_vector(q.layout.permute(*q._axis_last)) % BLOCK:
-        raise QuantizationError(
-            f"{q.layout} does not keep a block's {BLOCK} codes together in order"
-        )
-
-
-def _check_scales(q: QuantizedTensor) -> None:
-    if q.scales.max(initial=0) > E4M3_MAX_BYTE:
-        at = first_where(q.scales > E4M3_MAX_BYTE)
-        raise QuantizationError(
-            f"scale byte {q.scales[at]:#04x} at {at} is NaN or negative; the largest is 0x7e"
-        )
-    usable = np.isfinite(q.tensor_scale) & (
-        q.tensor_scale > 0 if q.divides else q.tensor_scale >= 0
-    )
-    if not usable.all():
-        raise QuantizationError(
-            f"a tensor scale that {'divides' if q.divides else 'multiplies'} "
-            f"cannot be {q.tensor_scale[first_where(~usable)]}"
-        )

@@ -1,0 +1,209 @@
+"""A form says how one convention stores one scheme: the names, the types and the layouts.
+
+Reading and writing are the same for all of them: restate each buffer between its layout and rows.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.arrays import relayout
+from layoutalg.checkpoints.stored import Entry, Stored
+from layoutalg.errors import CheckpointError
+from layoutalg.layout import Layout
+from layoutalg.properties import same_addresses
+from layoutalg.quant.blocks import in_blocks
+from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.scheme import Scheme
+
+Shape = tuple[int, ...]
+
+
+class Arrangement(NamedTuple):
+    shape: Shape
+    """In the file."""
+    layout: Layout
+    """Where each code or scale lies. It may be padded, and may run all the lines into one dim."""
+
+
+class Codes(NamedTuple):
+    """How a convention lays out 4-bit codes."""
+
+    weight_shape: Callable[[Shape], Shape]
+    """From the shape in the file."""
+    arrange: Callable[[Shape], Arrangement]
+    """From the weight's shape."""
+    ranks: range = range(1, 9)
+    """How many dims the file's tensor may have."""
+
+
+def in_rows(grid: Shape) -> Arrangement:
+    return Arrangement(grid, Layout.row_major(grid))
+
+
+def two_to_a_byte(stored: Shape) -> Shape:
+    return (*stored[:-1], 2 * stored[-1])
+
+
+LOW_NIBBLE_FIRST = Codes(
+    two_to_a_byte,
+    lambda shape: Arrangement((*shape[:-1], shape[-1] // 2), Layout.row_major(shape)),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    """In each name, `{module}` is the weight's name up to its last dot, and `{weight}` the rest."""
+
+    convention: str
+    scheme: Scheme
+    codes: str
+    scales: str
+    scale_type: str
+    tensor_scale: str | None = None
+    codes_type: str = "uint8"
+    code_order: Codes = LOW_NIBBLE_FIRST
+    scale_orders: tuple[Callable[[Shape], Arrangement], ...] = (in_rows,)
+    """The first one that has the file's shape is taken."""
+    divides: bool = False
+    tensor_scale_is_optional: bool = False
+    tensor_scale_shape: Shape = ()
+    hint: str = ""
+    """What a wrong shape of the scales may mean."""
+
+    def names(self, weight: str) -> tuple[str, ...]:
+        """Of the codes, the scales, and the tensor scale if there is one."""
+        module, dot, last = weight.rpartition(".")
+        templates = filter(None, (self.codes, self.scales, self.tensor_scale))
+        return tuple(template.format(module=module + dot, weight=last) for template in templates)
+
+
+def weight_named(template: str, name: str) -> str | None:
+    """The weight for which the template gives this name."""
+    match = _pattern(template).fullmatch(name) if name.endswith(_suffix(template)) else None
+    return match and (match["module"] or "") + match["weight"]
+
+
+@cache
+def _suffix(template: str) -> str:
+    return template.rpartition("}")[2]
+
+
+@cache
+def _pattern(template: str) -> re.Pattern[str]:
+    groups = {"module": r"(?P<module>.*\.)?", "weight": r"(?P<weight>[^.]+)"}
+    parts = re.split(r"\{(\w+)\}", template)
+    return re.compile("".join(groups.get(part) or re.escape(part) for part in parts), re.DOTALL)
+
+
+def entry(form: Form, weight: str, tensors: dict[str, Stored]) -> Entry:
+    """Check a weight's tensors against the form, from the header alone."""
+    names = form.names(weight)
+    parts = tuple(tensors[name] for name in dict.fromkeys(names) if name in tensors)
+    try:
+        for name in names[: 2 if form.tensor_scale_is_optional else 3]:
+            if name not in tensors:
+                raise CheckpointError(f"its tensor {name!r} is missing")
+        codes, scales, *factor = (tensors[name] for name in names if name in tensors)
+        shape = _weight_shape(form, codes)
+        scale_layout = _scale_layout(form, scales, shape)
+        if factor:
+            _check_tensor_scale(factor[0], shape)
+    except CheckpointError as error:
+        return Entry.broken(weight, parts, form.convention, str(error))
+    read = partial(_read, form, shape, scale_layout, codes, scales, *factor)
+    return Entry(weight, form.scheme.name, shape, parts, read, form.convention)
+
+
+def written(form: Form, weight: str, q: QuantizedTensor) -> dict[str, NDArray[Any]]:
+    """The tensors of a weight that is in rows order, with one tensor scale of the form's kind."""
+    codes, scales = form.code_order.arrange(q.shape), form.scale_orders[0](q.scales.shape)
+    arrays = (
+        _moved(q.packed, q.layout, codes.layout, 4).reshape(codes.shape),
+        _moved(q.scales, q.scale_layout, scales.layout, 8)
+        .reshape(scales.shape)
+        .view(form.scale_type),
+        q.tensor_scale.reshape(form.tensor_scale_shape),
+    )
+    return dict(zip(form.names(weight), arrays, strict=False))
+
+
+def _weight_shape(form: Form, codes: Stored) -> Shape:
+    order, block = form.code_order, form.scheme.block_size
+    if codes.type_name == form.codes_type and len(codes.shape) in order.ranks:
+        shape = order.weight_shape(codes.shape)
+        if shape[-1] % block == 0 and order.arrange(shape).shape == codes.shape:
+            return shape
+    raise CheckpointError(
+        f"{codes.name!r} is {codes.type_name} of shape {codes.shape}, which is not lines of whole "
+        f"{block}-value blocks as {form.convention} packs them in {form.codes_type}"
+    )
+
+
+def _scale_layout(form: Form, scales: Stored, shape: Shape) -> Layout:
+    if scales.type_name != form.scale_type:
+        raise CheckpointError(
+            f"its scales {scales.name!r} are {scales.type_name}, not {form.scale_type}"
+        )
+    options = [order(in_blocks(shape, form.scheme)) for order in form.scale_orders]
+    for option in options:
+        if option.shape == scales.shape:
+            return option.layout
+    raise CheckpointError(
+        f"its scales {scales.name!r} have shape {scales.shape}, and {form.scheme} values of shape "
+        f"{shape} need {' or '.join(str(option.shape) for option in options)}{form.hint}"
+    )
+
+
+def _check_tensor_scale(factor: Stored, shape: Shape) -> None:
+    """One number, or one for each expert or line."""
+    given = _without_trailing_ones(factor.shape)
+    if given != shape[:-1][: len(given)] or factor.type_name not in _EXACT_IN_FLOAT32:
+        raise CheckpointError(
+            f"its tensor scale {factor.name!r} is {factor.type_name} of shape {factor.shape}; "
+            f"values of shape {shape} take one float32, or one for each expert or line"
+        )
+
+
+_EXACT_IN_FLOAT32 = ("float32", "float16", "bfloat16")
+
+
+def _without_trailing_ones(shape: Shape) -> Shape:
+    return _without_trailing_ones(shape[:-1]) if shape[-1:] == (1,) else shape
+
+
+def _read(
+    form: Form,
+    shape: Shape,
+    scale_layout: Layout,
+    codes: Stored,
+    scales: Stored,
+    factor: Stored | None = None,
+) -> QuantizedTensor:
+    grid = in_blocks(shape, form.scheme)
+    packed = _moved(
+        codes.array(), form.code_order.arrange(shape).layout, Layout.row_major(shape), 4
+    )
+    rows = _moved(scales.array(), scale_layout, Layout.row_major(scale_layout.shape), 8)
+    rows = rows.reshape(prod(scale_layout.shape[:-1]), scale_layout.shape[-1])
+    return QuantizedTensor.from_packed(
+        packed.reshape(*shape[:-1], shape[-1] // 2),
+        rows[: prod(grid[:-1]), : grid[-1]].reshape(grid),  # without the padding
+        factor.array().reshape(_without_trailing_ones(factor.shape)) if factor else 1.0,
+        divides=form.divides,
+        scheme=form.scheme,
+    )
+
+
+def _moved(array: NDArray[Any], source: Layout, target: Layout, bits: int) -> NDArray[np.uint8]:
+    """A buffer that needs no moving stays a view of its file."""
+    held = array.reshape(-1).view(np.uint8)
+    if same_addresses(source, target) and held.size * 8 == source.size * bits:
+        return held
+    return relayout(held, source, target, value_bits=bits)

@@ -1,0 +1,82 @@
+"""safetensors files. The library validates and writes them.
+
+Its NumPy API returns copies, and no 8-bit floats, so the views of a file are made here.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.checkpoints.stored import File, Stored
+from layoutalg.errors import CheckpointError
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(bool),
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "C64": np.dtype("<c8"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_NAMES = {code: dtype.name for code, dtype in DTYPES.items()}
+_LENGTH_BYTES = 8
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read(path: Path) -> File:
+    from safetensors import SafetensorError, safe_open
+
+    with path.open("rb") as stream:
+        start = stream.read(len(_LFS_POINTER))
+    if start == _LFS_POINTER:
+        raise CheckpointError(f"{str(path)!r} is only a Git LFS pointer; run `git lfs pull`")
+    length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    try:
+        with safe_open(path, "numpy"):
+            pass
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{str(path)!r} is not a readable safetensors file: {_cause(error, path, length)}"
+        ) from None
+    mapped, data = np.asarray(np.memmap(path, mode="r")), _LENGTH_BYTES + length
+    header = json.loads(mapped[_LENGTH_BYTES:data].tobytes())
+    metadata, tensors = header.pop("__metadata__", None) or {}, {}
+    for name, fields in header.items():
+        code, (first, end) = fields["dtype"], fields["data_offsets"]
+        kind, shape = (_NAMES.get(code, code), DTYPES.get(code)), tuple(fields["shape"])
+        tensors[name] = Stored(name, *kind, shape, mapped, data + first, end - first)
+    return File(path, tensors, metadata)
+
+
+def write(path: Path, tensors: dict[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    """The arrays must be contiguous. Nothing is copied, so mapped ones need no memory."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    path.touch()
+    mode = path.stat().st_mode  # the library's files are private, whatever the umask
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path.name!r}: {error}") from None
+    path.chmod(mode)
+
+
+def _cause(error: Exception, path: Path, header_bytes: int) -> str:
+    size = path.stat().st_size
+    if "too large" in str(error):
+        return f"its header is too large: it claims {header_bytes:,} bytes, and the limit is 100 MB"
+    if size < _LENGTH_BYTES + header_bytes or size < _LENGTH_BYTES:
+        return f"it is truncated, and ends inside its header after {size:,} bytes"
+    if "not fully covered" in str(error):
+        return f"it is truncated or has bytes to spare: its header does not describe {size:,} bytes"
+    return str(error)

@@ -1,0 +1,207 @@
+"""`save`: a file or a model's folder, written a tensor at a time."""
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.checkpoints import safetensors_file
+from layoutalg.checkpoints.checkpoint import Checkpoint, quantization_config
+from layoutalg.checkpoints.conventions import modelopt, native
+from layoutalg.checkpoints.encoding import Encoder
+from layoutalg.checkpoints.finding import COMPANIONS, CONFIG, INDEX, WEIGHTS, read_object
+from layoutalg.checkpoints.staging import staged
+from layoutalg.errors import CheckpointError
+
+SHARD_BYTES = 5 * 10**9
+"""A folder's weights are split into files of at most this size, unless one tensor is larger."""
+
+_HELD_BYTES = 64 * 2**20
+_EARLIER_SAVE = re.compile(
+    rf"model(-\d+-of-\d+)?\.safetensors|{re.escape(INDEX)}|{re.escape(modelopt.OWN_CONFIG)}"
+)
+
+
+def save(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Any],
+    convention: str = "modelopt",
+    *,
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """Write arrays and `QuantizedTensor`s as "modelopt", "compressed-tensors" or "layoutalg".
+
+    A path that ends in .safetensors is one file. Any other is a model's folder, and gets `config`
+    as its config.json, with the quantization described in it. A loaded checkpoint brings its own
+    config and tokenizer. What is at `path` is replaced only once all is written.
+    """
+    if not isinstance(tensors, Mapping):
+        raise CheckpointError(
+            f"save takes a mapping of names to tensors, not a {type(tensors).__name__}"
+        )
+    source = tensors if isinstance(tensors, Checkpoint) else None
+    encoder = Encoder(convention, partial(is_nvfp4, tensors))
+    write(Path(path).expanduser(), tensors.items(), encoder, config, source, unchanged=True)
+
+
+def is_nvfp4(tensors: Mapping[str, Any], name: str) -> bool:
+    if isinstance(tensors, Checkpoint):
+        return name in tensors and tensors._entries[name].kind == "nvfp4"
+    return str(getattr(tensors.get(name), "scheme", None)) == "nvfp4"
+
+
+def is_one_file(path: Path) -> bool:
+    if path.suffix in (".gguf", ".bin", ".pt", ".pth", ".npz", ".json", ".safetensor"):
+        raise CheckpointError(f"cannot write {path.name!r}: give a .safetensors file or a folder")
+    return path.suffix == ".safetensors"
+
+
+def write(
+    path: Path,
+    tensors: Iterable[tuple[str, Any]],
+    encoder: Encoder,
+    config: Mapping[str, Any] | None,
+    source: Checkpoint | None,
+    *,
+    unchanged: bool,
+) -> None:
+    """`unchanged` says that the tensors are the source's own, so that its config still holds."""
+    if is_one_file(path):
+        if config is not None:
+            raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
+        with staged(path.parent) as stage:
+            _write_shards(stage, tensors, encoder, limit=None)
+            (stage / WEIGHTS).rename(stage / path.name)
+            _warn(encoder)
+        return
+    if path.exists() and not path.is_dir():
+        raise CheckpointError(f"{str(path)!r} is a file; give a .safetensors file or a folder")
+    if config is None:
+        config = source.config if source is not None else {}
+        config = config or (read_object(path / CONFIG) if (path / CONFIG).is_file() else {})
+    with staged(path, lambda name: bool(_EARLIER_SAVE.fullmatch(name))) as stage:
+        _write_shards(stage, tensors, encoder, SHARD_BYTES)
+        _write_configs(stage, dict(config), encoder, source if unchanged else None)
+        if source is not None and source.config:
+            for file in {f for pattern in COMPANIONS for f in source.folder.glob(pattern)}:
+                if file.is_file() and file.suffix not in (".safetensors", ".gguf"):
+                    shutil.copyfile(file, stage / file.name)
+        _warn(encoder)
+
+
+class _Shard:
+    """The arrays of one file. Past the first few, they wait on disk and not in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.nbytes = path, 0
+        self._spill = path.with_suffix(".waiting")
+        self._held: dict[str, NDArray[Any]] = {}
+        self._waiting: dict[str, tuple[int, int, np.dtype[Any], tuple[int, ...]]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._held, *self._waiting]
+
+    def add(self, name: str, array: NDArray[Any]) -> None:
+        self.nbytes += array.nbytes
+        if self.nbytes <= _HELD_BYTES or not array.size or _is_mapped(array):
+            self._held[name] = array
+            return
+        with self._spill.open("ab") as file:
+            self._waiting[name] = file.tell(), array.nbytes, array.dtype, array.shape
+            file.write(array.reshape(-1).view(np.uint8).data)
+
+    def write(self, metadata: dict[str, str]) -> None:
+        safetensors_file.write(self.path, self._held | self._mapped(), metadata)
+        self._spill.unlink(missing_ok=True)
+
+    def _mapped(self) -> dict[str, NDArray[Any]]:
+        file = np.memmap(self._spill, mode="r") if self._waiting else np.empty(0, np.uint8)
+        return {
+            name: file[start : start + size].view(dtype).reshape(shape)
+            for name, (start, size, dtype, shape) in self._waiting.items()
+        }
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (
+        isinstance(array, np.ndarray) and _is_mapped(array.base)
+    )
+
+
+def _write_shards(
+    stage: Path, tensors: Iterable[tuple[str, Any]], encoder: Encoder, limit: int | None
+) -> None:
+    done: list[tuple[Path, list[str], int]] = []
+    shard = _Shard(stage / "0")
+
+    def close() -> None:
+        ours = {n: d for n, d in encoder.described.items() if f"{n}.packed" in names}
+        shard.write({"format": "pt"} | (native.metadata(ours) if ours else {}))
+        done.append((shard.path, shard.names, shard.nbytes))
+
+    names: set[str] = set()
+    for name, tensor in tensors:
+        arrays = encoder.encode(name, tensor)
+        if limit and shard.nbytes and shard.nbytes + sum(a.nbytes for a in arrays.values()) > limit:
+            close()
+            shard, names = _Shard(stage / str(len(done))), set()
+        for key in list(arrays):
+            shard.add(key, arrays.pop(key))
+            names.add(key)
+        del tensor  # before the next one is made
+    close()
+
+    weight_map: dict[str, str] = {}
+    for i, (path, held, _) in enumerate(done, start=1):
+        final = f"model-{i:05}-of-{len(done):05}.safetensors" if len(done) > 1 else WEIGHTS
+        path.rename(stage / final)
+        weight_map |= dict.fromkeys(held, final)
+    if len(done) > 1:
+        total = sum(size for _, _, size in done)
+        _write_json(stage / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_configs(
+    stage: Path, config: dict[str, Any], encoder: Encoder, source: Checkpoint | None
+) -> None:
+    """`source` is the checkpoint whose own tensors these are."""
+    before = quantization_config(source.config if source is not None else config)
+    stated = encoder.config(before, unchanged=source is not None)
+    config.pop("quantization_config", None)
+    _write_json(stage / CONFIG, config | ({"quantization_config": stated} if stated else {}))
+    if not stated:
+        return
+    own = source.folder / modelopt.OWN_CONFIG if source is not None else None
+    if stated is before and own and own.is_file():
+        shutil.copyfile(own, stage / own.name)
+    elif stated.get("quant_method") == modelopt.NAME:
+        _write_json(stage / modelopt.OWN_CONFIG, modelopt.own_config(stated))
+    if stated is not before and encoder.convention != native.NAME and encoder.cache_scales():
+        warnings.warn(
+            "the new config does not quantize the key-value cache, so "
+            f"{encoder.cache_scales()[0]!r} and its like are saved but go unused",
+            stacklevel=4,
+        )
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    try:
+        text = json.dumps(content, indent=2)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot write {path.name} as JSON: {error}") from None
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def _warn(encoder: Encoder) -> None:
+    """Before anything is replaced, so that a warning that is made an error stops the save."""
+    for message in encoder.warnings():
+        warnings.warn(message, stacklevel=4)

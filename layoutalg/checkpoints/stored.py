@@ -1,0 +1,76 @@
+"""Tensors as a file holds them, and the weights that a convention makes of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.errors import CheckpointError
+from layoutalg.quant.tensor import QuantizedTensor
+
+Tensor = QuantizedTensor | NDArray[Any]
+
+
+class Stored(NamedTuple):
+    """One tensor of a mapped file."""
+
+    name: str
+    type_name: str
+    """As the file calls it."""
+    dtype: np.dtype[Any] | None
+    """None if NumPy has no such type."""
+    shape: tuple[int, ...]
+    file: NDArray[np.uint8]
+    start: int
+    nbytes: int
+
+    def array(self) -> NDArray[Any]:
+        """A read-only view."""
+        if self.dtype is None:
+            raise CheckpointError(f"NumPy has no type for {self.type_name}")
+        return self.file[self.start : self.start + self.nbytes].view(self.dtype).reshape(self.shape)
+
+
+class File(NamedTuple):
+    path: Path
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a checkpoint knows of one name before it reads any value."""
+
+    name: str
+    kind: str
+    """A scheme's name, or an array's type."""
+    shape: tuple[int, ...]
+    parts: tuple[Stored, ...]
+    read: Callable[[], Tensor]
+    convention: str | None = None
+    """None for a tensor that passes through."""
+    problem: str | None = None
+    """Why it cannot be read, if its header shows that already."""
+
+    @classmethod
+    def passed_through(cls, part: Stored) -> "Entry":
+        return cls(part.name, part.type_name, part.shape, (part,), part.array)
+
+    @classmethod
+    def broken(cls, name: str, parts: tuple[Stored, ...], convention: str, problem: str) -> "Entry":
+        def refuse() -> Tensor:
+            raise CheckpointError(problem)
+
+        return cls(name, "?", (), parts, refuse, convention, problem)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)

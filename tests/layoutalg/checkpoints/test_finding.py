@@ -1,0 +1,132 @@
+"""Folders as users have them, and damaged files."""
+
+import json
+import pickle
+import struct
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import layoutalg as la
+from tests.layoutalg.checkpoints.files import NORM, Weight, f32, write, write_gguf, write_shards
+
+INDEX = "model.safetensors.index.json"
+
+
+def refused(path, cause):
+    with pytest.raises(la.CheckpointError, match=cause):
+        la.load(path)
+
+
+@pytest.mark.parametrize("keep", [0, 5, 40, -1])
+def test_a_truncated_file(tmp_path, keep):
+    path = write(tmp_path / "a.safetensors", Weight(4, 32).modelopt("a"))
+    path.write_bytes(path.read_bytes()[:keep])
+    refused(path, r"a\.safetensors.*truncated")
+
+
+def test_a_gguf_file_cut_anywhere(tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", {"a": np.ones(8, np.float32)})
+    whole = path.read_bytes()
+    for keep in range(1, len(whole)):
+        path.write_bytes(whole[:keep])
+        refused(path, "is truncated")
+
+
+def test_a_gguf_header_with_absurd_counts(tmp_path):
+    def with_array(item, count):
+        header = struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 1, 1, 1, b"k", 9, item, count)
+        (tmp_path / "a.gguf").write_bytes(header + bytes(64))
+        return tmp_path / "a.gguf"
+
+    refused(with_array(0, 2**60), "is truncated")
+    refused(with_array(8, 2**60), "the limit is")
+    refused(with_array(9, 1), "not a readable GGUF")
+
+
+def test_an_oversized_header(tmp_path):
+    (tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", 2**40) + b"{}")
+    refused(tmp_path, "header is too large: it claims 1,099,511,627,776 bytes")
+
+
+def test_a_git_lfs_pointer(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    refused(tmp_path, "git lfs pull")
+
+
+@pytest.mark.parametrize("escape", ["../x.safetensors", "a/../../x.safetensors", "..\\x", None])
+def test_an_index_that_points_outside_its_folder(tmp_path, escape):
+    outside = write(tmp_path / "x.safetensors", {"a": NORM})
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / INDEX).write_text(
+        json.dumps({"weight_map": {"a": escape or str(outside)}})
+    )
+    refused(tmp_path / "model", "points outside its folder")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        ('{"weight_map": {"a": 1}}', "no 'weight_map'"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"weight_map": {"z": "model-00001-of-00001.safetensors"}}', "puts 'z' in .* lacks it"),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_index(tmp_path, text, cause):
+    (write_shards(tmp_path, {"a": NORM}) / INDEX).write_text(text)
+    refused(tmp_path, cause)
+
+
+def test_links_hidden_twins_and_a_config_from_windows(tmp_path):
+    blob, folder = write(tmp_path / "blob", {"a": NORM}), tmp_path / "snapshot é"
+    folder.mkdir()
+    (folder / "weights.safetensors").symlink_to(blob)
+    (folder / "._weights.safetensors").write_bytes(b"\0\5\26\7")
+    (folder / "config.json").write_text('{"name": "é"}\r\n', encoding="utf-8-sig")
+    found = la.load(str(folder))
+    assert (list(found), found.config) == (["a"], {"name": "é"})
+
+
+def test_one_name_in_two_files(tmp_path):
+    for name in "xy":
+        write(tmp_path / f"{name}.safetensors", {"a": NORM})
+    refused(tmp_path, r"'a' is in both 'x\.safetensors' and 'y\.safetensors'")
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
+    refused(tmp_path, "pickles are never opened")
+    refused(tmp_path / "pytorch_model.bin", "is a pickle")
+    refused((tmp_path / "pytorch_model.bin").rename(tmp_path / "a.safetensors"), "not a readable")
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_names_come_in_the_order_of_their_numbers(tmp_path):
+    names = ["h.2.w", "h.10.w", "norm"]
+    assert list(la.load(write(tmp_path / "a.safetensors", dict.fromkeys(names, f32(1))))) == names
+
+
+def test_only_a_model_id_is_downloaded(tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, **options):
+        asked.append((name, options["revision"]))
+        if name != "owner/model":
+            raise OSError
+        return write(tmp_path / "model.safetensors", {"a": NORM}).parent
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert list(la.load("owner/model", revision="v1")) == ["a"]
+    refused("owner/typo", "no such model could be downloaded")
+    for path in ("out/model.safetensors", "./out/model", "model", tmp_path / "gone"):
+        with pytest.raises(FileNotFoundError, match="there is no file or folder"):
+            la.load(path)
+    assert asked == [("owner/model", "v1"), ("owner/typo", None)]

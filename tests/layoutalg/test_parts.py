@@ -1,0 +1,78 @@
+"""Slices and joins hold exactly the values that NumPy's would."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import layoutalg as la
+
+W = np.random.default_rng(0).standard_normal((3, 10, 120))
+
+
+@st.composite
+def tensors(draw):
+    q = la.quantize(W, draw(st.sampled_from(["nvfp4", "mxfp4", "int8", "int4-tensor"])), pad=True)
+    if q.scheme.tensor_scale:
+        shape = draw(st.sampled_from([(), (3, 1, 1), (3, 10, 1), (1, 10, 1)]))
+        factors = np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape)
+        q = replace(q, tensor_scale=factors, divides=draw(st.booleans()))
+    return q.to_tile_order((64, 4)) if draw(st.booleans()) else q
+
+
+@given(tensors(), st.data())
+def test_a_part_has_the_values_of_that_part(q, data):
+    ends = st.sampled_from([None, 0, 32, 96, -24])
+    key = [data.draw(st.integers(-n, n - 1) | st.slices(n)) for n in q.shape[:2]]
+    key.append(slice(data.draw(ends), data.draw(ends | st.just(500))))
+    if data.draw(st.booleans()):
+        q, key = q.T, [key[0], key[2], key[1]]
+    part = q[tuple(key)]
+    np.testing.assert_array_equal(part.dequantize(), q.dequantize()[tuple(key)], strict=True)
+    assert part.tile == (q.tile if part.ndim > 1 else None)
+
+
+@given(tensors(), st.integers(0, 2))
+def test_parts_join_to_the_whole(q, axis):
+    cut, before = (1, 7, 64)[axis], (slice(None),) * axis
+    joined = la.concatenate([q[(*before, slice(cut))], q[(*before, slice(cut, None))]], axis - 3)
+    np.testing.assert_array_equal(joined.dequantize(), q.dequantize(), strict=True)
+    assert joined.tile == q.tile
+
+
+def test_rows_and_experts_are_views():
+    q = la.quantize(W, pad=True)
+    assert np.shares_memory(q[1].packed, q.packed)
+    assert np.shares_memory(q[1, 2:5, ...].scales, q.scales)
+    assert [expert.shape for expert in q] == [(10, 120)] * 3
+
+
+def test_joined_matrices_keep_their_own_tensor_scales():
+    codes, scales = np.full((1, 8), 0x22, np.uint8), np.full((1, 1), 0x38, np.uint8)
+    parts = [la.QuantizedTensor.from_packed(codes, scales, t) for t in (1, 2)]
+    assert (la.concatenate(parts).dequantize() @ np.ones(16)).tolist() == [16, 32]
+    assert la.concatenate([part.T for part in parts], 1).dequantize().sum(0).tolist() == [16, 32]
+    assert la.concatenate(parts[:1] * 2).tensor_scale.shape == ()
+
+
+def test_what_would_need_requantizing_is_refused():
+    q, other = la.quantize(W[0, :, :64]), la.quantize(W[1, :, :64])
+    for take, cause in [
+        (lambda: q[:, 8:32], "8:32 of dim 1 cuts the 16-value blocks"),
+        (lambda: q[:, :40], "0:40 of dim 1 cuts"),
+        (lambda: q[:, ::2], "0:64:2 of dim 1 cuts"),
+        (lambda: q[0, 3], "call locate"),
+        (lambda: q[[0, 1]], "integers, slices"),
+        (lambda: la.concatenate([q, other], 1), "the same amax="),
+        (lambda: la.concatenate([q, q[:, :32]]), "other extents must agree"),
+        (lambda: la.concatenate([q, la.quantize(W[0, :, :64], "int4")]), "schemes"),
+        (lambda: la.concatenate([q, replace(q, divides=True)]), "reciprocal"),
+        (lambda: la.concatenate([la.quantize(W, pad=True)] * 2, 2), "ends inside"),
+        (lambda: la.concatenate([]), "one or more"),
+    ]:
+        with pytest.raises(la.QuantizationError, match=cause):
+            take()
+    with pytest.raises(IndexError, match="index 10 is outside dim 0"):
+        q[10]
