@@ -1,15 +1,15 @@
 """The `refkernels` command."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from layoutalg.quant.placement import has_gpu
+from layoutalg.terminal import one_line_errors
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
+from refkernels.bench import checkpoints as checkpoints_bench
 from refkernels.bench import cpu, gpu, static, warm_call
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
@@ -20,17 +20,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError, CompileError) as error:
-        line = " ".join(str(error).split())
-        shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-        typer.echo(f"error: {shown}", err=True)
-        raise typer.Exit(1) from None
 
 
 @app.command()
@@ -45,7 +34,7 @@ def demo(
     rows: Annotated[int, typer.Option(min=1, max=1024, help="Rows of activations.")] = 8,
 ) -> None:
     """Quantize a weight, pack it in tile order, multiply by it and check the result."""
-    with _one_line_errors():
+    with one_line_errors(CompileError):
         demonstration.run(model, layer, rows)
 
 
@@ -58,13 +47,23 @@ def bench(
     algebra: Annotated[
         bool, typer.Option("--algebra", help="Time the layout algebra instead.")
     ] = False,
+    checkpoints: Annotated[
+        bool,
+        typer.Option(
+            "--checkpoints", help="Time the quantizers and 4 GB checkpoints instead. Needs Linux."
+        ),
+    ] = False,
     json: Annotated[Path | None, typer.Option(help="Write the GPU's timings to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png or .svg file.")] = None,
 ) -> None:
     """Time the kernels beside their peers. With no GPU, count their work instead."""
-    with _one_line_errors():
+    with one_line_errors(CompileError):
         if algebra:
             algebra_bench.report()
+            return
+        if checkpoints:
+            checkpoints_bench.report_sizes()
+            checkpoints_bench.report_methods()
             return
         if has_gpu():
             gpu.report(quick=quick, tune=tune, json_path=json, plot_path=plot)

@@ -8,10 +8,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 import layoutalg as la
+from layoutalg.checkpoints import safetensors_file
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
+from layoutalg.quant.quantizer import FLOAT_NAMES
 from refkernels.accuracy import relative_error, tolerance
 from refkernels.api import linear, plan
 from refkernels.compiler import can_compile
@@ -66,28 +67,22 @@ def run(model: str | None, layer: str | None, rows: int) -> None:
 
 def read_layer(model: str, layer: str | None) -> tuple[str, Any]:
     """The name and values of one float matrix: `layer`, or the largest that is no embedding."""
-    found: dict[str, tuple[int, Path]] = {}
-    for path in _files(model, layer):
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    shape, dtype = (
-                        file.get_slice(name).get_shape(),
-                        file.get_slice(name).get_dtype(),
-                    )
-                    if len(shape) == 2 and prod(shape) and dtype in ("F16", "BF16", "F32", "F64"):
-                        found[name] = prod(shape), path
-        except SafetensorError as error:
-            raise ValueError(f"{str(path)!r} is not a readable safetensors file: {error}") from None
+    found = {
+        name: stored
+        for path in _files(model, layer)
+        for name, stored in safetensors_file.read(path).tensors.items()
+        if len(stored.shape) == 2 and stored.nbytes and stored.type_name in FLOAT_NAMES
+    }
     if not found:
         raise ValueError(f"{model!r} holds no float matrix to quantize")
-    name = layer or max(found, key=lambda name: (not _EMBEDDING.search(name), found[name][0]))
+    name = layer or max(
+        found, key=lambda name: (not _EMBEDDING.search(name), prod(found[name].shape))
+    )
     if name not in found:
         raise ValueError(
             f"{model!r} has no float matrix {name!r}; one that it has is {min(found)!r}"
         )
-    with safe_open(found[name][1], "numpy") as file:
-        return name, file.get_tensor(name)
+    return name, found[name].array()
 
 
 def _files(model: str, layer: str | None) -> list[Path]:

@@ -1,0 +1,6 @@
+"""`python -m layoutalg`."""
+
+from layoutalg.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="layoutalg")

@@ -1,0 +1,202 @@
+"""The `layoutalg` command."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Column, Table
+
+from layoutalg.checkpoints import inspection, models, saving
+from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened, readable_size
+from layoutalg.checkpoints.encoding import WRITABLE, Encoder, inverted
+from layoutalg.checkpoints.grouping import CONVENTIONS
+from layoutalg.errors import CheckpointError
+from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.scheme import NVFP4, Scheme
+from layoutalg.terminal import one_line_errors, printable
+
+app = typer.Typer(
+    help="Inspect, quantize and convert 4-bit checkpoints.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[
+    str, typer.Argument(help="A .safetensors or .gguf file, a folder, or a Hugging Face model id.")
+]
+Target = Annotated[Path, typer.Argument(help="A folder, or a .safetensors file.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model at TARGET.")]
+From = Annotated[
+    str | None,
+    typer.Option(
+        "--from", help=f"One of {', '.join(CONVENTIONS)}. Only comfy-kitchen must be named."
+    ),
+]
+_TO = f"The convention to write: {', '.join(WRITABLE)}."
+
+
+@app.command()
+def inspect(
+    source: Source,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    convention: From = None,
+) -> None:
+    """List the tensors with their schemes, sizes and anomalies, such as NaN scales."""
+    with one_line_errors():
+        report = inspection.inspect(opened(source, convention))
+        if as_json:
+            print(json.dumps(report, indent=2))
+        else:
+            _print_table(report)
+
+
+@app.command()
+def quantize(
+    source: Source,
+    target: Target,
+    scheme: Annotated[
+        str, typer.Option(help="nvfp4, mxfp4, int4, int8, or such as int4-block128, int8-tensor.")
+    ] = "nvfp4",
+    method: Annotated[str, typer.Option(help="absmax, or search for less error.")] = "absmax",
+    convention: Annotated[
+        str | None,
+        typer.Option(
+            "--to",
+            "--convention",
+            help=f"{_TO} By default compressed-tensors, if it holds the scheme.",
+        ),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="Leave the tensors whose names hold this pattern.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Quantize just these, embeddings and heads included.")
+    ] = None,
+    importance: Annotated[
+        Path | None,
+        typer.Option(
+            help="For search: a .safetensors file with a [k] array under each weight's name."
+        ),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Quantize a model's linear layers. Its config and tokenizer are carried over."""
+    with one_line_errors():
+        kind = Scheme.named(scheme)
+        convention = convention or ("compressed-tensors" if kind.value == "e2m1" else "layoutalg")
+        _check_target(target, overwrite)
+        model = load(source)
+        _check_not_in_place(model, target)
+        reasons = models.reasons_to_keep(model, kind, skip or (), only or ())
+        chosen = [name for name, reason in reasons.items() if reason is None]
+        weights = {} if importance is None else load(importance)
+        tensors = models.quantized_tensors(model, chosen, kind, method, weights)
+        if convention == "compressed-tensors" and kind == NVFP4:
+            tensors = (
+                (n, inverted(t) if isinstance(t, QuantizedTensor) else t) for n, t in tensors
+            )
+        _write(model, tensors, target, convention, unchanged=False)
+        print(f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}")
+        for reason, count in Counter(filter(None, reasons.values())).items():
+            first = next(name for name in reasons if reasons[name] == reason)
+            print(f"kept {printable(first)}{f' and {count - 1} more' * (count > 1)}: {reason}")
+        _print_sizes(model, target)
+
+
+@app.command()
+def convert(
+    source: Source,
+    target: Target,
+    to: Annotated[str, typer.Option("--to", "--convention", help=_TO)],
+    convention: From = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a checkpoint in another convention, with the same codes and block scales."""
+    with one_line_errors():
+        _check_target(target, overwrite)
+        model = load(source, convention)
+        if model.convention is None:
+            raise CheckpointError(f"{source!r} has no 4-bit weights to convert; use `quantize`")
+        _write(model, model.items(), target, to, unchanged=True)
+        _print_sizes(model, target)
+
+
+def _check_target(target: Path, overwrite: bool) -> None:
+    saving.is_one_file(target)
+    taken = any(target.iterdir()) if target.is_dir() else target.exists()
+    if taken and not overwrite:
+        raise CheckpointError(f"{str(target)!r} exists; pass --overwrite to replace it")
+
+
+def _check_not_in_place(model: Checkpoint, target: Path) -> None:
+    if target.exists() and any(target.samefile(path) for path in (model.folder, *model.files)):
+        raise CheckpointError(f"{str(target)!r} is the source, whose floats would be lost")
+
+
+def _write(
+    model: Checkpoint,
+    tensors: Iterable[tuple[str, Any]],
+    target: Path,
+    convention: str,
+    *,
+    unchanged: bool,
+) -> None:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Reading", total=model.nbytes)
+
+        def counted() -> Iterator[tuple[str, Any]]:
+            progress.update(task, description="Converting" if unchanged else "Quantizing")
+            for name, tensor in tensors:
+                yield name, tensor
+                del tensor  # before the next one is made
+                progress.advance(task, model._entries[name].nbytes)
+            progress.update(task, description="Writing", total=None)
+
+        encoder = Encoder(convention, partial(saving.is_nvfp4, model))
+        saving.write(target, counted(), encoder, None, model, unchanged=unchanged)
+
+
+def _print_sizes(model: Checkpoint, target: Path) -> None:
+    result = opened(target)
+    print(
+        f"wrote {printable(target)} as {result.convention}: "
+        f"{readable_size(result.nbytes)}, from {readable_size(model.nbytes)}"
+    )
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    tensors = report["tensors"]
+    numbers = (Column(title, justify="right") for title in ("size", "bits a value"))
+    table = Table(
+        Column("tensor", overflow="fold"), "scheme", "shape", *numbers, box=box.SIMPLE_HEAD
+    )
+    anomalies = list(report["anomalies"])
+    for row in tensors:
+        name, values = printable(row["name"]), prod(row["shape"])
+        bits = f"{8 * row['bytes'] / values:.2f}" if values and row["quantized"] else ""
+        shape = " x ".join(map(str, row["shape"]))
+        table.add_row(name, row["scheme"], shape, readable_size(row["bytes"]), bits)
+        anomalies += [f"{name}: {anomaly}" for anomaly in row["anomalies"]]
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 10_000  # a pipe gets each tensor on one line
+    console.print(table)
+    quantized = sum(row["quantized"] for row in tensors)
+    stored = f" as {report['convention']}" if quantized else ""
+    print(
+        f"{len(tensors)} tensors, {readable_size(report['bytes'])}; {quantized} quantized{stored}"
+    )
+    print(f"{len(anomalies) or 'no'} anomal{'y' if len(anomalies) == 1 else 'ies'}")
+    for anomaly in anomalies:
+        print(f"  {printable(anomaly)}")

@@ -1,0 +1,31 @@
+"""What the two commands share: errors as one line, and users' text as text."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+
+def printable(text: object) -> str:
+    """With control characters spelled out, so that none reaches the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+@contextmanager
+def one_line_errors(*also: type[Exception]) -> Iterator[None]:
+    """A user's mistake ends the command with one line. A warning is one line too."""
+
+    def say(kind: str, message: object) -> None:
+        typer.echo(f"{kind}: {printable(' '.join(str(message).split()))}", err=True)
+
+    expected: tuple[type[Exception], ...] = (ValueError, OSError, *also)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say("warning", message)
+        try:
+            yield
+        except BrokenPipeError:  # as in `| head`, which typer ends quietly
+            raise
+        except expected as error:
+            say("error", error)
+            raise typer.Exit(1) from None

@@ -1,0 +1,171 @@
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import layoutalg as la
+from layoutalg.cli import app
+from tests.layoutalg.checkpoints.files import BF16, NORM, Weight, contents, f32, write
+
+ODD = "[red]\x1b[2J:smile:\n<b>"
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def succeed(*arguments):
+    result = run(*arguments)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+@pytest.fixture
+def model(tmp_path):
+    random = np.random.default_rng(0)
+    modules = ["embed_tokens", "lm_head", "h.0.mlp.gate", "h.0.mlp.down_proj"]
+    modules += [f"h.0.attn.{part}_proj" for part in "qkv"]
+    tensors = {
+        f"{name}.weight": ((i + 1) * random.standard_normal((8, 64))).astype(BF16)
+        for i, name in enumerate(modules)
+    }
+    odd = {"h.0.odd.weight": np.ones((4, 24), BF16), "norm.weight": NORM}
+    folder = write(tmp_path / "model" / "model.safetensors", tensors | odd).parent
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    (folder / "tokenizer.json").write_text("{}")
+    (folder / "diary.txt").write_text("private")
+    return folder
+
+
+def quantized_in(path):
+    return {n: t for n, t in la.load(path).items() if isinstance(t, la.QuantizedTensor)}
+
+
+@pytest.mark.parametrize(
+    ("options", "scheme", "convention"),
+    [
+        ([], "nvfp4", "compressed-tensors"),
+        (["--method", "search", "--to", "modelopt"], "nvfp4", "modelopt"),
+        (["--scheme", "mxfp4"], "mxfp4", "compressed-tensors"),
+        (["--scheme", "int4"], "int4", "layoutalg"),
+    ],
+)
+def test_quantize(model, options, scheme, convention):
+    target = model.with_name("out")
+    result = succeed("quantize", model, target, *options)
+    assert not result.stderr
+    for said in (
+        "quantized 4 of 9",
+        "an embedding",
+        "a router",
+        "an output head",
+        "not whole blocks",
+    ):
+        assert said in result.stdout
+    source, found = la.load(model), la.load(target)
+    assert (list(found), found.convention) == (list(source), convention)
+    assert found.config["model_type"] == "llama"
+    assert {"tokenizer.json", "diary.txt"} & {*contents(target)} == {"tokenizer.json"}
+    for name, q in quantized_in(target).items():
+        assert (name.endswith("_proj.weight"), q.scheme.name) == (True, scheme)
+        assert la.error_report(source[name], q).relative_error < 0.13
+
+
+def test_q_k_and_v_share_a_tensor_scale(model):
+    succeed("quantize", model, model.with_name("out.safetensors"))
+    found = quantized_in(model.with_name("out.safetensors"))
+    assert len({float(q.tensor_scale) for name, q in found.items() if "attn" in name}) == 1
+    assert len({float(q.tensor_scale) for q in found.values()}) == 2
+
+
+def test_choosing_layers_and_their_importance(model):
+    target, name = model.with_name("out"), "h.0.mlp.down_proj.weight"
+    succeed(
+        "quantize", model, target, "--only", "lm_head", "--only", "attn.*_proj", "--skip", "v_proj"
+    )
+    assert len(quantized_in(target)) == 3
+    assert "lm_head" not in la.load(target).config["quantization_config"]["ignore"]
+    weights = f32(np.arange(64) % 16 == 0)
+    file = write(model.with_name("i.safetensors"), {name: weights})
+    succeed("quantize", model, target, "--method", "search", "--importance", file, "--overwrite")
+    expected = la.quantize(la.load(model)[name], method="search", importance=weights)
+    assert (la.load(target)[name].scales == expected.scales).all()
+
+
+def test_convert(model):
+    first, second = model.with_name("first"), model.with_name("second")
+    succeed("quantize", model, first)
+    result = succeed("convert", first, second, "--to", "modelopt")
+    assert result.stderr.startswith("warning: the conversion is not exact")
+    assert result.stderr.count("\n") == 1
+    assert {"tokenizer.json", "hf_quant_config.json"} <= {*contents(second)}
+    for name, q in quantized_in(first).items():
+        assert (la.load(second)[name].packed == q.packed).all()
+
+
+def test_inspect_lists_anomalies_and_keeps_names_as_text(tmp_path):
+    bad = Weight(4, 32)
+    bad.bytes[1, 1] = 0x7F
+    tensors = Weight(4, 32).modelopt(ODD) | bad.modelopt("nan") | Weight(4, 32).modelopt("zero", 0)
+    tensors |= Weight(4, 32).modelopt("awq") | {
+        "awq.pre_quant_scale": NORM,
+        "inf": f32([np.inf, 1]),
+    }
+    path = write(tmp_path / "a.safetensors", tensors)
+
+    table = succeed("inspect", path).stdout
+    assert "\x1b" not in table
+    (line,) = (line for line in table.splitlines() if "[red]" in line)
+    assert line.split() == [
+        r"[red]\x1b[2J:smile:\n<b>.weight",
+        "nvfp4",
+        "4",
+        "x",
+        "32",
+        "0.1",
+        "kB",
+        "4.75",
+    ]
+    assert "4 anomalies" in table
+
+    rows = {
+        row["name"]: row for row in json.loads(succeed("inspect", path, "--json").stdout)["tensors"]
+    }
+    assert (rows[f"{ODD}.weight"]["shape"], rows[f"{ODD}.weight"]["anomalies"]) == ([4, 32], [])
+    causes = {
+        "nan.weight": "is NaN",
+        "zero.weight": "is zero",
+        "awq.weight": "AWQ",
+        "inf": "infinite",
+    }
+    assert all(cause in rows[name]["anomalies"][0] for name, cause in causes.items())
+
+
+def test_a_mistake_gets_one_line_and_changes_nothing(model):
+    out, done = model.with_name("out"), model.with_name("done")
+    succeed("quantize", model, done)
+    nan = write(model.with_name("nan.safetensors"), {f"{ODD}.weight": np.full((2, 16), np.nan)})
+    before = contents(model.parent)
+    for arguments, cause in [
+        (["inspect", model / "gone"], "there is no file"),
+        (["inspect", model / "config.json"], "not a readable safetensors file"),
+        (["quantize", model, done], "pass --overwrite"),
+        (["quantize", model, model, "--overwrite"], "is the source"),
+        (["quantize", model, model / "model.safetensors", "--overwrite"], "is the source"),
+        (["quantize", done, out], "quantized already"),
+        (["quantize", model, out, "--scheme", "fp3"], "unknown scheme 'fp3'"),
+        (["quantize", model, out, "--method", "gptq"], "unknown method 'gptq'"),
+        (["quantize", model, out, "--scheme", "mxfp4", "--to", "modelopt"], "2-D mxfp4"),
+        (["quantize", model, out, "--skip", "typo"], "'typo' matches no tensor"),
+        (["quantize", model, out, "--skip", "*"], "no layer to quantize"),
+        (["quantize", model, out.with_suffix(".gguf")], "cannot write 'out.gguf'"),
+        (["quantize", nan, out], "cannot quantize nan at position (0, 0)"),
+        (["convert", model, out, "--to", "modelopt"], "no 4-bit weights"),
+        (["convert", done, out, "--to", "awq"], "cannot write the convention 'awq'"),
+    ]:
+        result = run(*arguments)
+        assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+        assert cause in result.stderr
+        assert "\x1b" not in result.output
+    assert contents(model.parent) == before
