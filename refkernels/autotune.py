@@ -74,6 +74,8 @@ def _key(product: Product, device: KernelDevice) -> str:
         x.layout.dims[1],
         x.alignment,
         w.dtype,
+        str(problem.w.scheme),
+        str(problem.x.scheme),
         w.layout,
         w.alignment,
         problem.w.block_dim,

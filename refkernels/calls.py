@@ -87,7 +87,7 @@ def _key(x: Any) -> Any:
     kind = _kind_of.get(x)
     if kind is None:
         buffers = tuple(map(_key, (x.packed, x.scales, x.tensor_scale)))
-        stated = x.shape, x.axis, x.layout, x.scale_layout, x.divides, buffers
+        stated = x.scheme, x.shape, x.axis, x.layout, x.scale_layout, x.divides, buffers
         kind = _kind_of[x] = _kinds.setdefault(stated, next(_next_kind))
     return kind
 

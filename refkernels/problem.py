@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
-from layoutalg import Layout
+from layoutalg import Layout, Scheme, scheme
 
-BITS = {"e2m1": 4, "ue4m3": 8, "float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
+BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 HALVES = ("float16", "bfloat16")
 VECTOR_BYTES = 16
 """The widest access that a thread can make."""
+_EXACT_IN = {"ue4m3": HALVES, "ue8m0": ("bfloat16",), "f32": (), None: HALVES}
 _UNBATCHED = Layout([])
 
 
@@ -48,7 +49,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Factor:
-    """Floats, or NVFP4 codes with a layout that gives each value's scales. Padding is included."""
+    """Floats, or codes with a layout that gives each value's scales. Padding is included."""
 
     values: Operand
     scales: Operand | None = None
@@ -56,10 +57,18 @@ class Factor:
     divides: bool = False
     block_dim: int | None = None
     """The dim of the matrix along which blocks run, if either."""
+    scheme: Scheme | None = None
 
     @property
     def quantized(self) -> bool:
         return self.scales is not None
+
+    @property
+    def exact_in(self) -> tuple[str, ...]:
+        """The 16-bit types that hold every value, or every code times its block scale."""
+        if self.scheme is None:
+            return tuple(dtype for dtype in HALVES if dtype == self.values.dtype)
+        return _EXACT_IN[self.scheme.block_scale]
 
     @property
     def buffers(self) -> tuple[str, ...]:
@@ -72,7 +81,7 @@ class Factor:
     def T(self) -> "Factor":
         dim = None if self.block_dim is None else 1 - self.block_dim
         scales, tensor_scale = (part and part.T for part in (self.scales, self.tensor_scale))
-        return Factor(self.values.T, scales, tensor_scale, self.divides, dim)
+        return Factor(self.values.T, scales, tensor_scale, self.divides, dim, self.scheme)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg import QuantizedTensor
+from layoutalg import QuantizedTensor, Scheme
 from refkernels.hardware import Hardware
 from refkernels.kernels.kernel import Gemm, Kernel
 from refkernels.kernels.tensor_maps import TensorMap
@@ -47,7 +47,9 @@ class Device(ABC):
         if not isinstance(x, QuantizedTensor):
             return Dense(x.shape, x.strides, x.dtype, gcd(self.address(x), VECTOR_BYTES))
         buffers = map(self.describe, (x.packed, x.scales, x.tensor_scale))
-        return Quantized(x.shape, x.axis, x.layout, x.scale_layout, x.divides, *buffers)
+        packed, scales, tensor_scale = buffers
+        stated = x.shape, x.axis, x.layout, x.scale_layout, x.divides
+        return Quantized(*stated, packed, scales, tensor_scale, Scheme.named(x.scheme_name))
 
     @abstractmethod
     def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:

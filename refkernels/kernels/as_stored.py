@@ -1,13 +1,12 @@
 """What the two tensor-core kernels share: the products they serve, and how a lane holds weights.
 
-A step is 128 k, with the digits of `STEP_K`. Lane `4 * line + quad` holds two blocks of a line:
-four words, or 16 bytes. Decoding a word pairs each `pair` with the one in the other `half`.
+A step is 128 k, with the digits of `STEP_K`. Lane `4 * line + quad` holds two NVFP4 blocks of a
+line: four words, or 16 bytes. Decoding a word pairs each `pair` with the one in the other `half`.
 """
 
 from dataclasses import dataclass, replace
 
 from layoutalg import atoms
-from layoutalg.scheme import BLOCK
 from refkernels.errors import Declined
 from refkernels.kernels.indexing import Digits, Index
 from refkernels.kernels.prelude import Prelude
@@ -38,6 +37,11 @@ class Stored:
     """One for each line, like the bias."""
     bias: Operand | None
 
+    @property
+    def lane_scales(self) -> str:
+        """The digit that counts a lane's scales. MXFP4 has one for all 32 codes, and so none."""
+        return "block" if self.scales.dtype == "ue4m3" else ""
+
     def state_lines(self, out: Prelude, lines: int, line: Index) -> None:
         """Define the tensor scale's and the bias's functions, and the output's constants."""
         bias = self.bias or self.tensor_scale  # with no bias, its functions are never called
@@ -46,6 +50,7 @@ class Stored:
         out.types(X_TYPE=self.x.dtype, Y_TYPE=self.problem.y.dtype, BIAS_TYPE=bias.dtype)
         out.constants(DIVIDES=self.problem.w.divides, HAS_BIAS=self.bias is not None)
         out.constants(ACCUMULATE=self.problem.accumulate)
+        out.text(f"constexpr Scale SCALE = Scale::{self.scales.dtype};")
 
     @property
     def output_buffers(self) -> tuple[str, ...]:
@@ -58,8 +63,10 @@ class Stored:
 
 def as_stored(problem: Problem) -> Stored:
     x, w, bias = problem.x, problem.w, problem.bias
-    if x.quantized or w.scales is None or w.tensor_scale is None:
+    if x.quantized or w.scheme is None or w.scales is None or w.tensor_scale is None:
         raise Declined("it takes one float operand and one quantized one")
+    if w.values.dtype != "e2m1":
+        raise Declined(f"it reads nvfp4 and mxfp4 as stored, and not {w.scheme}")
     if w.block_dim != 1:
         raise Declined("the blocks do not run along the contraction")
     if x.values.dtype not in HALVES:
@@ -67,13 +74,15 @@ def as_stored(problem: Problem) -> Stored:
             f"it takes float16 or bfloat16 activations, and {x.values.dtype} is never narrowed "
             "silently; cast with .astype(ml_dtypes.bfloat16) or .astype(numpy.float16)"
         )
+    if x.values.dtype not in w.exact_in:
+        raise Declined(f"{w.scheme}'s scales overflow {x.values.dtype}, so it needs bfloat16")
     if "float64" in (problem.y.dtype, bias and bias.dtype):
         raise Declined("it works in float32, and takes no float64 output or bias")
     return Stored(
         problem,
         x.values,
         w.values,
-        replace(w.scales, layout=w.scales.layout[:, ::BLOCK]),
+        replace(w.scales, layout=w.scales.layout[:, :: w.scheme.block_size]),
         replace(w.tensor_scale, layout=w.tensor_scale.layout[: problem.n, 0]),
         bias and replace(bias, layout=bias.layout[0]),
     )

@@ -1,4 +1,4 @@
-// y[m, n] = x[m, k] @ w[n, k].T for NVFP4 weights and a few rows of x.
+// y[m, n] = x[m, k] @ w[n, k].T for NVFP4 or MXFP4 weights and a few rows of x.
 //
 // With so few rows the time goes to reading the weights, so each warp streams its 32 lines through
 // a ring in shared memory, several steps ahead of their use. The weights are mma's A operand and x
@@ -58,7 +58,7 @@ __device__ void share_x(Thread t, unsigned step, const Vector (&held)[X_COPIES])
 __device__ void multiply(Thread t, unsigned step, Sums& sums) {
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
-  load_weights<X_TYPE>(t, step, codes, factor);
+  load_weights<X_TYPE, SCALE>(t, step, codes, factor);
 #pragma unroll
   for (unsigned word = 0; word < 4; ++word) {
     Vector x[OCTETS];
@@ -69,7 +69,7 @@ __device__ void multiply(Thread t, unsigned step, Sums& sums) {
 #pragma unroll
     for (unsigned tile = 0; tile < TILES; ++tile) {
       unsigned a[2][4];
-      decode_a<X_TYPE>(codes[tile], factor[tile], word, a);
+      decode_a<X_TYPE, SCALE>(codes[tile], factor[tile], word, a);
 #pragma unroll
       for (unsigned half = 0; half < 2; ++half) {
 #pragma unroll
@@ -114,7 +114,7 @@ __device__ void write_y(Thread t, const float (&totals)[OUTPUTS], float scale, f
 #pragma unroll
   for (unsigned i = 0; i < OUTPUTS; ++i) {
     if (!y_inside(t, i, m)) continue;
-    const float value = undo_scales<DIVIDES>(totals[i], scale);
+    const float value = undo_scales<SCALE, DIVIDES>(totals[i], scale);
     write_output<Y_TYPE, HAS_BIAS, ACCUMULATE>(y + y_at(t, i), value, bias);
   }
 }

@@ -107,12 +107,12 @@ def _weight_ring(shape: Shape) -> Index:
     return shape.digits.index(order, warp=_WARP, step="lap stage", line="line", k=STEP_K)
 
 
-def _scale_ring(shape: Shape, **dims: str) -> Index:
+def _scale_ring(shape: Shape, block: str, **dims: str) -> Index:
     """Eight lines of 32 bytes would wrap round the banks, so the upper four are moved aside."""
-    if shape.scale_steps == SECTOR_STEPS:
+    if block and shape.scale_steps == SECTOR_STEPS:
         order, pad = f"{_WARP} line_hi slot tile strip line_lo in_batch quad block", {"line_hi": 16}
     else:
-        order, pad = f"{_WARP} slot {_LINE} in_batch quad block", {}
+        order, pad = f"{_WARP} slot {_LINE} in_batch quad {block}", {}
     return shape.digits.index(order, pad, warp=_WARP, line=_LINE, **dims)
 
 
@@ -133,7 +133,7 @@ def _shared_regions(shape: Shape) -> tuple[int, int, int]:
         return -(-(bounds(index.layout)[1] + 1) * BITS[dtype] // 1024) * 128
 
     scales = size(_weight_ring(shape), "e2m1")
-    x = scales + size(_scale_ring(shape, step="slot in_batch", k=STEP_K), "ue4m3")
+    x = scales + size(_scale_ring(shape, "block", step="slot in_batch", k=STEP_K), "ue4m3")
     end = x + size(_x_buffers(shape, warp=_WARP, row="holder share row_lo", k=STEP_K), "float16")
     return scales, x, max(end, size(_partials(shape, warp=_WARP, line="line"), "float32"))
 
@@ -159,8 +159,8 @@ def _state_weights(out: Prelude, stored: Stored, shape: Shape) -> int:
 
 
 def _state_scales(out: Prelude, stored: Stored, shape: Shape, start: int) -> int:
-    d = shape.digits
-    batch = "in_batch quad block"
+    d, block = shape.digits, stored.lane_scales
+    batch = f"in_batch quad {block}"
     lines, k = "group warp_n line", f"rank warp_k batch {batch}"
     width = vector_width(stored.scales, d.size(batch))
     source = d.index(f"{lines} {k}", **_GRID, warp=_WARP, batch="batch", line="line", k=batch)
@@ -169,12 +169,12 @@ def _state_scales(out: Prelude, stored: Stored, shape: Shape, start: int) -> int
     out.in_global("scales", stored.scales, (d.size(lines), d.size(k)), copies)
     out.in_shared(
         "scales_to",
-        _scale_ring(shape, batch="lap slot", k=batch).cyclic("line k", width),
+        _scale_ring(shape, block, batch="lap slot", k=batch).cyclic("line k", width),
         8,
         start=start,
     )
-    ring = _scale_ring(shape, step="lap slot in_batch", k=STEP_K)
-    out.in_shared("scales_from", ring.deal("line k", weight_fragments(d, "block")), 8, start=start)
+    ring = _scale_ring(shape, block, step="lap slot in_batch", k=STEP_K)
+    out.in_shared("scales_from", ring.deal("line k", weight_fragments(d, block)), 8, start=start)
     return width
 
 

@@ -1,4 +1,4 @@
-// y[m, n] = x[m, k] @ w[n, k].T for NVFP4 weights and many rows of x, on Hopper.
+// y[m, n] = x[m, k] @ w[n, k].T for NVFP4 or MXFP4 weights and many rows of x, on Hopper.
 //
 // One warpgroup, the producer, keeps a ring of stages in shared memory full. Two consumers decode
 // their lines of each stage into registers and give them to wgmma as A, with x as B straight from
@@ -47,12 +47,12 @@ __device__ void multiply(Thread t, unsigned stage, Sums& sums) {
   const auto stage_x = descriptor(x_to(t, stage), X_OCTET_BYTES);
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
-  load_weights<X_TYPE>(t, stage, codes, factor);
+  load_weights<X_TYPE, SCALE>(t, stage, codes, factor);
 #pragma unroll
   for (unsigned word = 0; word < 4; ++word) {
     unsigned a[TILES][2][4];
 #pragma unroll
-    for (unsigned tile = 0; tile < TILES; ++tile) decode_a<X_TYPE>(codes[tile], factor[tile], word, a[tile]);
+    for (unsigned tile = 0; tile < TILES; ++tile) decode_a<X_TYPE, SCALE>(codes[tile], factor[tile], word, a[tile]);
     pin(a);
     begin_wgmmas();
 #pragma unroll
@@ -129,7 +129,7 @@ __device__ void consume(Thread t, Ring& ring, const char* tensor_scale, const ch
     for (unsigned i = 0; i < 4 * OCTETS / CLUSTER; ++i) {
       const unsigned octet = i / 4, strip = i / 2 % 2, row = i % 2;
       if (!y_inside(t, tile, octet, strip, row, m)) continue;
-      const float value = undo_scales<DIVIDES>(sums[tile][i], line_scale[tile][strip]);
+      const float value = undo_scales<SCALE, DIVIDES>(sums[tile][i], line_scale[tile][strip]);
       write_output<Y_TYPE, HAS_BIAS, ACCUMULATE>(y + y_at(t, tile, octet, strip, row), value,
                                                  line_bias[tile][strip]);
     }

@@ -168,27 +168,29 @@ def _state_weights(out: Prelude, stored: Stored, shape: Shape) -> TensorMap:
 
 
 def _state_scales(out: Prelude, stored: Stored, shape: Shape) -> int:
-    """A step's scales are 8 bytes of a line, too few for TMA, so the producer's lanes copy them."""
-    d, start = shape.digits, shape.start(2)
-    width = vector_width(stored.scales, STEP // BLOCK)
+    """A step has at most 8 scales a line, too few for TMA, so the producer's lanes copy them."""
+    d, start, step = shape.digits, shape.start(2), f"quad {stored.lane_scales}"
+    width = vector_width(stored.scales, d.size(step))
     if width < 4:
         raise Declined(
             f"a line's scales come {width} bytes at a time, and cp.async needs 4; use tile order"
         )
-    turns = shape.stage_bytes[2] // (4 * LANES * width)
+    turns = shape.lines * d.size(step) // (4 * LANES * width)
     copiers = Index.of(Layout.row_major((turns, 4, LANES, width)), "i warp lane value")
-    lines, k, tile = f"group {_LINE}", "rank step quad block", {"line": _LINE, "k": "quad block"}
+    lines, k, tile = f"group {_LINE}", f"rank step {step}", {"line": _LINE, "k": step}
     source = d.index(f"{lines} {k}", cluster=_TILE, rank="rank", step="step", **tile)
     out.constants(SCALE_COPIES=turns, SCALE_BYTES=width)
     out.in_global(
         "scales", stored.scales, (d.size(lines), d.size(k)), source.deal("line k", copiers)
     )
-    order = f"stage {_LINE} quad block"
+    order = f"stage {_LINE} {step}"
     out.in_shared(
         "scales_to", d.index(order, stage="stage", **tile).deal("line k", copiers), 8, start=start
     )
     ring = d.index(order, warp=_CONSUMER_WARP, stage="stage", line=f"tile {LINE16}", k=STEP_K)
-    out.in_shared("scales_from", ring.deal("line k", weight_fragments(d, "block")), 8, start=start)
+    out.in_shared(
+        "scales_from", ring.deal("line k", weight_fragments(d, stored.lane_scales)), 8, start=start
+    )
     return width
 
 

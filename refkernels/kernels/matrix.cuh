@@ -37,16 +37,16 @@ struct Reader {
   // What an element's code is multiplied by, rounded as the CPU rounds it.
   template <bool SCALED = true>
   __device__ float scale(Element e) const {
-    const float block = scale_value(at<unsigned char>(scales + M::scales_at(e)));
+    const float block = load_scale<M::SCALE>(scales, M::scales_at(e));
     return SCALED ? with_tensor_scale<M>(block, tensor_scale, e) : block;
   }
 
   template <bool SCALED = true>
   __device__ auto read(Element e) const {
     if constexpr (M::QUANTIZED) {
-      const long long nibble = M::values_at(e);
-      const unsigned code = at<unsigned char>(values + (nibble >> 1)) >> (nibble & 1) * 4;
-      return __fmul_rn(code_value(code), scale<SCALED>(e));
+      const long long bit = M::values_at(e) * bits_of(M::CODE);
+      const unsigned code = at<unsigned char>(values + (bit >> 3)) >> (bit & 7);
+      return __fmul_rn(code_value<M::CODE>(code), scale<SCALED>(e));
     } else {
       return load_float<M::TYPE>(address_of<M>(values, e));
     }

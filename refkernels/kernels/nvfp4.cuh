@@ -1,15 +1,28 @@
-// NVFP4 to 16-bit floats, exactly.
+// NVFP4 to 16-bit floats and MXFP4 to bfloat16, exactly.
 //
 // A code's sign goes to bit 15 and its three other bits to the boundary of exponent and mantissa.
 // That reads as the value times 2^-14 in float16, or 2^-126 in bfloat16. One multiplication by a
 // scale that is too large to match gives value * scale / DECODE_FACTOR. The product has at most six
 // significant bits, so nothing is rounded. It relies on subnormals: never flush them.
+//
+// MXFP4's scales span all of bfloat16 and leave no room for that, so it takes two multiplications.
 
-constexpr float DECODE_FACTOR = 128.0f;
+enum class Code { e2m1, int4, int8 };
+enum class Scale { ue4m3, ue8m0, f32 };
 
-// Two ue4m3 bytes, each as a pair of equal factors for `decode_word`.
-template <Type T>
+__device__ constexpr unsigned bits_of(Code code) { return code == Code::int8 ? 8 : 4; }
+
+template <Scale S>
+constexpr float DECODE_FACTOR = S == Scale::ue4m3 ? 128.0f : 1.0f;
+
+// The scales of 32 codes, as a pair of equal factors for each 16 of them: two ue4m3 bytes, or one
+// ue8m0, whose byte 0 is a subnormal.
+template <Type T, Scale S>
 __device__ void decode_scales(unsigned bytes, unsigned (&factor)[2]) {
+  if constexpr (S == Scale::ue8m0) {
+    factor[0] = factor[1] = max(bytes << 7, 0x40u) * 0x10001;
+    return;
+  }
   unsigned both = __byte_perm(bytes, 0, 0x4140);
   if constexpr (T == Type::float16) {
     both = multiply_pairs<T>(both << 7, 0x78007800);  // scale * 2^-8, times 2^15
@@ -22,7 +35,7 @@ __device__ void decode_scales(unsigned bytes, unsigned (&factor)[2]) {
 
 // A word's eight codes as the pairs (0, 4), (1, 5), (2, 6), (3, 7). Neighbours would cost half as
 // much again, so x is put in this order instead.
-template <Type T>
+template <Type T, Scale S>
 __device__ void decode_word(unsigned codes, unsigned factor, unsigned (&pair)[4]) {
   if constexpr (T == Type::float16) {
     // With a code at bits 12..9, adding 0x7000 carries its sign up to bit 15.
@@ -40,7 +53,11 @@ __device__ void decode_word(unsigned codes, unsigned factor, unsigned (&pair)[4]
   }
   constexpr unsigned SIGN_AND_MAGNITUDE = T == Type::float16 ? 0x8E008E00 : 0x81C081C0;
 #pragma unroll
-  for (unsigned& codes : pair) codes = multiply_pairs<T>(codes & SIGN_AND_MAGNITUDE, factor);
+  for (unsigned& codes : pair) {
+    codes &= SIGN_AND_MAGNITUDE;
+    if constexpr (S == Scale::ue8m0) codes = multiply_pairs<T>(codes, 0x7E807E80);  // 2^126
+    codes = multiply_pairs<T>(codes, factor);
+  }
 }
 
 // Eight consecutive 16-bit values, in the order of `decode_word`.
@@ -50,7 +67,7 @@ __device__ Vector in_decoded_order(Vector v) {
 }
 
 // A lane's codes and scale factors for one step, from the kernel's `weights_from` and `scales_from`.
-template <Type T, typename Thread, unsigned TILES>
+template <Type T, Scale S, typename Thread, unsigned TILES>
 __device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
                              unsigned (&factor)[TILES][2][2]) {
 #pragma unroll
@@ -58,39 +75,48 @@ __device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
 #pragma unroll
     for (unsigned strip = 0; strip < 2; ++strip) {
       codes[tile][strip] = load_shared_vector(weights_from(t, step, tile, strip));
-      const unsigned scales = load_shared_two_bytes(scales_from(t, step, tile, strip));
-      decode_scales<T>(scales, factor[tile][strip]);
+      const unsigned scales = load_shared_bytes<S == Scale::ue4m3 ? 2 : 1>(scales_from(t, step, tile, strip));
+      decode_scales<T, S>(scales, factor[tile][strip]);
     }
   }
 }
 
 // The A operands of two tensor-core instructions, from one word of each of a tile's two strips.
-template <Type T>
+template <Type T, Scale S>
 __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2], unsigned word,
                          unsigned (&a)[2][4]) {
 #pragma unroll
   for (unsigned strip = 0; strip < 2; ++strip) {
     unsigned pair[4];
-    decode_word<T>(codes[strip].word[word], factor[strip][word / 2], pair);
+    decode_word<T, S>(codes[strip].word[word], factor[strip][word / 2], pair);
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + strip] = pair[i];
   }
 }
 
 // A sum of decoded weights times x, at its true size.
-template <bool DIVIDES>
+template <Scale S, bool DIVIDES>
 __device__ float undo_scales(float sum, float tensor_scale) {
-  return (DIVIDES ? sum / tensor_scale : sum * tensor_scale) * DECODE_FACTOR;
+  return (DIVIDES ? sum / tensor_scale : sum * tensor_scale) * DECODE_FACTOR<S>;
 }
 
 // ---- One value at a time, in float32. The same trick: place the bits, then mend the exponent. ----
 
-// The lowest four bits are the code.
+// The lowest bits are the code.
+template <Code C>
 __device__ float code_value(unsigned code) {
+  if constexpr (C != Code::e2m1) return int(code << 32 - bits_of(C)) >> 32 - bits_of(C);
   return __fmul_rn(__uint_as_float((code & 8) << 28 | (code & 7) << 22), 0x1p126f);
 }
 
 __device__ float scale_value(unsigned byte) { return __fmul_rn(__uint_as_float(byte << 20), 0x1p120f); }
+
+template <Scale S>
+__device__ float load_scale(const char* scales, long long i) {
+  if constexpr (S == Scale::f32) return at<float>(scales + i * sizeof(float));
+  const unsigned byte = at<unsigned char>(scales + i);
+  return S == Scale::ue4m3 ? scale_value(byte) : __uint_as_float(max(byte << 23, 1u << 22));
+}
 
 // Codes are 0.5 apart up to 2, then 1 apart, then 2, so the code is the least of three roundings.
 // Adding 2^23 rounds to the even integer and leaves it in the lowest bits.

@@ -8,7 +8,7 @@ from math import gcd, prod
 import numpy as np
 
 from layoutalg.codegen import c_expression
-from layoutalg.scheme import BLOCK, WORD
+from layoutalg.scheme import BLOCK
 from refkernels.hardware import Hardware
 from refkernels.kernels.kernel import Kernel, source_of
 from refkernels.kernels.prelude import Prelude, batch_expression, vector_width
@@ -30,6 +30,9 @@ def _state_matrix(out: Prelude, name: str, factor: Factor, batch: tuple[int, ...
         f"static constexpr bool QUANTIZED = {str(factor.quantized).lower()};",
         f"static constexpr bool DIVIDES = {str(factor.divides).lower()};",
     ]
+    codes, scales = (factor.values.dtype, factor.scales.dtype) if factor.scales else ("e2m1", "f32")
+    members.append(f"static constexpr Code CODE = Code::{codes};")
+    members.append(f"static constexpr Scale SCALE = Scale::{scales};")
     for part in ("values", "scales", "tensor_scale"):
         operand: Operand | None = getattr(factor, part)
         terms = (
@@ -88,7 +91,7 @@ def convert(source: Factor, target: Operand, hardware: Hardware, *, scaled: bool
     out, (rows, columns) = Prelude(), target.layout.shape
     width = 1
     if source.block_dim == 1:
-        run = min(VECTOR_BYTES * 8 // target.bits, WORD)
+        run = min(VECTOR_BYTES * 8 // target.bits, 32 // source.values.bits)
         width = gcd(vector_width(target, run), vector_width(source.values, run))
     _state_matrix(out, "Source", source, target.batch.shape)
     _state_matrix(out, "Target", Factor(target), target.batch.shape)

@@ -178,9 +178,10 @@ __device__ Vector load_shared_vector(unsigned from) {
   return v;
 }
 
-__device__ unsigned load_shared_two_bytes(unsigned from) {
+template <unsigned BYTES>
+__device__ unsigned load_shared_bytes(unsigned from) {
   unsigned bytes;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bytes) : "r"(from) : "memory");
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bytes) : "r"(from), "n"(8 * BYTES) : "memory");
   return bytes;
 }
 

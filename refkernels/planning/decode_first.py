@@ -20,8 +20,8 @@ def route(problem: Problem, hardware: Hardware) -> Route:
     if "float64" in (problem.y.dtype, *(factor.values.dtype for factor in factors)):
         raise Declined("it sums in float32, and float64 is never narrowed silently")
     dtype = _common_type(problem, hardware)
-    # A code times its block scale is exact in 16 bits, but not times the tensor scale too. That is
-    # applied to the float32 sums.
+    # Where a code times its block scale is exact in 16 bits, it is not times the tensor scale too.
+    # That is applied to the float32 sums.
     scaled = dtype == "float32"
     steps: list[Kernel | Gemm] = []
     scratch = []
@@ -73,14 +73,10 @@ def route(problem: Problem, hardware: Hardware) -> Route:
 def _common_type(problem: Problem, hardware: Hardware) -> str:
     """A 16-bit type if it holds both factors exactly, and otherwise float32."""
     factors = problem.x, problem.w
-    floats = {factor.values.dtype for factor in factors if not factor.quantized} or {"float16"}
-    scale_along_k = any(f.tensor_scale and _varies(f.tensor_scale.layout[0]) for f in factors)
+    if any(f.tensor_scale and _varies(f.tensor_scale.layout[0]) for f in factors):
+        return "float32"  # a tensor scale that changes along k cannot wait for the sums
     usable = HALVES if hardware.capability >= 80 else ("float16",)
-    return (
-        floats.pop()
-        if len(floats) == 1 and floats <= {*usable} and not scale_along_k
-        else "float32"
-    )
+    return next((t for t in usable if all(t in f.exact_in for f in factors)), "float32")
 
 
 def _varies(layout: Layout) -> bool:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from math import gcd, prod
 
 from layoutalg import Layout, broadcast, from_array, merge
-from layoutalg.scheme import BLOCK
 from refkernels.errors import MatmulError
 from refkernels.planning.product import Dense, Product, Quantized
 from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem
@@ -57,7 +56,8 @@ def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], n
         )
     q, padded = operand, operand.layout.shape
     by_value = [
-        [*dim, (BLOCK, 0)] if d == q.axis else dim for d, dim in enumerate(q.scale_layout.dims)
+        [*dim, (q.scheme.block_size, 0)] if d == q.axis else dim
+        for d, dim in enumerate(q.scale_layout.dims)
     ]
     factors = broadcast(
         strided("the tensor scale", q.tensor_scale)[
@@ -65,9 +65,10 @@ def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], n
         ],
         q.shape,
     )
+    scale_type = q.scheme.block_scale or "f32"
     parts = (
-        (buffer, q.layout, "e2m1", q.packed),
-        (f"{buffer}_scales", Layout(by_value, base=q.scale_layout.base), "ue4m3", q.scales),
+        (buffer, q.layout, q.scheme.value, q.packed),
+        (f"{buffer}_scales", Layout(by_value, base=q.scale_layout.base), scale_type, q.scales),
         (f"{buffer}_tensor_scale", factors, "float32", q.tensor_scale),
     )
     values, scales, tensor_scale = (
@@ -75,7 +76,8 @@ def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], n
         for part, layout, dtype, array in parts
     )
     block_dim = q.axis - len(q.shape) + 2
-    return Factor(values, scales, tensor_scale, q.divides, block_dim if block_dim >= 0 else None)
+    along = block_dim if block_dim >= 0 else None
+    return Factor(values, scales, tensor_scale, q.divides, along, q.scheme)
 
 
 def strided(name: str, array: Dense) -> Layout:

@@ -15,10 +15,10 @@ from refkernels.kernels import plain
 from refkernels.kernels.kernel import Kernel
 from refkernels.planning import decode_first, few_rows, many_rows
 from refkernels.planning.lowering import lower
-from refkernels.planning.product import Product, Quantized, streamed_operand
+from refkernels.planning.product import Dense, Product, Quantized, streamed_operand
 from refkernels.planning.route import Route
 from refkernels.planning.strategies import SPLITS, TILINGS, FewRows, ManyRows, Strategy
-from refkernels.problem import Problem
+from refkernels.problem import BITS, Problem
 
 _FEW_ROWS = 32
 _SLICED_ROWS = 128
@@ -163,14 +163,20 @@ def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
 
 def _roofline(product: Product, problem: Problem, hardware: Hardware) -> str:
     moved = prod(product.shape) * product.dtype.itemsize + sum(
-        prod(operand.shape) * (9 / 16 if isinstance(operand, Quantized) else operand.dtype.itemsize)
-        for operand in (product.a, product.b)
+        prod(operand.shape) * _bytes_a_value(operand) for operand in (product.a, product.b)
     )
     seconds = roofline_seconds(moved, 2 * prod(product.shape) * problem.k, hardware)
     bound = "memory" if seconds == roofline_seconds(moved, 0, hardware) else "the tensor cores"
     return (
         f"roofline: {1e6 * seconds:,.2f} us on the {hardware.name}, bound by {bound} (an estimate)"
     )
+
+
+def _bytes_a_value(operand: Dense | Quantized) -> float:
+    if isinstance(operand, Dense):
+        return operand.dtype.itemsize
+    scheme = operand.scheme
+    return (scheme.bits + BITS.get(scheme.block_scale or "", 0) / scheme.block_size) / 8
 
 
 def _on_cpu(product: Product) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from layoutalg import Layout, QuantizedTensor, is_injective, to_strides
 from layoutalg.errors import integers
 from layoutalg.quant.blocks import in_rows, in_tiles
+from layoutalg.scheme import NVFP4, Scheme, is_named
 from layoutalg.tile_order import checked_tile
 from refkernels.errors import MatmulError
 from refkernels.problem import VECTOR_BYTES
@@ -41,6 +42,7 @@ class Quantized(NamedTuple):
     packed: Dense
     scales: Dense
     tensor_scale: Dense
+    scheme: Scheme = NVFP4
 
     @property
     def T(self) -> "Quantized":
@@ -59,32 +61,32 @@ def _swapped(dims: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def placeholder(
-    shape: Sequence[int], dtype: DTypeLike, *, tile: Sequence[int] | None = None
+    shape: Sequence[int], dtype: Any, *, tile: Sequence[int] | None = None
 ) -> Dense | Quantized:
     """An operand with no data, for `plan`. It has a `.T`.
 
-    `dtype` is a float type for a row-major array, or "nvfp4" for a tensor whose blocks run along
-    the last dim, in tiles of `tile` or else in rows order.
+    `dtype` is a float type for a row-major array, or a scheme such as "nvfp4" for a tensor whose
+    blocks run along the last dim, in tiles of `tile` or else in rows order.
     """
     extents = integers(shape, "an extent", least=0)
-    if not (isinstance(dtype, str) and dtype == "nvfp4"):
+    if not is_named(dtype):
         if tile is not None:
-            raise MatmulError(f"only 'nvfp4' has a tile, not {dtype!r}")
+            raise MatmulError(f"only a scheme such as 'nvfp4' has a tile, not {dtype!r}")
         item = float_type(dtype, "dtype")
         return Dense(
             extents, to_strides(Layout.row_major(extents), item.itemsize), item, VECTOR_BYTES
         )
     if len(extents) < (1 if tile is None else 2):
-        raise MatmulError(
-            f"shape {extents} has too few dims for {'tile order' if tile else 'nvfp4'}"
-        )
-    order = in_rows(extents) if tile is None else in_tiles(extents, checked_tile(tile))
+        raise MatmulError(f"shape {extents} has too few dims for {'tile order' if tile else dtype}")
+    scheme = Scheme.named(str(dtype))
+    order = (
+        in_rows(extents, scheme) if tile is None else in_tiles(extents, checked_tile(tile), scheme)
+    )
     buffer, number = (
         Dense((), (), np.dtype(item), VECTOR_BYTES) for item in (np.uint8, np.float32)
     )
-    return Quantized(
-        extents, len(extents) - 1, order.layout, order.scale_layout, False, buffer, buffer, number
-    )
+    layouts = order.layout, order.scale_layout
+    return Quantized(extents, len(extents) - 1, *layouts, False, buffer, buffer, number, scheme)
 
 
 def float_type(given: DTypeLike, name: str) -> np.dtype[Any]:
@@ -109,8 +111,8 @@ class Product:
 
     def __str__(self) -> str:
         a, b = (
-            f"{'nvfp4' if isinstance(operand, Quantized) else operand.dtype}{list(operand.shape)}"
-            for operand in (self.a, self.b)
+            f"{x.scheme if isinstance(x, Quantized) else x.dtype}{list(x.shape)}"
+            for x in (self.a, self.b)
         )
         return f"{a} @ {b}{' + bias' if self.bias else ''} -> {self.dtype}{list(self.shape)}"
 
