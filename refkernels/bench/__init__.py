@@ -8,15 +8,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from layoutalg import QuantizedTensor
+from layoutalg import QuantizedTensor, Scheme
 
 
-def random_weights(n: int, k: int) -> QuantizedTensor:
+def random_weights(n: int, k: int, scheme: str = "nvfp4") -> QuantizedTensor:
     """Random codes and ordinary scales, in tile order."""
     random = np.random.default_rng(0)
     codes = random.integers(0, 256, (n, k // 2), np.uint8)
-    scales = random.integers(0x60, 0x7F, (n, k // 16), np.uint8)
-    return QuantizedTensor.from_packed(codes, scales, 1e-4).to_tile_order()
+    scales = random.integers(0x60, 0x7F, (n, k // Scheme.named(scheme).block_size), np.uint8)
+    factor = 1e-4 if scheme == "nvfp4" else 1
+    return QuantizedTensor.from_packed(codes, scales, factor, scheme=scheme).to_tile_order()
 
 
 def median_seconds(jobs: Sequence[Callable[[], object]], repeats: int) -> list[float]:

@@ -24,6 +24,11 @@ from refkernels.problem import ceil_div
 
 _CARD = CARDS["H100"]
 _DEVICE = Emulated(_CARD)
+_CASES = (
+    ("nvfp4", ml_dtypes.bfloat16, (8, 16, 32, 64, 512)),
+    ("nvfp4", np.float16, (8, 32, 512)),
+    ("mxfp4", ml_dtypes.bfloat16, (8, 512)),
+)
 _SAMPLED_CLUSTERS = 2
 _WEIGHTS_PER_LANE_AND_MMA = 16 * 16 // 32
 _REGISTERS_PER_SM = 2**16
@@ -109,13 +114,15 @@ def other_kernels(size: int) -> list[Kernel]:
 
 
 def report(size: int = 8192) -> None:
-    q, rows = random_weights(size, size), []
-    for dtype, ms in ((ml_dtypes.bfloat16, (8, 16, 32, 64, 512)), (np.float16, (8, 32, 512))):
+    rows = []
+    for scheme, dtype, ms in _CASES:
+        q = random_weights(size, size, scheme)
         for m in ms:
             chosen, f = figures(q, m, dtype)
             in_flight = f.bytes_in_flight_per_sm // 1024 if len(chosen.kernels) == 1 else "-"
             rows.append(
                 [
+                    scheme,
                     np.dtype(dtype),
                     m,
                     chosen.strategy,
@@ -131,6 +138,7 @@ def report(size: int = 8192) -> None:
     show(
         f"No GPU found. Counts, not timings, for {_CARD.arch} at n = k = {size}, tile (128, 8):",
         [
+            "weights",
             "x",
             "m",
             "strategy",

@@ -2,10 +2,23 @@
 
 import json
 import re
+import sys
 
+import numpy as np
 import pytest
 
-from refkernels.bench import algebra, contenders, cpu, gpu, harness, sass, static, warm_call
+import layoutalg as la
+from refkernels.bench import (
+    algebra,
+    checkpoints,
+    contenders,
+    cpu,
+    gpu,
+    harness,
+    sass,
+    static,
+    warm_call,
+)
 from refkernels.devices.cuda import Cuda
 from refkernels.planning import plan as planning
 from tests.refkernels.support import needs_nvrtc
@@ -96,3 +109,13 @@ def test_our_own_wrong_result_stops_it(small, monkeypatch):
     )
     with pytest.raises(harness.WrongResult, match="wrong product"):
         gpu.report(quick=True, tune=False, json_path=None, plot_path=None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_checkpoint_benchmark(tmp_path, capsys):
+    checkpoints.report_sizes(size=1e4, shape=(32, 128))
+    la.save(tmp_path, {"up_proj.weight": np.random.default_rng(0).standard_normal((64, 256))})
+    checkpoints.report_methods(str(tmp_path))
+    printed = capsys.readouterr().out
+    assert re.search(r"\| convert +\|.*\| [1-9]\d+ +\|$", printed, re.MULTILINE)
+    assert re.search(r"nvfp4 +\| search +\| 0\.08", printed)

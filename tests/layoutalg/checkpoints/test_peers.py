@@ -34,7 +34,6 @@ def measured(source):
     windows = (
         tokenizer(text, return_tensors="pt").input_ids[0, : WINDOWS * WINDOW].view(-1, 1, WINDOW)
     )
-    model = model.float()  # after the prompt, which has made it decompress its weights
     with torch.no_grad():
         losses = [model(window, labels=window).loss.item() for window in windows]
     return answer, float(np.exp(np.mean(losses)))
