@@ -17,6 +17,7 @@ from rich.table import Column, Table
 from layoutalg.checkpoints import inspection, models, saving
 from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened, readable_size
 from layoutalg.checkpoints.encoding import WRITABLE, Encoder, inverted
+from layoutalg.checkpoints.finding import is_lone_shard
 from layoutalg.checkpoints.grouping import CONVENTIONS
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.tensor import QuantizedTensor
@@ -80,7 +81,8 @@ def quantize(
         list[str] | None, typer.Option(help="Leave the tensors whose names hold this pattern.")
     ] = None,
     only: Annotated[
-        list[str] | None, typer.Option(help="Quantize just these, embeddings and heads included.")
+        list[str] | None,
+        typer.Option(help="Quantize just these, even those that are left by default."),
     ] = None,
     importance: Annotated[
         Path | None,
@@ -94,8 +96,8 @@ def quantize(
     with one_line_errors():
         kind = Scheme.named(scheme)
         convention = convention or ("compressed-tensors" if kind.value == "e2m1" else "layoutalg")
-        _check_target(target, overwrite)
-        model = load(source)
+        target = _checked_target(target, overwrite)
+        model = _whole(load(source))
         _check_not_in_place(model, target)
         reasons = models.reasons_to_keep(model, kind, skip or (), only or ())
         chosen = [name for name, reason in reasons.items() if reason is None]
@@ -123,19 +125,27 @@ def convert(
 ) -> None:
     """Write a checkpoint in another convention, with the same codes and block scales."""
     with one_line_errors():
-        _check_target(target, overwrite)
-        model = load(source, convention)
+        target = _checked_target(target, overwrite)
+        model = _whole(load(source, convention))
         if model.convention is None:
             raise CheckpointError(f"{source!r} has no 4-bit weights to convert; use `quantize`")
         _write(model, model.items(), target, to, unchanged=True)
         _print_sizes(model, target)
 
 
-def _check_target(target: Path, overwrite: bool) -> None:
+def _whole(model: Checkpoint) -> Checkpoint:
+    if is_lone_shard(model.files):
+        raise CheckpointError(f"{model.files[0].name!r} is only one shard; name the model's folder")
+    return model
+
+
+def _checked_target(given: Path, overwrite: bool) -> Path:
+    target = given.expanduser()
     saving.is_one_file(target)
     taken = any(target.iterdir()) if target.is_dir() else target.exists()
     if taken and not overwrite:
         raise CheckpointError(f"{str(target)!r} exists; pass --overwrite to replace it")
+    return target
 
 
 def _check_not_in_place(model: Checkpoint, target: Path) -> None:
@@ -164,7 +174,7 @@ def _write(
             progress.update(task, description="Writing", total=None)
 
         encoder = Encoder(convention, partial(saving.is_nvfp4, model))
-        saving.write(target, counted(), encoder, None, model, unchanged=unchanged)
+        saving.write(target, counted(), encoder, None, model, unchanged=unchanged, replace_all=True)
 
 
 def _print_sizes(model: Checkpoint, target: Path) -> None:

@@ -1,5 +1,6 @@
 """Tensors to the arrays and the config that a convention stores."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.checkpoints import forms
-from layoutalg.checkpoints.conventions import compressed_tensors, modelopt, native
+from layoutalg.checkpoints.conventions import comfy_kitchen, compressed_tensors, modelopt, native
 from layoutalg.checkpoints.safetensors_file import DTYPES
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.codecs import SCALES
@@ -21,6 +22,16 @@ WRITABLE = (*_TOOLS, native.NAME)
 _HOLDS_ALL = f"; the convention {native.NAME!r} holds any tensor"
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "weight_packed", "qweight", "_weight_qdata")
 _CACHE_SCALES = ("k_scale", "v_scale")
+_TIED_HEADS = {
+    "lm_head": "",
+    "cls.predictions.decoder": "cls.predictions.bias",
+    "vocab_projector": "vocab_projector.bias",
+}
+"""Each with a tensor that shows the model to have it."""
+TOWERS = ("vision_tower", "visual", "vision_model", "audio_tower", "multi_modal_projector")
+EMBEDDING = re.compile(
+    r"(.*\.)?(\w*(embed|embd|emb_|_emb|relative_attention_bias)\w*|wte|wpe|shared)"
+)
 
 
 class Encoder:
@@ -39,6 +50,7 @@ class Encoder:
         self.widened: list[str] = []
         """Those in one of GGUF's other block types, which safetensors lacks."""
         self.described: dict[str, dict[str, Any]] = {}
+        self._cautions: list[str] = []
         self._schemes: dict[str, str] = {}
         self._matrices: list[str] = []
         self._names: set[str] = set()
@@ -82,12 +94,41 @@ class Encoder:
             modules[scheme, bool({f"{module}.{scale}", f"{module}_{scale}"} & self._names)].append(
                 module
             )
-        # A tied head has no tensor of its own.
+        self._cautions = list(self._what_readers_miss())
+        return dict(self._tool.config(modules, self._ignored(self._tool.anywhere)))
+
+    def _ignored(self, anywhere: Callable[[str], str]) -> list[str]:
+        """The linear layers that stay floats, as a reader that builds the model will name them."""
         floats = {name.removesuffix(".weight") for name in self._matrices}
-        floats |= set() if "lm_head.weight" in self._schemes else {"lm_head"}
-        return dict(self._tool.config(modules, sorted(floats)))
+        # A tied head has no weight of its own, and transformers renames a tower's modules.
+        floats |= {head for head, sign in _TIED_HEADS.items() if not sign or sign in self._names}
+        floats |= {
+            anywhere(tower)
+            for tower in TOWERS
+            if any(tower in name for name in floats) and not any(tower in n for n in self._schemes)
+        }
+        return sorted(module for module in floats if f"{module}.weight" not in self._schemes)
+
+    def _what_readers_miss(self) -> Iterator[str]:
+        """Of a config that is written anew."""
+        if cache := sorted(n for n in self._names if n.rpartition(".")[2] in _CACHE_SCALES):
+            yield f"the new config has no quantized key-value cache, so {_some(cache)} goes unused"
+        if tables := [n for n in self._schemes if EMBEDDING.fullmatch(n.removesuffix(".weight"))]:
+            yield (
+                f"{_some(tables)} is an embedding, and other readers of {self.convention} take "
+                "only linear layers as quantized; they will not load it"
+            )
+        experts = [
+            n for n, scheme in self._schemes.items() if scheme == "nvfp4" and ".experts." in n
+        ]
+        if experts and self._tool is compressed_tensors:
+            yield (
+                f"transformers 5.27 ignores the tensor scale of experts such as {experts[0]!r}, "
+                "and so loads them wrongly; it loads mxfp4 rightly"
+            )
 
     def warnings(self) -> Iterator[str]:
+        yield from self._cautions
         if self.inexact:
             yield (
                 f"the conversion is not exact: {self.convention} stores the reciprocal of the "
@@ -96,10 +137,6 @@ class Encoder:
             )
         if self.widened:
             yield f"safetensors lacks the GGUF type of {_some(self.widened)}: saved as float32"
-
-    def cache_scales(self) -> list[str]:
-        """The scales of a quantized key-value cache, which a new config does not mention."""
-        return sorted(name for name in self._names if name.rpartition(".")[2] in _CACHE_SCALES)
 
     def _foreign_scales(self) -> list[str]:
         parts = (name.rpartition(".") for name in self._names)
@@ -157,6 +194,8 @@ class Encoder:
             self.widened.append(name)
         if array.dtype.name not in {dtype.name for dtype in DTYPES.values()}:
             raise CheckpointError(f"safetensors has no type for {array.dtype}")
+        if name.endswith(comfy_kitchen.MARK):  # it would make the reordered codes pass for comfy's
+            return {}
         if array.ndim == 2 and name.endswith(".weight"):
             self._matrices.append(name)
         # The two tools' scales of a layer's inputs are reciprocals too.

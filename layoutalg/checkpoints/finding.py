@@ -51,6 +51,8 @@ def find(source: str | os.PathLike[str], revision: str | None = None) -> Found:
         raise CheckpointError(f"{str(path)!r} is not a regular file, so it cannot be mapped")
     if path.name.endswith(".index.json"):
         return _indexed(path)
+    if path.suffix == ".json":
+        raise CheckpointError(f"{str(path)!r} holds no tensors; name the model's folder")
     return Found(path.parent, _whole_set(path) if path.suffix == ".gguf" else [path], {})
 
 
@@ -92,6 +94,11 @@ def _in_folder(folder: Path) -> Found:
             + ", and its pickles are never opened" * pickles
         )
     return Found(folder, sorted({shard for path in files for shard in _whole_set(path)}), {})
+
+
+def is_lone_shard(files: list[Path]) -> bool:
+    match = _SHARD.fullmatch(files[0].name) if len(files) == 1 else None
+    return match is not None and int(match[3]) > 1
 
 
 def _whole_set(path: Path) -> list[Path]:

@@ -7,18 +7,18 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from layoutalg.checkpoints.checkpoint import Checkpoint, quantization_config
+from layoutalg.checkpoints.encoding import EMBEDDING, TOWERS
 from layoutalg.checkpoints.stored import Entry
 from layoutalg.errors import CheckpointError, QuantizationError
 from layoutalg.quant.quantizer import FLOAT_NAMES, check_method, largest_magnitude, quantize
 from layoutalg.scheme import Scheme
 
 _KEPT = {
-    "an embedding": r"(.*\.)?(\w*(embed|embd|emb_|_emb|relative_attention_bias)\w*|wte|wpe|shared)",
+    "an embedding": EMBEDDING.pattern,
     "an output head": r"(.*\.)?(lm_head|score|classifier|qa_outputs|proj_out|head)(\..*)?|output"
     r"|cls\..*|vocab_projector",
     "a router": r"(.*\.)?(router(\..*)?|gate|shared_expert_gate|ffn_gate_inp)",
-    "part of a vision or audio tower": r"(.*\.)?(vision_tower|visual|vision_model|audio_tower"
-    r"|multi_modal_projector)\..*",
+    "part of a vision or audio tower": rf"(.*\.)?({'|'.join(TOWERS)})\..*",
 }
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _FUSED = re.compile(r"(.*\.)(?:([qkv]_proj|w[qkv]|attn_[qkv])|(gate_proj|up_proj|w1|w3))\.weight")

@@ -47,6 +47,8 @@ def save(
         raise CheckpointError(
             f"save takes a mapping of names to tensors, not a {type(tensors).__name__}"
         )
+    if not isinstance(config, Mapping | None):
+        raise CheckpointError(f"config is a mapping, as json.load gives it, not {config!r:.60}")
     source = tensors if isinstance(tensors, Checkpoint) else None
     encoder = Encoder(convention, partial(is_nvfp4, tensors))
     write(Path(path).expanduser(), tensors.items(), encoder, config, source, unchanged=True)
@@ -72,8 +74,12 @@ def write(
     source: Checkpoint | None,
     *,
     unchanged: bool,
+    replace_all: bool = False,
 ) -> None:
-    """`unchanged` says that the tensors are the source's own, so that its config still holds."""
+    """`unchanged` says that the tensors are the source's own, so that its config still holds.
+
+    With `replace_all`, the target's config and tokenizer go even if the source has none.
+    """
     if is_one_file(path):
         if config is not None:
             raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
@@ -84,17 +90,37 @@ def write(
         return
     if path.exists() and not path.is_dir():
         raise CheckpointError(f"{str(path)!r} is a file; give a .safetensors file or a folder")
+    in_place = source is not None and path.exists() and path.samefile(source.folder)
+    if source is not None and in_place:
+        unread = {file.name for file in path.glob("*.safetensors")} - {f.name for f in source.files}
+        if lost := sorted(filter(_EARLIER_SAVE.fullmatch, unread)):
+            raise CheckpointError(
+                f"{lost[0]!r} was not loaded, and saving to its folder would remove it"
+            )
+    had_a_model = (path / CONFIG).is_file()
+    brought = source.config if source is not None else {}
+    replaced = had_a_model and not in_place and (replace_all or bool(brought))
     if config is None:
-        config = source.config if source is not None else {}
-        config = config or (read_object(path / CONFIG) if (path / CONFIG).is_file() else {})
-    with staged(path, lambda name: bool(_EARLIER_SAVE.fullmatch(name))) as stage:
+        config = (
+            read_object(path / CONFIG) if had_a_model and not (replaced or brought) else brought
+        )
+
+    def is_stale(name: str) -> bool:
+        """Another model's tokenizer must not stay beside this one's weights."""
+        return bool(_EARLIER_SAVE.fullmatch(name)) or (replaced and _is_companion(path / name))
+
+    with staged(path, is_stale) as stage:
         _write_shards(stage, tensors, encoder, SHARD_BYTES)
         _write_configs(stage, dict(config), encoder, source if unchanged else None)
         if source is not None and source.config:
-            for file in {f for pattern in COMPANIONS for f in source.folder.glob(pattern)}:
-                if file.is_file() and file.suffix not in (".safetensors", ".gguf"):
-                    shutil.copyfile(file, stage / file.name)
+            for file in filter(_is_companion, source.folder.iterdir()):
+                shutil.copyfile(file, stage / file.name)
         _warn(encoder)
+
+
+def _is_companion(file: Path) -> bool:
+    is_weights = file.suffix in (".safetensors", ".gguf")
+    return any(map(file.match, COMPANIONS)) and file.is_file() and not is_weights
 
 
 class _Shard:
@@ -185,12 +211,6 @@ def _write_configs(
         shutil.copyfile(own, stage / own.name)
     elif stated.get("quant_method") == modelopt.NAME:
         _write_json(stage / modelopt.OWN_CONFIG, modelopt.own_config(stated))
-    if stated is not before and encoder.convention != native.NAME and encoder.cache_scales():
-        warnings.warn(
-            "the new config does not quantize the key-value cache, so "
-            f"{encoder.cache_scales()[0]!r} and its like are saved but go unused",
-            stacklevel=4,
-        )
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     >>> joined.dequantize()[:, 0], joined.tensor_scale.shape
     (array([21., 42.], dtype=float32), (2, 1))
     """
-    parts = list(tensors)
+    parts = [] if isinstance(tensors, QuantizedTensor) else list(tensors)
     axis = _checked_join(parts, axis)
     first = parts[0]
     inner = first._axis_last.index(axis)

@@ -93,6 +93,15 @@ def test_choosing_layers_and_their_importance(model):
     assert (la.load(target)[name].scales == expected.scales).all()
 
 
+def test_overwriting_leaves_nothing_of_the_other_model(model):
+    target, bare = model.with_name("out"), model.with_name("bare")
+    succeed("quantize", model, target)
+    write(bare / "model.safetensors", {"a.weight": np.ones((4, 16), BF16)})
+    succeed("quantize", bare, target, "--overwrite")
+    assert sorted(contents(target)) == ["config.json", "model.safetensors"]
+    assert list(la.load(target).config) == ["quantization_config"]
+
+
 def test_convert(model):
     first, second = model.with_name("first"), model.with_name("second")
     succeed("quantize", model, first)
@@ -146,10 +155,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(model):
     out, done = model.with_name("out"), model.with_name("done")
     succeed("quantize", model, done)
     nan = write(model.with_name("nan.safetensors"), {f"{ODD}.weight": np.full((2, 16), np.nan)})
+    shard = write(model.with_name("m-00001-of-00002.safetensors"), {"a.weight": NORM})
     before = contents(model.parent)
     for arguments, cause in [
         (["inspect", model / "gone"], "there is no file"),
-        (["inspect", model / "config.json"], "not a readable safetensors file"),
+        (["inspect", model / "config.json"], "name the model's folder"),
+        (["quantize", shard, out], "only one shard"),
         (["quantize", model, done], "pass --overwrite"),
         (["quantize", model, model, "--overwrite"], "is the source"),
         (["quantize", model, model / "model.safetensors", "--overwrite"], "is the source"),

@@ -71,6 +71,7 @@ def test_what_would_need_requantizing_is_refused():
         (lambda: la.concatenate([q, replace(q, divides=True)]), "reciprocal"),
         (lambda: la.concatenate([la.quantize(W, pad=True)] * 2, 2), "ends inside"),
         (lambda: la.concatenate([]), "one or more"),
+        (lambda: la.concatenate(q), "a list"),
     ]:
         with pytest.raises(la.QuantizationError, match=cause):
             take()

@@ -8,6 +8,7 @@ from layoutalg.checkpoints.forms import Arrangement, Codes, Shape, two_to_a_byte
 from layoutalg.layout import Layout
 
 NAME = "comfy-kitchen"
+MARK = ".comfy_quant"
 
 
 def _high_nibble_first(shape: Shape) -> Arrangement:
@@ -33,4 +34,4 @@ FORMS = (
 
 def is_marked(names: list[str], metadata: dict[str, str]) -> bool:
     """ComfyUI adds one of these marks. comfy-kitchen alone leaves none."""
-    return "_quantization_metadata" in metadata or any(n.endswith(".comfy_quant") for n in names)
+    return "_quantization_metadata" in metadata or any(n.endswith(MARK) for n in names)

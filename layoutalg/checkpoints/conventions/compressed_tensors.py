@@ -40,6 +40,11 @@ def config(modules: dict[tuple[str, bool], list[str]], ignored: list[str]) -> di
     }
 
 
+def anywhere(module: str) -> str:
+    """A pattern for every module that has this one in its name."""
+    return f"re:.*{module}.*"
+
+
 def _group(scheme: str, inputs: bool, targets: list[str]) -> dict[str, Any]:
     numbers = {
         "type": "float",

@@ -61,13 +61,24 @@ def config(modules: dict[tuple[str, bool], list[str]], ignored: list[str]) -> di
     }
 
 
+def anywhere(module: str) -> str:
+    """A pattern for every module that has this one in its name."""
+    return f"*{module}*"
+
+
+def _cache_algorithm(scheme: Any) -> Any:
+    if isinstance(scheme, dict):
+        return "FP8" if scheme.get("num_bits") == 8 else "NVFP4"
+    return scheme
+
+
 def own_config(stated: dict[str, Any]) -> dict[str, Any]:
     """The same facts, as TensorRT-LLM and vLLM read them from a file of their own."""
     return {
         "producer": stated.get("producer"),
         "quantization": {
             "quant_algo": stated.get("quant_algo"),
-            "kv_cache_quant_algo": None,
+            "kv_cache_quant_algo": _cache_algorithm(stated.get("kv_cache_scheme")),
             "group_size": BLOCK,
             "exclude_modules": stated.get("ignore", []),
         },

@@ -15,8 +15,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW = 16, 512
 
 
-def quantized(folder, *options):
-    result = CliRunner().invoke(app, ["quantize", MODEL, str(folder), *options])
+def quantized(folder, *options, source=MODEL):
+    result = CliRunner().invoke(app, ["quantize", str(source), str(folder), *options])
     assert result.exit_code == 0, result.output
     return folder
 
@@ -53,6 +53,44 @@ def test_transformers_runs_the_quantized_model(tmp_path):
         assert "Paris" in found[name][0]
         assert found[name][1] < 1.4 * found["bf16"][1]
     assert found["mxfp4 absmax"][1] < 2 * found["bf16"][1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme"),
+    [(kind, "nvfp4") for kind in ("GPTNeoX", "GptOss", "Llava", "Gemma3", "Bert")]
+    + [("Mixtral", "mxfp4")],
+)
+def test_transformers_loads_other_architectures(tmp_path, kind, scheme):
+    import torch
+    import transformers as tf
+
+    small = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+    }
+    text = small | {"vocab_size": 128, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
+    auto, options = tf.AutoModelForCausalLM, text | {"num_local_experts": 4}
+    if kind in ("Llava", "Gemma3"):
+        vision = small | {"image_size": 28, "patch_size": 14}
+        auto, options = (
+            tf.AutoModelForImageTextToText,
+            {"text_config": text, "vision_config": vision},
+        )
+        options |= {"mm_tokens_per_image": 4}
+    auto = tf.AutoModelForMaskedLM if kind == "Bert" else auto
+    torch.manual_seed(0)
+    model = auto.from_config(getattr(tf, f"{kind}Config")(**options)).to(torch.bfloat16).eval()
+    model.save_pretrained(tmp_path / "floats")
+    folder = quantized(tmp_path / "out", "--scheme", scheme, source=tmp_path / "floats")
+    loaded, info = auto.from_pretrained(folder, output_loading_info=True, dtype=torch.bfloat16)
+    assert not info["missing_keys"]
+    with torch.no_grad():
+        exact, found = (
+            m(input_ids=torch.arange(3, 20)[None]).logits.float() for m in (model, loaded)
+        )
+    assert (found - exact).norm() < 0.25 * exact.norm()
 
 
 def test_modelopt_decodes_what_is_saved(tmp_path):

@@ -11,7 +11,16 @@ import safetensors
 
 import layoutalg as la
 from layoutalg.checkpoints import safetensors_file, saving
-from tests.layoutalg.checkpoints.files import BF16, E4M3, NORM, Weight, contents, f32, write
+from tests.layoutalg.checkpoints.files import (
+    BF16,
+    E4M3,
+    NORM,
+    Weight,
+    contents,
+    f32,
+    write,
+    write_shards,
+)
 
 W = np.random.default_rng(0).standard_normal((2, 20, 96)).astype(np.float32)
 Q = la.quantize(W[0])
@@ -109,9 +118,42 @@ def test_fp8_layers_keep_their_config_or_are_refused(tmp_path):
         la.save(tmp_path / "d", la.load(tmp_path / "a"), "modelopt")
 
 
-def test_a_quantized_cache_that_the_config_loses_is_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="key-value cache"):
-        la.save(tmp_path, {"k_proj.weight": Q, "k_proj.k_scale": f32(1)})
+@pytest.mark.parametrize(
+    ("name", "caution"),
+    [("k_proj", "key-value cache"), ("embed_tokens", "an embedding"), ("a.experts.0.w1", "mxfp4")],
+)
+def test_what_other_readers_will_miss_is_warned_of(tmp_path, name, caution):
+    tensors = {f"{name}.weight": replace(Q, divides=True), f"{name}.{name[0]}_scale": f32(1)}
+    with pytest.warns(UserWarning, match=caution):
+        la.save(tmp_path, tensors, "compressed-tensors")
+
+
+def test_a_quantized_cache_survives_our_own_convention(tmp_path):
+    write(tmp_path / "a" / "model.safetensors", Weight(4, 16).modelopt("k") | {"k.k_scale": f32(1)})
+    config = {"quant_method": "modelopt", "kv_cache_scheme": {"num_bits": 8}}
+    (tmp_path / "a" / "config.json").write_text(json.dumps({"quantization_config": config}))
+    la.save(tmp_path / "b", la.load(tmp_path / "a"), "layoutalg")
+    with warnings.catch_warnings(action="error"):
+        la.save(tmp_path / "c", la.load(tmp_path / "b"))
+    assert '"kv_cache_quant_algo": "FP8"' in (tmp_path / "c" / "hf_quant_config.json").read_text()
+
+
+def test_towers_and_tied_heads_are_ignored_under_any_prefix(tmp_path):
+    floats = {"vision_tower.fc.weight": W[0], "cls.predictions.bias": NORM}
+    la.save(tmp_path, floats | {"a.weight": replace(Q, divides=True)}, "compressed-tensors")
+    assert {"re:.*vision_tower.*", "cls.predictions.decoder"} <= {*stated(tmp_path)["ignore"]}
+
+
+def test_comfys_mark_does_not_outlive_its_order(tmp_path):
+    la.save(tmp_path, {"a.weight": Q, "a.comfy_quant": np.uint8([1])})
+    assert (la.load(tmp_path)["a.weight"].dequantize() == Q.dequantize()).all()
+
+
+def test_one_shard_is_not_saved_over_its_fellows(tmp_path):
+    before = contents(write_shards(tmp_path, {"a": NORM}, {"b": NORM}))
+    with pytest.raises(la.CheckpointError, match=r"00002-of-00002\.safetensors' was not loaded"):
+        la.save(tmp_path, la.load(tmp_path / "model-00001-of-00002.safetensors"))
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(
