@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from layoutalg import access, atoms, storage, tile_order, witness
+from layoutalg import access, atoms, spaces, storage, tile_order, witness
 from layoutalg.algebra import coalesce, compose
 from layoutalg.arrays import from_array, relayout, to_strides
 from layoutalg.checkpoints.checkpoint import load
@@ -72,6 +72,7 @@ __all__ = [
     "right_inverse",
     "same_addresses",
     "save",
+    "spaces",
     "split",
     "storage",
     "tile_by",
