@@ -27,7 +27,7 @@ $(BIN)/python:
 	touch $@
 
 # These use $(PYTHON) as it is and install nothing. One part's failure does not stop the others,
-# and their limits add up to under 8 minutes.
+# and their limits add up to under 9 minutes.
 GPU_TESTS := $(PYTHON) -m pytest -q tests/refkernels
 SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
 
@@ -38,7 +38,7 @@ gpu:
 	PYTHONUNBUFFERED=1 REFKERNELS_CACHE_DIR=build/cache $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
 
 gpu-tests:
-	OPENBLAS_NUM_THREADS=1 timeout 130 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 timeout 180 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
 
 gpu-bench:
 	timeout 220 $(PYTHON) -m refkernels bench --quick --tune --json build/bench.json --plot build/bench.png

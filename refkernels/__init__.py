@@ -2,9 +2,11 @@
 
 from layoutalg import DeviceError
 from refkernels import emulator
-from refkernels.api import linear, matmul, plan
+from refkernels.api import contract, linear, matmul, plan
+from refkernels.compiler import compile_source
 from refkernels.conversion import dequantize, quantize
 from refkernels.errors import CompileError, MatmulError
+from refkernels.kernels.blueprint import Staged
 from refkernels.planning.product import placeholder
 from refkernels.planning.strategies import FewRows, ManyRows, strategy_names
 
@@ -14,6 +16,9 @@ __all__ = [
     "FewRows",
     "ManyRows",
     "MatmulError",
+    "Staged",
+    "compile_source",
+    "contract",
     "dequantize",
     "emulator",
     "linear",

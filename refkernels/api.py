@@ -1,4 +1,4 @@
-"""`matmul`, `linear` and `plan`."""
+"""`matmul`, `linear`, `contract` and `plan`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from refkernels import calls
 from refkernels.errors import MatmulError
 from refkernels.planning.plan import Plan
 from refkernels.planning.strategies import Strategy
+from refkernels.semirings import SUM_PRODUCT
 
 
 def matmul(
@@ -18,6 +19,7 @@ def matmul(
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     accumulate: bool = False,
+    semiring: str = SUM_PRODUCT,
     strategy: Strategy | None = None,
     device: str | None = None,
 ) -> Any:
@@ -25,16 +27,46 @@ def matmul(
 
     CuPy operands run on the GPU's current stream and NumPy operands on the CPU, unless `device` is
     an emulated card such as "emulator:sm_90". The result is `out`, or a new array of `out_dtype`,
-    which defaults to the float operand's. `accumulate` adds to `out`. `strategy` is None to choose
-    without measuring, "autotune", one of `strategy_names()`, or a `FewRows` or `ManyRows`.
-    PyTorch tensors work too, and give one.
+    which defaults to the float operand's. `accumulate` folds it into what `out` holds. Under the
+    semirings "min-sum" and "max-sum", an element is the least or greatest `a[i, k] + b[k, j]`.
+    `strategy` is None to choose without measuring, "autotune", one of `strategy_names()`, or a
+    blueprint. PyTorch tensors work too, and give one.
 
     >>> import layoutalg, numpy as np
     >>> q = layoutalg.quantize(np.ones((3, 32), np.float32))
     >>> matmul(np.ones((1, 32), np.float16), q.T)
     array([[32., 32., 32.]], dtype=float16)
     """
-    return calls.multiply(a, b, None, out, (out_dtype, accumulate, strategy, device, ("a", "b")))
+    options = out_dtype, accumulate, strategy, device, ("a", "b"), semiring
+    return calls.multiply(a, b, None, out, options)
+
+
+def contract(
+    pattern: str,
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: DTypeLike | None = None,
+    accumulate: bool = False,
+    semiring: str = SUM_PRODUCT,
+    strategy: Strategy | None = None,
+    device: str | None = None,
+) -> Any:
+    """A product over named axes, read where the operands lie. The options are `matmul`'s.
+
+    The axes that the result lacks are summed, and both operands must list them in one order.
+    Parentheses name several axes of one dim.
+
+    >>> import layoutalg, numpy as np
+    >>> x, q = np.ones((1, 2, 16), np.float16), layoutalg.quantize(np.ones((3, 32), np.float32))
+    >>> contract("M KB KI, N (KB KI) -> M N", x, q)
+    array([[32., 32., 32.]], dtype=float16)
+    """
+    if pattern is None:
+        raise MatmulError("contract needs a pattern, such as 'M K, K N -> M N'")
+    options = out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern
+    return calls.multiply(a, b, None, out, options)
 
 
 def linear(
@@ -64,17 +96,18 @@ def plan(
     b: Any,
     *,
     bias: Any = None,
+    pattern: str | None = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     accumulate: bool = False,
+    semiring: str = SUM_PRODUCT,
     strategy: Strategy | None = None,
     device: str | None = None,
 ) -> Plan:
     """What `matmul` would do with these arguments. Nothing is compiled, timed or run.
 
     Operands may be `placeholder`s, and `device` may name a card, such as "H100". The plan of
-    `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`.
+    `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`, and `contract`'s takes its `pattern`.
     """
-    return calls.plan(
-        a, b, bias, out, calls.Options(out_dtype, accumulate, strategy, device, ("a", "b"))
-    )
+    options = calls.Options(out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern)
+    return calls.plan(a, b, bias, out, options)

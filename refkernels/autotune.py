@@ -13,6 +13,7 @@ import numpy as np
 from refkernels import cache
 from refkernels.accuracy import relative_error, tolerance
 from refkernels.devices.base import KernelDevice
+from refkernels.kernels.blueprint import Staged
 from refkernels.planning.lowering import lower
 from refkernels.planning.plan import Plan, candidates, make_plan
 from refkernels.planning.product import Product
@@ -43,10 +44,12 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
 
     expected = result(make_plan(fresh, device.name, device.hardware, "floor"))[1]
     finite = np.isfinite(expected)
-    allowed = 2 * tolerance(product.a.shape[-1], device.name) + _ROUNDING.get(product.dtype.name, 0)
+    allowed = 2 * tolerance(product.k, device.name) + _ROUNDING.get(product.dtype.name, 0)
     times: dict[Strategy, float] = {}
     for plan in candidates(fresh, device.name, device.hardware):
-        (out, found), strategy = result(plan), plan.strategy or "floor"
+        # A staged blueprint is inferred again for each m, so it is remembered by its name.
+        strategy = "staged" if isinstance(plan.strategy, Staged) else plan.strategy or "floor"
+        out, found = result(plan)
         error = relative_error(found[finite], expected[finite])
         if not error <= allowed:
             message = (
@@ -79,6 +82,7 @@ def _key(product: Product, device: KernelDevice) -> str:
         w.layout,
         w.alignment,
         problem.w.block_dim,
+        problem.semiring,
     )
     return repr(
         (device.hardware, _source_hash(), sizes, kinds, problem.y.dtype, problem.bias is None)

@@ -12,9 +12,11 @@ from refkernels import autotune, devices, foreign
 from refkernels.devices.base import Device, KernelDevice
 from refkernels.errors import MatmulError
 from refkernels.hardware import CARDS
+from refkernels.kernels.blueprint import Staged
 from refkernels.planning.plan import Plan, is_empty, make_plan
 from refkernels.planning.product import Dense, Product, Quantized, checked_product, float_type
-from refkernels.planning.strategies import NAMES, FewRows, ManyRows
+from refkernels.planning.strategies import ALIASES, NAMES, FewRows, ManyRows
+from refkernels.semirings import SUM_PRODUCT
 
 _MAX_PLANS = 4096
 
@@ -26,6 +28,8 @@ class Options(NamedTuple):
     device: Any
     names: tuple[str, str]
     """What errors call the two operands."""
+    semiring: Any = SUM_PRODUCT
+    pattern: Any = None
 
 
 _plans: dict[Any, tuple[Plan, Device]] = {}
@@ -123,21 +127,22 @@ def _product(a: Any, b: Any, bias: Any, out: Any, options: Options, device: Devi
     given = foreign.as_dtype(options.out_dtype)
     dtype = None if given is None else float_type(given, "out_dtype")
     left, right, added, target = map(device.describe, (a, b, bias, out))
-    return checked_product(
-        left, right, added, target, dtype, bool(options.accumulate), options.names
-    )
+    rest = bool(options.accumulate), options.names, options.semiring, options.pattern
+    return checked_product(left, right, added, target, dtype, *rest)
 
 
 def _pinned(strategy: Any) -> Any:
     """The strategy that must run, or None if the choice is ours."""
-    if isinstance(strategy, FewRows | ManyRows | None):
+    if isinstance(strategy, FewRows | ManyRows | Staged | None):
         return strategy
-    if not isinstance(strategy, str) or strategy not in ("autotune", *NAMES):
+    if isinstance(strategy, str) and strategy.endswith("_forced"):
+        raise MatmulError(f"{strategy!r} is a forced blueprint's name; pass the Staged itself")
+    if not isinstance(strategy, str) or strategy not in ("autotune", *NAMES, *ALIASES):
         raise MatmulError(
-            f"a strategy is None, 'autotune', one of {NAMES}, a FewRows or a ManyRows, "
-            f"not {strategy!r}"
+            f"a strategy is None, 'autotune', one of {NAMES[:6]} and the rest of "
+            f"strategy_names(), a FewRows, a ManyRows or a Staged, not {strategy!r}"
         )
-    return None if strategy == "autotune" else strategy
+    return None if strategy == "autotune" else ALIASES.get(strategy, strategy)
 
 
 def _choose(product: Product, device: Device, strategy: Any, winner: Any = None) -> Plan:

@@ -49,7 +49,10 @@ def can_compile() -> bool:
 
 @lru_cache(maxsize=256)
 def compile_source(source: str, arch: str) -> Binary:
-    """Compile a source that includes no header for an architecture such as "sm_90"."""
+    """Compile a source that includes no header for an architecture such as "sm_90".
+
+    It needs no GPU. The result has a `ptx` and a `cubin`, and is cached on disk.
+    """
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--generate-line-info"]
     key = repr((nvrtc().nvrtcVersion()[1:], options, source))
     stored = disk.read("binaries", key)

@@ -5,6 +5,7 @@ from functools import cached_property
 from math import prod
 
 from layoutalg import Layout, Scheme, scheme
+from refkernels.semirings import SUM_PRODUCT
 
 BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 HALVES = ("float16", "bfloat16")
@@ -64,6 +65,10 @@ class Factor:
         return self.scales is not None
 
     @property
+    def tensor_scale_varies_along_k(self) -> bool:
+        return self.tensor_scale is not None and varies(Layout(self.tensor_scale.layout.dims[1:]))
+
+    @property
     def exact_in(self) -> tuple[str, ...]:
         """The 16-bit types that hold every value, or every code times its block scale."""
         if self.scheme is None:
@@ -97,6 +102,7 @@ class Problem:
     bias: Operand | None
     accumulate: bool
     k: int
+    semiring: str = SUM_PRODUCT
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -113,6 +119,11 @@ class Problem:
     @property
     def n(self) -> int:
         return self.y.layout.shape[1]
+
+
+def varies(layout: Layout) -> bool:
+    """Whether it has more than one offset."""
+    return any(extent > 1 and stride for dim in layout.dims for extent, stride in dim)
 
 
 def ceil_div(a: int, b: int) -> int:

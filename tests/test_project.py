@@ -21,6 +21,7 @@ LEVELS = [
     "layoutalg.quant",
     "layoutalg.checkpoints",
     "layoutalg.strategies layoutalg.cli layoutalg.__main__",
+    "refkernels.semirings",
     "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
     "refkernels.compiler",
     "refkernels.kernels",

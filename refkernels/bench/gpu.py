@@ -14,7 +14,8 @@ import numpy as np
 from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu
 from refkernels import conversion
-from refkernels.api import plan
+from refkernels.accuracy import relative_error
+from refkernels.api import matmul, plan
 from refkernels.bench import contenders, harness, random_weights, show
 from refkernels.devices import cuda
 from refkernels.hardware import Hardware
@@ -36,6 +37,7 @@ ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 TUNED_ROWS = (8, 16, 32, 64, 128, 1024, 4096)
 COPY_BYTES = 2**30
 CONVERTED = (8192, 8192)
+STAGED_SIDE = 4096
 
 Record = dict[str, Any]
 
@@ -53,6 +55,7 @@ def report(*, quick: bool, tune: bool, json_path: Path | None, plot_path: Path |
         "skipped": {},
     }
     results["conversions"] = _conversions(card)
+    results["staged_us"] = _staged()
     for name, shape in (SQUARE if quick else SQUARE | LLAMA).items():
         results["products"] += _products(name, random_weights(*shape), card, results["skipped"])
         if json_path:
@@ -168,6 +171,30 @@ def _conversions(card: Hardware) -> Record:
         ", ".join(f"{n} {s:.0%}" for n, s in shares.items()),
     )
     return shares
+
+
+def _staged() -> Record:
+    """The staged mma kernel beside cuBLAS, on two bfloat16 squares."""
+    x = _activations(STAGED_SIDE, STAGED_SIDE)
+    there, expected = (
+        cupy_with_gpu().asarray(x, blocking=True),
+        x[:8].astype("f4") @ x.astype("f4").T,
+    )
+    w, out, us = (
+        cupy_with_gpu().asarray(x, blocking=True),
+        cupy_with_gpu().empty(x.shape, x.dtype),
+        {},
+    )
+    for strategy in ("staged", "decode_first"):
+        work = partial(matmul, there, w.T, out=out, strategy=strategy)
+        if not relative_error(work()[:8].get(), expected) < 1e-2:
+            raise harness.WrongResult(f"{strategy} is wrong on two float matrices")
+        us[strategy] = 1e6 * harness.seconds(harness.cupy_graph([work]))
+    print(
+        f"The staged mma kernel at m = n = k = {STAGED_SIDE} in bfloat16: {us['staged']:.0f} us, "
+        f"{us['decode_first'] / us['staged']:.0%} of cuBLAS's rate"
+    )
+    return us
 
 
 def _candidates(q: QuantizedTensor, card: Hardware) -> None:

@@ -48,7 +48,7 @@ class Figures(NamedTuple):
     """Of weights and scales, for each pass over them."""
 
 
-def emulate(chosen: Plan, x: Any, q: QuantizedTensor, y: Any, **options: Any) -> Report:
+def emulate(chosen: Plan, x: Any, q: Any, y: Any, **options: Any) -> Report:
     """Run only the last kernel of a plan for `x @ q.T`, on whatever its scratch holds."""
     buffers = named("a", x) | named("b", q) | {"y": y}
     for operand in chosen._route.scratch if chosen._route else ():
@@ -113,6 +113,21 @@ def other_kernels(size: int) -> list[Kernel]:
     ]
 
 
+def _staged_row(size: int, weights: str, card: str) -> list[Any]:
+    x, w = placeholder((size, size), "bfloat16"), placeholder((size, size), weights)
+    chosen = plan(x, w.T, strategy="staged", device=card)
+    sass = disassemble(chosen.kernels[0].cubin)
+    counts = len(sass.inner_loop), sum(text.startswith("HMMA") for text in sass.inner_loop)
+    return [
+        weights,
+        card,
+        getattr(chosen.strategy, "tile", ""),
+        *counts,
+        sass.registers,
+        sass.spills,
+    ]
+
+
 def report(size: int = 8192) -> None:
     rows = []
     for scheme, dtype, ms in _CASES:
@@ -151,6 +166,11 @@ def report(size: int = 8192) -> None:
             "sectors read / stored",
         ],
         rows,
+    )
+    show(
+        f"The staged kernel's mma leaf in bfloat16, at m = n = k = {size // 2}:",
+        ["weights", "card", "tile", "SASS in the loop", "of them HMMA", "registers", "spills"],
+        (_staged_row(size // 2, *each) for each in (("bfloat16", "H100"), ("nvfp4", "A100"))),
     )
     compiled = {
         kernel.name: disassemble(kernel.cubin, kernel.name) for kernel in other_kernels(size)

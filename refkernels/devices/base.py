@@ -14,6 +14,7 @@ from refkernels.kernels.tensor_maps import TensorMap
 from refkernels.planning.plan import Plan
 from refkernels.planning.product import Dense, Quantized
 from refkernels.problem import VECTOR_BYTES
+from refkernels.semirings import SEMIRINGS
 
 Buffers = dict[str, Any]
 
@@ -81,7 +82,8 @@ class KernelDevice(Device):
         route = plan._route
         if route is None:
             if out.size and not plan._product.accumulate:  # k = 0
-                out[...] = 0 if bias is None else bias.astype(np.float64)
+                identity = SEMIRINGS[plan._product.semiring].identity
+                out[...] = identity if bias is None else bias.astype(np.float64)
             return
         buffers = {**named("a", a), **named("b", b), "bias": bias, "y": out}
         for operand in route.scratch:

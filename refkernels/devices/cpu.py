@@ -8,7 +8,7 @@ from layoutalg import QuantizedTensor
 from layoutalg.quant.tensor import strips
 from refkernels.devices.base import Device
 from refkernels.planning.plan import Plan
-from refkernels.planning.product import streamed_operand
+from refkernels.semirings import SEMIRINGS
 
 _STRIP_VALUES = 2**19
 
@@ -20,6 +20,9 @@ class Cpu(Device):
         arrays = [x for x in (a, b, out) if isinstance(x, np.ndarray)]
         sums = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
 
+        product = plan._product
+        ring, streamed = SEMIRINGS[product.semiring], product.streamed
+
         def dense(x: Any) -> Any:
             return (x.dequantize() if isinstance(x, QuantizedTensor) else x).astype(
                 sums, copy=False
@@ -27,11 +30,17 @@ class Cpu(Device):
 
         def write(target: Any, total: Any, part: Any) -> None:
             total = total if bias is None else total + bias[part].astype(sums)
-            target[...] = total + target.astype(sums) if plan._product.accumulate else total
+            target[...] = ring.fold(total, target.astype(sums)) if product.accumulate else total
 
-        streamed = streamed_operand(a, b)
+        if named := product.contraction:
+            target, total = (
+                named.y.by_axis(out),
+                ring.product(named.a.array(dense(a)), named.b.array(dense(b))),
+            )
+            write(target, total.reshape(target.shape), ...)
+            return
         if streamed is None:
-            write(out, dense(a) @ dense(b), ...)
+            write(out, ring.product(dense(a), dense(b)), ...)
             return
         w, x = (a, dense(b)) if streamed == "a" else (b.T, dense(a))
         if x.ndim == 1:
@@ -46,4 +55,4 @@ class Cpu(Device):
             ]
             rows = (..., *batch, slice(None))
             for lines, strip in strips(w, matrix, _STRIP_VALUES):
-                write(out[(*rows, lines)], x[(*rows, slice(None))] @ strip.T, lines)
+                write(out[(*rows, lines)], ring.product(x[(*rows, slice(None))], strip.T), lines)

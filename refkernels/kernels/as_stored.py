@@ -69,6 +69,8 @@ def as_stored(problem: Problem) -> Stored:
         raise Declined(f"it reads nvfp4 and mxfp4 as stored, and not {w.scheme}")
     if w.block_dim != 1:
         raise Declined("the blocks do not run along the contraction")
+    if w.tensor_scale_varies_along_k:
+        raise Declined("the tensor scale changes along k, so it cannot wait for the sums")
     if x.values.dtype not in HALVES:
         raise Declined(
             f"it takes float16 or bfloat16 activations, and {x.values.dtype} is never narrowed "

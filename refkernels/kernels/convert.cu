@@ -6,15 +6,9 @@ __device__ void convert_run(Reader<Source> source, Element e, char* target) {
   if constexpr (COUNT == 1) {
     store_float<Target::TYPE>(target, source.read<SCALED>(e));
   } else {
-    constexpr unsigned BITS = bits_of(Source::CODE);
-    const unsigned codes = at<Run<COUNT * BITS / 8>>(source.values + (Source::values_at(e) * BITS >> 3)).word[0];
-    const float scale = source.scale<SCALED>(e);
-    Run<COUNT * bytes_of(Target::TYPE)> decoded = {};
-#pragma unroll
-    for (unsigned i = 0; i < COUNT; ++i) {
-      put_float<Target::TYPE>(decoded, i, __fmul_rn(code_value<Source::CODE>(codes >> BITS * i), scale));
-    }
-    at<decltype(decoded)>(target) = decoded;
+    const unsigned codes = load_codes<COUNT, bits_of(Source::CODE)>(source.values, Source::values_at(e));
+    const auto decoded = decode_run<Source::CODE, Target::TYPE, COUNT>(codes, source.scale<SCALED>(e));
+    at<Run<sizeof(decoded)>>(target) = decoded;
   }
 }
 

@@ -30,6 +30,14 @@ __device__ float with_tensor_scale(float value, const char* tensor_scale, Elemen
   return M::DIVIDES ? __fdiv_rn(value, factor) : __fmul_rn(value, factor);
 }
 
+// COUNT codes from this item of a buffer on, the first in the lowest bits.
+template <unsigned COUNT, unsigned BITS, typename Offset>
+__device__ unsigned load_codes(const char* buffer, Offset item) {
+  const Offset bit = item * BITS;
+  const unsigned codes = at<Run<(COUNT * BITS + 7) / 8>>(buffer + (bit >> 3)).word[0];
+  return COUNT * BITS < 8 ? codes >> (bit & 7) : codes;
+}
+
 template <typename M>
 struct Reader {
   const char *values, *scales, *tensor_scale;
@@ -37,15 +45,14 @@ struct Reader {
   // What an element's code is multiplied by, rounded as the CPU rounds it.
   template <bool SCALED = true>
   __device__ float scale(Element e) const {
-    const float block = load_scale<M::SCALE>(scales, M::scales_at(e));
+    const float block = scale_value<M::SCALE>(load_scale_bits<M::SCALE>(scales, M::scales_at(e)));
     return SCALED ? with_tensor_scale<M>(block, tensor_scale, e) : block;
   }
 
   template <bool SCALED = true>
   __device__ auto read(Element e) const {
     if constexpr (M::QUANTIZED) {
-      const long long bit = M::values_at(e) * bits_of(M::CODE);
-      const unsigned code = at<unsigned char>(values + (bit >> 3)) >> (bit & 7);
+      const unsigned code = load_codes<1, bits_of(M::CODE)>(values, M::values_at(e));
       return __fmul_rn(code_value<M::CODE>(code), scale<SCALED>(e));
     } else {
       return load_float<M::TYPE>(address_of<M>(values, e));

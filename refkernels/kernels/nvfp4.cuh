@@ -34,8 +34,8 @@ __device__ void decode_scales(unsigned bytes, unsigned (&factor)[2]) {
 }
 
 // A word's eight codes as the pairs (0, 4), (1, 5), (2, 6), (3, 7). Neighbours would cost half as
-// much again, so x is put in this order instead.
-template <Type T, Scale S>
+// much again, so x is put in this order instead. With TRUE_FACTOR, `factor` is the scale itself.
+template <Type T, bool TRUE_FACTOR>
 __device__ void decode_word(unsigned codes, unsigned factor, unsigned (&pair)[4]) {
   if constexpr (T == Type::float16) {
     // With a code at bits 12..9, adding 0x7000 carries its sign up to bit 15.
@@ -52,10 +52,11 @@ __device__ void decode_word(unsigned codes, unsigned factor, unsigned (&pair)[4]
     pair[2] = pair[3] << 4;
   }
   constexpr unsigned SIGN_AND_MAGNITUDE = T == Type::float16 ? 0x8E008E00 : 0x81C081C0;
+  constexpr unsigned RESTORE = T == Type::float16 ? 0x74007400 : 0x7E807E80;  // 2^14, 2^126
 #pragma unroll
   for (unsigned& codes : pair) {
     codes &= SIGN_AND_MAGNITUDE;
-    if constexpr (S == Scale::ue8m0) codes = multiply_pairs<T>(codes, 0x7E807E80);  // 2^126
+    if constexpr (TRUE_FACTOR) codes = multiply_pairs<T>(codes, RESTORE);
     codes = multiply_pairs<T>(codes, factor);
   }
 }
@@ -88,7 +89,7 @@ __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2
 #pragma unroll
   for (unsigned strip = 0; strip < 2; ++strip) {
     unsigned pair[4];
-    decode_word<T, S>(codes[strip].word[word], factor[strip][word / 2], pair);
+    decode_word<T, S == Scale::ue8m0>(codes[strip].word[word], factor[strip][word / 2], pair);
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + strip] = pair[i];
   }
@@ -109,13 +110,34 @@ __device__ float code_value(unsigned code) {
   return __fmul_rn(__uint_as_float((code & 8) << 28 | (code & 7) << 22), 0x1p126f);
 }
 
-__device__ float scale_value(unsigned byte) { return __fmul_rn(__uint_as_float(byte << 20), 0x1p120f); }
-
 template <Scale S>
-__device__ float load_scale(const char* scales, long long i) {
-  if constexpr (S == Scale::f32) return at<float>(scales + i * sizeof(float));
-  const unsigned byte = at<unsigned char>(scales + i);
-  return S == Scale::ue4m3 ? scale_value(byte) : __uint_as_float(max(byte << 23, 1u << 22));
+__device__ unsigned load_scale_bits(const char* scales, long long i) {
+  return S == Scale::f32 ? at<unsigned>(scales + i * sizeof(float)) : at<unsigned char>(scales + i);
+}
+
+template <Scale S = Scale::ue4m3>
+__device__ float scale_value(unsigned bits) {
+  if (S == Scale::ue4m3) return __fmul_rn(__uint_as_float(bits << 20), 0x1p120f);
+  return __uint_as_float(S == Scale::ue8m0 ? max(bits << 23, 1u << 22) : bits);
+}
+
+// COUNT codes under one scale. EXACT says that T holds the scale, and every product, unrounded.
+template <Code C, Type T, unsigned COUNT, bool EXACT = false>
+__device__ Run<COUNT * bytes_of(T)> decode_run(unsigned codes, float scale) {
+  Run<COUNT * bytes_of(T)> run = {};
+  if constexpr (EXACT && C == Code::e2m1 && COUNT == 8) {
+    unsigned pair[4];
+    put_float<T>(run, 0, scale);
+    decode_word<T, true>(codes, low_halves(run.word[0], run.word[0]), pair);
+    run = {{low_halves(pair[0], pair[1]), low_halves(pair[2], pair[3]),
+            high_halves(pair[0], pair[1]), high_halves(pair[2], pair[3])}};
+  } else {
+#pragma unroll
+    for (unsigned i = 0; i < COUNT; ++i) {
+      put_float<T>(run, i, __fmul_rn(code_value<C>(codes >> bits_of(C) * i), scale));
+    }
+  }
+  return run;
 }
 
 // Codes are 0.5 apart up to 2, then 1 apart, then 2, so the code is the least of three roundings.

@@ -1,4 +1,4 @@
-"""The kernels with no tensor cores: each thread finds its own elements through their layouts.
+"""The kernels that only move or convert: each thread finds its own elements through their layouts.
 
 They serve any strides, tiles and batches, on any card from sm_75.
 """
@@ -18,11 +18,10 @@ THREADS = 256
 PEAKS = "peaks"
 """The scratch buffer in which each block of the quantizer leaves its largest magnitude."""
 
-_FLOOR_TILE = 4
 _QUANTIZER_BLOCKS_PER_SM = 8
 
 
-def _state_matrix(out: Prelude, name: str, factor: Factor, batch: tuple[int, ...]) -> None:
+def state_matrix(out: Prelude, name: str, factor: Factor, batch: tuple[int, ...]) -> None:
     """Define a struct that `matrix.cuh` can read. Its functions give offsets in values."""
     dtype = "float32" if factor.quantized else factor.values.dtype
     members = [
@@ -64,28 +63,6 @@ def _kernel(
     return Kernel(name, hardware.arch, source, (blocks,), (THREADS,), args)
 
 
-def floor(problem: Problem, hardware: Hardware) -> Kernel:
-    """The whole product, a small tile of outputs in each thread's registers."""
-    out, bias = Prelude(), problem.bias or problem.y
-    for name, factor in (
-        ("X", problem.x),
-        ("W", problem.w),
-        ("Y", Factor(problem.y)),
-        ("Bias", Factor(bias)),
-    ):
-        _state_matrix(out, name, factor, problem.batch)
-    dtypes = problem.x.values.dtype, problem.w.values.dtype, problem.y.dtype
-    out.text(f"using Sum = {'double' if 'float64' in dtypes else 'float'};")
-    tile_rows = min(problem.m, _FLOOR_TILE)
-    out.constants(TILE_ROWS=tile_rows, TILE_COLUMNS=_FLOOR_TILE, N=problem.n, K=problem.k)
-    out.constants(HAS_BIAS=problem.bias is not None, ACCUMULATE=problem.accumulate)
-    blocks = _spread(
-        out, problem.batch, ceil_div(problem.m, tile_rows), ceil_div(problem.n, _FLOOR_TILE)
-    )
-    buffers = *problem.x.buffers, *problem.w.buffers, bias.buffer, problem.y.buffer
-    return _kernel("register_matmul", out, hardware, blocks, *buffers, np.uint32(problem.m))
-
-
 def convert(source: Factor, target: Operand, hardware: Hardware, *, scaled: bool = True) -> Kernel:
     """Decode or copy `source` into `target`. Unless `scaled`, the tensor scale is left out."""
     out, (rows, columns) = Prelude(), target.layout.shape
@@ -93,8 +70,8 @@ def convert(source: Factor, target: Operand, hardware: Hardware, *, scaled: bool
     if source.block_dim == 1:
         run = min(VECTOR_BYTES * 8 // target.bits, 32 // source.values.bits)
         width = gcd(vector_width(target, run), vector_width(source.values, run))
-    _state_matrix(out, "Source", source, target.batch.shape)
-    _state_matrix(out, "Target", Factor(target), target.batch.shape)
+    state_matrix(out, "Source", source, target.batch.shape)
+    state_matrix(out, "Target", Factor(target), target.batch.shape)
     out.constants(WIDTH=width, SCALED=scaled)
     blocks = _spread(out, target.batch.shape, rows, columns // width)
     name = "dequantize" if source.quantized else "convert"
@@ -110,7 +87,7 @@ def finish(problem: Problem, sums: Operand, hardware: Hardware, *, scaled: bool)
     x, w = (Factor(sums) if scaled else factor for factor in (problem.x, problem.w))
     matrices = {"Sums": Factor(sums), "X": x, "W": w, "Y": Factor(problem.y), "Bias": Factor(bias)}
     for name, factor in matrices.items():
-        _state_matrix(out, name, factor, problem.batch)
+        state_matrix(out, name, factor, problem.batch)
     out.constants(HAS_BIAS=problem.bias is not None, ACCUMULATE=problem.accumulate)
     blocks = _spread(out, problem.batch, problem.m, problem.n)
     buffers = sums.buffer, x.buffers[2], w.buffers[2], bias.buffer, problem.y.buffer
@@ -121,8 +98,8 @@ def quantize(source: Operand, target: Factor, hardware: Hardware) -> tuple[Kerne
     """Find the largest magnitude, then encode every block of `target`, its padding included."""
     out, batch = Prelude(), source.batch.shape
     (lines, k), padded = source.layout.shape, target.values.layout.shape
-    _state_matrix(out, "Source", Factor(source), batch)
-    _state_matrix(out, "Target", target, batch)
+    state_matrix(out, "Source", Factor(source), batch)
+    state_matrix(out, "Target", target, batch)
     width = gcd(vector_width(source, BLOCK), VECTOR_BYTES * 8 // source.bits)
     out.constants(K=k, WIDTH=width, THREADS=THREADS)
     needed = _spread(out, batch, padded[0], padded[1] // BLOCK)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from layoutalg import Layout, LayoutError, compose, is_contiguous, recast, widest_vector
+from layoutalg import Layout, LayoutError, Swizzle, compose, is_contiguous, recast, widest_vector
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.codegen import c_expression
 from layoutalg.layout import bounds
+from layoutalg.swizzle import mask_of
 from layoutalg.views import resize
 from refkernels.kernels.indexing import Index
 from refkernels.kernels.tensor_maps import TensorMap
@@ -48,9 +49,7 @@ class Prelude:
         return "\n".join(self._lines) + "\n"
 
     def constants(self, **values: int | bool) -> None:
-        for name, value in values.items():
-            kind = "bool" if isinstance(value, bool) else "unsigned"
-            self._lines.append(f"constexpr {kind} {name} = {str(value).lower()};")
+        self._lines += [_constant(name, value) for name, value in values.items()]
 
     def cluster(self, blocks: int) -> None:
         """Define `CLUSTER`, and the attribute `CLUSTER_DIMS`, which only sm_90 and later accept."""
@@ -156,6 +155,59 @@ class Prelude:
         names = [n for n in index.without("value").names if n not in _THREAD]
         parameters = ", ".join(["Thread t", *(f"unsigned {n}" for n in [*names, *more])])
         self._lines.append(f"__device__ {result} {name}({parameters}) {{\n  return {body};\n}}")
+
+
+class Struct:
+    """Constants and index functions under one name, so that a template can take them all."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._lines: list[str] = []
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"struct {self._name} {{", *self._lines]) + "\n};"
+
+    def text(self, code: str) -> None:
+        self._lines.append(code)
+
+    def constants(self, **values: int | bool) -> None:
+        self._lines += [f"static {_constant(name, value)}" for name, value in values.items()]
+
+    def function(
+        self, name: str, index: Index, swizzle: Swizzle | None = None, bits: int = 8
+    ) -> None:
+        """Define `name`, the offset of an access's first value, where values have `bits`."""
+        first = index.without("value")
+        body = c_expression(first.layout, first.names)
+        if swizzle and swizzle.bits:
+            # Whole periods pass the swizzle by, so the compiler can make them constant offsets.
+            xor = swizzle.in_units(bits)
+            inner, outer = (
+                c_expression(part, first.names) for part in _parted(first.layout, xor.period)
+            )
+            body = f"swizzled<{mask_of(xor):#x}, {xor.shift}>({inner}) + {outer}"
+        parameters = ", ".join(f"unsigned {each}" for each in first.names)
+        self.text(f"__device__ static unsigned {name}({parameters}) {{ return {body}; }}")
+
+
+def _parted(layout: Layout, period: int) -> tuple[Layout, Layout]:
+    """Two layouts that add up to this one, the second in multiples of `period`."""
+    dims = []
+    for dim in layout.dims:
+        fragments = []
+        for extent, stride in dim:
+            low = gcd(extent, period // gcd(period, stride))
+            fragments += [(extent // low, stride * low), (low, stride)]
+        dims.append(fragments)
+    inner = Layout(
+        [[(e, s if s % period else 0) for e, s in dim] for dim in dims], base=layout.base
+    )
+    return inner, Layout([[(e, 0 if s % period else s) for e, s in dim] for dim in dims])
+
+
+def _constant(name: str, value: int | bool) -> str:
+    kind = "bool" if isinstance(value, bool) else "unsigned"
+    return f"constexpr {kind} {name} = {str(value).lower()};"
 
 
 def _prove(holds: bool, complaint: str, index: Index) -> None:

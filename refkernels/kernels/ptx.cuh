@@ -148,7 +148,7 @@ __device__ void write_output(char* address, Value value, Value bias) {
 
 // sum[16 x 8] += a[16 x 16] * b[16 x 8], across the warp.
 template <Type T>
-__device__ void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+__device__ void mma(float* sum, const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #define MMA(type)                                                                       \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
@@ -164,9 +164,16 @@ __device__ void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsign
 
 // ---- Moving data. Shared memory goes by 32-bit addresses, which take constant offsets free. ----
 
-__device__ unsigned shared_start() {
+__device__ char* shared_memory() {
   extern __shared__ __align__(1024) char shared[];
-  return unsigned(__cvta_generic_to_shared(shared));
+  return shared;
+}
+
+__device__ unsigned shared_start() { return unsigned(__cvta_generic_to_shared(shared_memory())); }
+
+template <unsigned MASK, unsigned SHIFT>
+__device__ unsigned swizzled(unsigned offset) {
+  return offset ^ (offset & MASK) >> SHIFT;
 }
 
 __device__ Vector load_shared_vector(unsigned from) {
@@ -212,14 +219,19 @@ __device__ void load_piece(Vector& to, unsigned piece, const char* from) {
   }
 }
 
+// Copies the first `bytes` of a vector from global to shared memory, and fills it up with zeros.
+__device__ void start_vector_copy(unsigned to, const char* from, unsigned bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
+               "l"(__cvta_generic_to_global(from)), "r"(bytes)
+               : "memory");
+}
+
 // Copies global to shared memory, or writes zeros and reads nothing. The data may be used after
 // `wait_for_copies`. The hardware has no asynchronous copy of under 4 bytes.
 template <unsigned BYTES>
 __device__ void start_copy(unsigned to, const char* from, bool inside) {
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                 "l"(__cvta_generic_to_global(from)), "r"(inside ? 16 : 0)
-                 : "memory");
+    start_vector_copy(to, from, inside ? 16 : 0);
   } else if constexpr (BYTES >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to),
                  "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(inside ? BYTES : 0)

@@ -8,7 +8,7 @@ from refkernels.hardware import Hardware
 from refkernels.kernels import plain
 from refkernels.kernels.kernel import Gemm, Kernel, Strided
 from refkernels.planning.route import Route
-from refkernels.problem import HALVES, VECTOR_BYTES, Factor, Operand, Problem
+from refkernels.problem import HALVES, VECTOR_BYTES, Factor, Operand, Problem, varies
 
 _MAX_INT = 2**31 - 1
 
@@ -49,10 +49,7 @@ def route(problem: Problem, hardware: Hardware) -> Route:
     y, alpha = _strided(problem.y), None if scaled else problem.w.tensor_scale
     one_factor = alpha is None or (
         not (
-            problem.x.quantized
-            or problem.w.divides
-            or _varies(alpha.layout)
-            or _varies(alpha.batch)
+            problem.x.quantized or problem.w.divides or varies(alpha.layout) or varies(alpha.batch)
         )
     )
     nothing_to_add = problem.bias is None and not problem.accumulate
@@ -73,21 +70,17 @@ def route(problem: Problem, hardware: Hardware) -> Route:
 def _common_type(problem: Problem, hardware: Hardware) -> str:
     """A 16-bit type if it holds both factors exactly, and otherwise float32."""
     factors = problem.x, problem.w
-    if any(f.tensor_scale and _varies(f.tensor_scale.layout[0]) for f in factors):
+    if any(factor.tensor_scale_varies_along_k for factor in factors):
         return "float32"  # a tensor scale that changes along k cannot wait for the sums
     usable = HALVES if hardware.capability >= 80 else ("float16",)
     return next((t for t in usable if all(t in f.exact_in for f in factors)), "float32")
-
-
-def _varies(layout: Layout) -> bool:
-    return any(extent > 1 and stride for dim in layout.dims for extent, stride in dim)
 
 
 def _unrepeated(factor: Factor, batch: tuple[int, ...]) -> tuple[int, ...]:
     """The batch, with 1 wherever the factor is broadcast."""
     dims = factor.values.batch.dims
     return tuple(
-        extent if _varies(Layout([dim])) else 1 for extent, dim in zip(batch, dims, strict=True)
+        extent if varies(Layout([dim])) else 1 for extent, dim in zip(batch, dims, strict=True)
     )
 
 

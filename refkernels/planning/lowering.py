@@ -3,10 +3,11 @@
 from dataclasses import replace
 from math import gcd, prod
 
-from layoutalg import Layout, broadcast, from_array, merge
+from layoutalg import Layout, broadcast, from_array, merge, widest_vector
 from refkernels.errors import MatmulError
+from refkernels.planning.contraction import Reading
 from refkernels.planning.product import Dense, Product, Quantized
-from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem
+from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem, varies
 
 MAX_EXTENT = 2**30
 
@@ -16,13 +17,20 @@ def lower(product: Product) -> tuple[Problem, bool]:
 
     The kernels want the quantized operand, or else the longer side, along the output's columns.
     """
-    a, b = product.a, product.b
-    batch = product.shape[: len(product.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
-    x = factor_of("a", a, batch, product.names[0])
-    w = factor_of("b", b, batch, product.names[1])
-    w = w.T if len(b.shape) > 1 else w
+    a, b, contraction = product.a, product.b, product.contraction
+    if contraction:
+        batch = contraction.y.matrix.batch.shape
+        x = factor_of("a", a, batch, product.names[0], contraction.a)
+        w = factor_of("b", b, batch, product.names[1], contraction.b).T
+    else:
+        batch = product.shape[: len(product.shape) - (len(a.shape) > 1) - (len(b.shape) > 1)]
+        x = factor_of("a", a, batch, product.names[0])
+        w = factor_of("b", b, batch, product.names[1])
+        w = w.T if len(b.shape) > 1 else w
 
     def output(buffer: str, layout: Layout, dtype: str, alignment: int) -> Operand:
+        if contraction:
+            return _operand(buffer, contraction.y.layout(layout), dtype, alignment, batch)
         layout = layout if len(b.shape) > 1 else layout[..., None]
         layout = layout if len(a.shape) > 1 else layout[..., None, :]
         return _operand(buffer, layout, dtype, alignment, batch)
@@ -38,8 +46,13 @@ def lower(product: Product) -> tuple[Problem, bool]:
     transposed = x.quantized if x.quantized != w.quantized else n == 1 and m != 1
     if transposed:
         x, w, y, bias = w, x, y.T, bias and bias.T
-    problem = Problem(x, w, y, bias, product.accumulate, a.shape[-1])
-    if prod(batch) == 1 or (not x.quantized and prod((a if transposed else b).shape[:-2]) == 1):
+    problem = Problem(x, w, y, bias, product.accumulate, product.k, product.semiring)
+    one_w = (
+        not varies(w.values.batch)
+        if contraction
+        else prod((a if transposed else b).shape[:-2]) == 1
+    )
+    if prod(batch) == 1 or (one_w and not x.quantized):
         problem = _batch_as_rows(problem)
     if max(problem.m, problem.n, problem.k, problem.matrices) > MAX_EXTENT:
         raise MatmulError(
@@ -48,12 +61,22 @@ def lower(product: Product) -> tuple[Problem, bool]:
     return problem, transposed
 
 
-def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], name: str) -> Factor:
+def factor_of(
+    buffer: str,
+    operand: Dense | Quantized,
+    batch: tuple[int, ...],
+    name: str,
+    reading: Reading | None = None,
+) -> Factor:
     """An operand as matrices of this batch. A vector is one row."""
+
+    def matrices(part: str, layout: Layout, dtype: str, array: Dense) -> Operand:
+        if reading:
+            return _operand(part, reading.layout(layout), dtype, array.alignment, batch)
+        return _operand(part, layout, dtype, array.alignment, batch, operand.shape)
+
     if isinstance(operand, Dense):
-        return Factor(
-            _operand(buffer, strided(name, operand), operand.dtype.name, operand.alignment, batch)
-        )
+        return Factor(matrices(buffer, strided(name, operand), operand.dtype.name, operand))
     q, padded = operand, operand.layout.shape
     by_value = [
         [*dim, (q.scheme.block_size, 0)] if d == q.axis else dim
@@ -71,12 +94,11 @@ def factor_of(buffer: str, operand: Dense | Quantized, batch: tuple[int, ...], n
         (f"{buffer}_scales", Layout(by_value, base=q.scale_layout.base), scale_type, q.scales),
         (f"{buffer}_tensor_scale", factors, "float32", q.tensor_scale),
     )
-    values, scales, tensor_scale = (
-        _operand(part, layout, dtype, array.alignment, batch, q.shape)
-        for part, layout, dtype, array in parts
-    )
-    block_dim = q.axis - len(q.shape) + 2
-    along = block_dim if block_dim >= 0 else None
+    values, scales, tensor_scale = (matrices(*part) for part in parts)
+    along = q.axis - len(q.shape) + 2 if q.axis >= len(q.shape) - 2 else None
+    if reading:  # an aligned run of that many codes is a block, whichever axes it spans
+        runs = (d for d in (1, 0) if widest_vector(values.layout, dim=d) % q.scheme.block_size == 0)
+        along = next(runs, None)
     return Factor(values, scales, tensor_scale, q.divides, along, q.scheme)
 
 

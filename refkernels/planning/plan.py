@@ -11,14 +11,15 @@ import numpy as np
 
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware
-from refkernels.kernels import plain
+from refkernels.kernels.blueprint import Staged
 from refkernels.kernels.kernel import Kernel
-from refkernels.planning import decode_first, few_rows, many_rows
+from refkernels.planning import decode_first, few_rows, many_rows, staged
 from refkernels.planning.lowering import lower
-from refkernels.planning.product import Dense, Product, Quantized, streamed_operand
+from refkernels.planning.product import Dense, Product, Quantized
 from refkernels.planning.route import Route
-from refkernels.planning.strategies import SPLITS, TILINGS, FewRows, ManyRows, Strategy
+from refkernels.planning.strategies import PRESETS, SPLITS, TILINGS, FewRows, ManyRows, Strategy
 from refkernels.problem import BITS, Problem
+from refkernels.semirings import SUM_PRODUCT
 
 _FEW_ROWS = 32
 _SLICED_ROWS = 128
@@ -88,6 +89,8 @@ def make_plan(
     for candidate in tried:
         try:
             route = _route(problem, hardware, candidate)
+            if product.contraction and not strategy and _copies_floats(route):
+                raise Declined("it would copy an operand")
         except Declined as reason:
             declined.append(f"{candidate} declined: {reason}")
             continue
@@ -98,7 +101,10 @@ def make_plan(
             if candidate is remembered
             else f"the first of the {table} table that serves it"
         )
-        choice = f"{route.strategy}: {why}{'; run as the transposed product' * transposed}"
+        named = f"{candidate}, as " * (
+            isinstance(route.strategy, Staged) and isinstance(candidate, str)
+        )
+        choice = f"{named}{route.strategy}: {why}{'; run as the transposed product' * transposed}"
         steps = map(str, route.steps)
         return Plan(
             device,
@@ -114,7 +120,7 @@ def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Pl
     problem, seen = lower(product)[0], set()
     names = _table(problem)[1]
     every: list[Strategy] = [*names[:-1]]
-    every += SPLITS if problem.m <= _SLICED_ROWS else ()
+    every += SPLITS if problem.m <= _SLICED_ROWS else ("few_rows",)
     every += TILINGS if problem.m > 8 else ()
     for strategy in every:
         with suppress(MatmulError):
@@ -124,8 +130,12 @@ def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Pl
                 yield plan
 
 
+def _copies_floats(route: Route) -> bool:
+    return any(isinstance(step, Kernel) and step.name == "convert" for step in route.steps)
+
+
 def is_empty(product: Product) -> bool:
-    return prod(product.shape) == 0 or product.a.shape[-1] == 0
+    return prod(product.shape) == 0 or product.k == 0
 
 
 def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> float:
@@ -134,28 +144,39 @@ def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> fl
 
 def _table(problem: Problem) -> tuple[str, tuple[str, ...]]:
     """The strategies to try, in order. The thresholds are estimates, not measurements."""
+    if problem.semiring != SUM_PRODUCT:
+        return problem.semiring, ("floor",)
     if not problem.w.quantized:
-        return "float", ("decode_first", "floor")
+        return "float", ("decode_first", "staged", "floor")
     if problem.m <= _FEW_ROWS:
-        return "few-rows", ("few_rows", "decode_first", "floor")
+        return "few-rows", ("few_rows", "decode_first", "staged", "floor")
     if problem.m <= _SLICED_ROWS:
-        return "many-rows", ("many_rows", "few_rows", "decode_first", "floor")
+        return "many-rows", ("many_rows", "few_rows", "staged", "decode_first", "floor")
     if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
-        return "many-rows", ("decode_first", "many_rows", "few_rows", "floor")
-    return "many-rows", ("many_rows", "decode_first", "few_rows", "floor")
+        return "many-rows", ("decode_first", "many_rows", "staged", "floor")
+    return "many-rows", ("many_rows", "staged", "decode_first", "floor")
 
 
 _ROUTES: dict[str, Callable[..., Route]] = {
     "few_rows": few_rows.route,
     "many_rows": many_rows.route,
     "decode_first": decode_first.route,
-    "floor": lambda problem, hardware: Route("floor", (plain.floor(problem, hardware),)),
 }
+_STAGED = {"floor": staged.floor, "staged": staged.pipelined, "block_scaled": staged.block_scaled}
 
 
 def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
     if hardware.capability < 75:
         raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
+    if isinstance(strategy, Staged):
+        return staged.route(problem, hardware, strategy)
+    if strategy in PRESETS:
+        blueprint, multi_rows = PRESETS[str(strategy)]
+        return staged.route(problem, hardware, blueprint, multi_rows=multi_rows)
+    if strategy in _STAGED:
+        return _STAGED[str(strategy)](problem, hardware)
+    if problem.semiring != SUM_PRODUCT:
+        raise Declined(f"it cannot do {problem.semiring}; the floor can")
     if isinstance(strategy, FewRows | ManyRows):
         return _ROUTES[strategy.name](problem, hardware, strategy)
     return _ROUTES[strategy](problem, hardware)
@@ -180,10 +201,10 @@ def _bytes_a_value(operand: Dense | Quantized) -> float:
 
 
 def _on_cpu(product: Product) -> tuple[str, ...]:
-    streamed = streamed_operand(product.a, product.b)
+    streamed = product.streamed
     decoded = [
         f"{name} is decoded {'a strip at a time' if name == streamed else 'first, whole'}"
         for name, operand in (("a", product.a), ("b", product.b))
         if isinstance(operand, Quantized)
     ]
-    return ("numpy.matmul", *decoded)
+    return ("numpy.matmul" if product.semiring == SUM_PRODUCT else "NumPy", *decoded)

@@ -9,13 +9,15 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from layoutalg import Layout, QuantizedTensor, is_injective, to_strides
+from layoutalg import Layout, is_injective, to_strides
 from layoutalg.errors import integers
 from layoutalg.quant.blocks import in_rows, in_tiles
 from layoutalg.scheme import NVFP4, Scheme, is_named
 from layoutalg.tile_order import checked_tile
 from refkernels.errors import MatmulError
+from refkernels.planning.contraction import Contraction, read
 from refkernels.problem import VECTOR_BYTES
+from refkernels.semirings import SEMIRINGS, SUM_PRODUCT
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 
@@ -108,26 +110,36 @@ class Product:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     names: tuple[str, str]
+    semiring: str = SUM_PRODUCT
+    contraction: Contraction | None = None
+    """How the tensors are matrices, if not by `numpy.matmul`'s rules."""
+
+    @property
+    def k(self) -> int:
+        return self.contraction.depth if self.contraction else self.a.shape[-1]
+
+    @property
+    def streamed(self) -> str | None:
+        """The operand that the CPU decodes in strips: a quantized matrix with blocks along k."""
+        for name, operand in (("b", self.b), ("a", self.a)):
+            matrix = not self.contraction and len(operand.shape) > 1
+            along_k = contracted_dim(operand, left=name == "a")
+            if matrix and isinstance(operand, Quantized) and operand.axis == along_k:
+                return name
+        return None
 
     def __str__(self) -> str:
         a, b = (
             f"{x.scheme if isinstance(x, Quantized) else x.dtype}{list(x.shape)}"
             for x in (self.a, self.b)
         )
-        return f"{a} @ {b}{' + bias' if self.bias else ''} -> {self.dtype}{list(self.shape)}"
+        text = f"{a} @ {b}{' + bias' if self.bias else ''} -> {self.dtype}{list(self.shape)}"
+        text += f" as {self.contraction.pattern!r}" if self.contraction else ""
+        return text + f" under {self.semiring}" * (self.semiring != SUM_PRODUCT)
 
 
 def contracted_dim(operand: Any, *, left: bool) -> int:
     return max(len(operand.shape) - (1 if left else 2), 0)
-
-
-def streamed_operand(a: Any, b: Any) -> str | None:
-    """The one that the CPU decodes in strips: a quantized matrix whose blocks run along k."""
-    for name, operand in (("b", b), ("a", a)):
-        quantized = isinstance(operand, Quantized | QuantizedTensor) and len(operand.shape) > 1
-        if quantized and operand.axis == contracted_dim(operand, left=name == "a"):
-            return name
-    return None
 
 
 def checked_product(
@@ -138,14 +150,21 @@ def checked_product(
     out_dtype: np.dtype[Any] | None,
     accumulate: bool,
     names: tuple[str, str],
+    semiring: str = SUM_PRODUCT,
+    pattern: str | None = None,
 ) -> Product:
+    if not isinstance(semiring, str) or semiring not in SEMIRINGS:
+        raise MatmulError(f"the semiring must be one of {list(SEMIRINGS)}, not {semiring!r}")
+    if bias and (semiring != SUM_PRODUCT or pattern is not None):
+        raise MatmulError("a bias belongs to linear, which takes no semiring and no pattern")
     for name, operand in zip((*names, "bias", "out"), (a, b, bias, out), strict=True):
         if isinstance(operand, Dense) and operand.dtype not in FLOATS:
             raise MatmulError(
                 f"{name} is {operand.dtype}, and products take float16, bfloat16, float32 or "
                 f"float64; cast it, for example with {name}.astype(numpy.float16)"
             )
-    shape = _result_shape(a, b)
+    contraction = None if pattern is None else read(pattern, a.shape, b.shape)
+    shape = contraction.y.shape if contraction else _result_shape(a, b)
     if bias and bias.shape != shape[-1:]:
         raise MatmulError(f"the bias has shape {bias.shape}, and the output needs {shape[-1:]}")
     if out:
@@ -161,7 +180,7 @@ def checked_product(
     if out_dtype is None:
         floats = {operand.dtype for operand in (a, b) if isinstance(operand, Dense)}
         out_dtype = floats.pop() if len(floats) == 1 else np.dtype(np.float32)
-    return Product(a, b, bias, out, accumulate, shape, out_dtype, names)
+    return Product(a, b, bias, out, accumulate, shape, out_dtype, names, semiring, contraction)
 
 
 def _result_shape(a: Dense | Quantized, b: Dense | Quantized) -> tuple[int, ...]:

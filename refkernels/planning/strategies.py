@@ -1,12 +1,36 @@
 """What `strategy=` takes: a route's name, or a blueprint that fixes a kernel's choices."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from refkernels.errors import MatmulError
+from refkernels.kernels.blueprint import LEAVES, LOADERS, Staged, base_name
 
-NAMES = ("few_rows", "many_rows", "decode_first", "floor")
+
+class Preset(NamedTuple):
+    """What a name of the staged family stands for."""
+
+    blueprint: Staged
+    multi_rows: bool = False
+    """Whether each warp takes twice the rows."""
+
+
+def _presets() -> Iterator[tuple[str, Preset]]:
+    for leaf, loader in product(LEAVES[:-1], LOADERS):
+        base, small = base_name(leaf, loader), Staged(leaf=leaf, loader=loader, tile="min")
+        if leaf == "register":
+            yield f"{base}_max_tile_size", Preset(replace(small, tile="max"))
+            yield f"{base}_min_tile_size", Preset(small)
+        else:
+            yield base, Preset(small)
+            yield f"{base}_multi_rows", Preset(small, multi_rows=True)
+
+
+PRESETS = dict(_presets())
+NAMES = ("few_rows", "many_rows", "decode_first", "floor", "staged", "block_scaled", *PRESETS)
+ALIASES = {name.removesuffix("_max_tile_size"): name for name in PRESETS if "_max_" in name}
 
 
 def strategy_names() -> tuple[str, ...]:
@@ -63,6 +87,6 @@ class ManyRows(Blueprint):
     blocks: int = 1
 
 
-Strategy = str | FewRows | ManyRows
+Strategy = str | FewRows | ManyRows | Staged
 SPLITS = FewRows._every()
 TILINGS = ManyRows._every()

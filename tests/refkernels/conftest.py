@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+import refkernels
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from refkernels import calls, conversion
 from refkernels.compiler import compile_source
@@ -25,7 +26,8 @@ def stand_in(monkeypatch, tmp_path):
         return binary
 
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    monkeypatch.setattr(kernel, "compile_source", compile_and_remember)
+    for module in (kernel, refkernels):
+        monkeypatch.setattr(module, "compile_source", compile_and_remember)
     for name in ("device", "capability", "available"):
         monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
     monkeypatch.setattr(libraries, "driver", lambda: fake_libraries)

@@ -10,6 +10,8 @@ from refkernels.accuracy import relative_error, tolerance
 from refkernels.compiler import can_compile
 
 BF16, F16, F32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
+ROUTES = ("few_rows", "many_rows", "decode_first", "floor", "staged")
+"""The strategies that the planner chooses from by itself."""
 needs_nvrtc = pytest.mark.skipif(not can_compile(), reason="NVRTC does not exist here")
 
 

@@ -45,7 +45,7 @@ def test_static_figures_are_labelled_as_counts(capsys):
         "quantize",
         "dequantize",
         "finish",
-        "register_matmul",
+        "staged",
     ):
         assert re.search(rf"\| {kernel} +\| \d+ +\| \d+ +\| 0 ", out)
 
@@ -64,6 +64,7 @@ def small(stand_in, monkeypatch):
         "TUNED_ROWS": (2,),
         "COPY_BYTES": 64,
         "CONVERTED": (8, 128),
+        "STAGED_SIDE": 32,
     }
     for module, values in ((gpu, sizes), (harness, {"COLD_BYTES": 1, "LAUNCHES": 1, "_ROUNDS": 1})):
         for name, value in values.items():
@@ -91,6 +92,7 @@ def test_on_the_gpu(small, stand_in, tmp_path, capsys):
         "Humming is skipped: ImportError",
         "torch int4 is skipped: WrongResult",
         "of the roofline",
+        "of cuBLAS's rate",
         "decode_first",
     ):
         assert fact in out

@@ -11,7 +11,7 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.devices import libraries
 from tests.refkernels import fake_cupy
-from tests.refkernels.support import F32, integers, needs_nvrtc, normal, reference, weights
+from tests.refkernels.support import F32, ROUTES, integers, needs_nvrtc, normal, reference, weights
 
 X, Q = normal(3, 160), weights(24, 160)
 
@@ -24,7 +24,7 @@ def test_a_tensor_goes_to_the_gpu_and_back(gpu):
     assert np.array_equal(there.to("cpu").dequantize(), Q.dequantize())
 
 
-@pytest.mark.parametrize("strategy", rk.strategy_names())
+@pytest.mark.parametrize("strategy", ROUTES)
 def test_a_call_can_be_captured_in_a_graph(gpu, strategy):
     gpu.require(strategy)
     x, q = integers(3, 24, 160)

@@ -10,12 +10,22 @@ import refkernels as rk
 from refkernels.accuracy import relative_error
 from refkernels.planning.strategies import SPLITS, TILINGS
 from tests import oracle
-from tests.refkernels.support import BF16, F16, F32, Place, needs_nvrtc, normal, reference, weights
+from tests.refkernels.support import (
+    BF16,
+    F16,
+    F32,
+    ROUTES,
+    Place,
+    needs_nvrtc,
+    normal,
+    reference,
+    weights,
+)
 
 both_types = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 
 
-@pytest.fixture(params=rk.strategy_names())
+@pytest.fixture(params=ROUTES)
 def strategy(request, card):
     card.require(request.param)
     return request.param

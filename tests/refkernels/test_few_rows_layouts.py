@@ -17,6 +17,7 @@ from tests.refkernels.support import (
     BF16,
     F16,
     F32,
+    ROUTES,
     integers,
     needs_nvrtc,
     normal,
@@ -139,7 +140,7 @@ def test_no_offset_wraps_at_32_bits():
 
 
 @pytest.mark.parametrize("card", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("strategy", rk.strategy_names())
+@pytest.mark.parametrize("strategy", ROUTES)
 def test_the_last_row_of_a_huge_output(card, strategy):
     card.require(strategy)
     x, q = integers(16385, 131072, 16)

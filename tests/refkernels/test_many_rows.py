@@ -152,7 +152,7 @@ def test_no_offset_wraps_at_32_bits(strategy):
     kernel = rk.plan(x, w.T, out_dtype=BF16, strategy=strategy, device="H100").kernels[-1]
     last = {
         "many_rows": f"y_at({{{kernel.args[-1] - 1}, 0, 7, 28}}, TILES - 1, 0, 1, 0) / 2",
-        "register_matmul": f"Y::values_at({{0, {m - 1}, {n - 1}}})",
+        "staged": f"Y::values_at({{0, {m - 1}, {n - 1}}})",
         "finish": f"Sums::values_at({{0, {m - 1}, {n - 1}}})",
     }[kernel.name]
     probe = f'extern "C" __global__ void probe(long long* out) {{ *out = {last}; }}'

@@ -1,0 +1,203 @@
+"""The staged kernel: a blueprint's leaf and loaders, checked and written as its prelude.
+
+See `staged.cu` for the algorithm, and `leaves.py` and `loaders.py` for the layouts.
+"""
+
+from itertools import product
+from math import gcd
+
+import numpy as np
+
+from layoutalg import Layout, LayoutError, Swizzle, Swizzled, compose, merge, split, widest_vector
+from layoutalg.access import bank_conflicts
+from refkernels.errors import Declined
+from refkernels.hardware import Hardware
+from refkernels.kernels.design import Design
+from refkernels.kernels.indexing import LANES, Digits, Index
+from refkernels.kernels.kernel import Kernel, shipped, source_of
+from refkernels.kernels.leaves import rows_for_ldmatrix
+from refkernels.kernels.loaders import Stream
+from refkernels.kernels.plain import state_matrix
+from refkernels.kernels.prelude import Prelude, Struct, vector_width
+from refkernels.problem import VECTOR_BYTES, Factor, ceil_div
+
+_SWIZZLES = [Swizzle(b, 4, s, unit_bits=8) for b, s in product((1, 2, 3), range(1, 9)) if b <= s]
+
+
+def _dealt(design: Design, atom: Layout, first: str, second: str) -> Index:
+    """An atom for every worker and step, as flat indices into the block's `[first, second]`.
+
+    The dims are `(thread, first, second, value)`, where the middle two count steps of the leaf.
+    """
+    extents: dict[str, int] = {}
+    for dim, workers, steps, size in zip(
+        "mnk", design.sizes[2], design.fragments, design.leaf.shape, strict=True
+    ):
+        extents |= {f"worker_{dim}": workers, dim: steps, f"in_{dim}": size}
+    order = " ".join(f"worker_{dim} {dim} in_{dim}" for dim in (first, second))
+    dims = {"first": first, "second": second, "atom": f"in_{first} in_{second}"}
+    whole = Digits(**extents).index(order, worker="worker_m worker_n", **dims)
+    dealt = whole.deal("atom", Index.of(atom, "lane value"))
+    by_thread = merge(dealt.only("worker", "lane", "first", "second", "value").layout, 0, 1)
+    return Index.of(by_thread, "thread i j value")
+
+
+def _in_pieces(index: Index, width: int) -> Index:
+    return Index.of(split(index.layout, -1, (-1, width)), "thread i j piece value")
+
+
+def _over(stored: Layout, index: Index) -> Index:
+    return Index(compose(stored, index.layout), index.names)
+
+
+def _coordinates(shape: tuple[int, ...]) -> tuple[Layout, Layout]:
+    return Layout([[(shape[0], 1)], [(shape[1], 0)]]), Layout([[(shape[0], 0)], [(shape[1], 1)]])
+
+
+def _reads(design: Design, side: int, stream: Stream) -> Index:
+    """What each thread reads of a slice, in runs that lie together in the stage."""
+    atom, name = design.leaf.operands[side], design.blueprint.leaf
+    if name == "block_scaled" or (name == "mma" and stream.bits == 16):
+        atom = rows_for_ldmatrix(atom, transposed=not stream.k_major)
+    reads = _dealt(design, atom, "mn"[side], "k")
+    most = VECTOR_BYTES * 8 // stream.bits
+    if stream.bits < 16 and name != "block_scaled":
+        most = 32 // stream.bits  # codes are decoded a word at a time
+    return _in_pieces(reads, gcd(widest_vector(_over(stream.stored, reads).layout), most))
+
+
+def _conflicts(stream: Stream, reads: Index, swizzle: Swizzle | None) -> int:
+    """Of one warp's read. All its other reads lie a constant away."""
+    warp = _over(stream.stored, reads).only("thread", "value").layout[:LANES]
+    if warp.shape[1] * stream.bits < 8:  # a code is read with its byte
+        return 0
+    stored = Swizzled(warp, swizzle, value_bits=stream.bits) if swizzle else warp
+    return bank_conflicts(
+        stored, value_bits=stream.bits, access_bytes=warp.shape[1] * stream.bits // 8
+    )
+
+
+def _swizzle(design: Design, stream: Stream, reads: Index) -> Swizzle | None:
+    asked = design.blueprint.swizzle
+    if asked is True:
+        options: list[Swizzle | None] = [None, *_SWIZZLES]
+        return min(options, key=lambda swizzle: _conflicts(stream, reads, swizzle))
+    if not asked:
+        return None
+    if asked.shift < 0 or (asked.bits and asked.unit_bits << asked.base < 8 * VECTOR_BYTES):
+        raise Declined(f"{asked} must move whole runs of 16 bytes, and have a positive shift")
+    try:
+        return asked.in_units(8)
+    except LayoutError as error:
+        raise Declined(str(error)) from None
+
+
+def _state_stream(design: Design, name: str, start: int, swizzle: Swizzle | None) -> Struct:
+    stream, struct = design.streams[name], Struct(name)
+    turns, movers, width = stream.shape
+    row_length = (
+        design.problem.k if stream.k_major else getattr(design.problem, "mn"[name[0] == "W"])
+    )
+    struct.text(f"using Matrix = {name[0]}Matrix;")
+    struct.text(f"static constexpr Move MOVE = Move::{stream.move};")
+    struct.text(
+        f"static constexpr Type TYPE = Type::{stream.dtype if stream.bits > 8 else 'float32'};"
+    )
+    struct.constants(START=start, BITS=stream.bits, K_MAJOR=stream.k_major)
+    struct.constants(TURNS=turns, MOVERS=movers, WIDTH=width)
+    struct.constants(ROWS_ARE_RAGGED=stream.move == "async_copy" and row_length % width > 0)
+    for function, coordinate in zip(("line", "k"), _coordinates(stream.stored.shape), strict=True):
+        struct.function(function, _over(coordinate, stream.threads))
+    struct.function("to", _over(stream.stored, stream.threads), swizzle, stream.bits)
+    return struct
+
+
+def _state_operand(out: Prelude, design: Design, side: int, starts: dict[str, int]) -> str:
+    """Define an operand's two streams, and how the leaf reads them. Returns a note for the plan."""
+    name, stream = "XW"[side], design.streams["XW"[side]]
+    reads, scales = _reads(design, side, stream), design.streams.get(f"{name}Scales")
+    swizzle = _swizzle(design, stream, reads)
+    if scales:
+        struct = _state_stream(design, f"{name}Scales", starts[f"{name}Scales"], None)
+        held = design.leaf.scales and _dealt(design, design.leaf.scales[side], "mn"[side], "k")
+        struct.function("from", _over(scales.stored, _in_pieces(held, 4) if held else reads))
+        out.text(str(struct))
+    struct = _state_stream(design, name, starts[name], swizzle)
+    struct.text(f"using Scales = {name}{'Scales' if scales else ''};")  # unused unless packed
+    struct.constants(IS_LEFT=side == 0, RUN=reads.extent("value"), ROW_STRIDE=stream.row_stride)
+    struct.function("from", _over(stream.stored, reads), swizzle, stream.bits)
+    struct.function("k_read", _over(_coordinates(stream.stored.shape)[1], reads))
+    out.text(str(struct))
+
+    turns, movers, width = stream.shape
+    how = {"decode": "decoded into the stage", "async_copy": "copied asynchronously"}
+    conflicts = _conflicts(stream, reads, swizzle)
+    opaque = design.blueprint.leaf == "cmma"
+    return (
+        f"{('left', 'right')[side]}: {how.get(stream.move, 'copied through registers')}, "
+        f"{turns} x {movers} threads x {width} values"
+        + f"; swizzled by {swizzle and (swizzle.bits, swizzle.base, swizzle.shift)}" * bool(swizzle)
+        + f"; {conflicts} bank conflicts a read" * (not opaque)
+    )
+
+
+def _state_output(out: Prelude, design: Design) -> None:
+    outputs, struct = _dealt(design, design.leaf.sums, "m", "n"), Struct("Output")
+    rows, columns = _coordinates(design.block)
+    y = design.problem.y
+    side_by_side = widest_vector(outputs.layout)
+    width = vector_width(y, gcd(side_by_side, VECTOR_BYTES * 8 // y.bits))
+    struct.constants(VALUES=outputs.extent("value"), WIDTH=width)
+    struct.function("row", _over(rows, _in_pieces(outputs, width)))
+    struct.function("column", _over(columns, _in_pieces(outputs, width)))
+    out.text(str(struct))
+
+
+def generate(design: Design, hardware: Hardware) -> Kernel:
+    problem, leaf, blueprint, out = design.problem, design.leaf, design.blueprint, Prelude()
+    bias = problem.bias or problem.y
+    matrices = {
+        "XMatrix": problem.x,
+        "WMatrix": problem.w,
+        "Y": Factor(problem.y),
+        "Bias": Factor(bias),
+    }
+    for name, factor in matrices.items():
+        state_matrix(out, name, factor, problem.batch)
+    (rows, columns, depth), stages = design.block, blueprint.stages or 1
+    across = ceil_div(problem.n, columns)
+    out.text("enum class Move { copy, async_copy, decode, scale, scale_byte };")
+    out.text(f"using Work = Grid<unsigned, {problem.matrices}, {across}>;")
+    out.text(f"using Sum = {'double' if design.sum_words == 2 else 'float'};")
+    out.text(f"using Ring = {problem.semiring.title().replace('-', '')}<Sum>;")
+    out.types(LEAF_TYPE=design.dtype)
+    out.constants(THREADS=design.threads, LANES=leaf.lanes, N=problem.n, K=problem.k)
+    out.constants(ROWS=rows, COLUMNS=columns, DEPTH=depth, LEAF_DEPTH=leaf.shape[2])
+    out.constants(**dict(zip(("M_STEPS", "N_STEPS", "K_STEPS"), design.fragments, strict=True)))
+    out.constants(STAGES=stages, STAGE_BYTES=design.stage_bytes)
+    out.constants(IS_ASYNC=blueprint.loader != "sync_cyclic", TENSOR_CORES=leaf.uses_tensor_cores)
+    out.constants(HAS_BIAS=problem.bias is not None, ACCUMULATE=problem.accumulate)
+    sizes = np.cumsum([0, *(stream.nbytes for stream in design.streams.values())])
+    starts = dict(zip(design.streams, sizes.tolist(), strict=False))
+    notes = [_state_operand(out, design, side, starts) for side in (0, 1)]
+    _state_output(out, design)
+    out.text(shipped("loaders.cuh") + shipped(leaf.header))
+    return Kernel(
+        name="staged",
+        arch=f"{hardware.arch}a" if blueprint.leaf == "block_scaled" else hardware.arch,
+        source=source_of("staged", out, "matrix.cuh", "semirings.cuh", "tensor_cores.cuh"),
+        grid=(ceil_div(problem.m, rows) * problem.matrices * across,),
+        block=(design.threads,),
+        args=(
+            *problem.x.buffers,
+            *problem.w.buffers,
+            bias.buffer,
+            problem.y.buffer,
+            np.uint32(problem.m),
+        ),
+        shared_mem=design.shared_bytes,
+        notes=(
+            f"a block: {rows} x {columns} sums, {depth} k a step, in the {blueprint.leaf} leaf",
+            *notes,
+        ),
+    )
