@@ -28,7 +28,8 @@ class Space:
     def __init__(
         self, pairs: Mapping[str, int] | Iterable[tuple[str, int]] = (), /, **extents: int
     ) -> None:
-        given = [*(pairs.items() if isinstance(pairs, Mapping) else pairs), *extents.items()]
+        listed = pairs.items() if isinstance(pairs, Mapping) else pairs
+        given = [*(listed if isinstance(listed, Iterable) else [listed]), *extents.items()]
         if not all(
             isinstance(p, tuple | list) and len(p) == 2 and isinstance(p[0], str) for p in given
         ):
@@ -104,7 +105,7 @@ def merge(*spaces: Space) -> Space:
     Space({'B': 3, 'M': 8, 'K': 64, 'N': 5})
     """
     extents: dict[str, int] = {}
-    for space in spaces:
+    for space in map(_checked, spaces):
         for axis, extent in zip(space.axes, space.shape, strict=True):
             known = extents.get(axis, 1)
             if 1 not in (known, extent) and known != extent:
@@ -117,7 +118,7 @@ def merge(*spaces: Space) -> Space:
 
 def contracted(operand: Space, output: Space) -> tuple[str, ...]:
     """The operand's axes that the output lacks, in the operand's order."""
-    return tuple(axis for axis in operand.axes if axis not in output)
+    return tuple(axis for axis in _checked(operand).axes if axis not in _checked(output))
 
 
 def shared_depth(lhs: Space, rhs: Space, output: Space) -> Space:
@@ -144,7 +145,7 @@ def output_matrix(output: Space, lhs: Space) -> Matrix:
     >>> output_matrix(Space(B=2, M=8, NB=4, NI=16), Space(B=2, M=8, K=64)).columns
     Space({'NB': 4, 'NI': 16})
     """
-    axes = output.axes
+    axes, lhs = _checked(output).axes, _checked(lhs)
     if len(axes) < 2:
         raise LayoutError(f"{output} has no reading as a matrix, which takes two axes")
     first = len(axes) - 1
@@ -159,7 +160,7 @@ def as_matrix(operand: Space, rows: int, columns: int) -> Matrix:
     >>> as_matrix(Space(M=8, KB=4, KI=16), 8, 64).columns
     Space({'KB': 4, 'KI': 16})
     """
-    cuts = [len(operand.axes)]
+    cuts = [len(_checked(operand).axes)]
     for size in (integer(columns, "columns", least=1), integer(rows, "rows", least=1)):
         start = end = cuts[0]
         while start > 0 and prod(operand.shape[start:end]) < size:
@@ -171,6 +172,12 @@ def as_matrix(operand: Space, rows: int, columns: int) -> Matrix:
             )
         cuts.insert(0, start)
     return _cut(operand, cuts[0], cuts[1])
+
+
+def _checked(space: Space) -> Space:
+    if not isinstance(space, Space):
+        raise LayoutError(f"expected a Space, not {space!r}")
+    return space
 
 
 def _cut(space: Space, rows: int, columns: int) -> Matrix:

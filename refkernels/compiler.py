@@ -53,6 +53,8 @@ def compile_source(source: str, arch: str) -> Binary:
 
     It needs no GPU. The result has a `ptx` and a `cubin`, and is cached on disk.
     """
+    if not isinstance(source, str):
+        raise CompileError(f"the source must be text, not a {type(source).__name__}")
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--generate-line-info"]
     key = repr((nvrtc().nvrtcVersion()[1:], options, source))
     stored = disk.read("binaries", key)

@@ -3,6 +3,7 @@
 See `staged.cu` for the algorithm, and `leaves.py` and `loaders.py` for the layouts.
 """
 
+from functools import lru_cache, partial
 from itertools import product
 from math import gcd
 
@@ -66,22 +67,24 @@ def _reads(design: Design, side: int, stream: Stream) -> Index:
     return _in_pieces(reads, gcd(widest_vector(_over(stream.stored, reads).layout), most))
 
 
-def _conflicts(stream: Stream, reads: Index, swizzle: Swizzle | None) -> int:
-    """Of one warp's read. All its other reads lie a constant away."""
-    warp = _over(stream.stored, reads).only("thread", "value").layout[:LANES]
-    if warp.shape[1] * stream.bits < 8:  # a code is read with its byte
-        return 0
-    stored = Swizzled(warp, swizzle, value_bits=stream.bits) if swizzle else warp
-    return bank_conflicts(
-        stored, value_bits=stream.bits, access_bytes=warp.shape[1] * stream.bits // 8
-    )
+def _one_read(stream: Stream, reads: Index) -> Layout:
+    """One warp's. All its other reads lie a constant away."""
+    return _over(stream.stored, reads).only("thread", "value").layout[:LANES]
 
 
-def _swizzle(design: Design, stream: Stream, reads: Index) -> Swizzle | None:
+@lru_cache(maxsize=4096)
+def _conflicts(read: Layout, bits: int, swizzle: Swizzle | None) -> int:
+    if read.shape[1] * bits < 8:  # a code is read with its byte
+        read, bits = Layout([[(e, s // 2) for e, s in dim] for dim in read.dims]), 8
+    stored = Swizzled(read, swizzle, value_bits=bits) if swizzle else read
+    return bank_conflicts(stored, value_bits=bits, access_bytes=read.shape[1] * bits // 8)
+
+
+def _swizzle(design: Design, read: Layout, bits: int) -> Swizzle | None:
     asked = design.blueprint.swizzle
     if asked is True:
         options: list[Swizzle | None] = [None, *_SWIZZLES]
-        return min(options, key=lambda swizzle: _conflicts(stream, reads, swizzle))
+        return min(options, key=partial(_conflicts, read, bits))
     if not asked:
         return None
     if asked.shift < 0 or (asked.bits and asked.unit_bits << asked.base < 8 * VECTOR_BYTES):
@@ -116,7 +119,8 @@ def _state_operand(out: Prelude, design: Design, side: int, starts: dict[str, in
     """Define an operand's two streams, and how the leaf reads them. Returns a note for the plan."""
     name, stream = "XW"[side], design.streams["XW"[side]]
     reads, scales = _reads(design, side, stream), design.streams.get(f"{name}Scales")
-    swizzle = _swizzle(design, stream, reads)
+    read = _one_read(stream, reads)
+    swizzle = _swizzle(design, read, stream.bits)
     if scales:
         struct = _state_stream(design, f"{name}Scales", starts[f"{name}Scales"], None)
         held = design.leaf.scales and _dealt(design, design.leaf.scales[side], "mn"[side], "k")
@@ -131,7 +135,7 @@ def _state_operand(out: Prelude, design: Design, side: int, starts: dict[str, in
 
     turns, movers, width = stream.shape
     how = {"decode": "decoded into the stage", "async_copy": "copied asynchronously"}
-    conflicts = _conflicts(stream, reads, swizzle)
+    conflicts = _conflicts(read, stream.bits, swizzle)
     opaque = design.blueprint.leaf == "cmma"
     return (
         f"{('left', 'right')[side]}: {how.get(stream.move, 'copied through registers')}, "

@@ -35,15 +35,23 @@ class Reading:
 
     def layout(self, stored: Layout) -> Layout:
         """The same memory as `[*batch, rows, columns]`."""
+        space, matrix = self.space, self.matrix
         try:
             for d, group in reversed(list(enumerate(self.groups))):
-                if group[1:]:
-                    stored = split(stored, d, (-1, *self.space.only(group[1:]).shape))
-            return self.matrix.restate(stored, self.space)
+                parts = [part for part in matrix[1:] if _fused(part, group) != part]
+                if parts and all(space[a] == parts[0][a] for a in group):
+                    # Its axes stay together, so the dim stays whole, however it is tiled.
+                    space = _fused(space, group)
+                    matrix = Matrix(matrix.batch, *(_fused(part, group) for part in matrix[1:]))
+                elif group[1:]:
+                    stored = split(stored, d, (-1, *space.only(group[1:]).shape))
+            return matrix.restate(stored, space)
         except LayoutError as error:
             raise MatmulError(
-                f"{self.space} cannot be read as a matrix in place: {error}"
-            ) from None
+                f"the tensor with axes {self.space.axes} cannot be read in place, because its "
+                "tiles or its padding do not end where those axes do; store it in the shape of the "
+                "matrix, or dequantize it"
+            ) from error
 
     def by_axis(self, array: NDArray[Any]) -> NDArray[Any]:
         """A view with one dim for each axis of the matrices, in their order."""
@@ -59,6 +67,16 @@ class Reading:
         return np.broadcast_to(view, own + rows.shape + columns.shape).reshape(
             *own, rows.size, columns.size
         )
+
+
+def _fused(space: Space, group: tuple[str, ...]) -> Space:
+    """With one axis in place of the group's, if it has several that lie together in order."""
+    at = space.axes.index(group[0]) if group[0] in space else 0
+    if not group[1:] or space.axes[at : at + len(group)] != group:
+        return space
+    pairs = list(zip(space.axes, space.shape, strict=True))
+    pairs[at : at + len(group)] = [(" ".join(group), space.only(group).size)]
+    return Space(pairs)
 
 
 class Contraction(NamedTuple):
@@ -134,7 +152,7 @@ def _space(groups: Groups, shape: tuple[int, ...], known: Space) -> Space:
         given = prod(known[axis] for axis in group if axis not in unknown)
         if len(unknown) > 1:
             raise LayoutError(f"nothing gives the extents of {unknown}")
-        if given == 0 or extent % given or (not unknown and extent != given):
+        if (given == 0 or extent % given) if unknown else extent != given:
             raise LayoutError(
                 f"axes {group} do not make a dim of {extent}: the known ones make {given}"
             )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from html import escape
 from math import prod
 from typing import Any
 
@@ -59,6 +60,18 @@ class Plan:
         """The dtype of the result."""
         return self._product.dtype
 
+    def _repr_html_(self) -> str:
+        """Each reason and step with its notes under it. Its colours are the page's."""
+        items = []
+        for first, *notes in map(str.splitlines, self._reasons):
+            name, colon, rest = map(escape, first.partition(": "))
+            under = "".join(f"<li>{escape(note.strip())}</li>" for note in notes)
+            items.append(
+                f"<li><code>{name}</code>{colon}{rest}{under and f'<ul>{under}</ul>'}</li>"
+            )
+        title = escape(f"{self._product} on {self.device}")
+        return f"<div><p><b>{title}</b></p><ul>{''.join(items)}</ul></div>"
+
     def __repr__(self) -> str:
         return "\n".join([f"{self._product} on {self.device}", *self._reasons]).replace(
             "\n", "\n  "
@@ -84,12 +97,12 @@ def make_plan(
 
     problem, transposed = lower(product)
     table, names = _table(problem)
-    tried = [strategy] if strategy else [*filter(None, [remembered]), *names]
+    tried = [strategy] if strategy else dict.fromkeys(filter(None, [remembered, *names]))
     declined = []
     for candidate in tried:
         try:
             route = _route(problem, hardware, candidate)
-            if product.contraction and not strategy and _copies_floats(route):
+            if not strategy and _copies_floats(product, route):
                 raise Declined("it would copy an operand")
         except Declined as reason:
             declined.append(f"{candidate} declined: {reason}")
@@ -101,9 +114,8 @@ def make_plan(
             if candidate is remembered
             else f"the first of the {table} table that serves it"
         )
-        named = f"{candidate}, as " * (
-            isinstance(route.strategy, Staged) and isinstance(candidate, str)
-        )
+        name = candidate.name if isinstance(candidate, Staged) else candidate
+        named = f"{name}, as " * isinstance(route.strategy, Staged)
         choice = f"{named}{route.strategy}: {why}{'; run as the transposed product' * transposed}"
         steps = map(str, route.steps)
         return Plan(
@@ -125,13 +137,15 @@ def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Pl
     for strategy in every:
         with suppress(MatmulError):
             plan = make_plan(product, device, hardware, strategy)
-            if plan.strategy not in seen:
+            if plan.strategy not in seen and not _copies_floats(product, plan._route):
                 seen.add(plan.strategy)
                 yield plan
 
 
-def _copies_floats(route: Route) -> bool:
-    return any(isinstance(step, Kernel) and step.name == "convert" for step in route.steps)
+def _copies_floats(product: Product, route: Route | None) -> bool:
+    """Which `contract` does only when a strategy is asked for."""
+    steps = route.steps if route and product.contraction else ()
+    return any(isinstance(step, Kernel) and step.name == "convert" for step in steps)
 
 
 def is_empty(product: Product) -> bool:

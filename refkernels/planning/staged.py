@@ -26,9 +26,15 @@ _INFERRED_REGISTERS = {False: 160, True: 208}
 
 
 def route(
-    problem: Problem, hardware: Hardware, blueprint: Staged, *, multi_rows: bool = False
+    problem: Problem,
+    hardware: Hardware,
+    blueprint: Staged,
+    *,
+    multi_rows: bool = False,
+    snug: bool = False,
 ) -> Route:
-    design = _completed(blueprint, problem, hardware, multi_rows)
+    """`multi_rows` doubles a warp's rows, and `snug` shrinks the block to a small product."""
+    design = _completed(blueprint, problem, hardware, multi_rows, snug)
     return Route(design.blueprint, (staged.generate(design, hardware),))
 
 
@@ -40,7 +46,10 @@ def pipelined(problem: Problem, hardware: Hardware) -> Route:
     )
     loader, stages = ("async_cyclic", 3) if aligned else ("sync_cyclic", 2)
     return route(
-        problem, hardware, Staged(leaf="mma", loader=loader, stages=stages, decode="stage")
+        problem,
+        hardware,
+        Staged(leaf="mma", loader=loader, stages=stages, decode="stage"),
+        snug=True,
     )
 
 
@@ -51,10 +60,12 @@ def block_scaled(problem: Problem, hardware: Hardware) -> Route:
 
 
 def floor(problem: Problem, hardware: Hardware) -> Route:
-    return route(problem, hardware, Staged())._replace(strategy="floor")
+    return route(problem, hardware, Staged(), snug=True)._replace(strategy="floor")
 
 
-def _completed(asked: Staged, problem: Problem, hardware: Hardware, multi_rows: bool) -> Design:
+def _completed(
+    asked: Staged, problem: Problem, hardware: Hardware, multi_rows: bool, snug: bool
+) -> Design:
     dtype = _leaf_type(asked.leaf, problem, hardware)
     blueprint = _with_choices(asked, problem, hardware)
     tile, partition, stage = _first_sizes(asked, problem, hardware)
@@ -67,12 +78,16 @@ def _completed(asked: Staged, problem: Problem, hardware: Hardware, multi_rows: 
     given: dict[str, Any] = {
         name: value for name in sizes if isinstance(value := getattr(asked, name), tuple)
     }
-    floors = {"partition": (1, 1, 1), "tile": least}
     while True:
         design = Design(replace(blueprint, **sizes | given), problem, dtype)
         _check_shape(design)
         # Halve the largest inferred size that would help, those of the partition first.
-        dims = _dims_too_large(design, hardware)
+        dims, floors = _dims_too_large(design, hardware), {"partition": (1, 1, 1), "tile": least}
+        if snug and not dims:
+            dims = tuple(
+                d for d, n in enumerate((problem.m, problem.n)) if design.block[d] >= 2 * n
+            )
+            floors |= {"stage": (1, 1)} if design.threads > LANES else {}
         options = (
             (name, max(open_dims, key=sizes[name].__getitem__))
             for name in floors

@@ -79,6 +79,12 @@ def test_only_what_was_not_given_shrinks_to_fit():
     assert inferred(rk.Staged(leaf="cmma", tile=(16, 16, 256)), card="T4").tile == (16, 16, 256)
 
 
+def test_the_floor_shrinks_to_small_matrices():
+    small = rk.placeholder((1000, 4, 4), "float64")
+    (kernel,) = rk.plan(small, small, device="H100").kernels
+    assert (kernel.grid, kernel.block) == ((1000,), (32,))
+
+
 def test_the_tiling_order_and_the_loader_are_only_layouts():
     blueprint = inferred(rk.Staged(leaf="mma", tile="min", tiling_order="row_major"))
     first, *others = (

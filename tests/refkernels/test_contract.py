@@ -8,6 +8,8 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels.hardware import CARDS
+from refkernels.planning.plan import candidates
 from tests.refkernels.support import F32, normal
 
 EXTENTS = {"b": 2, "m": 5, "p": 3, "r": 3, "k": 16, "n": 7, "q": 2}
@@ -45,6 +47,9 @@ def test_axes_that_do_not_merge_are_read_with_no_copy():
     plan = rk.plan(a, b, pattern="M KB KI, KB KI N -> M N", device="H100")
     assert [kernel.name for kernel in plan.kernels] == ["staged"]
     assert "decode_first declined: it would copy an operand" in str(plan)
+    assert [each.strategy.leaf for each in candidates(plan._product, "H100", CARDS["H100"])] == [
+        "mma"
+    ]
     merged = rk.plan(array("m r k"), b, pattern="M KB KI, KB KI N -> M N", device="H100")
     assert (merged.strategy, merged.kernels) == ("decode_first", ())
 
@@ -57,6 +62,23 @@ def test_a_quantized_weight_is_read_as_stored(anywhere, tiled):
     y = rk.contract(pattern, there, anywhere.put(q), out_dtype=F32, device=anywhere.device)
     anywhere.assert_close(anywhere.get(y), einsum(pattern, x, q.dequantize().reshape(7, 3, 16)), 48)
     assert rk.plan(x, q, pattern=pattern, device="H100").kernels[0].name == "few_rows"
+
+
+def test_axes_that_stay_together_need_not_end_where_tiles_do(anywhere):
+    x, q = normal(2, 3, 20), la.quantize(normal(4, 60), pad=True).to_tile_order()
+    there = map(anywhere.put, (x, q))
+    y = rk.contract("m h d, n (h d) -> m n", *there, out_dtype=F32, device=anywhere.device)
+    anywhere.assert_close(anywhere.get(y), x.reshape(2, 60).astype(float) @ q.dequantize().T, 60)
+    with pytest.raises(rk.MatmulError, match=r"axes \('n', 'h', 'd'\) cannot be read in place"):
+        rk.plan(
+            x, la.quantize(normal(4, 3, 20), pad=True), pattern="m h d, n h d -> m n", device="H100"
+        )
+
+
+def test_an_empty_group_sums_to_zero(anywhere):
+    there = map(anywhere.put, (normal(2, 0, 16), normal(4, 0)))
+    y = rk.contract("m r k, n (r k) -> m n", *there, device=anywhere.device)
+    assert anywhere.get(y).tolist() == [[0] * 4] * 2
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
