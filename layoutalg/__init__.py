@@ -85,6 +85,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "strategies":  # it needs Hypothesis, so it loads on first use
-        return importlib.import_module("layoutalg.strategies")
+    if name in ("strategies", "viz"):  # they load on first use, and the first needs Hypothesis
+        return importlib.import_module(f"layoutalg.{name}")
     raise AttributeError(f"module 'layoutalg' has no attribute {name!r}")

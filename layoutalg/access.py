@@ -42,7 +42,7 @@ def bank_conflicts(
     >>> bank_conflicts(down_a_column, value_bits=32)
     31
     """
-    return _conflicts(*_accesses(stored, threads, value_bits, access_bytes))
+    return conflicts_of(*byte_addresses(stored, threads, value_bits, access_bytes))
 
 
 def sectors(
@@ -57,7 +57,7 @@ def sectors(
     >>> sectors(Layout.row_major((32, 4)), value_bits=32)
     16
     """
-    addresses, _ = _accesses(stored, threads, value_bits, access_bytes)
+    addresses, _ = byte_addresses(stored, threads, value_bits, access_bytes)
     return int(_distinct(addresses // _SECTOR_BYTES, _WARP)[1].sum())
 
 
@@ -78,7 +78,7 @@ def find_swizzle(
     Swizzle(bits=3, base=4, shift=3, unit_bits=8)
     """
     patterns = list(threads) if isinstance(threads, Sequence) else [threads]
-    accesses = [_accesses(plain(stored), tv, value_bits, access_bytes) for tv in patterns]
+    accesses = [byte_addresses(plain(stored), tv, value_bits, access_bytes) for tv in patterns]
     whole = max([_BANK_BYTES, *(width for _, width in accesses)]).bit_length() - 1
     row = _ROW_BYTES.bit_length() - 1
     top = max([int(addresses.max()).bit_length() for addresses, _ in accesses], default=0)
@@ -91,12 +91,12 @@ def find_swizzle(
     for swizzle in candidates:
         # The first warp and instruction rule out most candidates cheaply.
         parts = [(a[:_WARP, :1], width) for a, width in accesses] + accesses
-        if not any(_conflicts(swizzle(addresses), width) for addresses, width in parts):
+        if not any(conflicts_of(swizzle(addresses), width) for addresses, width in parts):
             return swizzle
     return None
 
 
-def _accesses(
+def byte_addresses(
     stored: AnyLayout, threads: Layout | None, value_bits: int, access_bytes: int | None
 ) -> tuple[NDArray[np.int64], int]:
     """Byte addresses as `[thread, instruction]`, and the bytes in each access."""
@@ -132,7 +132,7 @@ def _distinct(units: NDArray[np.int64], lanes: int) -> tuple[NDArray[np.int64], 
     return rows, np.diff(rows, axis=1, prepend=rows[:, :1] - 1) != 0
 
 
-def _conflicts(addresses: NDArray[np.int64], width: int) -> int:
+def conflicts_of(addresses: NDArray[np.int64], width: int) -> int:
     unit = max(width, _BANK_BYTES)
     lanes = _ROW_BYTES // unit
     rows, new = _distinct(addresses // unit, lanes)

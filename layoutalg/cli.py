@@ -1,8 +1,10 @@
 """The `layoutalg` command."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -19,13 +21,14 @@ from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened, readable_
 from layoutalg.checkpoints.encoding import WRITABLE, Encoder, inverted
 from layoutalg.checkpoints.finding import is_lone_shard
 from layoutalg.checkpoints.grouping import CONVENTIONS
+from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import NVFP4, Scheme
-from layoutalg.terminal import one_line_errors, printable
+from layoutalg.terminal import one_line_errors
 
 app = typer.Typer(
-    help="Inspect, quantize and convert 4-bit checkpoints.",
+    help="Inspect, quantize, convert and explore 4-bit checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -131,6 +134,63 @@ def convert(
             raise CheckpointError(f"{source!r} has no 4-bit weights to convert; use `quantize`")
         _write(model, model.items(), target, to, unchanged=True)
         _print_sizes(model, target)
+
+
+@app.command()
+def explore(
+    source: Annotated[
+        str | None, typer.Argument(help="A checkpoint. Without one, a random matrix is shown.")
+    ] = None,
+    tensor: Annotated[
+        str | None, typer.Argument(help="Its tensor's name. By default, the first 4-bit weight.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "explorer.html"
+    ),
+    tile: Annotated[
+        str | None,
+        typer.Option(help="k x lines, such as 128x8. By default, the tensor's own order."),
+    ] = None,
+    words: Annotated[int, typer.Option(help="The 32-bit words that a lane loads at once.")] = 4,
+    at: Annotated[str | None, typer.Option(help="The value to open at, such as 40,300.")] = None,
+    convention: From = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write one HTML page on which you point at a value and see where it is stored."""
+    from layoutalg.viz import explorer
+
+    with one_line_errors():
+        output = output.expanduser()
+        if output.suffix.lower() not in (".html", ".htm"):
+            raise ValueError(f"the output is an .html file, and not {output.name!r}")
+        if output.exists() and not overwrite:
+            raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
+        name, values = _chosen(load(source, convention), tensor) if source else ("", None)
+        scene = explorer.Scene(values, _numbers(at, "--at", "40,300"), name)
+        page = explorer.page(scene, scene.first_tile(_numbers(tile, "--tile", "128x8")), words)
+        output.write_text(page, encoding="utf-8")
+        print(f"wrote {printable(output)}: {scene.title}")
+
+
+def _numbers(text: str | None, option: str, example: str) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[(\[]?\d+([x×, ]+\d+)*[)\]]?", text):
+        raise ValueError(f"{option} takes numbers such as {example}, not {text!r}")
+    return None if text is None else [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _chosen(model: Checkpoint, name: str | None) -> tuple[str, Any]:
+    """The tensor of that name, or else the first weight: a 4-bit one if there is any."""
+    if name is None:
+        matrices = [entry for entry in model._entries.values() if len(entry.shape) > 1]
+        if not matrices:
+            raise CheckpointError("the checkpoint has no matrix to show")
+        name = min(matrices, key=lambda e: (not e.kind.endswith("fp4"), "embed" in e.name)).name
+    if name not in model:
+        near = "".join(
+            f"; did you mean {n!r}?" for n in get_close_matches(name, list(model), 1, 0.3)
+        )
+        raise CheckpointError(f"the checkpoint has no tensor {name!r}{near}")
+    return name, model[name]
 
 
 def _whole(model: Checkpoint) -> Checkpoint:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.display import drawn
 from layoutalg.errors import LayoutError, integer, integers
 
 Fragment = tuple[int, int]
@@ -190,6 +191,9 @@ class Layout:
         return select(self, key)
 
     __iter__ = None
+
+    def _repr_svg_(self) -> str:
+        return drawn("layouts", "grid", self)
 
     def __repr__(self) -> str:
         return f"Layout({fragments(self)}{f', base={self.base}' if self.base else ''})"

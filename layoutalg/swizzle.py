@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.display import drawn
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, plain
 
@@ -125,6 +126,9 @@ class Swizzled:
         return restated(self, lambda inner: inner[key])
 
     __iter__ = None
+
+    def _repr_svg_(self) -> str:
+        return drawn("layouts", "grid", self)
 
     def __repr__(self) -> str:
         return f"Swizzled({self.layout}, {self.swizzle}, value_bits={self.value_bits})"

@@ -1,4 +1,4 @@
-"""What the two commands share: errors as one line, and users' text as text."""
+"""What the two commands share: errors and warnings as one line of plain text."""
 
 import warnings
 from collections.abc import Iterator
@@ -6,10 +6,7 @@ from contextlib import contextmanager
 
 import typer
 
-
-def printable(text: object) -> str:
-    """With control characters spelled out, so that none reaches the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+from layoutalg.display import printable
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from layoutalg.terminal import one_line_errors
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import checkpoints as checkpoints_bench
-from refkernels.bench import cpu, gpu, static, warm_call
+from refkernels.bench import cpu, gpu, pictures, static, warm_call
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
 
@@ -74,5 +74,6 @@ def bench(
         else:
             print("There is no GPU and no NVRTC here, so the kernels are left out.")
         cpu.report()
+        pictures.report()
         if can_compile():
             warm_call.report()

@@ -9,6 +9,7 @@ from typing import Any
 
 from layoutalg.checkpoints import finding, grouping, safetensors_file
 from layoutalg.checkpoints.stored import Entry, File, Tensor
+from layoutalg.display import drawn
 from layoutalg.errors import CheckpointError
 
 
@@ -55,6 +56,9 @@ class Checkpoint(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def _repr_html_(self) -> str:
+        return drawn("tables", "checkpoint", self)
 
     def __repr__(self) -> str:
         kinds = Counter(entry.kind for entry in self._entries.values()).most_common()

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
 from layoutalg.boxes import Box, boxes
+from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
 from layoutalg.quant import blocks, invariants
@@ -216,6 +217,9 @@ class QuantizedTensor:
         raise TypeError(
             "a QuantizedTensor is not an array; call .dequantize() or refkernels.matmul"
         )
+
+    def _repr_svg_(self) -> str:
+        return drawn("packing", "tensor", self)
 
     def __repr__(self) -> str:
         return (

@@ -15,6 +15,7 @@ from refkernels.bench import (
     cpu,
     gpu,
     harness,
+    pictures,
     sass,
     static,
     warm_call,
@@ -26,6 +27,7 @@ from tests.refkernels.support import needs_nvrtc
 
 def test_on_the_cpu(capsys):
     cpu.report(256)
+    pictures.report((16, 256))
     algebra.report(pairs=2, side=128, lines=8, k=128)
     out = capsys.readouterr().out
     assert all(

@@ -1,0 +1,31 @@
+"""Colours that differ in lightness, or as blue from orange, so that colour-blind readers part them.
+
+None is the only cue: a cell also says what it holds.
+"""
+
+import numpy as np
+
+PAPER, INK, MUTED, FAINT, EMPTY = "#fcfcfa", "#1a1a1a", "#555555", "#c8c8c4", "#ececea"
+WHITE, BLUE, ORANGE, SCALE = "#ffffff", "#0072b2", "#b84a00", "#f6e9a8"
+GROUPS = ("#9fd0f0", "#f7c873", "#ececea", "#b9a3d6")
+
+_RAMP = ((255, 253, 222), (190, 228, 190), (96, 184, 200), (38, 112, 176), (18, 44, 104))
+_SIGNED = ((240, 160, 70), (253, 253, 251), (110, 175, 230))
+_LEVELS = 48
+
+
+def ramp(share: float) -> str:
+    """From pale at 0 to dark at 1."""
+    return _between(_RAMP, share)
+
+
+def signed(share: float) -> str:
+    """Orange at -1, white at 0 and blue at 1, all pale enough for dark text."""
+    return _between(_SIGNED, (share + 1) / 2)
+
+
+def _between(stops: tuple[tuple[int, int, int], ...], share: float) -> str:
+    at = round(min(max(share, 0), 1) * _LEVELS) / _LEVELS * (len(stops) - 1)
+    below = min(int(at), len(stops) - 2)
+    low, high = np.array(stops[below : below + 2])
+    return "#" + bytes(np.rint(low + (high - low) * (at - below)).astype(np.uint8)).hex()

@@ -1,0 +1,133 @@
+"""What quantizing lost, and which codes it used. Of a large tensor they read a sample of lines."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.errors import QuantizationError
+from layoutalg.quant.codecs import VALUES
+from layoutalg.quant.report import ErrorReport
+from layoutalg.quant.tensor import QuantizedTensor, permuted
+from layoutalg.viz.colours import BLUE, FAINT, MUTED, ORANGE, ramp
+from layoutalg.viz.packing import checked
+from layoutalg.viz.svg import Canvas, Picture, by
+
+_SAMPLED_VALUES = 2**20
+_MAP, _CELL = (32, 36), 11
+_BARS_HEIGHT = 110
+_BINS = 25
+
+
+def _sample(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
+    """Evenly spaced lines of a tensor whose blocks are last, and a sentence that says so."""
+    key, room = [], max(_SAMPLED_VALUES // q.shape[-1], 1)
+    for extent in q.shape[:-1]:
+        step = -(-extent // room)
+        key.append(slice(0, extent, step))
+        room = max(room // -(-extent // step), 1)
+    key.append(slice(0, _SAMPLED_VALUES))
+    taken = prod(len(range(extent)[part]) for extent, part in zip(q.shape, key, strict=True))
+    whole = taken == prod(q.shape)
+    return (
+        tuple(key),
+        ""
+        if whole
+        else f" The counts are from a sample of lines, {taken / prod(q.shape):.1%} of the values.",
+    )
+
+
+def _by_block(w: NDArray[Any], q: QuantizedTensor) -> tuple[NDArray[np.float64], ...]:
+    """Each block's squared error and squared norm."""
+    exact, starts = w.astype(np.float64), np.arange(0, q.shape[-1], q.scheme.block_size)
+    if not np.isfinite(exact).all():
+        raise QuantizationError("w holds NaN or infinity, so q was not made from it")
+    return tuple(np.add.reduceat(x * x, starts, axis=-1) for x in (q.dequantize() - exact, exact))
+
+
+def _relative(error: Any, norm: Any) -> Any:
+    return np.sqrt(error / np.where(norm == 0, 1, norm))
+
+
+def error_map(w: Any, q: QuantizedTensor) -> Picture:
+    """The relative error of each block in the first corner, and its spread over the tensor."""
+    if np.shape(w) != checked(q).shape:
+        raise QuantizationError(f"w has shape {np.shape(w)}, and q has shape {q.shape}")
+    w, lines, block = (
+        np.moveaxis(np.asarray(w), q.axis, -1),
+        permuted(q, q._axis_last),
+        q.scheme.block_size,
+    )
+    corner = (*(0,) * (q.ndim - 2), slice(_MAP[0]), slice(_MAP[1] * block))[-q.ndim :]
+    shown = np.atleast_2d(_relative(*_by_block(w[corner], lines[corner])))
+    key, sampled = _sample(lines)
+    error, norm = _by_block(w[key], lines[key])
+    spread = _relative(error, norm).reshape(-1)
+    most = next(
+        top for top in (0.01, 0.05, 0.25, 0.5, 1) if np.quantile(spread, 0.99) <= top or top == 1
+    )
+
+    canvas = Canvas(
+        f"{q.scheme} {by(q.shape)}: relative error {_relative(error.sum(), norm.sum()):.4f}"
+    )
+    caption = f"Left, the error of each of the first {by(shown.shape)} blocks. "
+    caption += "Right, how many blocks have each error, over the key."
+    top = canvas.caption(caption + sampled) + 26
+    canvas.label(0, top - 10, "Down: lines. Across: blocks.", "start")
+    for (i, j), share in np.ndenumerate(shown / most):
+        canvas.box(j * _CELL, top + i * _CELL, _CELL - 1, _CELL - 1, ramp(share))
+    left, width = max(shown.shape[1] * _CELL, 180) + 40, 11
+    counts = np.histogram(spread.clip(max=most), _BINS, (0, most))[0]
+    base = top + _BARS_HEIGHT
+    for i, count in enumerate(counts):
+        height, fill = _BARS_HEIGHT * count / counts.max(), ramp((i + 0.5) / _BINS)
+        canvas.box(left + i * width, base - height, width - 1, height, MUTED)
+        canvas.box(left + i * width, base + 3, width, 10, fill)
+    canvas.frame(left, base + 3, _BINS * width, 10, FAINT)
+    canvas.label(
+        left + (int(counts.argmax()) + 0.5) * width, top - 10, f"{counts.max() / counts.sum():.0%}"
+    )
+    for i in range(0, _BINS + 1, 5):
+        canvas.label(left + i * width, base + 24, f"{most * i / _BINS:g}" + "+" * (i == _BINS))
+    return canvas.finish()
+
+
+def code_use(q: QuantizedTensor) -> Picture:
+    """The share of values that have each code."""
+    lines = permuted(checked(q), q._axis_last)
+    key, sampled = _sample(lines)
+    counts = np.bincount(lines[key].codes().reshape(-1), minlength=2**q.scheme.bits)
+    return _bars(
+        f"{q.scheme} {by(q.shape)}", sampled, counts.tolist(), VALUES[q.scheme.value].tolist()
+    )
+
+
+def report(found: ErrorReport) -> Picture:
+    return _bars(repr(found).capitalize(), "", found.code_counts, found.code_values)
+
+
+def _bars(title: str, note: str, counts: Sequence[int], values: Sequence[float]) -> Picture:
+    canvas = Canvas(title)
+    top = canvas.caption("The share of values that have each code." + note, 100) + 22
+    few, base, total = len(counts) <= 16, top + _BARS_HEIGHT, max(sum(counts), 1)
+    width = 640 / len(counts)
+    in_order = sorted(
+        zip(values, counts, strict=True), key=lambda bar: (bar[0], not np.signbit(bar[0]))
+    )
+    for i, (number, count) in enumerate(in_order):
+        height, middle = _BARS_HEIGHT * count / max(*counts, 1), (i + 0.5) * width
+        canvas.box(
+            i * width + 3 * few,
+            base - height,
+            width - 6 * few,
+            height,
+            ORANGE if np.signbit(number) else BLUE,
+        )
+        if few or (count == max(counts) and counts.index(count) == values.index(number)):
+            canvas.label(middle, base - height - 8, f"{count / total:.1%}")
+        if few or (number % 32 == 0 and i):
+            canvas.text(middle, base + 12, f"{number:g}", "middle", size=11)
+    canvas.line(0, base, 640, 0, MUTED)
+    return canvas.finish()

@@ -1,0 +1,193 @@
+"""Drawing into SVG. Every picture lies on its own pale card, so no page's theme can hide it."""
+
+import os
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+from layoutalg.display import printable
+from layoutalg.viz.colours import BLUE, EMPTY, FAINT, INK, MUTED, PAPER
+
+SIZE = 12
+LINE = 17
+"""The height of a line of text of that size."""
+CHARACTER = 0.61
+"""The width of a character over its size, in the widest of the usual fonts."""
+
+_MARGIN = 14
+_MONO = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
+_SANS = "system-ui,Helvetica,Arial,sans-serif"
+_MAX_LINES = 4
+_MINIMAP = 120
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A self-contained SVG. A notebook shows it."""
+
+    svg: str
+    title: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it to an .svg file."""
+        if Path(path).suffix.lower() != ".svg":
+            raise ValueError(f"a picture is saved as .svg, not as {Path(path).name!r}")
+        Path(path).write_text(self.svg, encoding="utf-8")
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+    def __repr__(self) -> str:
+        return f"<Picture: {self.title}>"
+
+
+class Canvas:
+    """It grows to hold what is drawn. Boxes lie under lines, and lines under text."""
+
+    def __init__(self, title: str) -> None:
+        self.title, self.right, self.bottom = printable(title), 0.0, 0.0
+        self._boxes: dict[str, list[str]] = defaultdict(list)
+        self._lines: dict[tuple[str, float], list[str]] = defaultdict(list)
+        self._texts: dict[str, list[str]] = defaultdict(list)
+        self.prose(0, 0, title, 80, size=14, bold=True, fill=INK)
+
+    def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
+        self._boxes[fill].append(_rectangle(x, y, width, height))
+        self._reach(x + width, y + height)
+
+    def frame(
+        self, x: float, y: float, width: float, height: float, stroke: str = INK, weight: float = 1
+    ) -> None:
+        self._lines[stroke, weight].append(_rectangle(x, y, width, height))
+        self._reach(x + width, y + height)
+
+    def line(
+        self, x: float, y: float, dx: float, dy: float, stroke: str = INK, weight: float = 1
+    ) -> None:
+        self._lines[stroke, weight].append(f"M{_n(x)} {_n(y)}l{_n(dx)} {_n(dy)}")
+        self._reach(x + max(dx, 0), y + max(dy, 0))
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        content: object,
+        anchor: str = "start",
+        *,
+        size: float = SIZE,
+        fill: str = INK,
+        bold: bool = False,
+        sans: bool = False,
+    ) -> None:
+        """`y` is the middle of the line."""
+        shown = printable(content)
+        self._text(_n(x), y, shown, anchor, size, fill, bold, sans)
+        share = {"start": 1, "middle": 0.5, "end": 0}[anchor]
+        width = width_of(shown, size) * (0.86 if sans and not bold else 1)
+        self._reach(x + share * width, y + size / 2)
+
+    def characters(
+        self, xs: Sequence[float], y: float, content: str, fill: str, size: float
+    ) -> None:
+        """Each centred on its own x."""
+        self._text(" ".join(map(_n, xs)), y, content, "middle", size, fill, False, False)
+
+    def prose(
+        self,
+        x: float,
+        top: float,
+        content: str,
+        columns: int = 110,
+        *,
+        size: float = SIZE,
+        fill: str = MUTED,
+        bold: bool = False,
+        sans: bool = True,
+    ) -> float:
+        """A wrapped paragraph. Returns its lower edge."""
+        lines = textwrap.wrap(
+            printable(content)[:2000], columns, max_lines=_MAX_LINES, placeholder=" …"
+        )
+        for i, line in enumerate(lines):
+            self.text(x, top + (i + 0.5) * LINE, line, size=size, fill=fill, bold=bold, sans=sans)
+        return top + len(lines) * LINE
+
+    def caption(self, content: str, columns: int = 110) -> float:
+        """A paragraph under all that is drawn so far. Returns its lower edge."""
+        return self.prose(0, self.bottom + 6, content, columns)
+
+    def label(self, x: float, y: float, content: object, anchor: str = "middle") -> None:
+        self.text(x, y, content, anchor, size=10, fill=MUTED)
+
+    def minimap(
+        self, whole: Sequence[int], corner: Sequence[int], shown: Sequence[int], summary: str
+    ) -> None:
+        """Under all that is drawn: the whole matrix as a small box, with that part marked in it."""
+        top, longest = self.bottom + 14, max(3 * whole[0], whole[1])
+        height, width = (max(_MINIMAP * (extent / longest), 8) for extent in whole)
+        self.box(0, top, width, height, EMPTY)
+        self.frame(0, top, width, height, MUTED)
+
+        def part(d: int, length: float) -> tuple[float, float]:
+            size = max(length * (shown[d] / whole[d]), 4)
+            return min(length * (corner[d] / whole[d]), length - size), size
+
+        (y, down), (x, across) = part(0, height), part(1, width)
+        self.box(x, top + y, across, down, BLUE)
+        self.prose(width + 12, top - 3, summary, 100)
+
+    def finish(self) -> Picture:
+        width, height = round(self.right) + 2 * _MARGIN, round(self.bottom) + 2 * _MARGIN
+        parts = [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" role="img" style="max-width:100%;height:auto">',
+            f"<title>{escape(self.title)}</title>",
+            f'<rect x=".5" y=".5" width="{width - 1}" height="{height - 1}" rx="6" '
+            f'fill="{PAPER}" stroke="{FAINT}"/>',
+            f'<g transform="translate({_MARGIN} {_MARGIN})">',
+            *(f'<path fill="{fill}" d="{"".join(d)}"/>' for fill, d in self._boxes.items()),
+            *(
+                f'<path fill="none" stroke="{stroke}" stroke-width="{weight}" d="{"".join(d)}"/>'
+                for (stroke, weight), d in sorted(self._lines.items(), key=lambda item: item[0][1])
+            ),
+            *(f"<g {style}>{''.join(texts)}</g>" for style, texts in self._texts.items()),
+            "</g></svg>\n",
+        ]
+        return Picture("\n".join(parts), self.title)
+
+    def _text(
+        self,
+        x: str,
+        y: float,
+        shown: str,
+        anchor: str,
+        size: float,
+        fill: str,
+        bold: bool,
+        sans: bool,
+    ) -> None:
+        style = f'font-family="{_SANS if sans else _MONO}" font-size="{size}" fill="{fill}"'
+        style += f' text-anchor="{anchor}"' + ' font-weight="bold"' * bold
+        self._texts[style].append(f'<text x="{x}" y="{_n(y + 0.35 * size)}">{escape(shown)}</text>')
+
+    def _reach(self, x: float, y: float) -> None:
+        self.right, self.bottom = max(self.right, x), max(self.bottom, y)
+
+
+def width_of(text: object, size: float = SIZE) -> float:
+    return len(printable(text)) * size * CHARACTER
+
+
+def by(shape: Sequence[int]) -> str:
+    return " × ".join(f"{extent:,}" for extent in shape)
+
+
+def _n(number: float) -> str:
+    return f"{round(number, 1):g}"
+
+
+def _rectangle(x: float, y: float, width: float, height: float) -> str:
+    return f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}z"

@@ -1,0 +1,83 @@
+"""Chooses the corner of a layout that a picture has room for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from math import gcd
+
+from layoutalg.algebra import merged
+from layoutalg.layout import Dim, extent_of
+from layoutalg.properties import widest_vector
+from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.viz.svg import by, width_of
+
+TEXT = 11
+_ALL_ROWS, _SOME_ROWS = 32, 16
+_LONGEST_RUN = 256
+_RUN_TO_SHOW_ALL = 16
+
+
+@dataclass(frozen=True)
+class Window:
+    """The first cells of a matrix. Each is one offset, or a run of them along one dim."""
+
+    matrix: AnyLayout
+    runs: tuple[int, int]
+    cells: tuple[int, int]
+    cell_width: float
+
+    @classmethod
+    def of(cls, matrix: AnyLayout, width: float) -> "Window":
+        """The widest that fits. Longer numbers leave room for fewer."""
+        rows = _fit(matrix, 0, _ALL_ROWS if matrix.shape[0] <= _ALL_ROWS else _SOME_ROWS)
+        for digits in count(2):
+            cell = width_of("0" * digits, TEXT) + 9
+            run, cells = _fit(matrix, 1, max(int(width // cell), 1))
+            window = cls(matrix, (rows[0], run), (rows[1], cells), cell)
+            if all(len(str(offset)) <= digits for row in window.offsets for offset in row):
+                break
+        return window
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return taken_apart(self.matrix)[0].dims
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(run * cells for run, cells in zip(self.runs, self.cells, strict=True))
+
+    @cached_property
+    def offsets(self) -> list[list[int]]:
+        rows, columns = (range(0, n, run) for n, run in zip(self.shape, self.runs, strict=True))
+        return [[self.matrix.offset(i, j) for j in columns] for i in rows]
+
+    def summary(self, *, with_tiles: bool) -> str:
+        """What is left out, in words."""
+        text = f"The first {by(self.shape)} of {by(self.matrix.shape)}."
+        tile = [extent_of(dim[1:]) for dim in self.dims]
+        if max(tile) > 1 and with_tiles:
+            tiles, steps = zip(*(dim[0] for dim in self.dims), strict=True)
+            text += f" There are {by(tiles)} tiles of {by(tile)}. The next tile"
+        elif all(len(merged(dim)) == 1 for dim in self.dims):
+            steps = tuple(merged(dim)[0][1] for dim in self.dims)
+            text += " A step"
+        else:
+            return text
+        if taken_apart(self.matrix)[1]:
+            text += ", before the swizzle,"
+        return f"{text} down is {steps[0]:+,}, and across {steps[1]:+,}."
+
+
+def _fit(matrix: AnyLayout, d: int, most: int) -> tuple[int, int]:
+    """A cell's run along a dim, and the cells: for all of it, or else two tiles, or else one."""
+    strided, swizzle = taken_apart(matrix)
+    extent, tile = matrix.shape[d], extent_of(strided.dims[d][1:])
+    widest = gcd(widest_vector(strided, dim=d), 1 << swizzle.base if swizzle else 0)
+    runs = [run for run in range(1, min(widest, _LONGEST_RUN) + 1) if widest % run == 0]
+    options = [run for run in runs if extent <= most * run and run <= _RUN_TO_SHOW_ALL]
+    for wanted in (min(2 * tile, extent), tile):
+        options += [run for run in runs if wanted <= most * run]
+    run = options[0] if options else runs[-1]
+    cells = min(extent // run, most)
+    whole_tiles = cells * run // tile
+    return run, whole_tiles * tile // run if whole_tiles > 1 else cells
