@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CuPy and its CUDA libraries are large, so the demo installs them only beside a driver.
 DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench
+.PHONY: demo test notebooks gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench
 
 demo: .venv/.demo
 	$(BIN)/refkernels demo
@@ -14,12 +14,19 @@ test: .venv/.test
 	$(BIN)/mypy
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 -q
 
+notebooks: .venv/.notebooks
+	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.default_url=/lab/tree/notebooks/1-fragments.ipynb
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.$(DEMO_EXTRA)'
+	touch $@
+
+.venv/.notebooks: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[notebooks]'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python

@@ -3,6 +3,7 @@
 import ast
 import doctest
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,7 @@ LEVELS = [
     "layoutalg",
     "layoutalg.quant",
     "layoutalg.checkpoints",
+    "layoutalg.viz",
     "layoutalg.strategies layoutalg.cli layoutalg.__main__",
     "refkernels.semirings",
     "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
@@ -41,7 +43,7 @@ def level(module):
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -96,8 +98,18 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_the_examples_in_the_docs(page):
-    text = page.read_text().replace("\n```", "\n\n```")
+    text = page.read_text("utf-8").replace("\n```", "\n\n```")
     examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
     if not can_compile() and any("emulator" in example.source for example in examples.examples):
         pytest.skip("NVRTC does not exist here")
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
+                assert anchor in [h.replace(" ", "-") for h in headings], f"{page.name}: #{anchor}"
