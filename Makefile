@@ -14,7 +14,9 @@ test: .venv/.test
 	$(BIN)/mypy
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 -q
 
+# JupyterLab hides the saved pictures of a notebook until it is trusted.
 notebooks: .venv/.notebooks
+	$(BIN)/jupyter trust notebooks/*.ipynb
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.default_url=/lab/tree/notebooks/1-fragments.ipynb
 
 $(BIN)/python:

@@ -55,7 +55,7 @@ function panel({ name, rows, rowLabel, columnLabel, cell: [width, height], colou
   const bottom = TOP + rows.length * height;
   const svg = make("svg", { viewBox: `0 0 ${MARGIN + WIDTH + 4} ${bottom + 3}`, class: name });
   const places = [];
-  let borders = "";
+  let borders = "", rules = "";
   rows.forEach((row, i) => {
     const y = TOP + i * height;
     svg.append(make("text", { x: MARGIN - 6, y: y + height - 3, class: "label", "text-anchor": "end" }, rowLabel(row)));
@@ -67,6 +67,7 @@ function panel({ name, rows, rowLabel, columnLabel, cell: [width, height], colou
       places.push({ facts, x, y });
       const label = i === 0 && columnLabel(facts, j);
       if (label) svg.append(make("text", { x, y: TOP - 5, class: "label" }, label));
+      if (name === "matrix" && facts.k % 16 === 0) rules += `M${x} ${y}v${height}h${Math.min(16, row.length - j) * width}`;
       if (j > 0 && edges(row[j - 1], facts, true)) borders += `M${x} ${y}v${height}`;
       if (i > 0 && rows[i - 1][j] && edges(rows[i - 1][j], facts, false)) borders += `M${x} ${y}h${width}`;
     });
@@ -75,7 +76,7 @@ function panel({ name, rows, rowLabel, columnLabel, cell: [width, height], colou
     svg.append(make("text", { x, y: y + height - 3, class: "digits" }, row.map((f) => f.digit ?? "·").join("")));
   });
   const [kin, own] = [make("path", { class: "kin" }), make("path", { class: "own" })];
-  svg.append(make("path", { d: borders, class: "edges" }), kin, own);
+  svg.append(make("path", { d: rules, class: "rules" }), make("path", { d: borders, class: "edges" }), kin, own);
   const boxes = (wanted) => places.filter((p) => wanted(p.facts)).map((p) => `M${p.x} ${p.y}h${width}v${height}h${-width}z`).join("");
   const mark = (at) => {
     kin.setAttribute("d", boxes((f) => f.lane === at.lane && f.load === at.load));
@@ -105,7 +106,7 @@ function readout(scene, at) {
     at.original === undefined ? "" : `, from ${at.original}`,
   ];
   return [
-    make("dl", {}, ...fields.map(([id, name, text]) => make("div", {}, make("dt", {}, name), make("dd", { "data-field": id }, text)))),
+    make("div", { class: "fields" }, ...fields.map(([id, name, text]) => make("div", {}, name, make("b", { "data-field": id }, text)))),
     make("p", { class: "product" }, ...(product || [at.padding ? "padding" : "outside the part that is shown"])),
   ];
 }
@@ -148,10 +149,11 @@ function render({ model, el }) {
     const facts = (offset) => describe(scene, order, loads, offset);
     const offsetOf = (i, j) => evaluate(order.layouts.offset, i, j);
     const cells = scene.codes.map((codes, i) => range(codes.length).map((j) => facts(offsetOf(scene.corner[0] + i, scene.corner[1] + j))));
-    const tilesShown = [...new Set(cells.flat().map((f) => f.tile))];
+    const [tileK, tileLines] = order.tile ?? [Infinity, 1];
     const colour = (f) => {
       if (f.code === undefined) return f.padding ? PADDING : ELSEWHERE;
-      const group = { tile: tilesShown.indexOf(f.tile), lane: f.lane }[COLOURINGS[colouring]];
+      const chequer = 2 * Math.floor(f.line / tileLines) + Math.floor(f.k / tileK); // neighbours differ
+      const group = { tile: chequer, lane: f.lane }[COLOURINGS[colouring]];
       return group === undefined ? scene.colours.code[f.code] : scene.colours.group[group % 4];
     };
     const starts = [...new Set(cells.flat().map((f) => f.offset - (f.offset % MEMORY_ROW)))].sort((a, b) => a - b);
@@ -179,7 +181,7 @@ function render({ model, el }) {
     }
 
     const grids = make("div", { class: "grids", tabindex: 0 },
-      make("h4", {}, "The matrix, with its tiles"), panels[0].svg, details,
+      make("h4", {}, "The matrix, with its tiles and each 16 values"), panels[0].svg, details,
       make("h4", {}, "Its memory by the byte, with a line between lanes' loads"), panels[1].svg);
     grids.addEventListener("pointermove", ({ target }) => target.dataset?.offset && point(facts(Number(target.dataset.offset))));
     grids.addEventListener("keydown", (event) => {
