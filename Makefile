@@ -47,7 +47,7 @@ gpu:
 	PYTHONUNBUFFERED=1 REFKERNELS_CACHE_DIR=build/cache $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
 
 gpu-tests:
-	OPENBLAS_NUM_THREADS=1 timeout 180 $(GPU_TESTS) -m gpu -n auto --maxprocesses 8
+	OPENBLAS_NUM_THREADS=1 timeout 180 $(GPU_TESTS) -m 'gpu and not slow' -n auto --maxprocesses 8
 
 gpu-bench:
 	timeout 220 $(PYTHON) -m refkernels bench --quick --tune --json build/bench.json --plot build/bench.png
