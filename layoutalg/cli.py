@@ -156,7 +156,7 @@ def explore(
     convention: From = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
-    """Write one HTML page on which you point at a value and see where it is stored."""
+    """Write one HTML page on which you point at a value and see where it lies once loaded."""
     from layoutalg.viz import explorer
 
     with one_line_errors():

@@ -1,7 +1,7 @@
 // The explorer. Every address comes from `evaluate`, on layouts that explorer.py states.
 
 const SVG = "http://www.w3.org/2000/svg";
-const MARGIN = 78, TOP = 16, WIDTH = 1024;
+const MARGIN = 78, TOP = 16, GAP = 7, WIDTH = 1024;
 const MEMORY_ROW = 128; // nibbles
 const PADDING = "#c8c8c4", ELSEWHERE = "#fcfcfa";
 
@@ -35,11 +35,13 @@ const range = (length) => Array.from({ length }, (_, i) => i);
 function describe(scene, order, loads, offset) {
   const { layouts } = order;
   const element = evaluate(layouts.element, offset);
-  const [line, k] = [evaluate(layouts.line, element), evaluate(layouts.k, element)];
-  const facts = { offset, line, k, scaleIndex: evaluate(layouts.scale, line, k) };
+  const [ofStack, k] = [evaluate(layouts.line, element), evaluate(layouts.k, element)];
+  const line = ofStack - order.firstLine;
+  const facts = { offset, line, k, scaleIndex: evaluate(layouts.scale, ofStack, k) };
+  facts.inOtherMatrix = line < 0 || line >= order.lines;
   for (const name of ["word", "byte", "nibble", "tile"]) facts[name] = evaluate(layouts[name], offset);
   for (const name of ["lane", "load"]) facts[name] = evaluate(loads[name], offset);
-  facts.padding = line >= scene.shape[0] || k >= scene.shape[1];
+  facts.padding = !facts.inOtherMatrix && (line >= scene.shape[0] || k >= scene.shape[1]);
   const [i, j] = [line - scene.corner[0], k - scene.corner[1]];
   const digit = scene.codes[i]?.[j];
   if (digit === undefined) return facts;
@@ -52,12 +54,16 @@ function describe(scene, order, loads, offset) {
 
 // A grid of cells, each with the facts of one offset. `mark` outlines a value and its kin.
 function panel({ name, rows, rowLabel, columnLabel, cell: [width, height], colour, digits, edges }) {
-  const bottom = TOP + rows.length * height;
+  let bottom = TOP;
+  const tops = rows.map((row, i) => {
+    if (i > 0 && name === "memory" && row[0].offset !== rows[i - 1].at(-1).offset + 1) bottom += GAP;
+    return (bottom += height) - height;
+  });
   const svg = make("svg", { viewBox: `0 0 ${MARGIN + WIDTH + 4} ${bottom + 3}`, class: name });
   const places = [];
   let borders = "", rules = "";
   rows.forEach((row, i) => {
-    const y = TOP + i * height;
+    const y = tops[i];
     svg.append(make("text", { x: MARGIN - 6, y: y + height - 3, class: "label", "text-anchor": "end" }, rowLabel(row)));
     row.forEach((facts, j) => {
       const x = MARGIN + j * width;
@@ -88,7 +94,7 @@ function panel({ name, rows, rowLabel, columnLabel, cell: [width, height], colou
 function readout(scene, at) {
   const known = at.code !== undefined;
   const fields = [
-    ["at", "value", `[${at.line}, ${at.k}]`],
+    ["at", "value", at.inOtherMatrix ? "another matrix" : `[${[...scene.matrix, at.line, at.k].join(", ")}]`],
     ["offset", "offset", count(at.offset)],
     ["word", "word", count(at.word)],
     ["byte", "byte", count(at.byte)],
@@ -120,7 +126,7 @@ function statement(dims, before) {
     });
     return make("div", {}, make("i", {}, ["line", "block", "place"][d]), ...shown);
   });
-  return make("div", { class: "statement", "data-field": "statement", title: "The kernel statement, as (extent, stride) fragments" }, ...lines);
+  return make("div", { class: "statement", "data-field": "statement" }, ...lines);
 }
 
 function chooser(name, label, options, chosen, choose) {
@@ -147,7 +153,7 @@ function render({ model, el }) {
     if (chosen < 0) return; // its layouts are on their way
     const order = scene.orders[chosen], loads = order.loads[words], widths = Object.keys(order.loads).map(Number);
     const facts = (offset) => describe(scene, order, loads, offset);
-    const offsetOf = (i, j) => evaluate(order.layouts.offset, i, j);
+    const offsetOf = (i, j) => evaluate(order.layouts.offset, order.firstLine + i, j);
     const cells = scene.codes.map((codes, i) => range(codes.length).map((j) => facts(offsetOf(scene.corner[0] + i, scene.corner[1] + j))));
     const [tileK, tileLines] = order.tile ?? [Infinity, 1];
     const colour = (f) => {
@@ -182,7 +188,7 @@ function render({ model, el }) {
 
     const grids = make("div", { class: "grids", tabindex: 0 },
       make("h4", {}, "The matrix, with its tiles and each 16 values"), panels[0].svg, details,
-      make("h4", {}, "Its memory by the byte, with a line between lanes' loads"), panels[1].svg);
+      make("h4", {}, "Its memory by the byte, low nibble first. Lines part the lanes' loads, and a gap is memory that is left out"), panels[1].svg);
     grids.addEventListener("pointermove", ({ target }) => target.dataset?.offset && point(facts(Number(target.dataset.offset))));
     grids.addEventListener("keydown", (event) => {
       const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
@@ -202,7 +208,9 @@ function render({ model, el }) {
           chooser("tile", "Tile", tiles, chosen, (i) => set("tile", scene.orders[i].tile)),
           chooser("words", "A lane loads", widths.map((w) => `${4 * w} bytes`), widths.indexOf(words), (i) => set("words_per_load", widths[i])),
           chooser("colour", "Colour by", COLOURINGS, colouring, (i) => ((colouring = i), draw()))),
-        statement(loads.statement, lastStatement)),
+        make("div", {},
+          make("div", { class: "hint" }, "The statement: (extent, stride) fragments of the line, its block of 16, and the place in that"),
+          statement(loads.statement, lastStatement))),
       grids,
       make("p", { class: "hint" }, "Point at a value or at memory, or click and use the arrow keys. The shaded run is one lane's load, when a warp reads the buffer in order."));
     if (focused) root.querySelector(`select[name=${focused}]`).focus();

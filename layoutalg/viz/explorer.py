@@ -22,6 +22,7 @@ from layoutalg.quant.codecs import LARGEST, VALUES, scale_values
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.tensor import QuantizedTensor, permuted
 from layoutalg.scheme import BLOCK, WORD
+from layoutalg.views import merge
 from layoutalg.viz.colours import GROUPS, signed
 from layoutalg.viz.packing import checked
 from layoutalg.viz.svg import by
@@ -70,11 +71,11 @@ class Scene:
         point = (0,) * q.ndim if at is None else integers(at, "a coordinate")
         q.locate(*point)  # refuses one outside the tensor
         *matrix, line, k = (point[d] for d in q._axis_last)
-        self.q, self.point = permuted(q, q._axis_last), (line, k)
-        self.q = self.q[tuple(matrix)] if matrix else self.q
-        self.floats = None if floats is None else floats[tuple(matrix)]
-        which = f", matrix {matrix} of {by(q.shape)}" if matrix else ""
-        self.title = f"{printable(name)}{': ' * bool(name)}{q.scheme} {by(self.q.shape)}{which}"
+        self.q, self.matrix, self.point = permuted(q, q._axis_last), tuple(matrix), (line, k)
+        self.floats = None if floats is None else floats[self.matrix]
+        self.title = f"{printable(name)}: " * bool(name) + f"{q.scheme} {by(self.q.shape)}"
+        self.title += "" if floats is None else f", quantized here from {floats.dtype}"
+        self.title += f", matrix {matrix}" * bool(matrix)
 
     def first_tile(self, asked: Sequence[int] | None) -> Tile:
         if asked is not None:
@@ -86,13 +87,14 @@ class Scene:
         q, block = self.q, self.q.scheme.block_size
         corner = [i - i % size for i, size in zip(self.point, WINDOW, strict=True)]
         window = tuple(slice(i, i + size) for i, size in zip(corner, WINDOW, strict=True))
-        part = q[window].to_rows()
+        part = q[self.matrix + window].to_rows()
         scales = np.broadcast_to(part.scales, part.scale_layout.shape)
         usual = [each for each in TILES if each[0] % block == 0]
         numbers, most = VALUES[q.scheme.value].tolist(), LARGEST[q.scheme.value]
         return {
             "title": self.title,
-            "shape": q.shape,
+            "shape": q.shape[-2:],
+            "matrix": self.matrix,
             "corner": corner,
             "point": self.point,
             "block": block,
@@ -117,14 +119,16 @@ class Scene:
         return order.layout, order.scale_layout
 
     def statement(self, tile: Tile, words_per_load: int) -> Layout:
-        """The kernel statement, `[line, block of 16, place in it]`."""
-        lines, k = self.layouts(tile)[0].shape
+        """The kernel statement, `[line, block of 16, place in it]`, of one matrix."""
+        lines, k = self.layouts(tile)[0].shape[-2:]
         if tile is None:
             return Layout.row_major((lines, k // BLOCK, BLOCK))
         return tile_order.kernel_values_read(k, lines, tile, words_per_load)
 
     def _order(self, tile: Tile) -> dict[str, Any]:
-        values, scales = self.layouts(tile)
+        """The lines of all the matrices of a stack count on as one dim."""
+        stack = self.layouts(tile)[0].shape[:-1]
+        values, scales = (merge(layout, 0, -2) for layout in self.layouts(tile))
         (_, k), size = values.shape, values.size
         if size > _LARGEST_OFFSET:
             raise QuantizationError(
@@ -153,6 +157,8 @@ class Scene:
         return {
             "tile": tile,
             "size": size,
+            "firstLine": Layout.row_major(stack).offset(*self.matrix, 0),
+            "lines": stack[-1],
             "layouts": stated,
             "loads": {str(w): v for w, v in loads.items()},
         }

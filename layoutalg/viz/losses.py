@@ -1,7 +1,7 @@
 """What quantizing lost, and which codes it used. Of a large tensor they read a sample of lines."""
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ def _sample(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
     key, room = [], max(_SAMPLED_VALUES // q.shape[-1], 1)
     for extent in q.shape[:-1]:
         step = -(-extent // room)
+        while gcd(step, 30) > 1:  # or it would keep to some of the lines of interleaved matrices
+            step += 1
         key.append(slice(0, extent, step))
         room = max(room // -(-extent // step), 1)
     key.append(slice(0, _SAMPLED_VALUES))
@@ -73,7 +75,7 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
         f"{q.scheme} {by(q.shape)}: relative error {_relative(error.sum(), norm.sum()):.4f}"
     )
     caption = f"Left, the error of each of the first {by(shown.shape)} blocks. "
-    caption += "Right, how many blocks have each error, over the key."
+    caption += "Right, how many blocks have each error, and its colour."
     top = canvas.caption(caption + sampled) + 26
     canvas.label(0, top - 10, "Down: lines. Across: blocks.", "start")
     for (i, j), share in np.ndenumerate(shown / most):

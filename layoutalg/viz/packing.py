@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.errors import QuantizationError, integer
+from layoutalg.errors import QuantizationError, integer, integers
 from layoutalg.properties import coordinate_at
 from layoutalg.quant.codecs import LARGEST, VALUES
 from layoutalg.quant.tensor import Location, QuantizedTensor
@@ -14,7 +14,7 @@ from layoutalg.viz.colours import BLUE, EMPTY, FAINT, GROUPS, INK, MUTED, ORANGE
 from layoutalg.viz.layouts import grid
 from layoutalg.viz.svg import Canvas, Picture, by, width_of
 
-_ROW_BYTES = 16
+_ROW_BYTES, _LANES = 16, 32
 _MAX_ROWS = 64
 _NIBBLE, _ROW, _GAP, _SCALE_WIDTH = 13, 19, 4, 84
 _BIT = 21
@@ -39,13 +39,14 @@ def tensor(q: QuantizedTensor) -> Picture:
 def tile(
     q: QuantizedTensor, at: tuple[int, ...] | None = None, *, rows: int | None = None
 ) -> Picture:
-    """The memory of the tile that holds the value `at`, by default the first.
+    """The memory of the tile that holds the value `at`, which it outlines, or the first.
 
     Each row is 16 bytes: its words, their nibbles, and each block's scale. It shows up to 32 rows,
     or `rows` of them, up to 64. In rows order it shows the 512 bytes around the value.
     """
-    scheme, at = checked(q).scheme, (0,) * q.ndim if at is None else tuple(at)
-    tile_bytes = prod(q.tile) * scheme.bits // 8 if q.tile else 32 * _ROW_BYTES
+    scheme, marks = checked(q).scheme, at is not None
+    at = integers(at, "a coordinate") if marks else (0,) * q.ndim
+    tile_bytes = prod(q.tile) * scheme.bits // 8 if q.tile else _LANES * _ROW_BYTES
     if rows is not None and not 1 <= integer(rows, "rows") <= _MAX_ROWS:
         raise QuantizationError(f"rows must be from 1 to {_MAX_ROWS}, not {rows}")
     span, byte = _ROW_BYTES * (rows or min(-(-tile_bytes // _ROW_BYTES), 32)), q.locate(*at).byte
@@ -69,12 +70,22 @@ def tile(
     top += 26
     canvas.label(names - 10, top - 10, "byte", "end")
     canvas.label(names, top - 10, "first value", "start")
+    is_one_load = q.tile is not None and tile_bytes == _LANES * _ROW_BYTES
+    if is_one_load:
+        canvas.label(left + 24, top - 10, "lane", "end")
+        left += 36
     for row, first in enumerate(range(start, end, _ROW_BYTES)):
         x, y = left, top + row * _ROW
+        if is_one_load:
+            canvas.label(left - 12, y + 8, first // _ROW_BYTES % _LANES, "end")
         canvas.label(names - 10, y + 8, f"{first:,}", "end")
         canvas.text(names, y + 8, firsts[row], size=11)
         held = [b for b in runs if first <= b < first + _ROW_BYTES]
         for b in held:
+            if marks and runs[b] == _start_of(q, at, BLOCK):
+                place, width = at[q.axis] % BLOCK, _NIBBLE * scheme.bits // 4
+                gaps = place * scheme.bits // 32 * _GAP
+                canvas.frame(x + place * width + gaps, y - 1, width, 18, INK, 2.2)
             x = _draw_run(canvas, q, b, runs[b], x, y, (b - first) // 4 if row == 0 else None)
             ends_block = (runs[b][q.axis] + BLOCK) % scheme.block_size == 0
             if scheme.block_scale and (ends_block or b == held[-1]):
@@ -82,11 +93,17 @@ def tile(
 
     bits = 8 * q.nbytes / prod(q.shape)
     summary = f"Bytes {start:,} to {end - 1:,} of {q.packed.size:,}"
-    summary += f", in one of {q.packed.size // tile_bytes:,} tiles" if q.tile else ""
+    tiles = q.packed.size // tile_bytes if q.tile else 0
+    summary += f", in one of {tiles:,} tiles" * (tiles > 1)
     summary += f". With its scales the tensor has {q.nbytes:,} bytes, {bits:.2f} bits a value."
     if scheme.tensor_scale:
-        factor = np.broadcast_to(q.tensor_scale, q.shape)[at]
-        summary += f" The tensor scale, {factor:.4g}, {'divides' if q.divides else 'multiplies'}."
+        least, most = q.tensor_scale.min(), q.tensor_scale.max()
+        each = (
+            f"The tensor scale, {most:.4g},"
+            if least == most
+            else f"A line's own tensor scale, {least:.4g} to {most:.4g},"
+        )
+        summary += f" {each} {'divides' if q.divides else 'multiplies'}."
     corners = np.array([(0, *corner)[-2:] for corner in runs.values()])
     shown = np.ptp(corners, axis=0) + [
         BLOCK if d == q.axis else 1 for d in (q.ndim - 2, q.ndim - 1)
@@ -98,6 +115,10 @@ def tile(
 def _corner_of_run(q: QuantizedTensor, byte: int) -> tuple[int, ...]:
     """The coordinate of the first of the 16 codes from this byte on."""
     return tuple(coordinate_at(q.layout, byte * 8 // q.scheme.bits) or ())
+
+
+def _start_of(q: QuantizedTensor, at: tuple[int, ...], run: int) -> tuple[int, ...]:
+    return tuple(i - i % run if d == q.axis else i for d, i in enumerate(at))
 
 
 def _named(q: QuantizedTensor, corner: tuple[int, ...]) -> str:
@@ -145,8 +166,7 @@ def _draw_run(
 def _draw_scale(
     canvas: Canvas, q: QuantizedTensor, corner: tuple[int, ...], x: float, y: float, *, titled: bool
 ) -> float:
-    block = q.scheme.block_size
-    corner = tuple(i - i % block if d == q.axis else i for d, i in enumerate(corner))
+    corner = _start_of(q, corner, q.scheme.block_size)
     inside = _is_inside(q, corner)
     canvas.box(x, y, _SCALE_WIDTH, 16, SCALE if inside else EMPTY)
     if inside:
@@ -165,13 +185,14 @@ _FIELDS = {
 }
 
 
-def value(q: QuantizedTensor, *coordinate: int, original: Any = None) -> Picture:
+def value(q: QuantizedTensor, *coordinate: Any, original: Any = None) -> Picture:
     """One value, from its bits to its number. `original` has the floats that `q` came from."""
+    coordinate = integers(coordinate[0] if len(coordinate) == 1 else coordinate, "a coordinate")
     place, scheme = checked(q).locate(*coordinate), q.scheme
     if original is not None and np.shape(original) != q.shape:
         raise QuantizationError(f"the original has shape {np.shape(original)}, and q has {q.shape}")
     half = f", its {('low', 'high')[place.nibble]} nibble" * (scheme.bits == 4)
-    canvas = Canvas(f"Value {list(map(int, coordinate))} of {scheme} {by(q.shape)}")
+    canvas = Canvas(f"Value {list(coordinate)} of {scheme} {by(q.shape)}")
     where = f"The code is in word {place.word:,}: byte {place.byte:,}{half}."
     where += f" Its block's scale is number {place.scale_index:,}." * bool(scheme.block_scale)
     top = canvas.caption(where) + 22

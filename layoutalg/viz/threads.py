@@ -12,7 +12,7 @@ from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
 from layoutalg.viz.svg import LINE, Canvas, Picture, by, width_of
 
-_MAX_CELLS, _MAX_SIDE = 2048, 64
+_MAX_VALUES, _SHOWN = 2**16, (32, 12)
 _BANKS, _BANK, _BANK_ROW = 32, 13, 14
 _SHAPES = {
     **{getattr(atoms, f"MMA_M16N8K{k}_A"): (16, k) for k in (8, 16, 32, 64)},
@@ -37,11 +37,9 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
     if not 0 <= integer(thread, "thread") < threads:
         raise LayoutError(f"thread {thread} is not one of the layout's {threads}")
     down, across = _cell_shape(atom, rows, columns)
-    run, cells = down * across, (rows // down, columns // across)
-    if atom.size // run > _MAX_CELLS or max(cells) > _MAX_SIDE:
-        raise LayoutError(
-            f"a picture has at most {_MAX_CELLS} cells and {_MAX_SIDE} a side, not {by(cells)}"
-        )
+    run = down * across
+    cells = min(rows // down, _SHOWN[0]), min(columns // across, _SHOWN[1])
+    shown = cells[0] * down, cells[1] * across
     holders = defaultdict(list)
     for (t, v), element in np.ndenumerate(atom[:, ::run].offsets()):
         holders[element // columns // down, element % columns // across].append((t, v * run))
@@ -54,7 +52,9 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
     top = (
         canvas.caption(
             f"T is the thread, and v its values in register order. Thread {thread} is dark. "
-            "Shades repeat every four threads.",
+            "Shades repeat every four threads."
+            + f" This is the first {by(shown)}."
+            * (shown != (rows, columns)),
             70,
         )
         + 22
@@ -93,6 +93,8 @@ def _span(i: int, run: int) -> str:
 
 def _checked_shape(atom: Layout, shape: tuple[int, int] | None) -> tuple[int, ...]:
     fragments(atom, rank=2)
+    if atom.size > _MAX_VALUES:
+        raise LayoutError(f"a fragment to draw has at most {_MAX_VALUES} values, not {atom.size}")
     if shape is None and atom not in _SHAPES:
         raise LayoutError("give the shape of the matrix that this thread-value layout indexes")
     extents = _SHAPES[atom] if shape is None else integers(shape, "an extent", least=1)
@@ -107,12 +109,11 @@ def _checked_shape(atom: Layout, shape: tuple[int, int] | None) -> tuple[int, ..
 def _cell_shape(atom: Layout, rows: int, columns: int) -> tuple[int, int]:
     """A thread's consecutive values share a cell, where they lie side by side or in a column."""
     run, stride = merged(atom.dims[1])[-1]
-    if atom.size <= _MAX_CELLS * run:
-        firsts = atom[:, ::run].offsets()
-        if stride == 1 and columns % run == 0 and not (firsts % run).any():
-            return 1, run
-        if stride == columns and rows % run == 0 and not (firsts // columns % run).any():
-            return run, 1
+    firsts = atom[:, ::run].offsets()
+    if stride == 1 and columns % run == 0 and not (firsts % run).any():
+        return 1, run
+    if stride == columns and rows % run == 0 and not (firsts // columns % run).any():
+        return run, 1
     return 1, 1
 
 
@@ -148,7 +149,8 @@ def banks(
     served = f"The {together} lanes of one shade" if together < 32 else "All lanes"
     none = " No single swizzle removes these conflicts." * (swizzle is None)
     top = canvas.caption(
-        f"Each row is 128 bytes, and each box a lane. {served} are served together, and two of "
+        f"Each row is 128 bytes, and each box the first lane that wants those bytes. "
+        f"{served} are served together, and two of "
         f"them in one bank cost another pass.{none}",
         130,
     )

@@ -14,7 +14,7 @@ from layoutalg.viz.svg import by, width_of
 TEXT = 11
 _ALL_ROWS, _SOME_ROWS = 32, 16
 _LONGEST_RUN = 256
-_RUN_TO_SHOW_ALL = 16
+_RUN_TO_SHOW_ALL = 32
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Window:
             text += " A step"
         else:
             return text
+        if self.matrix.shape[0] == 1:
+            return text.rpartition(". ")[0] + "."
         if taken_apart(self.matrix)[1]:
             text += ", before the swizzle,"
         return f"{text} down is {steps[0]:+,}, and across {steps[1]:+,}."

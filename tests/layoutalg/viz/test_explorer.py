@@ -123,7 +123,9 @@ def test_a_checkpoints_tensor_and_its_name_as_text(visit, tmp_path):
         == 0
     )
     page = visit(tmp_path / "a.html")
-    assert_shows(page, stack[1], (19, 599), 4)
+    assert_shows(page, stack, (1, 19, 599), 4)
+    page.select_option("[name=tile]", index=0)
+    assert_shows(page, stack.to_tile_order(), (1, 19, 599), 4)
     assert page.text_content("h3").startswith(ODD)
     assert page.title().startswith(ODD)
     assert page.evaluate("window.sprung") is None

@@ -83,6 +83,24 @@ def test_a_tile_shows_its_codes_in_memory_order_beside_their_scales():
     assert scales == la.codecs.decode_e4m3(Q.scales[8:16, :8]).ravel().tolist()
 
 
+def test_a_tile_outlines_the_value_and_tells_of_tensor_scales_that_differ():
+    outlines = [
+        re.findall(r'"2.2" d="M([\d.]+) ([\d.]+)', viz.tile(Q, at).svg)
+        for at in (None, (8, 0), (9, 33))
+    ]
+    assert not outlines[0]
+    assert np.diff(np.float64(outlines[1] + outlines[2]), axis=0).tolist() == [[13, 5 * 19]]
+    joined = la.concatenate([la.quantize(np.full((1, 16), 2688.0 * t)) for t in (1, 9)])
+    assert "own tensor scale, 1 to 9," in said(viz.tile(joined))
+
+
+def test_a_sample_does_not_fall_in_step_with_interleaved_lines():
+    w = np.ones((4096, 1024), np.float16)
+    w[1::4] = 0
+    shares = [float(t[:-1]) for t in texts(viz.code_use(la.quantize(w)), "10") if t != "0.0%"]
+    assert shares == pytest.approx([25, 75], abs=0.5)
+
+
 def test_a_block_that_ends_in_padding_still_has_its_scale():
     cells = texts(viz.tile(la.quantize(W[:3, :40], "mxfp4", pad=True)))
     assert sum(text.startswith("×") for text in cells) == 6
@@ -110,6 +128,7 @@ def test_a_fragment_names_each_elements_thread():
     labels = texts(viz.fragment(la.atoms.MMA_M16N8K16_A, thread=5), "11")
     assert labels[:5] == ["T0 v0–1", "T1 v0–1", "T2 v0–1", "T3 v0–1", "T0 v4–5"]
     assert labels[-4:] == ["T5 v0–1", "T5 v4–5", "T5 v2–3", "T5 v6–7"]
+    assert "the first 32 × 24" in said(viz.fragment(la.atoms.wgmma_accumulator(256)))
     for name in la.atoms.__all__:
         if isinstance(atom := getattr(la.atoms, name), la.Layout):
             assert "held by" in said(viz.fragment(atom))
@@ -219,7 +238,7 @@ def test_text_stands_out_on_every_fill_and_the_ramp_needs_no_hue():
         (lambda: viz.error_map(W.T, Q), "w has shape"),
         (lambda: viz.fragment(TILED), "give the shape"),
         (lambda: viz.fragment(TILED, (4, 4)), "not elements of a matrix"),
-        (lambda: viz.fragment(la.atoms.wgmma_accumulator(256)), "at most 2048 cells"),
+        (lambda: viz.fragment(la.Layout.row_major((512, 512)), (512, 512)), "at most 65536"),
         (lambda: viz.grid(TILED).save("a.png"), r"saved as \.svg"),
     ],
 )
