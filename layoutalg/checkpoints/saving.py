@@ -1,6 +1,5 @@
 """`save`: a file or a model's folder, written a tensor at a time."""
 
-import json
 import os
 import re
 import shutil
@@ -10,21 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from layoutalg.checkpoints import safetensors_file
 from layoutalg.checkpoints.checkpoint import Checkpoint, quantization_config
-from layoutalg.checkpoints.conventions import modelopt, native
+from layoutalg.checkpoints.conventions import modelopt
 from layoutalg.checkpoints.encoding import Encoder
 from layoutalg.checkpoints.finding import COMPANIONS, CONFIG, INDEX, WEIGHTS, read_object
+from layoutalg.checkpoints.shards import write_json, write_shards
 from layoutalg.checkpoints.staging import staged
 from layoutalg.errors import CheckpointError
 
-SHARD_BYTES = 5 * 10**9
-"""A folder's weights are split into files of at most this size, unless one tensor is larger."""
-
-_HELD_BYTES = 64 * 2**20
 _EARLIER_SAVE = re.compile(
     rf"model(-\d+-of-\d+)?\.safetensors|{re.escape(INDEX)}|{re.escape(modelopt.OWN_CONFIG)}"
 )
@@ -84,7 +76,7 @@ def write(
         if config is not None:
             raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
         with staged(path.parent) as stage:
-            _write_shards(stage, tensors, encoder, limit=None)
+            write_shards(stage, tensors, encoder, split=False)
             (stage / WEIGHTS).rename(stage / path.name)
             _warn(encoder)
         return
@@ -110,7 +102,7 @@ def write(
         return bool(_EARLIER_SAVE.fullmatch(name)) or (replaced and _is_companion(path / name))
 
     with staged(path, is_stale) as stage:
-        _write_shards(stage, tensors, encoder, SHARD_BYTES)
+        write_shards(stage, tensors, encoder, split=True)
         _write_configs(stage, dict(config), encoder, source if unchanged else None)
         if source is not None and source.config:
             for file in filter(_is_companion, source.folder.iterdir()):
@@ -123,79 +115,6 @@ def _is_companion(file: Path) -> bool:
     return any(map(file.match, COMPANIONS)) and file.is_file() and not is_weights
 
 
-class _Shard:
-    """The arrays of one file. Past the first few, they wait on disk and not in memory."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.nbytes = path, 0
-        self._spill = path.with_suffix(".waiting")
-        self._held: dict[str, NDArray[Any]] = {}
-        self._waiting: dict[str, tuple[int, int, np.dtype[Any], tuple[int, ...]]] = {}
-
-    @property
-    def names(self) -> list[str]:
-        return [*self._held, *self._waiting]
-
-    def add(self, name: str, array: NDArray[Any]) -> None:
-        self.nbytes += array.nbytes
-        if self.nbytes <= _HELD_BYTES or not array.size or _is_mapped(array):
-            self._held[name] = array
-            return
-        with self._spill.open("ab") as file:
-            self._waiting[name] = file.tell(), array.nbytes, array.dtype, array.shape
-            file.write(array.reshape(-1).view(np.uint8).data)
-
-    def write(self, metadata: dict[str, str]) -> None:
-        safetensors_file.write(self.path, self._held | self._mapped(), metadata)
-        self._spill.unlink(missing_ok=True)
-
-    def _mapped(self) -> dict[str, NDArray[Any]]:
-        file = np.memmap(self._spill, mode="r") if self._waiting else np.empty(0, np.uint8)
-        return {
-            name: file[start : start + size].view(dtype).reshape(shape)
-            for name, (start, size, dtype, shape) in self._waiting.items()
-        }
-
-
-def _is_mapped(array: Any) -> bool:
-    return isinstance(array, np.memmap) or (
-        isinstance(array, np.ndarray) and _is_mapped(array.base)
-    )
-
-
-def _write_shards(
-    stage: Path, tensors: Iterable[tuple[str, Any]], encoder: Encoder, limit: int | None
-) -> None:
-    done: list[tuple[Path, list[str], int]] = []
-    shard = _Shard(stage / "0")
-
-    def close() -> None:
-        ours = {n: d for n, d in encoder.described.items() if f"{n}.packed" in names}
-        shard.write({"format": "pt"} | (native.metadata(ours) if ours else {}))
-        done.append((shard.path, shard.names, shard.nbytes))
-
-    names: set[str] = set()
-    for name, tensor in tensors:
-        arrays = encoder.encode(name, tensor)
-        if limit and shard.nbytes and shard.nbytes + sum(a.nbytes for a in arrays.values()) > limit:
-            close()
-            shard, names = _Shard(stage / str(len(done))), set()
-        for key in list(arrays):
-            shard.add(key, arrays.pop(key))
-            names.add(key)
-        del tensor  # before the next one is made
-    close()
-
-    weight_map: dict[str, str] = {}
-    for i, (path, held, _) in enumerate(done, start=1):
-        final = f"model-{i:05}-of-{len(done):05}.safetensors" if len(done) > 1 else WEIGHTS
-        path.rename(stage / final)
-        weight_map |= dict.fromkeys(held, final)
-    if len(done) > 1:
-        total = sum(size for _, _, size in done)
-        _write_json(stage / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
 def _write_configs(
     stage: Path, config: dict[str, Any], encoder: Encoder, source: Checkpoint | None
 ) -> None:
@@ -203,22 +122,14 @@ def _write_configs(
     before = quantization_config(source.config if source is not None else config)
     stated = encoder.config(before, unchanged=source is not None)
     config.pop("quantization_config", None)
-    _write_json(stage / CONFIG, config | ({"quantization_config": stated} if stated else {}))
+    write_json(stage / CONFIG, config | ({"quantization_config": stated} if stated else {}))
     if not stated:
         return
     own = source.folder / modelopt.OWN_CONFIG if source is not None else None
     if stated is before and own and own.is_file():
         shutil.copyfile(own, stage / own.name)
     elif stated.get("quant_method") == modelopt.NAME:
-        _write_json(stage / modelopt.OWN_CONFIG, modelopt.own_config(stated))
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    try:
-        text = json.dumps(content, indent=2)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot write {path.name} as JSON: {error}") from None
-    path.write_text(text + "\n", encoding="utf-8")
+        write_json(stage / modelopt.OWN_CONFIG, modelopt.own_config(stated))
 
 
 def _warn(encoder: Encoder) -> None:

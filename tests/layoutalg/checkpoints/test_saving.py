@@ -10,7 +10,7 @@ import pytest
 import safetensors
 
 import layoutalg as la
-from layoutalg.checkpoints import safetensors_file, saving
+from layoutalg.checkpoints import safetensors_file, shards
 from tests.layoutalg.checkpoints.files import (
     BF16,
     E4M3,
@@ -252,8 +252,8 @@ def test_damaged_metadata(tmp_path, damage, cause):
 def test_shards_and_what_they_replace(tmp_path, monkeypatch):
     la.save(tmp_path, {"old": NORM})
     (tmp_path / "notes.txt").write_text("mine")
-    monkeypatch.setattr(saving, "SHARD_BYTES", 400)
-    monkeypatch.setattr(saving, "_HELD_BYTES", 100)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 400)
+    monkeypatch.setattr(shards, "_HELD_BYTES", 100)
     la.save(tmp_path, every_kind(), "layoutalg")
     assert len(la.load(tmp_path).files) > 2
     assert_same(la.load(tmp_path), every_kind())
@@ -264,7 +264,7 @@ def test_shards_and_what_they_replace(tmp_path, monkeypatch):
 
 
 def test_a_save_holds_few_tensors_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_HELD_BYTES", 0)
+    monkeypatch.setattr(shards, "_HELD_BYTES", 0)
     q = la.quantize(np.ones((512, 1024), np.float32)).to_tile_order()
     tracemalloc.start()
     la.save(tmp_path, {f"{i}.weight": q for i in range(40)})

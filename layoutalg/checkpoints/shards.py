@@ -1,0 +1,101 @@
+"""Writing tensors to one file or to several, with few of them in memory at once."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.checkpoints import safetensors_file
+from layoutalg.checkpoints.conventions import native
+from layoutalg.checkpoints.encoding import Encoder
+from layoutalg.checkpoints.finding import INDEX, WEIGHTS
+from layoutalg.errors import CheckpointError
+
+SHARD_BYTES = 5 * 10**9
+"""A folder's weights are split into files of at most this size, unless one tensor is larger."""
+
+_HELD_BYTES = 64 * 2**20
+
+
+class _Shard:
+    """The arrays of one file. Past the first few, they wait on disk and not in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.nbytes = path, 0
+        self._spill = path.with_suffix(".waiting")
+        self._held: dict[str, NDArray[Any]] = {}
+        self._waiting: dict[str, tuple[int, int, np.dtype[Any], tuple[int, ...]]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._held, *self._waiting]
+
+    def add(self, name: str, array: NDArray[Any]) -> None:
+        self.nbytes += array.nbytes
+        if self.nbytes <= _HELD_BYTES or not array.size or _is_mapped(array):
+            self._held[name] = array
+            return
+        with self._spill.open("ab") as file:
+            self._waiting[name] = file.tell(), array.nbytes, array.dtype, array.shape
+            file.write(array.reshape(-1).view(np.uint8).data)
+
+    def write(self, metadata: dict[str, str]) -> None:
+        safetensors_file.write(self.path, self._held | self._mapped(), metadata)
+        self._spill.unlink(missing_ok=True)
+
+    def _mapped(self) -> dict[str, NDArray[Any]]:
+        file = np.memmap(self._spill, mode="r") if self._waiting else np.empty(0, np.uint8)
+        return {
+            name: file[start : start + size].view(dtype).reshape(shape)
+            for name, (start, size, dtype, shape) in self._waiting.items()
+        }
+
+
+def _is_mapped(array: Any) -> bool:
+    return isinstance(array, np.memmap) or (
+        isinstance(array, np.ndarray) and _is_mapped(array.base)
+    )
+
+
+def write_shards(
+    stage: Path, tensors: Iterable[tuple[str, Any]], encoder: Encoder, *, split: bool
+) -> None:
+    done: list[tuple[Path, list[str], int]] = []
+    shard = _Shard(stage / "0")
+
+    def close() -> None:
+        names = set(shard.names)
+        ours = {n: d for n, d in encoder.described.items() if f"{n}.packed" in names}
+        shard.write({"format": "pt"} | (native.metadata(ours) if ours else {}))
+        done.append((shard.path, shard.names, shard.nbytes))
+
+    for name, tensor in tensors:
+        arrays = encoder.encode(name, tensor)
+        size = sum(array.nbytes for array in arrays.values())
+        if split and shard.nbytes and shard.nbytes + size > SHARD_BYTES:
+            close()
+            shard = _Shard(stage / str(len(done)))
+        for key in list(arrays):
+            shard.add(key, arrays.pop(key))
+        del tensor  # before the next one is made
+    close()
+
+    weight_map: dict[str, str] = {}
+    for i, (path, held, _) in enumerate(done, start=1):
+        final = f"model-{i:05}-of-{len(done):05}.safetensors" if len(done) > 1 else WEIGHTS
+        path.rename(stage / final)
+        weight_map |= dict.fromkeys(held, final)
+    if len(done) > 1:
+        total = sum(size for _, _, size in done)
+        write_json(stage / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    try:
+        text = json.dumps(content, indent=2)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot write {path.name} as JSON: {error}") from None
+    path.write_text(text + "\n", encoding="utf-8")
