@@ -107,7 +107,8 @@ def test_the_examples_in_the_docs(page):
 
 def test_the_manuals_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
-        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        prose = re.sub(r"`[^`\n]+`", "code", page.read_text("utf-8"))
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name} links to {file}"
             if anchor:
