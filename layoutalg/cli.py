@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import box
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
@@ -55,7 +54,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     convention: From = None,
 ) -> None:
-    """List the tensors with their schemes, sizes and anomalies, such as NaN scales."""
+    """List tensors, schemes, sizes and anomalies such as NaN scales."""
     with one_line_errors():
         report = inspection.inspect(opened(source, convention))
         if as_json:
@@ -126,7 +125,7 @@ def convert(
     convention: From = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a checkpoint in another convention, with the same codes and block scales."""
+    """Write a checkpoint in another convention. Codes and block scales stay."""
     with one_line_errors():
         target = _checked_target(target, overwrite)
         model = _whole(load(source, convention))
@@ -156,7 +155,7 @@ def explore(
     convention: From = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
-    """Write one HTML page on which you point at a value and see where it lies once loaded."""
+    """Write the explorer as one HTML page. Point at a value to see where it lies once loaded."""
     from layoutalg.viz import explorer
 
     with one_line_errors():
@@ -247,9 +246,15 @@ def _print_sizes(model: Checkpoint, target: Path) -> None:
 
 def _print_table(report: dict[str, Any]) -> None:
     tensors = report["tensors"]
-    numbers = (Column(title, justify="right") for title in ("size", "bits a value"))
+    numbers = (Column(title, justify="right") for title in ("size", "bits"))
     table = Table(
-        Column("tensor", overflow="fold"), "scheme", "shape", *numbers, box=box.SIMPLE_HEAD
+        Column("tensor", overflow="fold"),
+        "scheme",
+        "shape",
+        *numbers,
+        box=None,
+        pad_edge=False,
+        collapse_padding=True,
     )
     anomalies = list(report["anomalies"])
     for row in tensors:
