@@ -39,7 +39,7 @@ def route(
 
 
 def pipelined(problem: Problem, hardware: Hardware) -> Route:
-    """The fastest of the family: mma, with three stages if the floats can come asynchronously."""
+    """The planner's own choice: mma, with three stages if the floats can come asynchronously."""
     aligned = all(
         factor.quantized or loaders.aligned_run(factor) * factor.values.bits == 8 * VECTOR_BYTES
         for factor in (problem.x, problem.w)
