@@ -4,16 +4,19 @@ import importlib
 from types import ModuleType
 
 from layoutalg import access, atoms, spaces, storage, tile_order, witness
-from layoutalg.algebra import coalesce, compose
-from layoutalg.arrays import from_array, relayout, to_strides
 from layoutalg.checkpoints.checkpoint import load
 from layoutalg.checkpoints.saving import save
-from layoutalg.codegen import c_function
-from layoutalg.cute import from_cute, to_cute
+from layoutalg.data.arrays import from_array, relayout, to_strides
 from layoutalg.errors import CheckpointError, LayoutError, QuantizationError
-from layoutalg.inverses import complement, left_inverse, right_inverse
 from layoutalg.layout import Layout, assemble, fragments
-from layoutalg.properties import (
+from layoutalg.moved import keep_paths
+from layoutalg.notation.c import c_function
+from layoutalg.notation.cute import from_cute, to_cute
+from layoutalg.operations.composition import coalesce, compose
+from layoutalg.operations.inverses import complement, left_inverse, right_inverse
+from layoutalg.operations.tiling import blocked_product, divide, product, raked_product, tile_by
+from layoutalg.operations.views import broadcast, merge, recast, reshape, split
+from layoutalg.proofs.properties import (
     coordinate_at,
     is_contiguous,
     is_injective,
@@ -28,8 +31,6 @@ from layoutalg.quant.report import error_report
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import Scheme
 from layoutalg.swizzle import Swizzle, Swizzled
-from layoutalg.tiling import blocked_product, divide, product, raked_product, tile_by
-from layoutalg.views import broadcast, merge, recast, reshape, split
 
 __all__ = [
     "CheckpointError",
@@ -82,6 +83,24 @@ __all__ = [
     "widest_vector",
     "witness",
 ]
+
+keep_paths(
+    __name__,
+    {
+        "algebra": "operations.composition",
+        "arrays": "data.arrays",
+        "boxes": "data.boxes",
+        "checking": "proofs.checking",
+        "codegen": "notation.c",
+        "cute": "notation.cute",
+        "inverses": "operations.inverses",
+        "properties": "proofs.properties",
+        "search": "proofs.search",
+        "terminal": "cli.terminal",
+        "tiling": "operations.tiling",
+        "views": "operations.views",
+    },
+)
 
 
 def __getattr__(name: str) -> ModuleType:

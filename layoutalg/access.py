@@ -12,11 +12,11 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.algebra import MAX_ENUMERATED
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, plain
+from layoutalg.operations.composition import MAX_ENUMERATED
+from layoutalg.operations.views import merge
 from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
-from layoutalg.views import merge
 
 __all__ = ["bank_conflicts", "find_swizzle", "sectors"]
 

@@ -186,7 +186,7 @@ class Layout:
         >>> Layout.row_major((4, 6))[1, ::-2]
         Layout([[(3, -2)]], base=11)
         """
-        from layoutalg.views import select  # which is built on this module
+        from layoutalg.operations.views import select  # which is built on this module
 
         return select(self, key)
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from layoutalg import tile_order
-from layoutalg.algebra import merged
-from layoutalg.checking import Disagreement, check
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, plain
+from layoutalg.operations.composition import merged
+from layoutalg.proofs.checking import Disagreement, check
 from layoutalg.quant.codecs import E4M3_MAX_BYTE
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import BLOCK

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, extent_of, fragments
-from layoutalg.properties import same_addresses
+from layoutalg.proofs.properties import same_addresses
 from layoutalg.scheme import BLOCK, NVFP4, WORD, Scheme, along
 from layoutalg.storage import Storage, check_whole_tiles
 

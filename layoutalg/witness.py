@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.algebra import MAX_ENUMERATED, merged
-from layoutalg.boxes import boxes, coordinates
+from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Dim, Layout, bounds, extent_of, flat, unravel  # noqa: F401 (examples)
-from layoutalg.search import Coordinate, Search, coordinate_of
+from layoutalg.operations.composition import MAX_ENUMERATED, merged
+from layoutalg.proofs.search import Coordinate, Search, coordinate_of
 from layoutalg.swizzle import AnyLayout, taken_apart
 
 __all__ = ["broken_vector", "collision", "difference", "not_contiguous"]

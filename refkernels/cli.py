@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from layoutalg.cli.terminal import one_line_errors
 from layoutalg.quant.placement import has_gpu
-from layoutalg.terminal import one_line_errors
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import checkpoints as checkpoints_bench

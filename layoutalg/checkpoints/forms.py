@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.arrays import relayout
 from layoutalg.checkpoints.stored import Entry, Stored
+from layoutalg.data.arrays import relayout
 from layoutalg.errors import CheckpointError
 from layoutalg.layout import Layout
-from layoutalg.properties import same_addresses
+from layoutalg.proofs.properties import same_addresses
 from layoutalg.quant.blocks import in_blocks
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import Scheme

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.boxes import boxes
 from layoutalg.checkpoints.checkpoint import Checkpoint, config_problem
 from layoutalg.checkpoints.stored import Entry
+from layoutalg.data.boxes import boxes
 from layoutalg.quant.blocks import BOX_VALUES
 from layoutalg.quant.tensor import QuantizedTensor
 

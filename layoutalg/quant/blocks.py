@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg import tile_order
-from layoutalg.arrays import relayout
-from layoutalg.boxes import Box, boxes, coordinates
+from layoutalg.data.arrays import relayout
+from layoutalg.data.boxes import Box, boxes, coordinates
 from layoutalg.errors import QuantizationError
 from layoutalg.layout import Layout
-from layoutalg.properties import same_addresses
+from layoutalg.operations.views import broadcast, recast
+from layoutalg.proofs.properties import same_addresses
 from layoutalg.quant.codecs import VALUES, scale_values
 from layoutalg.scheme import NVFP4, Scheme
-from layoutalg.views import broadcast, recast
 
 BOX_VALUES = 2**19
 """Values handled at once: 2 MiB of float32, which stays in the processor's cache."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutalg.errors import QuantizationError
 from layoutalg.layout import bounds
-from layoutalg.properties import is_contiguous, widest_vector
+from layoutalg.proofs.properties import is_contiguous, widest_vector
 from layoutalg.quant.blocks import scale_type
 from layoutalg.quant.codecs import SCALES, first_where
 from layoutalg.quant.placement import DeviceError, is_on_gpu

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from layoutalg.boxes import Box
+from layoutalg.data.boxes import Box
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.quant import recipes
 from layoutalg.quant.blocks import (

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
-from layoutalg.boxes import Box, boxes
+from layoutalg.data.boxes import Box, boxes
 from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout

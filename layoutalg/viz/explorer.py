@@ -15,14 +15,14 @@ import numpy as np
 from layoutalg import tile_order
 from layoutalg.display import printable
 from layoutalg.errors import QuantizationError, integer, integers
-from layoutalg.inverses import right_inverse
 from layoutalg.layout import Layout
+from layoutalg.operations.inverses import right_inverse
+from layoutalg.operations.views import merge
 from layoutalg.quant.blocks import in_rows, in_tiles
 from layoutalg.quant.codecs import LARGEST, VALUES, scale_values
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.tensor import QuantizedTensor, permuted
 from layoutalg.scheme import BLOCK, WORD
-from layoutalg.views import merge
 from layoutalg.viz.colours import GROUPS, signed
 from layoutalg.viz.packing import checked
 from layoutalg.viz.svg import by

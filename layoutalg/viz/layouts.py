@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, extent_of, unravel
-from layoutalg.properties import same_addresses
+from layoutalg.operations.views import merge
+from layoutalg.proofs.properties import same_addresses
 from layoutalg.swizzle import AnyLayout, Swizzled, restated, taken_apart
-from layoutalg.views import merge
 from layoutalg.viz.colours import FAINT, INK, ramp
 from layoutalg.viz.svg import LINE, Canvas, Picture, width_of
 from layoutalg.viz.window import TEXT, Window

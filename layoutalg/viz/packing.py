@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg.errors import QuantizationError, integer, integers
-from layoutalg.properties import coordinate_at
+from layoutalg.proofs.properties import coordinate_at
 from layoutalg.quant.codecs import LARGEST, VALUES
 from layoutalg.quant.tensor import Location, QuantizedTensor
 from layoutalg.scheme import BLOCK

@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from layoutalg import access, atoms
-from layoutalg.algebra import merged
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, fragments, plain
+from layoutalg.operations.composition import merged
 from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
 from layoutalg.viz.svg import LINE, Canvas, Picture, by, width_of

@@ -5,9 +5,9 @@ from functools import cached_property
 from itertools import count
 from math import gcd
 
-from layoutalg.algebra import merged
 from layoutalg.layout import Dim, extent_of
-from layoutalg.properties import widest_vector
+from layoutalg.operations.composition import merged
+from layoutalg.proofs.properties import widest_vector
 from layoutalg.swizzle import AnyLayout, taken_apart
 from layoutalg.viz.svg import by, width_of
 

@@ -7,7 +7,7 @@ from math import gcd, prod
 
 import numpy as np
 
-from layoutalg.codegen import c_expression
+from layoutalg.notation.c import c_expression
 from layoutalg.scheme import BLOCK
 from refkernels.hardware import Hardware
 from refkernels.kernels.kernel import Kernel, source_of

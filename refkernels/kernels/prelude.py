@@ -5,10 +5,10 @@ from math import gcd, prod
 
 from layoutalg import Layout, LayoutError, Swizzle, compose, is_contiguous, recast, widest_vector
 from layoutalg.access import bank_conflicts, sectors
-from layoutalg.codegen import c_expression
 from layoutalg.layout import bounds
+from layoutalg.notation.c import c_expression
+from layoutalg.operations.views import resize
 from layoutalg.swizzle import mask_of
-from layoutalg.views import resize
 from refkernels.kernels.indexing import Index
 from refkernels.kernels.tensor_maps import TensorMap
 from refkernels.problem import VECTOR_BYTES, Operand

@@ -9,7 +9,7 @@ import layoutalg as la
 import refkernels as rk
 from layoutalg.strategies import quantized_tensors
 from tests import oracle
-from tests.layoutalg.test_codecs import around_every_midpoint
+from tests.layoutalg.quant.test_codecs import around_every_midpoint
 from tests.refkernels.support import BF16, F16, F32, needs_nvrtc, normal, weights
 
 

@@ -1,6 +1,7 @@
 """What was released keeps working. Each folder here records one release, and is never edited."""
 
 import doctest
+import importlib
 import json
 import pickle
 import pkgutil
@@ -51,6 +52,14 @@ def test_every_command_takes_its_arguments_and_flags(release):
 @each_release
 def test_every_strategy_keeps_its_name(release):
     assert set(recorded(release, "strategies")[""]) <= set(rk.strategy_names())
+
+
+@each_release
+def test_the_modules_that_the_manual_named_keep_their_paths(release):
+    for path in (release / "paths.txt").read_text("utf-8").split():
+        module, name = path.split(":")
+        assert hasattr(importlib.import_module(module), name), path
+        assert hasattr(pkgutil.resolve_name(module), name), path
 
 
 @each_release

@@ -1,4 +1,4 @@
-"""Values that a user may have pickled. A release's `values.pickle` holds what `values` gave then."""
+"""Values that a user may have pickled. A release's `values.pickle` holds what these were."""
 
 import numpy as np
 

@@ -7,10 +7,10 @@ from itertools import islice
 from math import gcd
 
 from layoutalg import witness
-from layoutalg.algebra import MAX_ENUMERATED, merged
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat  # noqa: F401 (the examples use Layout)
-from layoutalg.search import Coordinate, Search
+from layoutalg.operations.composition import MAX_ENUMERATED, merged
+from layoutalg.proofs.search import Coordinate, Search
 from layoutalg.swizzle import AnyLayout, taken_apart
 
 

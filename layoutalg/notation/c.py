@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from layoutalg.algebra import merged
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, check_int64, extent_of
+from layoutalg.operations.composition import merged
 from layoutalg.swizzle import AnyLayout, mask_of, taken_apart
 
 _RESERVED = re.compile(

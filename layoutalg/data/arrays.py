@@ -8,10 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from layoutalg import witness
-from layoutalg.algebra import coalesce, merged
-from layoutalg.boxes import boxes, coordinates
+from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, plain
+from layoutalg.operations.composition import coalesce, merged
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
 
 _BOX_VALUES = 2**15

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.arrays import check_buffer, relayout, span
-from layoutalg.boxes import boxes, coordinates
+from layoutalg.data.arrays import check_buffer, relayout, span
+from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Layout, unravel
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart

@@ -10,7 +10,7 @@ import refkernels as rk
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.strategies import layouts
 from refkernels.compiler import compile_source
-from tests.layoutalg.test_properties import maybe_swizzled
+from tests.layoutalg.proofs.test_properties import maybe_swizzled
 from tests.refkernels.support import needs_nvrtc
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from layoutalg.algebra import compose, merged
 from layoutalg.errors import LayoutError, integers
-from layoutalg.inverses import complement
 from layoutalg.layout import Dim, Layout, bounds, extent_of, flat, plain
+from layoutalg.operations.composition import compose, merged
+from layoutalg.operations.inverses import complement
+from layoutalg.operations.views import split
 from layoutalg.swizzle import L, restated
-from layoutalg.views import split
 
 
 def divide(a: L, tiler: Layout) -> L:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from layoutalg import witness
-from layoutalg.algebra import MAX_ENUMERATED, compose, fitted, merged
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Dim, Layout, check_int64, extent_of, flat, plain
-from layoutalg.properties import widest_vector
+from layoutalg.operations.composition import MAX_ENUMERATED, compose, fitted, merged
+from layoutalg.proofs.properties import widest_vector
 from layoutalg.swizzle import L, Swizzled, restated
 
 

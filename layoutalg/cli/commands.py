@@ -20,11 +20,11 @@ from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened, readable_
 from layoutalg.checkpoints.encoding import WRITABLE, Encoder, inverted
 from layoutalg.checkpoints.finding import is_lone_shard
 from layoutalg.checkpoints.grouping import CONVENTIONS
+from layoutalg.cli.terminal import one_line_errors
 from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import NVFP4, Scheme
-from layoutalg.terminal import one_line_errors
 
 app = typer.Typer(
     help="Inspect, quantize, convert and explore 4-bit checkpoints.",

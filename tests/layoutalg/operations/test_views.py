@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import basic_indices
 
 import layoutalg as la
 from layoutalg.strategies import layouts
-from tests.layoutalg.test_algebra import gives
+from tests.layoutalg.operations.test_algebra import gives
 from tests.oracle import table
 
 small = layouts(max_size=60)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from layoutalg import witness
-from layoutalg.algebra import MAX_ENUMERATED, fitted, merged
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Fragment, Layout, bounds, flat, plain, trusted
+from layoutalg.operations.composition import MAX_ENUMERATED, fitted, merged
 
 LEFT_INVERSE_BUDGET = 2000
 """The most lists of extents that `left_inverse` tries."""

@@ -1,0 +1,1 @@
+"""Layouts from layouts: composition, inverses, tilings and views."""
