@@ -5,6 +5,7 @@ the static figures and the GPU one and the same binary.
 """
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -47,19 +48,27 @@ def can_compile() -> bool:
     return True
 
 
-@lru_cache(maxsize=256)
-def compile_source(source: str, arch: str) -> Binary:
-    """Compile a source that includes no header for an architecture such as "sm_90".
+def compile_source(source: str, arch: str, *, options: Sequence[str] = ()) -> Binary:
+    """Compile a source for an architecture such as "sm_90", with any further NVRTC `options`.
 
-    It needs no GPU. The result has a `ptx` and a `cubin`, and is cached on disk.
+    It needs no GPU. The result has a `ptx` and a `cubin`, and is cached on disk by the source,
+    the options and NVRTC's version. The text of an included file is no part of that key.
     """
     if not isinstance(source, str):
         raise CompileError(f"the source must be text, not a {type(source).__name__}")
-    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--generate-line-info"]
-    key = repr((nvrtc().nvrtcVersion()[1:], options, source))
+    if isinstance(options, str) or not all(isinstance(option, str) for option in options):
+        raise CompileError(f"options must be strings in a tuple, as in ('-DN=4',), not {options!r}")
+    dialect = () if any(o.startswith(("--std", "-std")) for o in options) else ("--std=c++17",)
+    return _cached(source, arch, (*dialect, "--generate-line-info", *options))
+
+
+@lru_cache(maxsize=256)
+def _cached(source: str, arch: str, options: tuple[str, ...]) -> Binary:
+    flags = [option.encode() for option in (f"--gpu-architecture={arch}", *options)]
+    key = repr((nvrtc().nvrtcVersion()[1:], flags, source))
     stored = disk.read("binaries", key)
     if stored is None:
-        stored = _compile(source, arch, options)
+        stored = _compile(source, arch, flags)
         disk.write("binaries", key, stored)
     ptx, _, cubin = stored.partition(b"\0")
     return Binary(ptx.decode(), cubin)

@@ -2,12 +2,9 @@ import sys
 
 import pytest
 
-import refkernels
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
-from refkernels import calls, conversion
-from refkernels.compiler import compile_source
+from refkernels import calls, compiler, conversion
 from refkernels.devices import cuda, libraries
-from refkernels.kernels import kernel
 from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import Place, needs_nvrtc
 
@@ -20,14 +17,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 def stand_in(monkeypatch, tmp_path):
     """Puts the stand-in in CuPy's place."""
 
-    def compile_and_remember(source, arch):
-        binary = compile_source(source, arch)
+    def compile_and_remember(*args, original=compiler._cached):
+        binary = original(*args)
         fake_cupy.ptx_of_cubin[binary.cubin] = binary.ptx
         return binary
 
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    for module in (kernel, refkernels):
-        monkeypatch.setattr(module, "compile_source", compile_and_remember)
+    monkeypatch.setattr(compiler, "_cached", compile_and_remember)
     for name in ("device", "capability", "available"):
         monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
     monkeypatch.setattr(libraries, "driver", lambda: fake_libraries)

@@ -93,9 +93,7 @@ def test_a_binary_is_compiled_once_and_again_if_it_is_damaged(folder, monkeypatc
     )
 
     def in_a_new_process():
-        return compiler.compile_source.__wrapped__(
-            'extern "C" __global__ void k() {}', "sm_90"
-        ).cubin
+        return compiler._cached.__wrapped__('extern "C" __global__ void k() {}', "sm_90", ()).cubin
 
     first = in_a_new_process()
     assert (in_a_new_process(), len(compiled)) == (first, 1)
