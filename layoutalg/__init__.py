@@ -24,7 +24,7 @@ from layoutalg.proofs.properties import (
     widest_vector,
 )
 from layoutalg.quant import codecs
-from layoutalg.quant.parts import concatenate
+from layoutalg.quant.parts import concatenate, stack
 from layoutalg.quant.placement import DeviceError
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.report import error_report
@@ -75,6 +75,7 @@ __all__ = [
     "save",
     "spaces",
     "split",
+    "stack",
     "storage",
     "tile_by",
     "tile_order",

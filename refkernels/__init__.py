@@ -1,6 +1,7 @@
 """NVFP4 matmul for CuPy, with kernels whose every address is generated from a layout."""
 
 from layoutalg import DeviceError
+from layoutalg.quant.tensor import multiply_with
 from refkernels import emulator
 from refkernels.api import contract, linear, matmul, plan
 from refkernels.compiler import compile_source
@@ -28,3 +29,5 @@ __all__ = [
     "quantize",
     "strategy_names",
 ]
+
+multiply_with(matmul)

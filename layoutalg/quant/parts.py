@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import QuantizationError, integer
-from layoutalg.quant.blocks import in_blocks, in_rows
+from layoutalg.proofs.properties import same_addresses
+from layoutalg.quant.blocks import Blocks, Order, in_blocks, in_rows, in_tiles
 from layoutalg.quant.tensor import QuantizedTensor, with_buffers
 
 
@@ -41,7 +42,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     >>> joined.dequantize()[:, 0], joined.tensor_scale.shape
     (array([21., 42.], dtype=float32), (2, 1))
     """
-    parts = [] if isinstance(tensors, QuantizedTensor) else list(tensors)
+    parts = _listed(tensors, "concatenate")
     axis = _checked_join(parts, axis)
     first = parts[0]
     inner = first._axis_last.index(axis)
@@ -52,6 +53,78 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     codes, scales = (np.concatenate(buffers, inner) for buffers in zip(*stored, strict=True))
     shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
     return _assembled(first, codes, scales, shape, first.axis, _joined_factor(parts, axis))
+
+
+def stack(tensors: Iterable[QuantizedTensor]) -> QuantizedTensor:
+    """Stack `[n, k]` weights of one shape and scheme as `[experts, n, k]`, with no requantizing.
+
+    Each keeps its tensor scale, so `stack(tensors)[i]` has exactly the values of `tensors[i]`.
+    The result is in the order (rows or tiles) of the first.
+
+    >>> from layoutalg import quantize
+    >>> experts = stack([quantize(np.full((4, 16), value)) for value in (21.0, 42.0)])
+    >>> experts.shape, experts.tensor_scale.shape, experts.dequantize()[:, 0, 0]
+    ((2, 4, 16), (2, 1, 1), array([21., 42.], dtype=float32))
+    """
+    parts = _listed(tensors, "stack")
+    first = parts[0]
+    for i, q in enumerate(parts):
+        for what, own, wanted in (
+            ("shape", q.shape, first.shape),
+            ("scheme", q.scheme.name, first.scheme.name),
+            ("its blocks along axis", q.axis, first.axis),
+        ):
+            if own != wanted:
+                raise QuantizationError(
+                    f"cannot stack: tensor {i} has {what} {own}, and tensor 0 has {what} {wanted}"
+                )
+    _check_divides(parts)
+
+    def order(*experts: int) -> Order:
+        shape = (*experts, *first._inner_shape)
+        tile, scheme = first.tile, first.scheme
+        return in_tiles(shape, tile, scheme) if tile else in_rows(shape, scheme)
+
+    one = order()
+    members = [_stored_in(one, q) for q in parts]
+    codes = np.concatenate([member.packed.reshape(-1) for member in members])
+    scales = np.concatenate([member.scales.reshape(-1) for member in members])
+    factors = np.stack(np.broadcast_arrays(*map(_factor_by_dim, parts)))
+    return with_buffers(
+        order(len(parts)).holding(codes, scales),
+        (len(parts), *first.shape),
+        first.axis + 1,
+        factors if first.scheme.tensor_scale else np.ones((), np.float32),
+        first.divides,
+    )
+
+
+def _stored_in(order: Order, q: QuantizedTensor) -> Blocks:
+    stored = q._blocks()
+    pairs = (stored.layout, order.layout), (stored.scale_layout, order.scale_layout)
+    in_place = all(same_addresses(*pair) for pair in pairs)
+    return stored if in_place else stored.moved(q._inner_shape, order)
+
+
+def _listed(tensors: Iterable[QuantizedTensor], caller: str) -> list[QuantizedTensor]:
+    is_list = isinstance(tensors, Iterable) and not isinstance(tensors, QuantizedTensor)
+    parts = list(tensors) if is_list else []
+    if not parts or not all(isinstance(q, QuantizedTensor) for q in parts):
+        raise QuantizationError(f"{caller} takes a list of one or more QuantizedTensors")
+    return parts
+
+
+def _check_divides(parts: list[QuantizedTensor]) -> None:
+    for i, q in enumerate(parts):
+        if q.divides != parts[0].divides:
+            raise QuantizationError(
+                f"the tensor scale of only one of tensors 0 and {i} divides, and a reciprocal "
+                "would change its values; save both in one convention first"
+            )
+
+
+def _factor_by_dim(q: QuantizedTensor) -> NDArray[np.float32]:
+    return np.asarray(q.tensor_scale.reshape(q.tensor_scale.shape or (1,) * q.ndim))
 
 
 def _assembled(
@@ -118,8 +191,6 @@ def _whole_blocks(part: range | int, q: QuantizedTensor) -> slice:
 
 def _checked_join(parts: list[QuantizedTensor], axis: int) -> int:
     """Returns the axis, counted from 0."""
-    if not parts or not all(isinstance(q, QuantizedTensor) for q in parts):
-        raise QuantizationError("concatenate takes a list of one or more QuantizedTensors")
     first = parts[0]
     if not -first.ndim <= integer(axis, "axis") < first.ndim:
         raise QuantizationError(f"axis {axis} is not a dim of shape {first.shape}")
@@ -134,22 +205,18 @@ def _checked_join(parts: list[QuantizedTensor], axis: int) -> int:
                 f"cannot join {first} and {q} along axis {axis}: "
                 "their schemes, blocks' axes and other extents must agree"
             )
-        if q.divides != first.divides:
-            raise QuantizationError(
-                f"the tensor scale of only one of tensors 0 and {i} divides, and a reciprocal "
-                "would change its values; save both in one convention first"
-            )
         if axis == q.axis and i < len(parts) - 1 and q.shape[axis] % q.scheme.block_size:
             raise QuantizationError(
                 f"tensor {i} has k={q.shape[axis]}, which ends inside a "
                 f"{q.scheme.block_size}-value block; only the last one may"
             )
+    _check_divides(parts)
     return axis
 
 
 def _joined_factor(parts: list[QuantizedTensor], axis: int) -> NDArray[np.float32]:
     first = parts[0]
-    factors = [q.tensor_scale.reshape(q.tensor_scale.shape or (1,) * q.ndim) for q in parts]
+    factors = [_factor_by_dim(q) for q in parts]
     if all(f.shape[axis] == 1 and (f == factors[0]).all() for f in factors):
         return np.asarray(first.tensor_scale)
     if axis == first.axis:

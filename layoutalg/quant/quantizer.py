@@ -29,6 +29,7 @@ FLOAT_NAMES = ("float16", np.dtype(ml_dtypes.bfloat16).name, "float32", "float64
 METHODS = ("absmax", "search")
 
 
+@np.errstate(over="ignore", invalid="ignore")  # under a given tensor scale, which saturates
 def quantize(
     w: ArrayLike,
     scheme: str | Scheme = "nvfp4",
@@ -38,6 +39,7 @@ def quantize(
     pad: bool = False,
     importance: ArrayLike | None = None,
     amax: float | None = None,
+    tensor_scale: ArrayLike | None = None,
 ) -> QuantizedTensor:
     """Quantize `w` in rows order, with blocks along `axis`.
 
@@ -45,7 +47,9 @@ def quantize(
     of NVIDIA's ModelOpt, and for MXFP4 torchao's. "search" tries the scales around that one and
     keeps the one with the least squared error, weighted by `importance`: a number for each place
     along `axis`. `amax` stands for the tensor's largest magnitude, so that several tensors can
-    share one tensor scale. `pad=True` fills a last partial block with zeros; the shape stays.
+    share one tensor scale. `tensor_scale` gives that scale itself, as a checkpoint stores one for
+    activations; values too large for it saturate. `pad=True` fills a last partial block with zeros;
+    the shape stays.
 
     >>> q = quantize(np.linspace(-6, 6, 32).reshape(2, 16))
     >>> q, q.packed.shape, q.scales.shape
@@ -60,7 +64,13 @@ def quantize(
     lines = np.moveaxis(values, axis, -1)
     weights = None if importance is None else _weights(importance, lines.shape[-1], scheme)
     own = largest_magnitude(values, axis, scheme)
-    factor = recipes.tensor_scale(scheme, own if amax is None else _checked_amax(amax, own, scheme))
+    if tensor_scale is None:
+        largest = own if amax is None else _checked_amax(amax, own, scheme)
+        factor = recipes.tensor_scale(scheme, largest)
+    elif amax is None:
+        factor = checked_tensor_scale(tensor_scale, scheme)
+    else:
+        raise QuantizationError("amax and tensor_scale both set the tensor scale; give only one")
 
     grid = in_blocks(lines.shape, scheme)
     codes, scales = np.empty(grid, block_type(scheme)), np.empty(grid, scale_type(scheme))
@@ -128,6 +138,21 @@ def largest_magnitude(values: NDArray[Any], axis: int, scheme: Scheme) -> np.flo
             )
         largest = max(largest, peak)
     return largest
+
+
+def checked_tensor_scale(tensor_scale: ArrayLike, scheme: Scheme = NVFP4) -> np.float32:
+    """A given tensor scale, as the float32 that is stored."""
+    if scheme.tensor_scale is None:
+        raise QuantizationError(f"{scheme} has no tensor scale, so it takes no tensor_scale")
+    given = np.asarray(tensor_scale)
+    if given.size == 1 and (given.dtype.kind in "iu" or given.dtype.name in FLOAT_NAMES):
+        with np.errstate(over="ignore"):
+            factor = np.float32(given.flat[0])
+        if 0 < factor < np.inf:
+            return factor
+    raise QuantizationError(
+        f"tensor_scale must be one positive number that float32 holds, not {tensor_scale!r:.60}"
+    )
 
 
 def _checked_amax(amax: float, own: np.float32, scheme: Scheme) -> np.float32:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, NoReturn
@@ -23,6 +23,22 @@ from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu
 from layoutalg.scheme import Scheme, along
 
 _SCALES_AS_FLOATS = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
+
+
+def _no_matmul(a: Any, b: Any) -> NoReturn:
+    raise TypeError(
+        "multiplying by a QuantizedTensor needs the kernels: `import refkernels` first, "
+        "or multiply by q.dequantize()"
+    )
+
+
+_matmul: Callable[[Any, Any], Any] = _no_matmul
+
+
+def multiply_with(matmul: Callable[[Any, Any], Any]) -> None:
+    """Make `@` call this function whenever an operand is a `QuantizedTensor`."""
+    global _matmul
+    _matmul = matmul
 
 
 class Location(NamedTuple):
@@ -60,7 +76,7 @@ class QuantizedTensor:
     """Whether the tensor scale divides the block scales. Otherwise it multiplies them."""
     scheme_name: str = "nvfp4"
 
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # so that NumPy's and CuPy's `@` defer to `__rmatmul__`
 
     def __post_init__(self) -> None:
         invariants.check(self)
@@ -212,6 +228,13 @@ class QuantizedTensor:
         from layoutalg.quant.parts import select  # which is built on this module
 
         return select(self, key)
+
+    def __matmul__(self, other: Any) -> Any:
+        """`refkernels.matmul(self, other)`, once `refkernels` is imported."""
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _matmul(other, self)
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(

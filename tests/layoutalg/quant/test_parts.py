@@ -77,3 +77,36 @@ def test_what_would_need_requantizing_is_refused():
             take()
     with pytest.raises(IndexError, match="index 10 is outside dim 0"):
         q[10]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([None, (64, 4), (128, 8)]), st.booleans()), min_size=1, max_size=3
+    ),
+    st.sampled_from(["nvfp4", "mxfp4", "int4-tensor"]),
+    st.booleans(),
+)
+def test_a_stack_holds_each_member_as_it_was(kinds, scheme, transposed):
+    members = []
+    for w, (tile, by_line) in zip(W, kinds, strict=False):
+        parts = np.split(w, [5] * by_line)
+        q = la.concatenate([la.quantize(part, scheme, pad=True) for part in parts])
+        q = q.to_tile_order(tile) if tile else q
+        members.append(q.T if transposed else q)
+    stacked = la.stack(iter(members))
+    expected = np.stack([q.dequantize() for q in members])
+    np.testing.assert_array_equal(stacked.dequantize(), expected, strict=True)
+    assert (stacked.tile, stacked.axis) == (members[0].tile, members[0].axis + 1)
+
+
+def test_members_that_differ_are_not_stacked():
+    q = la.quantize(W[0, :, :64])
+    for other, cause in [
+        (q[:4], r"tensor 1 has shape \(4, 64\), and tensor 0 has shape \(10, 64\)"),
+        (la.quantize(W[0, :, :64], "mxfp4"), "scheme mxfp4, and tensor 0 has scheme nvfp4"),
+        (la.quantize(W[0, :, :64], axis=0, pad=True), "blocks along axis 0"),
+        (replace(q, divides=True), "reciprocal"),
+        (W[0], "list of one or more QuantizedTensors"),
+    ]:
+        with pytest.raises(la.QuantizationError, match=cause):
+            la.stack([q, other])

@@ -145,3 +145,21 @@ def test_scratch_memory_does_not_grow_with_the_tensor(shape):
     w = normal(*shape)
     assert scratch_bytes(lambda: la.quantize(w)) < 8e6
     assert scratch_bytes(la.quantize(w).dequantize) < 8e6
+
+
+@pytest.mark.parametrize("method", ["absmax", "search"])
+def test_a_given_tensor_scale_is_kept_and_large_values_saturate(method):
+    w = np.random.default_rng(0).standard_normal((4, 64), np.float32)
+    own = la.quantize(w, method=method)
+    again = la.quantize(w, method=method, tensor_scale=own.tensor_scale.reshape(1))
+    assert (again.packed.tobytes(), again.tensor_scale) == (own.packed.tobytes(), own.tensor_scale)
+    for tiny in (2.0**-22, 2.0**-140):
+        saturated = la.quantize(w, method=method, tensor_scale=tiny).dequantize()
+        np.testing.assert_array_equal(saturated, np.sign(w) * 2688 * tiny)
+    for bad in (0, -1.0, np.nan, 1e39, [1.0, 2.0], "1"):
+        with pytest.raises(la.QuantizationError, match="one positive number"):
+            la.quantize(w, tensor_scale=bad)
+    with pytest.raises(la.QuantizationError, match="mxfp4 has no tensor scale"):
+        la.quantize(w, "mxfp4", tensor_scale=1.0)
+    with pytest.raises(la.QuantizationError, match="give only one"):
+        la.quantize(w, amax=9.0, tensor_scale=1.0)

@@ -1,5 +1,8 @@
 import pickle
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -147,3 +150,20 @@ def test_buffers_that_disagree_are_refused(call, message):
 def test_it_does_not_pass_for_an_array():
     with pytest.raises(TypeError, match="dequantize"):
         np.asarray(Q)
+
+
+def test_the_matmul_operator_says_to_import_the_kernels_and_then_calls_them():
+    code = """
+import numpy as np, layoutalg as la
+x, q = np.ones((2, 32), np.float32), la.quantize(np.ones((3, 32), np.float32))
+for a, b in (x, q.T), (q, x.T):
+    try:
+        a @ b
+    except TypeError as error:
+        print("import refkernels" in str(error))
+import refkernels
+print((x @ q.T).shape, (q @ x.T).shape, (q @ q.T).round()[0, 0])
+"""
+    root = Path(la.__file__).parent.parent
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
+    assert printed == "True\nTrue\n(2, 3) (3, 2) 32.0\n"
