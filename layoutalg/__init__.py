@@ -24,6 +24,7 @@ from layoutalg.proofs.properties import (
     widest_vector,
 )
 from layoutalg.quant import codecs
+from layoutalg.quant.hessian import Hessian
 from layoutalg.quant.parts import concatenate, stack
 from layoutalg.quant.placement import DeviceError
 from layoutalg.quant.quantizer import quantize
@@ -35,6 +36,7 @@ from layoutalg.swizzle import Swizzle, Swizzled
 __all__ = [
     "CheckpointError",
     "DeviceError",
+    "Hessian",
     "Layout",
     "LayoutError",
     "QuantizationError",

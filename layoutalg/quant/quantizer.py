@@ -1,5 +1,6 @@
 """Floats to a `QuantizedTensor`, a box at a time."""
 
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any
 
@@ -7,9 +8,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from layoutalg.data.boxes import Box
+from layoutalg.data.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
-from layoutalg.quant import recipes
+from layoutalg.quant import gptq, recipes
 from layoutalg.quant.blocks import (
     BOX_VALUES,
     block_boxes,
@@ -20,16 +21,20 @@ from layoutalg.quant.blocks import (
     scale_type,
 )
 from layoutalg.quant.codecs import first_where
+from layoutalg.quant.hessian import Hessian
 from layoutalg.quant.placement import DeviceError, is_on_gpu
 from layoutalg.quant.recipes import Floats
 from layoutalg.quant.tensor import QuantizedTensor, with_buffers
 from layoutalg.scheme import NVFP4, Scheme
 
 FLOAT_NAMES = ("float16", np.dtype(ml_dtypes.bfloat16).name, "float32", "float64")
-METHODS = ("absmax", "search")
+METHODS = ("absmax", "search", "gptq")
+
+_Piece = tuple[Box, Floats, NDArray[Any], Floats]
+"""A box of blocks, the values to round with a block in each row, their scales, and scratch."""
 
 
-@np.errstate(over="ignore", invalid="ignore")  # under a given tensor scale, which saturates
+@np.errstate(over="ignore", invalid="ignore")  # values saturate, as under a given tensor scale
 def quantize(
     w: ArrayLike,
     scheme: str | Scheme = "nvfp4",
@@ -40,16 +45,23 @@ def quantize(
     importance: ArrayLike | None = None,
     amax: float | None = None,
     tensor_scale: ArrayLike | None = None,
+    hessian: ArrayLike | Hessian | Sequence[Hessian] | None = None,
 ) -> QuantizedTensor:
     """Quantize `w` in rows order, with blocks along `axis`.
 
-    "absmax" scales each block by its largest magnitude. For NVFP4 that gives the codes and scales
-    of NVIDIA's ModelOpt, and for MXFP4 torchao's. "search" tries the scales around that one and
-    keeps the one with the least squared error, weighted by `importance`: a number for each place
-    along `axis`. `amax` stands for the tensor's largest magnitude, so that several tensors can
-    share one tensor scale. `tensor_scale` gives that scale itself, as a checkpoint stores one for
-    activations; values too large for it saturate. `pad=True` fills a last partial block with zeros;
-    the shape stays.
+    The methods differ in how they choose codes and scales, and all give the same format:
+
+    - "absmax" scales each block by its largest magnitude. For NVFP4 that gives the codes and scales
+      of NVIDIA's ModelOpt, and for MXFP4 torchao's.
+    - "search" tries the scales around that one and keeps the one with the least squared error,
+      weighted by `importance`: a number for each place along `axis`.
+    - "gptq" lowers the error of the layer's output. `hessian` is `x.T @ x` over sample inputs `x`,
+      as a `[k, k]` array or a `Hessian`. A stack of experts may have one for each.
+
+    `amax` stands for the tensor's largest magnitude, so that several tensors can share one tensor
+    scale. `tensor_scale` gives that scale itself, as a checkpoint stores one for activations, and
+    values too large for it saturate. `pad=True` fills a last partial block with zeros, and the
+    shape stays.
 
     >>> q = quantize(np.linspace(-6, 6, 32).reshape(2, 16))
     >>> q, q.packed.shape, q.scales.shape
@@ -57,6 +69,12 @@ def quantize(
     """
     scheme = Scheme.named(scheme)
     check_method(scheme, method, weighted=importance is not None)
+    if (method == "gptq") != (hessian is not None):
+        raise QuantizationError(
+            "the method 'gptq' needs hessian=x.T @ x, over sample inputs x of the layer"
+            if hessian is None
+            else "only the method 'gptq' takes a hessian"
+        )
     if is_on_gpu(w):
         raise DeviceError("layoutalg quantizes on the host; on the GPU, use refkernels.quantize")
     values = np.asarray(w)
@@ -74,7 +92,23 @@ def quantize(
 
     grid = in_blocks(lines.shape, scheme)
     codes, scales = np.empty(grid, block_type(scheme)), np.empty(grid, scale_type(scheme))
-    scratch = np.empty((2, min(codes.size * scheme.block_size, BOX_VALUES)), np.float32)
+    if method == "gptq":
+        pieces = _by_gptq(lines, scheme, factor, _hessians(hessian, lines.shape, axis))
+    else:
+        pieces = _by_block(lines, scheme, factor, method, weights)
+    for box, blocks, chosen, scratch in pieces:
+        packed = recipes.packed_codes(scheme, blocks, chosen, factor, scratch)
+        codes[box] = packed.view(codes.dtype).reshape(codes[box].shape)
+        scales[box] = chosen.reshape(codes[box].shape)
+    stored = in_rows(lines.shape, scheme).holding(codes, scales)
+    return with_buffers(stored, values.shape, axis, np.array(factor))
+
+
+def _by_block(
+    lines: NDArray[Any], scheme: Scheme, factor: np.float32, method: str, weights: Floats | None
+) -> Iterator[_Piece]:
+    padded = prod(in_blocks(lines.shape, scheme)) * scheme.block_size
+    scratch = np.empty((2, min(padded, BOX_VALUES)), np.float32)
     for box in block_boxes(lines.shape, scheme):
         part = _as_blocks(lines, box, scheme, scratch[0])
         blocks = part.reshape(-1, scheme.block_size)
@@ -85,16 +119,52 @@ def quantize(
                 by_line = np.broadcast_to(weights[in_values(box, scheme)[-1]], part.shape)
                 by_value = by_line.reshape(blocks.shape)
             chosen = recipes.searched_scales(scheme, blocks, chosen, factor, by_value)
-        packed = recipes.packed_codes(scheme, blocks, chosen, factor, scratch[1])
-        codes[box] = packed.view(codes.dtype).reshape(codes[box].shape)
-        scales[box] = chosen.reshape(codes[box].shape)
-    stored = in_rows(lines.shape, scheme).holding(codes, scales)
-    return with_buffers(stored, values.shape, axis, np.array(factor))
+        yield box, blocks, chosen, scratch[1]
+
+
+def _by_gptq(
+    lines: NDArray[Any], scheme: Scheme, factor: np.float32, hessians: list[Any]
+) -> Iterator[_Piece]:
+    *grid, blocks = in_blocks(lines.shape, scheme)
+    shared, k = len(hessians) == 1, blocks * scheme.block_size
+    count = min(gptq.LINES, prod(grid if shared else grid[1:]))
+    scratch, owner = np.empty(count * k, np.float32), None
+    for box in boxes((*grid, blocks), count * blocks):
+        if (expert := 0 if shared else box[0].start) != owner:
+            owner = expert
+            factors = _hessian(hessians[owner], lines.shape[-1])._factored(scheme.block_size)
+        part = _as_blocks(lines, box, scheme, scratch).reshape(-1, k)
+        targets, chosen = gptq.adjusted(scheme, part, factors, factor)
+        yield box, targets.reshape(-1, scheme.block_size), chosen.reshape(-1), scratch
+
+
+def _hessians(given: Any, shape: tuple[int, ...], axis: int) -> list[Any]:
+    """One for all the lines, or one for each expert. Those are factorized one at a time."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    of_experts = len(getattr(first, "shape", ())) == (3 if first is given else 2)
+    if not (of_experts and len(shape) == 3 and axis):
+        return [_hessian(given, shape[-1])]
+    if len(given) != shape[0]:
+        raise QuantizationError(
+            f"there are {len(given)} Hessians for {shape[0]} experts; give one for each or for all"
+        )
+    return list(given)
+
+
+def _hessian(given: Any, k: int) -> Hessian:
+    if (shape := tuple(np.shape(given))) != (k, k):
+        raise QuantizationError(
+            f"the Hessian has shape {shape}, and a weight with k={k} needs {k, k}: "
+            "x.T @ x over sample inputs x of shape [tokens, k]"
+        )
+    return given if isinstance(given, Hessian) else Hessian(given)
 
 
 def check_method(scheme: Scheme, method: str, *, weighted: bool) -> None:
     if method not in METHODS:
-        raise QuantizationError(f"unknown method {method!r}; the methods are: 'absmax', 'search'")
+        raise QuantizationError(
+            f"unknown method {method!r}; the methods are: {', '.join(map(repr, METHODS))}"
+        )
     if method == "search" and scheme.block_scale not in recipes.SEARCHED:
         raise QuantizationError(f"'search' tries scale bytes, which {scheme} lacks; use 'absmax'")
     if weighted and method != "search":

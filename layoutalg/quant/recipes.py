@@ -20,11 +20,14 @@ SEARCHED = {
     "ue8m0": ((-1, 1), 0, 252),  # under 253, the largest code is no float32
 }
 """The bytes that are tried around absmax's, and the least and the most that a byte may be."""
+_PAST_THE_LARGEST = np.array([0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5], np.float32)[:, None]
+"""How far beyond the largest integer code a block's peak lies, under the float scales tried."""
 
 _TINY = np.finfo(np.float32).smallest_subnormal
 _SMALLEST_SCALE = 2.0**-9
 _EXPONENT = np.uint32(0x7F800000)
 _ONE = np.float32(1).view(np.uint32)
+_ROUNDER = np.uint32(22 << 23 | 1 << 22)  # added to a power of two's bits: times 1.5 * 2^22
 _SEARCH_VALUES = 2**16
 
 
@@ -46,6 +49,13 @@ def absmax_scales(
     peaks = np.abs(blocks.reshape(-1), out=scratch[: blocks.size])
     while peaks.size > len(blocks):  # halving is several times faster than max(axis=1)
         peaks = np.maximum(peaks[0::2], peaks[1::2])
+    return scales_of_peaks(scheme, peaks, factor)
+
+
+def scales_of_peaks(scheme: Scheme, peaks: Floats, factor: np.float32) -> NDArray[Any]:
+    """The same, given those magnitudes."""
+    if scheme.block_scale is None:
+        return np.ones(len(peaks), np.float32)
     if scheme.block_scale == "ue8m0":  # the peak's exponent less 2, which puts it in [4, 8)
         return np.asarray(np.maximum(peaks.view(np.uint32) >> 23, 2) - 2, np.uint8)
     if scheme.block_scale == "f32":
@@ -55,22 +65,35 @@ def absmax_scales(
     return codecs.encode_e4m3(np.maximum(wanted, _SMALLEST_SCALE))
 
 
+def tried_scales(scheme: Scheme, first: NDArray[Any]) -> NDArray[Any]:
+    """The scales worth trying, one in each row, given absmax's. Those are the first row."""
+    if scheme.block_scale is None:
+        return first[None]
+    if scheme.block_scale == "f32":
+        limit = np.float32(LARGEST[scheme.value])
+        return np.asarray(np.maximum(first * (limit / (limit + _PAST_THE_LARGEST)), _TINY))
+    offsets, least, most = SEARCHED[scheme.block_scale]
+    tried = first + np.array((0, *offsets), np.int16)[:, None]
+    return np.asarray(tried.clip(least, most), np.uint8)
+
+
 def searched_scales(
     scheme: Scheme, blocks: Floats, first: NDArray[Any], factor: np.float32, weights: Floats | None
 ) -> NDArray[Any]:
     """The scale byte near `first` with the least squared error. A tie keeps `first`."""
-    offsets, least, most = SEARCHED[scheme.block_scale or ""]
     best, count = first.copy(), _SEARCH_VALUES // scheme.block_size
     for start in range(0, len(blocks), count):
         part = slice(start, start + count)
         # With a block in each column, NumPy's inner loops are long.
         sizes = np.abs(blocks[part].T, order="C")
         by_value = None if weights is None else np.ascontiguousarray(weights[part].T)
-        scratch, unit = np.empty((2, *sizes.shape), np.float32), _steps(scheme, first[part], factor)
+        scratch, unit = (
+            np.empty((3, *sizes.shape), np.float32),
+            steps_of(scheme, first[part], factor),
+        )
         lowest = np.full(len(unit), np.inf, np.float32)
-        for offset in (0, *offsets):
-            tried = (first[part].astype(np.int16) + offset).clip(least, most)
-            steps = _steps(scheme, tried, factor)
+        for tried in tried_scales(scheme, first[part]):
+            steps = steps_of(scheme, tried, factor)
             error = _squared_error(sizes, steps, by_value, scratch) * (steps / unit) ** 2
             best[part] = np.where(error < lowest, tried, best[part])
             np.fmin(error, lowest, out=lowest)
@@ -81,7 +104,7 @@ def packed_codes(
     scheme: Scheme, blocks: Floats, scales: NDArray[Any], factor: np.float32, scratch: Floats
 ) -> NDArray[np.uint8]:
     """The nearest codes under these scales, the first of each byte in its lowest bits."""
-    steps = _steps(scheme, scales, factor)[:, None]
+    steps = steps_of(scheme, scales, factor)[:, None]
     scaled = np.divide(blocks, steps, out=scratch[: blocks.size].reshape(blocks.shape))
     if scheme.value == "e2m1":
         codes = codecs.round_to_e2m1(scaled, signed_zero=scheme.block_scale == "ue8m0")
@@ -95,7 +118,8 @@ def packed_codes(
     return (pairs | pairs >> 4).astype(np.uint8)
 
 
-def _steps(scheme: Scheme, scales: NDArray[Any], factor: np.float32) -> Floats:
+def steps_of(scheme: Scheme, scales: NDArray[Any], factor: np.float32) -> Floats:
+    """What a code is multiplied by under each scale. It is never zero."""
     return np.asarray(np.maximum(codecs.scale_values(scheme.block_scale, scales) * factor, _TINY))
 
 
@@ -105,18 +129,34 @@ def _integer_step(peak: Any, scheme: Scheme) -> Any:
     return np.clip(peak / limit, _TINY, np.nextafter(np.finfo(np.float32).max / limit, 0))
 
 
-def _squared_error(sizes: Floats, steps: Floats, weights: Floats | None, scratch: Floats) -> Floats:
-    """For each column, in steps, of rounding magnitudes to e2m1.
+def nearest(scheme: Scheme, scaled: Floats, out: Floats, scratch: Floats | None = None) -> Floats:
+    """The value of the code nearest to each number, written to `out`."""
+    if scheme.value == "e2m1":
+        _to_two_bits(scaled, out, np.empty_like(out) if scratch is None else scratch)
+    else:
+        np.rint(scaled, out=out)
+    limit = LARGEST[scheme.value]
+    return out.clip(-limit, limit, out=out)
 
-    e2m1 has two values in each binade from 1 up. Adding 2^22 times a number's binade therefore
-    leaves float32 just the bits that e2m1 has, and rounds the rest away.
+
+def _to_two_bits(scaled: Floats, out: Floats, scratch: Floats) -> Floats:
+    """Round as e2m1 would if it had no largest value.
+
+    e2m1 has two values in each binade from 1 up. Adding 1.5 * 2^22 times a number's binade
+    therefore leaves float32 just the bits that e2m1 has, and rounds the rest away.
     """
-    scaled, binade = np.divide(sizes, steps, out=scratch[0]), scratch[1].view(np.uint32)
-    np.bitwise_and(scaled.view(np.uint32), _EXPONENT, out=binade)
+    binade = np.bitwise_and(scaled.view(np.uint32), _EXPONENT, out=scratch.view(np.uint32))
     np.maximum(binade, _ONE, out=binade)
-    binade += 22 << 23
-    error = scaled + scratch[1]
-    error -= scratch[1]
+    binade += _ROUNDER
+    np.add(scaled, scratch, out=out)
+    out -= scratch
+    return out
+
+
+def _squared_error(sizes: Floats, steps: Floats, weights: Floats | None, scratch: Floats) -> Floats:
+    """For each column, in steps, of rounding magnitudes to e2m1."""
+    scaled = np.divide(sizes, steps, out=scratch[0])
+    error = _to_two_bits(scaled, scratch[1], scratch[2])
     np.minimum(error, E2M1_MAX, out=error)
     error -= scaled
     error *= error
