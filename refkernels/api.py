@@ -7,8 +7,8 @@ from numpy.typing import DTypeLike
 from layoutalg import QuantizedTensor
 from refkernels import calls
 from refkernels.errors import MatmulError
+from refkernels.kernels.routine import Strategy
 from refkernels.planning.plan import Plan
-from refkernels.planning.strategies import Strategy
 from refkernels.semirings import SUM_PRODUCT
 
 

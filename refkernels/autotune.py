@@ -1,11 +1,12 @@
 """Times a product's candidates, and remembers the winner for this card."""
 
+import json
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache as memoize
 from functools import partial
 from hashlib import sha256
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,24 @@ import numpy as np
 from refkernels import cache
 from refkernels.accuracy import relative_error, tolerance
 from refkernels.devices.base import KernelDevice
-from refkernels.kernels.blueprint import Staged
-from refkernels.planning.lowering import lower
+from refkernels.kernels import registry
+from refkernels.kernels.routine import Enumerated, Strategy
 from refkernels.planning.plan import Plan, candidates, make_plan
-from refkernels.planning.product import Product
-from refkernels.planning.strategies import NAMES, SPLITS, TILINGS, Strategy
+from refkernels.planning.tables import table_for
+from refkernels.problem.lowering import lower
+from refkernels.problem.product import Product
 
-_EVERY: tuple[Strategy, ...] = (*NAMES, *SPLITS, *TILINGS)
-_KNOWN = {str(strategy): strategy for strategy in _EVERY}
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 def remembered(product: Product, device: KernelDevice) -> Strategy | None:
     stored = cache.read("tuning", _key(product, device)) if device.name == "cuda" else None
-    return _KNOWN.get(stored.decode(errors="replace")) if stored else None
+    try:
+        name, choices = json.loads(stored or "")
+        routine, strategy = registry.find(name)
+        return routine.blueprint(**choices) if choices and routine.blueprint else strategy
+    except (ValueError, TypeError):  # nothing is stored, or nothing that this version knows
+        return None
 
 
 def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> Strategy:
@@ -42,13 +47,15 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
         device.multiply(plan, a, b, bias, out)
         return out, np.asarray(device.download(out), np.float64)
 
-    expected = result(make_plan(fresh, device.name, device.hardware, "floor"))[1]
+    floor = table_for(lower(fresh)[0], device.hardware).names[-1]
+    expected = result(make_plan(fresh, device.name, device.hardware, floor))[1]
     finite = np.isfinite(expected)
     allowed = 2 * tolerance(product.k, device.name) + _ROUNDING.get(product.dtype.name, 0)
     times: dict[Strategy, float] = {}
     for plan in candidates(fresh, device.name, device.hardware):
-        # A staged blueprint is inferred again for each m, so it is remembered by its name.
-        strategy = "staged" if isinstance(plan.strategy, Staged) else plan.strategy or "floor"
+        strategy = plan.strategy or floor
+        if not isinstance(strategy, str | Enumerated):  # it is inferred again for each m
+            strategy = registry.find(strategy)[0].name
         out, found = result(plan)
         error = relative_error(found[finite], expected[finite])
         if not error <= allowed:
@@ -61,10 +68,16 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
         if seconds is None:
             return strategy
         times[strategy] = seconds
-    winner = min(times, key=times.__getitem__, default="floor")
+    winner = min(times, key=times.__getitem__, default=floor)
     if times and expected[finite].any():  # zeros would let a wrong kernel agree
-        cache.write("tuning", _key(product, device), str(winner).encode())
+        cache.write("tuning", _key(product, device), _written(winner))
     return winner
+
+
+def _written(strategy: Strategy) -> bytes:
+    if isinstance(strategy, Enumerated):
+        return json.dumps([registry.find(strategy)[0].name, asdict(strategy)]).encode()
+    return json.dumps([strategy, {}]).encode()
 
 
 def _key(product: Product, device: KernelDevice) -> str:
@@ -91,7 +104,5 @@ def _key(product: Product, device: KernelDevice) -> str:
 
 @memoize
 def _source_hash() -> str:
-    sources = sorted(
-        (f for f in files("refkernels.kernels").iterdir() if f.is_file()), key=lambda f: f.name
-    )
-    return sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    sources = sorted(Path(registry.__file__).parent.rglob("*.*"))
+    return sha256(b"".join(f.read_bytes() for f in sources if f.suffix != ".pyc")).hexdigest()

@@ -12,10 +12,9 @@ from refkernels import autotune, devices, foreign
 from refkernels.devices.base import Device, KernelDevice
 from refkernels.errors import MatmulError
 from refkernels.hardware import CARDS
-from refkernels.kernels.blueprint import Staged
+from refkernels.kernels import registry
 from refkernels.planning.plan import Plan, is_empty, make_plan
-from refkernels.planning.product import Dense, Product, Quantized, checked_product, float_type
-from refkernels.planning.strategies import ALIASES, NAMES, FewRows, ManyRows
+from refkernels.problem.product import Dense, Product, Quantized, checked_product, float_type
 from refkernels.semirings import SUM_PRODUCT
 
 _MAX_PLANS = 4096
@@ -133,16 +132,9 @@ def _product(a: Any, b: Any, bias: Any, out: Any, options: Options, device: Devi
 
 def _pinned(strategy: Any) -> Any:
     """The strategy that must run, or None if the choice is ours."""
-    if isinstance(strategy, FewRows | ManyRows | Staged | None):
-        return strategy
-    if isinstance(strategy, str) and strategy.endswith("_forced"):
-        raise MatmulError(f"{strategy!r} is a forced blueprint's name; pass the Staged itself")
-    if not isinstance(strategy, str) or strategy not in ("autotune", *NAMES, *ALIASES):
-        raise MatmulError(
-            f"a strategy is None, 'autotune', one of {NAMES[:6]} and the rest of "
-            f"strategy_names(), a FewRows, a ManyRows or a Staged, not {strategy!r}"
-        )
-    return None if strategy == "autotune" else ALIASES.get(strategy, strategy)
+    if strategy is None or (isinstance(strategy, str) and strategy == "autotune"):
+        return None
+    return registry.find(strategy)[1]
 
 
 def _choose(product: Product, device: Device, strategy: Any, winner: Any = None) -> Plan:

@@ -20,11 +20,11 @@ from refkernels.calls import what
 from refkernels.devices.base import KernelDevice, named
 from refkernels.errors import MatmulError
 from refkernels.hardware import Hardware
-from refkernels.kernels import plain
-from refkernels.kernels.kernel import Kernel
-from refkernels.planning.lowering import MAX_EXTENT, factor_of
-from refkernels.planning.product import Dense, Quantized, float_type
+from refkernels.kernels.conversion import layouts
+from refkernels.kernels.steps import Kernel
 from refkernels.problem import Operand
+from refkernels.problem.lowering import MAX_EXTENT, factor_of
+from refkernels.problem.product import Dense, Quantized, float_type
 
 
 def quantize(
@@ -65,7 +65,7 @@ def quantize(
         buffers["q_scales"] = where.empty(order.scale_layout.shape, byte)
         buffers["q_tensor_scale"] = where.empty((), np.dtype(np.float32))
         kernels = quantizer_kernels(where.describe(lines), order, where.hardware)
-        buffers[plain.PEAKS] = where.scratch(plain.PEAKS, 4 * kernels[0].grid[0])
+        buffers[layouts.PEAKS] = where.scratch(layouts.PEAKS, 4 * kernels[0].grid[0])
         for kernel in kernels:
             where.launch(kernel, where.arguments(kernel, buffers))
         # On the host the tensor checks its own scale, so it must be refused here in any case.
@@ -116,7 +116,7 @@ def quantizer_kernels(
         padded, len(padded) - 1, order.layout, order.scale_layout, False, fresh, fresh, number
     )
     batch = _batch(w.shape)
-    return plain.quantize(
+    return layouts.quantize(
         factor_of("w", w, batch, "w").values, factor_of("q", q, batch, "q"), hardware
     )
 
@@ -124,7 +124,7 @@ def quantizer_kernels(
 @lru_cache(maxsize=256)
 def dequantizer_kernel(q: Quantized, dtype: str, hardware: Hardware) -> Kernel:
     target = Operand.dense("out", _batch(q.shape), (1, *q.shape)[-2:], dtype)
-    return plain.convert(factor_of("q", q, _batch(q.shape), "q"), target, hardware)
+    return layouts.convert(factor_of("q", q, _batch(q.shape), "q"), target, hardware)
 
 
 def _batch(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from itertools import count
+from math import gcd
 
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, check_int64, extent_of
 from layoutalg.operations.composition import merged
-from layoutalg.swizzle import AnyLayout, mask_of, taken_apart
+from layoutalg.swizzle import AnyLayout, Swizzle, mask_of, taken_apart
 
 _RESERVED = re.compile(
     "__.*|_[A-Z].*|NULL|main|"
@@ -45,18 +47,44 @@ def c_function(
         raise LayoutError(f"the arguments {names} need different names")
 
     wide = _needs_64_bits(strided) or (swizzle is not None and swizzle.period > 2**31)
-    result, body = "long long" if wide else "int", c_expression(strided, names, wide=wide)
-    if swizzle:
-        at = next(n for n in ("at" + "_" * i for i in range(len(names) + 1)) if n not in names)
-        shift = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
-        flips = f"({at} & {mask_of(swizzle):#x}) {shift}"
-        body = f"const {result} {at} = {body};\n  return {at} ^ ({flips})"
-    parameters = ", ".join(
+    result = "long long" if wide else "int"
+    body = c_statements(strided, swizzle, names, result, wide=wide)
+    parameters = [
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)
+    ]
+    return c_definition(
+        "__device__ inline" if device else "static inline", result, name, parameters, body
     )
-    head = f"{'__device__' if device else 'static'} inline {result} {name}({parameters or 'void'})"
-    return f"{head} {{\n  {'' if swizzle else 'return '}{body};\n}}"
+
+
+def c_definition(
+    qualifiers: str, result: str, name: str, parameters: Sequence[str], body: Sequence[str]
+) -> str:
+    """A function whose `body` is statements, and then the expression that it returns."""
+    lines = "".join(f"  {line};\n" for line in (*body[:-1], f"return {body[-1]}"))
+    return f"{qualifiers} {result} {name}({', '.join(parameters) or 'void'}) {{\n{lines}}}"
+
+
+def c_statements(
+    layout: Layout,
+    swizzle: Swizzle | None,
+    coordinates: Sequence[str],
+    result: str,
+    *,
+    wide: bool = False,
+) -> list[str]:
+    """The body that computes an offset of type `result`, and swizzles it."""
+    if not (swizzle and swizzle.bits):
+        return [c_expression(layout, coordinates, wide=wide)]
+    # Whole periods pass the swizzle by, so a compiler can make them constant offsets.
+    inner, outer = (
+        c_expression(part, coordinates, wide=wide) for part in _parted(layout, swizzle.period)
+    )
+    at = next(n for n in ("at" + "_" * i for i in count()) if n not in coordinates)
+    shift = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
+    flipped = f"{at} ^ (({at} & {mask_of(swizzle):#x}) {shift})"
+    return [f"const {result} {at} = {inner}", flipped if outer == "0" else f"({flipped}) + {outer}"]
 
 
 def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = False) -> str:
@@ -82,6 +110,21 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
             term += f" % {extent}" if level > 0 else ""
             terms.append(term if stride == 1 and not suffix else f"{term} * {stride}{suffix}")
     return " + ".join(terms) or "0"
+
+
+def _parted(layout: Layout, period: int) -> tuple[Layout, Layout]:
+    """Two layouts that add up to this one, the second in multiples of `period`."""
+    dims = []
+    for dim in layout.dims:
+        fragments = []
+        for extent, stride in dim:
+            low = gcd(extent, period // gcd(period, stride))
+            fragments += [(extent // low, stride * low), (low, stride)]
+        dims.append(fragments)
+    inner = Layout(
+        [[(e, s if s % period else 0) for e, s in dim] for dim in dims], base=layout.base
+    )
+    return inner, Layout([[(e, 0 if s % period else s) for e, s in dim] for dim in dims])
 
 
 def _needs_64_bits(layout: Layout) -> bool:

@@ -14,7 +14,7 @@ from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu
 from refkernels.api import linear
 from refkernels.bench.harness import Entry, copies_of, cupy_graph
-from refkernels.planning.strategies import Strategy
+from refkernels.kernels.routine import Strategy
 
 _INT4_GROUP = 64
 """With bfloat16 scales and zeros, groups of 64 move the same bytes as NVFP4."""

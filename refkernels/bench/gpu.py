@@ -20,7 +20,7 @@ from refkernels.bench import contenders, harness, random_weights, show
 from refkernels.devices import cuda
 from refkernels.hardware import Hardware
 from refkernels.planning.plan import candidates, roofline_seconds
-from refkernels.planning.product import placeholder
+from refkernels.problem.product import placeholder
 
 SQUARE = {"8192 x 8192": (8192, 8192), "16384 x 16384": (16384, 16384)}
 LLAMA = {

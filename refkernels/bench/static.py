@@ -16,11 +16,11 @@ from refkernels.devices.emulated import Emulated
 from refkernels.emulator import Report
 from refkernels.emulator.memory import SECTOR
 from refkernels.hardware import CARDS
-from refkernels.kernels.few_rows import BLOCKS_PER_SM
-from refkernels.kernels.kernel import Kernel
+from refkernels.kernels.few_rows.layouts import BLOCKS_PER_SM
+from refkernels.kernels.steps import Kernel
 from refkernels.planning.plan import Plan
-from refkernels.planning.product import placeholder
 from refkernels.problem import ceil_div
+from refkernels.problem.product import placeholder
 
 _CARD = CARDS["H100"]
 _DEVICE = Emulated(_CARD)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from layoutalg import QuantizedTensor, Scheme
+from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.hardware import Hardware
-from refkernels.kernels.kernel import Gemm, Kernel
-from refkernels.kernels.tensor_maps import TensorMap
+from refkernels.kernels.steps import Gemm, Kernel
 from refkernels.planning.plan import Plan
-from refkernels.planning.product import Dense, Quantized
 from refkernels.problem import VECTOR_BYTES
+from refkernels.problem.product import Dense, Quantized
 from refkernels.semirings import SEMIRINGS
 
 Buffers = dict[str, Any]

@@ -13,11 +13,11 @@ import numpy as np
 
 from layoutalg import DeviceError
 from layoutalg.quant.placement import cupy_with_gpu
+from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.devices import libraries
 from refkernels.devices.base import Buffers, KernelDevice
 from refkernels.hardware import BY_ARCH, CARDS, Hardware
-from refkernels.kernels.kernel import Gemm, Kernel
-from refkernels.kernels.tensor_maps import TensorMap
+from refkernels.kernels.steps import Gemm, Kernel
 
 _FLUSH_BYTES = 256 * 2**20
 _TIMINGS = 7

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from refkernels import emulator
+from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.devices.base import Buffers, KernelDevice
 from refkernels.hardware import Hardware
-from refkernels.kernels.kernel import Gemm, Kernel, Strided
-from refkernels.kernels.tensor_maps import TensorMap
+from refkernels.kernels.steps import Gemm, Kernel, Strided
 
 _MAX_STEPS = 2**31 - 2
 """All that the emulator's clocks can count: our kernels' loops are bounded, and k may be long."""

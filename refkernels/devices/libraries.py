@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from refkernels.kernels.kernel import Gemm, Strided
-from refkernels.kernels.tensor_maps import TensorMap
+from refkernels.codegen.tensor_maps import TensorMap
+from refkernels.kernels.steps import Gemm, Strided
 
 # From cuda.h.
 _ITEM_TYPES = {1: 0, 2: 1, 4: 2}  # CU_TENSOR_MAP_DATA_TYPE_UINT8, _UINT16 and _UINT32

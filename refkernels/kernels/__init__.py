@@ -1,1 +1,1 @@
-"""Each kernel is a `.py` that states and proves its layouts, and a `.cu` with the algorithm."""
+"""The kernels. Each folder holds one routine: its choices, its layouts and its source."""

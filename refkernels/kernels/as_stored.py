@@ -7,14 +7,21 @@ line: four words, or 16 bytes. Decoding a word pairs each `pair` with the one in
 from dataclasses import dataclass, replace
 
 from layoutalg import atoms
+from refkernels.codegen.digits import Digits, Index
+from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
-from refkernels.kernels.indexing import Digits, Index
-from refkernels.kernels.prelude import Prelude
 from refkernels.problem import HALVES, Operand, Problem
 
 STEP = 128
 STEP_K = "quad block word half pair_hi pair_lo"
-STEP_DIGITS = {"quad": 4, "block": 2, "word": 2, "half": 2, "pair_hi": 2, "pair_lo": 2}
+STEP_DIGITS = {
+    "quad": 4,  # which of the four lanes that share a line
+    "block": 2,  # which of a lane's two NVFP4 blocks
+    "word": 2,  # which 32-bit word of a block
+    "half": 2,  # which 16 bits of a word
+    "pair_hi": 2,  # with `pair_lo`, which code of those 16 bits
+    "pair_lo": 2,
+}
 DECODED = "pair_hi pair_lo half"
 """The order in which a word's values leave the decoder: 0, 4, 1, 5, 2, 6, 3, 7."""
 MMA = "block word pair_hi"
@@ -22,7 +29,11 @@ MMA = "block word pair_hi"
 SLOT = "pair_lo quad half"
 """...and at which of its 16 places along k. Any order will do, as long as x agrees."""
 LINE16 = "strip line_hi line_lo"
-LINE_DIGITS = {"strip": 2, "line_hi": 2, "line_lo": 4}
+LINE_DIGITS = {
+    "strip": 2,  # which eight of an instruction's 16 lines
+    "line_hi": 2,  # with `line_lo`, which line of a strip
+    "line_lo": 4,
+}
 
 
 @dataclass(frozen=True)
@@ -47,10 +58,10 @@ class Stored:
         bias = self.bias or self.tensor_scale  # with no bias, its functions are never called
         out.in_global("tensor_scale", self.tensor_scale, [lines], line)
         out.in_global("bias", bias, [lines], line)
-        out.types(X_TYPE=self.x.dtype, Y_TYPE=self.problem.y.dtype, BIAS_TYPE=bias.dtype)
+        out.members("Type", X_TYPE=self.x.dtype, Y_TYPE=self.problem.y.dtype, BIAS_TYPE=bias.dtype)
         out.constants(DIVIDES=self.problem.w.divides, HAS_BIAS=self.bias is not None)
         out.constants(ACCUMULATE=self.problem.accumulate)
-        out.text(f"constexpr Scale SCALE = Scale::{self.scales.dtype};")
+        out.members("Scale", SCALE=self.scales.dtype)
 
     @property
     def output_buffers(self) -> tuple[str, ...]:
@@ -88,6 +99,11 @@ def as_stored(problem: Problem) -> Stored:
         replace(w.tensor_scale, layout=w.tensor_scale.layout[: problem.n, 0]),
         bias and replace(bias, layout=bias.layout[0]),
     )
+
+
+def under_one_scale(lane_scales: str) -> str:
+    """The digits of k in which the codes that share a scale differ."""
+    return " ".join(digit for digit in STEP_K.split() if digit not in ("quad", lane_scales))
 
 
 def weight_fragments(d: Digits, value: str) -> Index:

@@ -1,6 +1,6 @@
 """A plan: what will run for a product, and why. It is a pure function of product and hardware."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,21 +12,14 @@ import numpy as np
 
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware
-from refkernels.kernels.blueprint import Staged
-from refkernels.kernels.kernel import Kernel
-from refkernels.planning import decode_first, few_rows, many_rows, staged
-from refkernels.planning.lowering import lower
-from refkernels.planning.product import Dense, Product, Quantized
-from refkernels.planning.route import Route
-from refkernels.planning.strategies import PRESETS, SPLITS, TILINGS, FewRows, ManyRows, Strategy
+from refkernels.kernels import registry
+from refkernels.kernels.routine import Route, Strategy
+from refkernels.kernels.steps import Kernel
+from refkernels.planning.tables import table_for
 from refkernels.problem import BITS, Problem
+from refkernels.problem.lowering import lower
+from refkernels.problem.product import Dense, Product, Quantized
 from refkernels.semirings import SUM_PRODUCT
-
-_FEW_ROWS = 32
-_SLICED_ROWS = 128
-"""Up to here, reading the weights again for each slice costs less than decoding them first."""
-_CUBLAS_ROWS = 2048
-"""From here, decoding first costs too little beside the product to matter."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +89,7 @@ def make_plan(
         return Plan(device, product, None, ("a dim is empty, so no kernel runs",))
 
     problem, transposed = lower(product)
-    table, names = _table(problem)
+    table, names = table_for(problem, hardware)
     tried = [strategy] if strategy else dict.fromkeys(filter(None, [remembered, *names]))
     declined = []
     for candidate in tried:
@@ -114,9 +107,8 @@ def make_plan(
             if candidate is remembered
             else f"the first of the {table} table that serves it"
         )
-        name = candidate.name if isinstance(candidate, Staged) else candidate
-        named = f"{name}, as " * isinstance(route.strategy, Staged)
-        choice = f"{named}{route.strategy}: {why}{'; run as the transposed product' * transposed}"
+        title = route.title or route.strategy
+        choice = f"{title}: {why}{'; run as the transposed product' * transposed}"
         steps = map(str, route.steps)
         return Plan(
             device,
@@ -129,12 +121,8 @@ def make_plan(
 
 def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Plan]:
     """Every plan worth timing, the default first."""
-    problem, seen = lower(product)[0], set()
-    names = _table(problem)[1]
-    every: list[Strategy] = [*names[:-1]]
-    every += SPLITS if problem.m <= _SLICED_ROWS else ("few_rows",)
-    every += TILINGS if problem.m > 8 else ()
-    for strategy in every:
+    seen = set()
+    for strategy in worth_timing(lower(product)[0], hardware):
         with suppress(MatmulError):
             plan = make_plan(product, device, hardware, strategy)
             if plan.strategy not in seen and not _copies_floats(product, plan._route):
@@ -142,10 +130,16 @@ def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Pl
                 yield plan
 
 
+def worth_timing(problem: Problem, hardware: Hardware) -> Iterator[Strategy]:
+    """The table's names but for its last resort, and then each routine's own candidates."""
+    yield from table_for(problem, hardware).names[:-1]
+    for routine in registry.ROUTINES:
+        yield from routine.candidates(problem, hardware)
+
+
 def _copies_floats(product: Product, route: Route | None) -> bool:
     """Which `contract` does only when a strategy is asked for."""
-    steps = route.steps if route and product.contraction else ()
-    return any(isinstance(step, Kernel) and step.name == "convert" for step in steps)
+    return bool(product.contraction and route and route.copies_floats)
 
 
 def is_empty(product: Product) -> bool:
@@ -156,44 +150,12 @@ def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> fl
     return max(moved_bytes / hardware.bytes_per_second, flops / hardware.flops)
 
 
-def _table(problem: Problem) -> tuple[str, tuple[str, ...]]:
-    """The strategies to try, in order. The thresholds are estimates, not measurements."""
-    if problem.semiring != SUM_PRODUCT:
-        return problem.semiring, ("floor",)
-    if not problem.w.quantized:
-        return "float", ("decode_first", "staged", "floor")
-    if problem.m <= _FEW_ROWS:
-        return "few-rows", ("few_rows", "decode_first", "staged", "floor")
-    if problem.m <= _SLICED_ROWS:
-        return "many-rows", ("many_rows", "few_rows", "staged", "decode_first", "floor")
-    if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
-        return "many-rows", ("decode_first", "many_rows", "staged", "floor")
-    return "many-rows", ("many_rows", "staged", "decode_first", "floor")
-
-
-_ROUTES: dict[str, Callable[..., Route]] = {
-    "few_rows": few_rows.route,
-    "many_rows": many_rows.route,
-    "decode_first": decode_first.route,
-}
-_STAGED = {"floor": staged.floor, "staged": staged.pipelined, "block_scaled": staged.block_scaled}
-
-
 def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
     if hardware.capability < 75:
         raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
-    if isinstance(strategy, Staged):
-        return staged.route(problem, hardware, strategy)
-    if strategy in PRESETS:
-        blueprint, multi_rows = PRESETS[str(strategy)]
-        return staged.route(problem, hardware, blueprint, multi_rows=multi_rows)
-    if strategy in _STAGED:
-        return _STAGED[str(strategy)](problem, hardware)
-    if problem.semiring != SUM_PRODUCT:
-        raise Declined(f"it cannot do {problem.semiring}; the floor can")
-    if isinstance(strategy, FewRows | ManyRows):
-        return _ROUTES[strategy.name](problem, hardware, strategy)
-    return _ROUTES[strategy](problem, hardware)
+    routine, strategy = registry.find(strategy)
+    routine.check(problem, hardware)
+    return routine.route(problem, hardware, strategy)
 
 
 def _roofline(product: Product, problem: Problem, hardware: Hardware) -> str:

@@ -11,7 +11,6 @@ import pytest
 import refkernels as rk
 from refkernels import autotune, cache, calls, compiler
 from refkernels.devices.cuda import Cuda
-from refkernels.planning import plan as planning
 from tests.refkernels.support import F32, integers, needs_nvrtc, reference
 
 X, Q = integers(40, 8, 128)
@@ -20,8 +19,12 @@ X, Q = integers(40, 8, 128)
 @pytest.fixture
 def few_candidates(stand_in, monkeypatch):
     """many_rows (two launches, the default), then few_rows (one) and decode_first (two)."""
-    monkeypatch.setattr(planning, "SPLITS", ())
-    monkeypatch.setattr(planning, "TILINGS", ())
+    monkeypatch.setattr(
+        "refkernels.kernels.few_rows.choices.FewRowsRoutine.candidates", lambda *_: ()
+    )
+    monkeypatch.setattr(
+        "refkernels.kernels.many_rows.choices.ManyRowsRoutine.candidates", lambda *_: ()
+    )
     monkeypatch.setattr("refkernels.devices.cuda._TIMINGS", 1)
     return stand_in.asarray(X), Q.to("cuda")
 

@@ -21,7 +21,6 @@ from refkernels.bench import (
     warm_call,
 )
 from refkernels.devices.cuda import Cuda
-from refkernels.planning import plan as planning
 from tests.refkernels.support import needs_nvrtc
 
 
@@ -71,7 +70,9 @@ def small(stand_in, monkeypatch):
     for module, values in ((gpu, sizes), (harness, {"COLD_BYTES": 1, "LAUNCHES": 1, "_ROUNDS": 1})):
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(planning, "SPLITS", ())
+    monkeypatch.setattr(
+        "refkernels.kernels.few_rows.choices.FewRowsRoutine.candidates", lambda *_: ()
+    )
 
     def absent(q, expected):
         raise ImportError("No module named 'humming'")

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import layoutalg as la
 import refkernels as rk
 from refkernels.accuracy import relative_error
-from refkernels.planning.strategies import SPLITS, TILINGS
+from refkernels.kernels.few_rows.choices import SPLITS
+from refkernels.kernels.many_rows.choices import TILINGS
 from tests import oracle
 from tests.refkernels.support import (
     BF16,

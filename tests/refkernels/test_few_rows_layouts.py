@@ -7,11 +7,11 @@ import layoutalg as la
 import refkernels as rk
 from refkernels import calls
 from refkernels.bench import random_weights, sass, static
+from refkernels.codegen.digits import Index
+from refkernels.codegen.prelude import Prelude
 from refkernels.compiler import compile_source
 from refkernels.hardware import CARDS
-from refkernels.kernels.indexing import Index
-from refkernels.kernels.prelude import Prelude
-from refkernels.planning.strategies import SPLITS
+from refkernels.kernels.few_rows.choices import SPLITS
 from refkernels.problem import Operand
 from tests.refkernels.support import (
     BF16,

@@ -8,12 +8,12 @@ import pytest
 import layoutalg as la
 import refkernels as rk
 from refkernels.bench import random_weights, sass, static
+from refkernels.codegen.tensor_maps import tensor_map
 from refkernels.compiler import compile_source
 from refkernels.devices import _HOSTED
 from refkernels.devices.emulated import Emulated
 from refkernels.hardware import CARDS
-from refkernels.kernels.tensor_maps import tensor_map
-from refkernels.planning.strategies import TILINGS
+from refkernels.kernels.many_rows.choices import TILINGS
 from tests.refkernels.support import (
     BF16,
     F16,

@@ -9,7 +9,7 @@ import refkernels as rk
 from refkernels import compiler
 from refkernels.devices.emulated import Emulated
 from refkernels.emulator import KernelFault, PtxError, TensorMap
-from refkernels.kernels.kernel import shipped
+from refkernels.kernels.steps import shipped
 from tests.refkernels.support import F32, integers, needs_nvrtc
 
 pytestmark = needs_nvrtc
@@ -89,7 +89,11 @@ FENCE, WAIT_ALL = 'asm volatile("fence.proxy.async.shared::cta;");', "wait_for_w
 
 def run_small(monkeypatch, rounds, fence=FENCE, a="", b="", sums=""):
     source = SMALL.replace("FENCE", fence).replace("WAIT_FOR_A", a).replace("WAIT_FOR_B", b)
-    source = shipped("ptx.cuh") + shipped("hopper.cuh") + source.replace("WAIT_FOR_SUMS", sums)
+    source = (
+        shipped("include/ptx.cuh")
+        + shipped("include/hopper.cuh")
+        + source.replace("WAIT_FOR_SUMS", sums)
+    )
     monkeypatch.setattr(
         compiler, "_SLOW_PATHS", "none: the assembler's repairs are not wanted here"
     )

@@ -1,0 +1,1 @@
+"""From named digits to proved index functions, guards and tensor maps."""

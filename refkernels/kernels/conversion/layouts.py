@@ -1,0 +1,55 @@
+"""The kernels that only move or convert: each thread finds its own elements through their layouts.
+
+They serve any strides, tiles and batches, on any card from sm_75.
+"""
+
+from math import gcd
+
+import numpy as np
+
+from layoutalg.scheme import BLOCK
+from refkernels.codegen.matrices import state_matrix, state_work
+from refkernels.codegen.prelude import Prelude
+from refkernels.hardware import Hardware
+from refkernels.kernels.steps import ITEM_THREADS, Kernel, over_items
+from refkernels.problem import VECTOR_BYTES, Factor, Operand, vector_width
+
+PEAKS = "peaks"
+"""The scratch buffer in which each block of the quantizer leaves its largest magnitude."""
+
+_QUANTIZER_BLOCKS_PER_SM = 8
+
+
+def convert(source: Factor, target: Operand, hardware: Hardware, *, scaled: bool = True) -> Kernel:
+    """Decode or copy `source` into `target`. Unless `scaled`, the tensor scale is left out."""
+    out, (rows, columns) = Prelude(), target.layout.shape
+    width = 1
+    if source.block_dim == 1:
+        run = min(VECTOR_BYTES * 8 // target.bits, 32 // source.values.bits)
+        width = gcd(vector_width(target, run), vector_width(source.values, run))
+    state_matrix(out, "Source", source, target.batch.shape)
+    state_matrix(out, "Target", Factor(target), target.batch.shape)
+    out.constants(WIDTH=width, SCALED=scaled)
+    items = state_work(out, target.batch.shape, rows, columns // width)
+    name = "dequantize" if source.quantized else "convert"
+    out.text(f"#define NAME {name}")
+    args = *source.buffers, target.buffer, np.uint32(rows)
+    return over_items(name, "conversion/convert.cu", out, hardware.arch, items, *args)
+
+
+def quantize(source: Operand, target: Factor, hardware: Hardware) -> tuple[Kernel, Kernel]:
+    """Find the largest magnitude, then encode every block of `target`, its padding included."""
+    out, batch = Prelude(), source.batch.shape
+    (lines, k), padded = source.layout.shape, target.values.layout.shape
+    state_matrix(out, "Source", Factor(source), batch)
+    state_matrix(out, "Target", target, batch)
+    width = gcd(vector_width(source, BLOCK), VECTOR_BYTES * 8 // source.bits)
+    out.constants(K=k, WIDTH=width, THREADS=ITEM_THREADS)
+    needed = state_work(out, batch, padded[0], padded[1] // BLOCK)
+    most = _QUANTIZER_BLOCKS_PER_SM * hardware.multiprocessors * ITEM_THREADS
+    shared = "conversion/quantize.cu", out, hardware.arch, max(min(needed, most), 1), source.buffer
+    counts = np.uint32(lines), np.uint32(padded[0])
+    return (
+        over_items("find_peaks", *shared, PEAKS, counts[0]),
+        over_items("quantize", *shared, PEAKS, *target.buffers, *counts),
+    )

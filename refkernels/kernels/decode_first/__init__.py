@@ -1,0 +1,1 @@
+"""Dequantize, then cuBLAS."""

@@ -1,0 +1,1 @@
+"""mma on weights as stored, for the products that memory bounds."""

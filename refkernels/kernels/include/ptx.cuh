@@ -1,0 +1,287 @@
+// Small named wrappers for the inline PTX. No CUDA header is needed, so NVRTC alone compiles
+// the kernels, and 16-bit floats travel as raw bits, two to a word.
+
+enum class Type { float16, bfloat16, float32, float64 };
+
+__device__ constexpr unsigned bytes_of(Type type) {
+  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
+}
+
+// A thread's place in the launch. The prelude's index functions take it from here.
+struct Thread {
+  unsigned cluster, rank, warp, lane;
+};
+
+template <unsigned CLUSTER>
+__device__ Thread this_thread() {
+  return {blockIdx.x / CLUSTER, blockIdx.x % CLUSTER, threadIdx.x / 32, threadIdx.x % 32};
+}
+
+template <typename T>
+__device__ T& at(char* address) {
+  return *reinterpret_cast<T*>(address);
+}
+
+template <typename T>
+__device__ T at(const char* address) {
+  return *reinterpret_cast<const T*>(address);
+}
+
+// Bytes that move in one instruction.
+template <unsigned BYTES>
+struct alignas(BYTES) Run {
+  unsigned word[BYTES / 4];
+};
+
+template <>
+struct Run<2> {
+  unsigned short word[1];
+};
+
+template <>
+struct Run<1> {
+  unsigned char word[1];
+};
+
+using Vector = Run<16>;
+
+// ---- Bits and numbers ----
+
+// The bits of `a` where MASK is set, and those of `b` elsewhere.
+template <unsigned MASK>
+__device__ unsigned pick(unsigned a, unsigned b) {
+  unsigned d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(d) : "r"(a), "r"(b), "n"(MASK));
+  return d;
+}
+
+// a * B + c as one instruction. Left to itself the compiler finds a longer way.
+template <unsigned B>
+__device__ unsigned multiply_add(unsigned a, unsigned c) {
+  unsigned d;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "n"(B), "r"(c));
+  return d;
+}
+
+// Each half of a word, twice over. Written so, it costs nothing: an fma can read either half.
+__device__ void repeat_halves(unsigned a, unsigned& low, unsigned& high) {
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; mov.b32 %0, {l, l}; mov.b32 %1, {h, h}; }"
+      : "=r"(low), "=r"(high)
+      : "r"(a));
+}
+
+__device__ unsigned low_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x5410); }
+__device__ unsigned high_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x7632); }
+
+// Two products at once, with subnormals kept. Adding -0 changes nothing, and sm_80 has a bfloat16
+// fma but no bfloat16 mul.
+template <Type T>
+__device__ unsigned multiply_pairs(unsigned a, unsigned b) {
+  unsigned d;
+  if constexpr (T == Type::float16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(0x80008000));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(0x80008000));
+  }
+  return d;
+}
+
+// Float number `i` of a run. Only float64 comes back wider than float32.
+template <Type T, unsigned BYTES>
+__device__ auto get_float(const Run<BYTES>& run, unsigned i) {
+  if constexpr (T == Type::float64) {
+    return __hiloint2double(run.word[2 * i + 1], run.word[2 * i]);
+  } else if constexpr (T == Type::float32) {
+    return __uint_as_float(run.word[i]);
+  } else if constexpr (T == Type::bfloat16) {
+    return __uint_as_float(unsigned(run.word[i / 2]) >> i % 2 * 16 << 16);
+  } else {
+    const unsigned short bits = run.word[i / 2] >> i % 2 * 16;
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+}
+
+// Rounds a value into a run that starts as zeros.
+template <Type T, unsigned BYTES, typename Value>
+__device__ void put_float(Run<BYTES>& run, unsigned i, Value value) {
+  if constexpr (T == Type::float64) {
+    run.word[2 * i] = __double2loint(value), run.word[2 * i + 1] = __double2hiint(value);
+  } else if constexpr (T == Type::float32) {
+    run.word[i] = __float_as_uint(value);
+  } else {
+    unsigned short bits;
+    if constexpr (T == Type::float16) {
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
+    } else {
+#if __CUDA_ARCH__ >= 800
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(float(value)));
+#else
+      const unsigned wide = __float_as_uint(value);
+      bits = value != value ? 0x7FFF : (wide + 0x7FFF + (wide >> 16 & 1)) >> 16;
+#endif
+    }
+    run.word[i / 2] |= unsigned(bits) << i % 2 * 16;
+  }
+}
+
+template <Type T>
+__device__ auto load_float(const char* address) {
+  return get_float<T>(at<Run<bytes_of(T)>>(address), 0);
+}
+
+template <Type T, typename Value>
+__device__ void store_float(char* address, Value value) {
+  Run<bytes_of(T)> run = {};
+  put_float<T>(run, 0, value);
+  at<decltype(run)>(address) = run;
+}
+
+// An element of a product. Nothing is narrowed until this one rounding.
+template <Type T, bool HAS_BIAS, bool ACCUMULATE, typename Value>
+__device__ void write_output(char* address, Value value, Value bias) {
+  if (HAS_BIAS) value += bias;
+  if (ACCUMULATE) value += load_float<T>(address);
+  store_float<T>(address, value);
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8], across the warp.
+template <Type T>
+__device__ void mma(float* sum, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#define MMA(type)                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (T == Type::float16) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+#undef MMA
+}
+
+// ---- Moving data. Shared memory goes by 32-bit addresses, which take constant offsets free. ----
+
+__device__ char* shared_memory() {
+  extern __shared__ __align__(1024) char shared[];
+  return shared;
+}
+
+__device__ unsigned shared_start() { return unsigned(__cvta_generic_to_shared(shared_memory())); }
+
+__device__ Vector load_shared_vector(unsigned from) {
+  Vector v;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(from)
+               : "memory");
+  return v;
+}
+
+template <unsigned BYTES>
+__device__ unsigned load_shared_bytes(unsigned from) {
+  unsigned bytes;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(bytes) : "r"(from), "n"(8 * BYTES) : "memory");
+  return bytes;
+}
+
+__device__ void store_shared(unsigned to, Vector v) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.word[0]), "r"(v.word[1]),
+               "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
+}
+
+__device__ void store_shared(unsigned to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
+// Fills piece number `piece` of a vector. Pieces must come in order.
+template <unsigned BYTES>
+__device__ void load_piece(Vector& to, unsigned piece, const char* from) {
+  if constexpr (BYTES == 16) {
+    to = at<Vector>(from);
+  } else if constexpr (BYTES == 8) {
+    const uint2 words = at<uint2>(from);
+    to.word[2 * piece] = words.x;
+    to.word[2 * piece + 1] = words.y;
+  } else if constexpr (BYTES == 4) {
+    to.word[piece] = at<unsigned>(from);
+  } else {
+    unsigned& word = to.word[piece / 2];
+    word = piece % 2 ? low_halves(word, at<unsigned short>(from)) : at<unsigned short>(from);
+  }
+}
+
+// Copies the first `bytes` of a vector from global to shared memory, and fills it up with zeros.
+__device__ void start_vector_copy(unsigned to, const char* from, unsigned bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
+               "l"(__cvta_generic_to_global(from)), "r"(bytes)
+               : "memory");
+}
+
+// Copies global to shared memory, or writes zeros and reads nothing. The data may be used after
+// `wait_for_copies`. The hardware has no asynchronous copy of under 4 bytes.
+template <unsigned BYTES>
+__device__ void start_copy(unsigned to, const char* from, bool inside) {
+  if constexpr (BYTES == 16) {
+    start_vector_copy(to, from, inside ? 16 : 0);
+  } else if constexpr (BYTES >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to),
+                 "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(inside ? BYTES : 0)
+                 : "memory");
+  } else if constexpr (BYTES == 2) {
+    const unsigned bytes = inside ? at<unsigned short>(from) : 0;
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "r"(bytes) : "memory");
+  } else {
+    const unsigned byte = inside ? at<unsigned char>(from) : 0;
+    asm volatile("st.shared.u8 [%0], %1;" ::"r"(to), "r"(byte) : "memory");
+  }
+}
+
+// Closes a group of this thread's copies. An empty group counts too.
+__device__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most the latest PENDING of this thread's groups are still in flight.
+template <unsigned PENDING>
+__device__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// ---- Clusters, from sm_90. A cluster of one block compiles for every card. ----
+
+template <unsigned CLUSTER>
+__device__ void cluster_arrive() {
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+template <unsigned CLUSTER>
+__device__ void cluster_wait() {
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+template <unsigned CLUSTER>
+__device__ void sync_cluster() {
+  if constexpr (CLUSTER == 1) __syncthreads();
+  cluster_arrive<CLUSTER>();
+  cluster_wait<CLUSTER>();
+}
+
+// The address of the same place in block `rank` of the cluster.
+template <unsigned CLUSTER>
+__device__ unsigned in_block(unsigned rank, unsigned address) {
+  if constexpr (CLUSTER > 1) asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+template <unsigned CLUSTER>
+__device__ float load_from_cluster(unsigned from) {
+  float value;
+  if constexpr (CLUSTER > 1) {
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  } else {
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  }
+  return value;
+}

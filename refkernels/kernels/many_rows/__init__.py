@@ -1,0 +1,1 @@
+"""wgmma on weights as stored, for Hopper."""

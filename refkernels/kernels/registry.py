@@ -1,0 +1,34 @@
+"""Every routine. Strategy names, dispatch and autotune all come from this list."""
+
+from refkernels.errors import MatmulError
+from refkernels.kernels.decode_first.choices import DecodeFirst
+from refkernels.kernels.few_rows.choices import FewRowsRoutine
+from refkernels.kernels.many_rows.choices import ManyRowsRoutine
+from refkernels.kernels.routine import Routine, Strategy
+from refkernels.kernels.staged.choices import StagedRoutine
+
+ROUTINES: tuple[Routine, ...] = (
+    FewRowsRoutine(),
+    ManyRowsRoutine(),
+    DecodeFirst(),
+    StagedRoutine(),
+)
+
+
+def strategy_names() -> tuple[str, ...]:
+    """The names that `strategy=` takes, beside "autotune"."""
+    return tuple(name for routine in ROUTINES for name in routine.names)
+
+
+def find(strategy: object) -> tuple[Routine, Strategy]:
+    """The routine that a strategy belongs to, and the strategy as that routine spells it."""
+    for routine in ROUTINES:
+        if routine.blueprint and isinstance(strategy, routine.blueprint):
+            return routine, strategy
+        if isinstance(strategy, str) and (name := routine.known_as(strategy)):
+            return routine, name
+    blueprints = dict.fromkeys(each.blueprint.__name__ for each in ROUTINES if each.blueprint)
+    raise MatmulError(
+        f"a strategy is None, 'autotune', one of {tuple(each.name for each in ROUTINES)} and the "
+        f"rest of strategy_names(), or a blueprint ({', '.join(blueprints)}), not {strategy!r}"
+    )

@@ -1,0 +1,85 @@
+"""The interface of a kernel: its names, its blueprints, and its route for a problem."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from itertools import product
+from typing import Any, ClassVar, NamedTuple, Self
+
+from refkernels.errors import Declined, MatmulError
+from refkernels.hardware import Hardware
+from refkernels.kernels.steps import Gemm, Kernel
+from refkernels.problem import Operand, Problem
+from refkernels.semirings import SUM_PRODUCT
+
+
+class Blueprint:
+    """A value that fixes some of a routine's choices."""
+
+
+Strategy = str | Blueprint
+"""What `strategy=` takes: a name leaves every choice to its routine."""
+
+
+@dataclass(frozen=True)
+class Enumerated(Blueprint):
+    """A blueprint whose fields each take one of a few values, so that autotune can try them."""
+
+    _CHOICES: ClassVar[dict[str, tuple[Any, ...]]]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, allowed = getattr(self, field.name), self._CHOICES[field.name]
+            if not any(type(value) is type(each) and value == each for each in allowed):
+                kind = "the integers " * (type(allowed[0]) is int)
+                raise MatmulError(f"{field.name} must be one of {kind}{allowed}, not {value!r}")
+
+    @classmethod
+    def _every(cls) -> tuple[Self, ...]:
+        choices = cls._CHOICES
+        return tuple(
+            cls(**dict(zip(choices, each, strict=True))) for each in product(*choices.values())
+        )
+
+
+class Route(NamedTuple):
+    """One way to carry out a product."""
+
+    strategy: Strategy
+    """What to ask for to get this route again."""
+    steps: tuple[Kernel | Gemm, ...]
+    scratch: tuple[Operand, ...] = ()
+    """Dense buffers that the steps need beside the operands."""
+    title: str = ""
+    """What a plan calls it, if `strategy` does not say enough."""
+    copies_floats: bool = False
+    """Whether it copies a float operand that another route would read in place."""
+
+
+class Routine(ABC):
+    """A kernel, or a family of them, as the planner, autotune and the benchmark see it."""
+
+    name: ClassVar[str]
+    blueprint: ClassVar[type[Blueprint] | None] = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The strategy names that lead here."""
+        return (self.name,)
+
+    def known_as(self, name: str) -> str | None:
+        """The one of `names` that a user's spelling stands for."""
+        return name if name in self.names else None
+
+    def check(self, problem: Problem, hardware: Hardware) -> None:
+        """Decline the kinds of product that only some routines serve."""
+        if problem.semiring != SUM_PRODUCT:
+            raise Declined(f"it cannot do {problem.semiring}; the floor can")
+
+    def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
+        """What autotune should time beside the names in the planner's table."""
+        return ()
+
+    @abstractmethod
+    def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+        """Prove the layouts and write the sources, or raise `Declined` with the reason."""

@@ -1,0 +1,112 @@
+"""`Staged`: every choice that the staged kernel leaves open."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from layoutalg import Swizzle
+from refkernels.errors import MatmulError
+from refkernels.kernels.routine import Blueprint
+
+LEAVES = ("register", "interleaved", "cmma", "mma", "block_scaled")
+LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative")
+ORDERS = ("row_major", "column_major")
+MAX_STAGES = 8
+MAX_EXTENT = 1024
+
+_LOADER_NAMES = dict(zip(LOADERS, ("cyclic", "barrier_cyclic", "barrier_cooperative"), strict=True))
+_OWN_NAMES = {"register": "matmul_simple_unit", "interleaved": "matmul_interleaved"}
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Staged(Blueprint):
+    """A blueprint of the staged kernel. What is given is used as given, and the rest is inferred.
+
+    Sizes are `(m, n, k)`, in powers of two. A plan's `strategy` has every choice filled in.
+
+    >>> Staged(leaf="mma", loader="async_cyclic", stages=3).name
+    'matmul_simple_barrier_cyclic_mma_forced'
+    """
+
+    leaf: str = "register"
+    """The innermost step: "register", "interleaved", "cmma", "mma" or "block_scaled"."""
+    tile: tuple[int, ...] | str = "max"
+    """The values that lie together in a stage. "min" and "max" infer a small or a large one."""
+    partition: tuple[int, ...] | None = None
+    """The tiles of one worker: a thread under the register leaf, and otherwise a warp."""
+    stage: tuple[int, ...] | None = None
+    """The `(m, n)` workers of a block."""
+    stages: int | None = None
+    """The steps along k that shared memory holds at once."""
+    loader: str = "sync_cyclic"
+    """"sync_cyclic", "async_cyclic" or "async_cooperative"."""
+    tiling_order: tuple[str, ...] | str | None = None
+    """How a cyclic loader orders tiles: "row_major", "column_major", or one for each operand."""
+    swizzle: bool | Swizzle | None = None
+    """True takes the one with the fewest bank conflicts."""
+    decode: str | None = None
+    """Where a quantized operand becomes floats: on its way into the "stage", or in the "leaf"."""
+
+    def __post_init__(self) -> None:
+        def keep(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)
+
+        _check_choice("leaf", self.leaf, LEAVES)
+        _check_choice("loader", self.loader, LOADERS)
+        _check_choice("decode", self.decode, (None, "stage", "leaf"))
+        if isinstance(self.tile, str):
+            _check_choice("tile", self.tile, ("min", "max"))
+        else:
+            keep("tile", _sizes("tile", self.tile, 3))
+        for name, count in (("partition", 3), ("stage", 2)):
+            if getattr(self, name) is not None:
+                keep(name, _sizes(name, getattr(self, name), count))
+        if self.stages is not None:
+            if not (_is_integer(self.stages) and 1 <= self.stages <= MAX_STAGES):
+                raise MatmulError(f"stages must be from 1 to {MAX_STAGES}, not {self.stages!r}")
+            keep("stages", int(self.stages))
+        if (order := self.tiling_order) is not None:
+            pair = (
+                tuple(order)
+                if isinstance(order, tuple | list) and len(order) == 2
+                else (order,) * 2
+            )
+            for each in pair:
+                _check_choice("tiling_order", each, ORDERS)
+            keep("tiling_order", pair)
+        if not isinstance(self.swizzle, bool | Swizzle | None):
+            raise MatmulError(f"swizzle must be True, False or a Swizzle, not {self.swizzle!r}")
+
+    @property
+    def name(self) -> str:
+        """It follows the leaf and the loader, so it never names another blueprint's."""
+        return f"{base_name(self.leaf, self.loader)}_forced"
+
+    def __repr__(self) -> str:
+        given = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return f"Staged({', '.join(f'{n}={value!r}' for n, value in given if value is not None)})"
+
+
+def base_name(leaf: str, loader: str) -> str:
+    if loader == "sync_cyclic" and leaf in _OWN_NAMES:
+        return _OWN_NAMES[leaf]
+    return f"matmul_simple_{_LOADER_NAMES[loader]}_{'unit' if leaf == 'register' else leaf}"
+
+
+def _check_choice(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise MatmulError(f"{name} must be one of {allowed}, not {value!r}")
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _sizes(name: str, given: Any, count: int) -> tuple[int, ...]:
+    sizes = given if isinstance(given, tuple | list) else ()
+    if len(sizes) != count or not all(
+        _is_integer(size) and 0 < size <= MAX_EXTENT and size & size - 1 == 0 for size in sizes
+    ):
+        raise MatmulError(f"{name} must be {count} powers of two up to {MAX_EXTENT}, not {given!r}")
+    return tuple(map(int, sizes))

@@ -1,0 +1,91 @@
+"""The staged family's names, and the blueprint that each stands for."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from refkernels.errors import MatmulError
+from refkernels.hardware import Hardware
+from refkernels.kernels.routine import Route, Routine, Strategy
+from refkernels.kernels.staged import layouts, loaders
+from refkernels.kernels.staged.blueprint import LEAVES, LOADERS, Staged, base_name
+from refkernels.kernels.staged.inference import completed
+from refkernels.problem import VECTOR_BYTES, Factor, Problem
+
+FLOOR = "floor"
+
+
+class Preset(NamedTuple):
+    """What a name of the staged family stands for."""
+
+    blueprint: Staged
+    multi_rows: bool = False
+    """Whether each warp takes twice the rows."""
+    snug: bool = False
+    """Whether the block shrinks to fit a small product."""
+
+
+def _presets() -> Iterator[tuple[str, Preset]]:
+    for leaf, loader in product(LEAVES[:-1], LOADERS):
+        base, small = base_name(leaf, loader), Staged(leaf=leaf, loader=loader, tile="min")
+        if leaf == "register":
+            yield f"{base}_max_tile_size", Preset(replace(small, tile="max"))
+            yield f"{base}_min_tile_size", Preset(small)
+        else:
+            yield base, Preset(small)
+            yield f"{base}_multi_rows", Preset(small, multi_rows=True)
+
+
+def _pipelined(problem: Problem) -> Preset:
+    """The planner's own choice: mma, with three stages if the floats can come asynchronously."""
+    aligned = all(f.quantized or _comes_in_vectors(f) for f in (problem.x, problem.w))
+    loader, stages = ("async_cyclic", 3) if aligned else ("sync_cyclic", 2)
+    return Preset(Staged(leaf="mma", loader=loader, stages=stages, decode="stage"), snug=True)
+
+
+def _block_scaled(problem: Problem) -> Preset:
+    aligned = all(map(_comes_in_vectors, (problem.x, problem.w)))
+    loader = "async_cyclic" if aligned else "sync_cyclic"
+    return Preset(Staged(leaf="block_scaled", loader=loader, stages=2))
+
+
+def _comes_in_vectors(factor: Factor) -> bool:
+    return loaders.aligned_run(factor) * factor.values.bits == 8 * VECTOR_BYTES
+
+
+_PRESETS = dict(_presets())
+_FITTED = {
+    FLOOR: lambda problem: Preset(Staged(), snug=True),
+    "staged": _pipelined,
+    "block_scaled": _block_scaled,
+}
+
+
+class StagedRoutine(Routine):
+    name, blueprint = "staged", Staged
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *_FITTED, *_PRESETS
+
+    def known_as(self, name: str) -> str | None:
+        if name.endswith("_forced"):
+            raise MatmulError(f"{name!r} is a forced blueprint's name; pass the Staged itself")
+        return super().known_as(name) or super().known_as(f"{name}_max_tile_size")
+
+    def check(self, problem: Problem, hardware: Hardware) -> None:
+        """Which semirings it serves depends on the leaf."""
+
+    def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+        if isinstance(strategy, Staged):
+            name, preset = strategy.name, Preset(strategy)
+        else:
+            name = str(strategy)
+            preset = _PRESETS.get(name) or _FITTED[name](problem)
+        asked, multi_rows, snug = preset
+        design = completed(asked, problem, hardware, multi_rows=multi_rows, snug=snug)
+        steps = (layouts.generate(design, hardware),)
+        if name == FLOOR:
+            return Route(FLOOR, steps)
+        return Route(design.blueprint, steps, title=f"{name}, as {design.blueprint}")

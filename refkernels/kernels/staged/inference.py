@@ -1,0 +1,218 @@
+"""Completes a blueprint of the staged kernel for a problem, and checks it against the card."""
+
+from dataclasses import replace
+from typing import Any
+
+from refkernels.codegen.digits import LANES
+from refkernels.errors import Declined
+from refkernels.hardware import Hardware
+from refkernels.kernels.staged import loaders
+from refkernels.kernels.staged.blueprint import Staged
+from refkernels.kernels.staged.design import Design
+from refkernels.kernels.staged.leaves import leaf_of
+from refkernels.problem import (
+    HALVES,
+    VECTOR_BYTES,
+    Factor,
+    Problem,
+    ceil_div,
+    vector_width,
+)
+from refkernels.semirings import SUM_PRODUCT
+
+Sizes = tuple[int, ...]
+
+_MAX_THREADS = 1024
+_MAX_REGISTERS = 255
+_REGISTERS_PER_BLOCK = 2**16
+_INFERRED_SUMS = {False: 64, True: 128}
+"""Registers for sums without tensor cores, and with them. The compiler needs the rest."""
+_INFERRED_REGISTERS = {False: 160, True: 208}
+
+
+def completed(
+    asked: Staged, problem: Problem, hardware: Hardware, *, multi_rows: bool, snug: bool
+) -> Design:
+    """`multi_rows` doubles a warp's rows, and `snug` shrinks the block to a small product."""
+    dtype = _leaf_type(asked.leaf, problem, hardware)
+    blueprint = _with_choices(asked, problem, hardware)
+    tile, partition, stage = _first_sizes(asked, problem, hardware)
+    least = _least_tile(blueprint, problem, asked.stage or stage)
+    sizes: dict[str, Any] = {
+        "partition": (partition[0] * (1 + multi_rows), *partition[1:]),
+        "tile": tuple(map(max, tile, least)),
+        "stage": stage,
+    }
+    given: dict[str, Any] = {
+        name: value for name in sizes if isinstance(value := getattr(asked, name), tuple)
+    }
+    while True:
+        design = Design(replace(blueprint, **sizes | given), problem, dtype)
+        _check_shape(design)
+        # Halve the largest inferred size that would help, those of the partition first.
+        dims, floors = _dims_too_large(design, hardware), {"partition": (1, 1, 1), "tile": least}
+        if snug and not dims:
+            dims = tuple(
+                d for d, n in enumerate((problem.m, problem.n)) if design.block[d] >= 2 * n
+            )
+            floors |= {"stage": (1, 1)} if design.threads > LANES else {}
+        options = (
+            (name, max(open_dims, key=sizes[name].__getitem__))
+            for name in floors
+            if name not in given
+            and (open_dims := [d for d in dims if sizes[name][d] > floors[name][d]])
+        )
+        if (option := next(options, None)) is None:
+            _check_resources(design, hardware)
+            return design
+        name, d = option
+        sizes[name] = tuple(size // 2 if i == d else size for i, size in enumerate(sizes[name]))
+
+
+def _leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
+    """Declines what the leaf cannot multiply on this card."""
+    factors = problem.x, problem.w
+    if leaf in ("register", "interleaved"):
+        dtypes = problem.y.dtype, *(factor.values.dtype for factor in factors)
+        return "float64" if "float64" in dtypes else "float32"
+    if problem.semiring != SUM_PRODUCT:
+        raise Declined(f"tensor cores cannot do {problem.semiring}; the register leaf can")
+    if "float64" in (problem.y.dtype, problem.bias and problem.bias.dtype):
+        raise Declined("it works in float32, and takes no float64 output or bias")
+    if any(factor.tensor_scale_varies_along_k for factor in factors):
+        raise Declined("a tensor scale changes along k, so it cannot wait for the sums")
+    if leaf == "block_scaled":
+        if hardware.capability not in (120, 121):
+            raise Declined(f"the instruction needs sm_120 or sm_121, and this is {hardware.arch}")
+        if not all(str(f.scheme) == "nvfp4" and f.block_dim == 1 for f in factors):
+            raise Declined("it takes two nvfp4 operands whose blocks run along k")
+        return HALVES[0]
+    if leaf == "mma" and hardware.capability < 80:
+        raise Declined(f"mma.m16n8k16 needs sm_80 or later, and this card is {hardware.arch}")
+    usable = HALVES if hardware.capability >= 80 else HALVES[:1]
+    for dtype in usable:
+        if all(dtype in factor.exact_in for factor in factors):
+            return dtype
+    kinds = " and ".join(str(factor.scheme or factor.values.dtype) for factor in factors)
+    raise Declined(
+        f"the {leaf} leaf of {hardware.arch} multiplies {' or '.join(usable)}, and no one type "
+        f"holds {kinds} exactly; nothing is narrowed silently"
+    )
+
+
+def _with_choices(asked: Staged, problem: Problem, hardware: Hardware) -> Staged:
+    """With all but the sizes filled in."""
+    leaf, loader = asked.leaf, asked.loader
+    cooperative = loader == "async_cooperative"
+    if loader != "sync_cyclic" and hardware.capability < 80:
+        raise Declined(f"{loader} needs sm_80 or later, and this card is {hardware.arch}")
+    if cooperative and (asked.tiling_order or asked.swizzle):
+        raise Declined(f"{loader} fills a plain stage; pass tiling_order=None and swizzle=None")
+    if leaf == "cmma" and asked.swizzle:
+        raise Declined("wmma takes an address and a stride, so it cannot read a swizzled stage")
+
+    packed = [factor for factor in (problem.x, problem.w) if factor.quantized]
+    stays_packed = leaf == "block_scaled" or cooperative
+    stays_packed |= loader == "async_cyclic" and all(f.block_dim == 1 for f in packed)
+    decode = asked.decode or ("leaf" if stays_packed else "stage")
+    if decode == "stage" and (leaf == "block_scaled" or (packed and cooperative)):
+        culprit = loader if cooperative else leaf
+        raise Declined(f"{culprit} keeps codes as they are stored; pass decode='leaf'")
+    if decode == "leaf" and any(factor.block_dim is None for factor in packed):
+        raise Declined("a leaf decodes only blocks that lie within one matrix")
+
+    order = ("column_major", "row_major" if loader == "sync_cyclic" else "column_major")
+    return replace(
+        asked,
+        stages=asked.stages or 1,
+        tiling_order=None if cooperative else asked.tiling_order or order,
+        swizzle=not (cooperative or leaf == "cmma") if asked.swizzle is None else asked.swizzle,
+        decode=decode if packed else asked.decode,
+    )
+
+
+def _least_tile(blueprint: Staged, problem: Problem, stage: Sizes) -> Sizes:
+    """One step of the leaf, with rows that are whole copies."""
+    least = list(leaf_of(blueprint.leaf, 1, 4).shape)
+    for side, factor in enumerate((problem.x, problem.w)):
+        if not (factor.quantized and blueprint.decode == "stage"):
+            row_bits = 8 * (1 if blueprint.loader == "sync_cyclic" else VECTOR_BYTES)
+            dim = 2 if loaders.is_k_major(factor) else side
+            # A cooperative stage has no tiles, so a row spans all the workers.
+            sharing = (*stage, 1)[dim] if blueprint.loader == "async_cooperative" else 1
+            least[dim] = max(least[dim], row_bits // factor.values.bits // sharing)
+    return tuple(least)
+
+
+def _first_sizes(asked: Staged, problem: Problem, hardware: Hardware) -> tuple[Sizes, Sizes, Sizes]:
+    """The tile, partition and stage that inference starts from."""
+    small = asked.tile == "min"
+    if asked.leaf == "register":
+        return _register_sizes(problem, small)
+    if asked.leaf == "interleaved":
+        return (4, 4, LANES) if small else (8, 8, 2 * LANES), (1, 1, 2 if small else 1), (2, 4)
+    if small:
+        return (16, 16, 16), (1, 4, 2), (4, 1)
+    if asked.leaf == "cmma":  # a wider tile would only lengthen its rows' stride, and the conflicts
+        return (16, 16, 16), (4, 2, 2), (2, 4)
+    # The widest block reads least, if there are enough of them to fill the card.
+    blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 256) * problem.matrices
+    wide = blocks >= hardware.multiprocessors and not problem.w.quantized
+    return (64, 64 if wide else 32, 256 if asked.leaf == "block_scaled" else 64), (1, 1, 1), (2, 4)
+
+
+def _register_sizes(problem: Problem, small: bool) -> tuple[Sizes, Sizes, Sizes]:
+    def widest(factor: Factor) -> int:
+        rows = factor.values if loaders.is_k_major(factor) else factor.values.T
+        return 1 if factor.quantized else vector_width(rows, VECTOR_BYTES * 8 // rows.bits)
+
+    t = max(4, *map(widest, (problem.x, problem.w, Factor(problem.y))))
+    if problem.m == 1:
+        return (1, t, t), (1, 1, 4), (2, LANES // 2)
+    if not small:
+        return (t, t, t), (2 if problem.m < 512 else 4, 2, 2 if problem.k < 512 else 4), (16, 16)
+    if loaders.is_k_major(problem.x):
+        return (1, t, t), (16, 2, 4), (8, 8)
+    if not loaders.is_k_major(problem.w):
+        return (t, t, 1), (2, 2, 8), (8, 8)
+    return (t, t, t), (4, 2, 4), (8, 8)
+
+
+def _check_shape(design: Design) -> None:
+    blueprint, step = design.blueprint, design.leaf.shape
+    if any(size % unit for size, unit in zip(design.sizes[0], step, strict=True)):
+        raise Declined(
+            f"tile {blueprint.tile} is not whole steps of the {blueprint.leaf} leaf, {step}"
+        )
+    if not LANES <= design.threads <= _MAX_THREADS:
+        raise Declined(
+            f"stage {blueprint.stage} makes {design.threads} threads, "
+            f"and a block has {LANES} to {_MAX_THREADS}"
+        )
+
+
+def _register_limit(design: Design) -> int:
+    return min(_MAX_REGISTERS, _REGISTERS_PER_BLOCK // design.threads)
+
+
+def _dims_too_large(design: Design, hardware: Hardware) -> tuple[int, ...]:
+    """Those of m, n and k along which an inferred blueprint should shrink."""
+    tensor_cores = design.leaf.uses_tensor_cores
+    if design.sum_registers > min(_INFERRED_SUMS[tensor_cores], _register_limit(design) // 2 + 1):
+        return 0, 1
+    crowded = design.registers > min(_INFERRED_REGISTERS[tensor_cores], _register_limit(design))
+    return (2, 0, 1) if crowded or design.shared_bytes > hardware.shared_per_block else ()
+
+
+def _check_resources(design: Design, hardware: Hardware) -> None:
+    if design.shared_bytes > hardware.shared_per_block:
+        raise Declined(
+            f"{design.blueprint.stages} stages of {' x '.join(map(str, design.block))} need "
+            f"{design.shared_bytes} bytes of shared memory, and a block of {hardware.arch} has "
+            f"{hardware.shared_per_block}"
+        )
+    if design.registers > _register_limit(design):
+        raise Declined(
+            f"a thread needs about {design.registers} registers, {design.sum_registers} of them "
+            f"for sums, and each of {design.threads} threads can have {_register_limit(design)}"
+        )

@@ -1,0 +1,186 @@
+"""The staged kernel's loaders, as data: where a slice lies in a stage, and who moves which value.
+
+A slice is the `[line, k]` of an operand that a block multiplies in one step. A tiling order, like
+the order inside a tile, is only an order of its digits:
+
+    line_tile   a tile's place along the lines
+    line        a line of a tile
+    k_tile      a tile's place along k
+    k_block     which of the scales that lie together along k; codes and floats have one
+    k           a place along k in what is left
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd
+
+from layoutalg import Layout
+from layoutalg.layout import bounds
+from layoutalg.scheme import BLOCK
+from refkernels.codegen.digits import Digits, Index
+from refkernels.errors import Declined
+from refkernels.problem import BITS, VECTOR_BYTES, Factor, Operand, ceil_div, vector_width
+
+_LINE, _K = "line_tile line", "k_tile k_block k"
+_BANK_ROW_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One buffer's way from global memory into a stage."""
+
+    move: str
+    """As `enum class Move` has it."""
+    dtype: str
+    """In the stage."""
+    digits: Digits
+    order: str
+    """The digits as the stage has them."""
+    width: int
+    """The items that one thread moves at once."""
+    together: int
+    """The items that the threads move in one turn, at most."""
+    pad: int = 0
+    """Items to spare after each row."""
+    broadcast: str = ""
+    """The digits in which values that share an item differ."""
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.dtype]
+
+    @property
+    def k_major(self) -> bool:
+        return self.order.endswith("k")
+
+    @property
+    def row_stride(self) -> int:
+        """Inside a tile."""
+        return self.digits.size(self.order.split()[-1]) + self.pad
+
+    @cached_property
+    def stored(self) -> Layout:
+        """From `[line, k]` to an item of the stage."""
+        row = self.order.split()[-2]
+        stage = self.digits.buffer(self.order, pad={row: self.pad}, broadcast=self.broadcast)
+        return stage.index(line=_LINE, k=_K).layout
+
+    @property
+    def nbytes(self) -> int:
+        bits = (bounds(self.stored)[1] + 1) * self.bits
+        return ceil_div(bits, 8 * _BANK_ROW_BYTES) * _BANK_ROW_BYTES
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The turns, the threads that take part, and the items of each."""
+        items = self.digits.size(self.order)
+        together = min(self.together, items)
+        return items // together, together // self.width, self.width
+
+    @cached_property
+    def threads(self) -> Index:
+        """From `(turn, thread, value)` to a flat index into the slice. The stage fills in order."""
+        items = self.digits.index(f"{_LINE} {_K}", item=self.order)
+        return items.deal("item", Index.of(Layout.row_major(self.shape), "turn thread value"))
+
+    @property
+    def registers(self) -> int:
+        """What a thread holds between asking for a slice and storing it."""
+        words = {"async_copy": 0, "decode": 2, "copy": -(-self.width * self.bits // 32)}
+        return self.shape[0] * words.get(self.move, 1)
+
+
+def is_k_major(factor: Factor) -> bool:
+    """Whether its values lie closer together along k than along its lines."""
+    if factor.block_dim is not None:
+        return factor.block_dim == 1
+    lines, k = (
+        min((abs(stride) for extent, stride in dim if extent > 1 and stride), default=2**63)
+        for dim in factor.values.layout.dims
+    )
+    return k <= lines
+
+
+def aligned_run(factor: Factor) -> int:
+    """The values in the widest aligned access along its rows, whose last one may be partial."""
+    rows = _in_rows(factor)
+    *outer, (extent, stride) = rows.layout.dims[1]
+    whole = VECTOR_BYTES * 8 // rows.bits
+    if not outer:
+        longer = [(extent + -extent % whole, stride if extent > 1 else 1)]
+        rows = replace(rows, layout=Layout([rows.layout.dims[0], longer], base=rows.layout.base))
+    return vector_width(rows, whole)
+
+
+def values_stream(
+    name: str,
+    factor: Factor,
+    *,
+    shape: tuple[int, int],
+    tile: tuple[int, int],
+    lines_first: bool,
+    loader: str,
+    threads: int,
+    decoded_to: str | None,
+    row_alignment: int,
+) -> Stream:
+    """`lines_first` orders the tiles. `decoded_to` is a float type, or None to keep the bits."""
+    cooperative, k_major = loader == "async_cooperative", is_k_major(factor)
+    tile = shape if cooperative else tile
+    digits = Digits(
+        line_tile=shape[0] // tile[0],
+        line=tile[0],
+        k_tile=shape[1] // tile[1],
+        k_block=1,
+        k=tile[1],
+    )
+    order = "line_tile k_tile" if lines_first else "k_tile line_tile"
+    order += " k_block line k" if k_major else " k_block k line"
+    bits, row = factor.values.bits, tile[k_major]
+    dtype = decoded_to or factor.values.dtype
+    widest = VECTOR_BYTES * 8 // BITS[dtype]
+    if decoded_to or loader == "sync_cyclic":
+        move = "decode" if decoded_to else "copy"
+        width = gcd(vector_width(_in_rows(factor), widest), row, 32 // bits if decoded_to else 0)
+        if width * BITS[dtype] < 8:
+            raise Declined(f"a tile's rows hold one code of {name}, and a copy moves whole bytes")
+    else:
+        move, width = "async_copy", widest
+        if (run := aligned_run(factor)) < width:
+            raise Declined(
+                f"{loader} copies 16 bytes at a time, and the rows of {name} come in aligned runs "
+                f"of {run * bits / 8:g}; use sync_cyclic" + ", or tile order" * factor.quantized
+            )
+        if row < width:
+            raise Declined(
+                f"{loader} copies 16 bytes at a time, and a {'stage' if cooperative else 'tile'}'s "
+                f"rows of {name} have {row * bits / 8:g}"
+            )
+    if not cooperative:
+        return Stream(move, dtype, digits, order, width, threads * width)
+    # Rows an odd number of vectors apart start in different banks.
+    unit = row_alignment * 8 // BITS[dtype]
+    pad = (unit - row) % (2 * unit)
+    return Stream(move, dtype, digits, order, width, min(threads * width, row), pad)
+
+
+def scales_stream(factor: Factor, shape: tuple[int, int], threads: int, *, raw: bool) -> Stream:
+    """The scales of a slice that stays packed: as float32 for each 16 codes, or `raw` by fours.
+
+    A slice has too few bytes of them in a line for an asynchronous copy.
+    """
+    lines, k = shape
+    if factor.block_dim == 0:
+        block = min(BLOCK, lines)
+        digits = Digits(line_tile=lines // block, line=block, k_tile=k, k_block=1, k=1)
+        return Stream(
+            "scale", "float32", digits, "line_tile k_tile", 1, threads, broadcast="line k_block k"
+        )
+    block, group = min(BLOCK, k), 4 if raw else 1
+    digits = Digits(line_tile=1, line=lines, k_tile=k // block // group, k_block=group, k=block)
+    kind = ("scale_byte", "ue4m3") if raw else ("scale", "float32")
+    return Stream(*kind, digits, "k_tile line k_block", 1, threads, broadcast="line_tile k")
+
+
+def _in_rows(factor: Factor) -> Operand:
+    return factor.values if is_k_major(factor) else factor.values.T

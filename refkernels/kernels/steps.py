@@ -1,0 +1,98 @@
+"""The steps of a plan: generated kernels, and cuBLAS products. They name the buffers they use."""
+
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from refkernels.compiler import Binary, compile_source
+from refkernels.errors import Declined
+from refkernels.problem import ceil_div
+
+MAX_BLOCKS = (2**31 - 1, 65535)
+ITEM_THREADS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A source and its launch. It compiles when `ptx` or `cubin` is first read."""
+
+    name: str
+    arch: str
+    source: str = field(repr=False)
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    args: tuple[Any, ...]
+    """Each the name of a buffer, a NumPy scalar, or the description of a tensor map."""
+    shared_mem: int = 0
+    notes: tuple[str, ...] = field(default=(), repr=False)
+    """What the layouts proved, as lines for a printed plan."""
+
+    def __post_init__(self) -> None:
+        if any(blocks > most for blocks, most in zip(self.grid, MAX_BLOCKS, strict=False)):
+            raise Declined(f"{self.name} takes a grid of {self.grid}, and the most is {MAX_BLOCKS}")
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+    @cached_property
+    def _binary(self) -> Binary:
+        return compile_source(self.source, self.arch)
+
+    def __str__(self) -> str:
+        shared = f", {self.shared_mem} shared bytes" if self.shared_mem else ""
+        launch = f"{' x '.join(map(str, self.grid + self.block))} threads{shared}"
+        return "\n  ".join([f"{self.name} for {self.arch}: {launch}", *self.notes])
+
+
+class Strided(NamedTuple):
+    """Matrices as cuBLAS takes them. One of `strides` is 1."""
+
+    buffer: str
+    dtype: str
+    strides: tuple[int, int]
+    batch_stride: int
+
+
+class Gemm(NamedTuple):
+    """`y = alpha * x @ w.T` with float32 sums, where y is row-major."""
+
+    x: Strided
+    w: Strided
+    y: Strided
+    alpha: str | None
+    """The buffer that holds it, or None for 1."""
+    matrices: int
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        scaled = ", times the tensor scale in float32" if self.alpha else ""
+        return f"cuBLAS: {self.x.dtype} to {self.y.dtype}{scaled}"
+
+
+@cache
+def shipped(path: str) -> str:
+    """A file under this package, marked so that errors and faults name its own lines."""
+    file = files("refkernels.kernels").joinpath(path)
+    return f'#line 1 "{file.name}"\n' + file.read_text("utf-8")
+
+
+def source_of(path: str, prelude: object, *headers: str) -> str:
+    """A kernel's whole source: the headers, its generated prelude, then its own file."""
+    included = map(shipped, ("include/ptx.cuh", "include/nvfp4.cuh", *headers))
+    return "".join([*included, str(prelude), shipped(path)])
+
+
+def over_items(
+    name: str, path: str, prelude: object, arch: str, items: int, *args: object
+) -> Kernel:
+    """A kernel with a thread for each item, which finds its elements through `matrix.cuh`."""
+    source = source_of(path, prelude, "include/matrix.cuh")
+    return Kernel(name, arch, source, (ceil_div(items, ITEM_THREADS),), (ITEM_THREADS,), args)

@@ -1,0 +1,33 @@
+"""Which strategies to try for a problem, in order. The thresholds are estimates, not measured."""
+
+from typing import NamedTuple
+
+from refkernels.hardware import Hardware
+from refkernels.problem import Problem
+from refkernels.semirings import SUM_PRODUCT
+
+_FEW_ROWS = 32
+_SLICED_ROWS = 128
+"""Up to here, reading the weights again for each slice costs less than decoding them first."""
+_CUBLAS_ROWS = 2048
+"""From here, decoding first costs too little beside the product to matter."""
+
+
+class Table(NamedTuple):
+    title: str
+    names: tuple[str, ...]
+    """The last is the slow one that serves everything, and that autotune checks the others by."""
+
+
+def table_for(problem: Problem, hardware: Hardware) -> Table:
+    if problem.semiring != SUM_PRODUCT:
+        return Table(problem.semiring, ("floor",))
+    if not problem.w.quantized:
+        return Table("float", ("decode_first", "staged", "floor"))
+    if problem.m <= _FEW_ROWS:
+        return Table("few-rows", ("few_rows", "decode_first", "staged", "floor"))
+    if problem.m <= _SLICED_ROWS:
+        return Table("many-rows", ("many_rows", "few_rows", "staged", "decode_first", "floor"))
+    if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
+        return Table("many-rows", ("decode_first", "many_rows", "staged", "floor"))
+    return Table("many-rows", ("many_rows", "staged", "decode_first", "floor"))
