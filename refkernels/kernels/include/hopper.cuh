@@ -1,4 +1,4 @@
-// Wrappers for what only Hopper has: mbarriers, TMA and wgmma.
+// Wrappers for what came with Hopper: mbarriers and TMA, which later cards have too, and wgmma.
 
 // ---- mbarriers. A phase ends when its arrivals, and the bytes that it expects, are all in. ----
 
@@ -6,10 +6,14 @@ __device__ void init_mbarrier(unsigned mbarrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier), "r"(arrivals) : "memory");
 }
 
-// Makes them visible to TMA too. A barrier must follow.
+// TMA and wgmma reach shared memory by another path than ordinary accesses and cp.async do. A
+// thread that has written what they will read calls this before it signals.
+__device__ void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Makes new mbarriers visible to TMA too. A barrier must follow.
 __device__ void publish_mbarriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  publish_to_async_proxy();
 }
 
 __device__ void arrive(unsigned mbarrier) {
@@ -108,36 +112,46 @@ __device__ void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-#define FIRST_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NEXT_32 \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define WGMMA(form, operands, ...)                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned." form " " operands ", 1, 1, 1, 0;"            \
-               : __VA_ARGS__                                                                \
+// PTX names every register of an instruction, so each n has its own list.
+#define REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define REGISTERS_48 REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define REGISTERS_64 REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_80 REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FOUR_SUMS(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
+#define EIGHT_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4)
+#define SUMS_16 EIGHT_SUMS(0)
+#define SUMS_32 SUMS_16, EIGHT_SUMS(8)
+#define SUMS_48 SUMS_32, EIGHT_SUMS(16)
+#define SUMS_64 SUMS_48, EIGHT_SUMS(24)
+#define SUMS_80 SUMS_64, EIGHT_SUMS(32)
+#define SUMS_96 SUMS_80, EIGHT_SUMS(40)
+#define SUMS_112 SUMS_96, EIGHT_SUMS(48)
+#define SUMS_128 SUMS_112, EIGHT_SUMS(56)
+#define WGMMA_OF(type, n, a_and_b)                                                    \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
+               " {" REGISTERS_##n "}, " a_and_b ", 1, 1, 1, 0;"                       \
+               : SUMS_##n                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define WGMMA_OF(type)                                                                      \
-  if constexpr (SUMS == 32) {                                                               \
-    WGMMA("m64n64k16.f32." type "." type, "{" FIRST_32 "}, {%32, %33, %34, %35}, %36",      \
-          SUMS_16(0), SUMS_16(16));                                                         \
-  } else {                                                                                  \
-    WGMMA("m64n128k16.f32." type "." type,                                                  \
-          "{" FIRST_32 ", " NEXT_32 "}, {%64, %65, %66, %67}, %68",                         \
-          SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48));                               \
-  }
+#define WGMMA(n, a_and_b)                                                             \
+  if constexpr (2 * SUMS == n && T == Type::float16) WGMMA_OF("f16", n, a_and_b);     \
+  if constexpr (2 * SUMS == n && T == Type::bfloat16) WGMMA_OF("bf16", n, a_and_b);
 
-// sum[64 x 2 * SUMS] += a[64 x 16] * b[16 x 2 * SUMS], across the warpgroup and asynchronously.
+// sum[64 x n] += a[64 x 16] * b[16 x n], across the warpgroup and asynchronously. n is 2 * SUMS.
 template <Type T, unsigned SUMS>
 __device__ void wgmma(float (&sum)[SUMS], const unsigned (&a)[4], unsigned long long b) {
-  if constexpr (T == Type::float16) {
-    WGMMA_OF("f16")
-  } else {
-    WGMMA_OF("bf16")
-  }
+  static_assert(SUMS % 8 == 0 && SUMS <= 64, "n is a multiple of 16, up to 128");
+  WGMMA(16, "{%8, %9, %10, %11}, %12")
+  WGMMA(32, "{%16, %17, %18, %19}, %20")
+  WGMMA(48, "{%24, %25, %26, %27}, %28")
+  WGMMA(64, "{%32, %33, %34, %35}, %36")
+  WGMMA(80, "{%40, %41, %42, %43}, %44")
+  WGMMA(96, "{%48, %49, %50, %51}, %52")
+  WGMMA(112, "{%56, %57, %58, %59}, %60")
+  WGMMA(128, "{%64, %65, %66, %67}, %68")
 }
 
 __device__ Vector load_cluster_vector(unsigned from) {
