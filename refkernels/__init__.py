@@ -4,7 +4,7 @@ from layoutalg import DeviceError
 from layoutalg.moved import keep_paths
 from layoutalg.quant.tensor import multiply_with
 from refkernels import emulator
-from refkernels.api import contract, linear, matmul, plan
+from refkernels.api import contract, grouped_linear, linear, matmul, plan
 from refkernels.compiler import compile_source
 from refkernels.conversion import dequantize, quantize
 from refkernels.errors import CompileError, MatmulError
@@ -25,6 +25,7 @@ __all__ = [
     "contract",
     "dequantize",
     "emulator",
+    "grouped_linear",
     "linear",
     "matmul",
     "placeholder",

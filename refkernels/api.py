@@ -1,4 +1,4 @@
-"""`matmul`, `linear`, `contract` and `plan`."""
+"""`matmul`, `linear`, `grouped_linear`, `contract` and `plan`."""
 
 from typing import Any
 
@@ -91,12 +91,53 @@ def linear(
     return calls.multiply(x, q.T, bias, out, (out_dtype, False, strategy, device, ("x", "q")))
 
 
+def grouped_linear(
+    x: Any,
+    q: QuantizedTensor,
+    experts: Any = None,
+    bias: Any = None,
+    *,
+    mix: Any = None,
+    offsets: Any = None,
+    out: Any = None,
+    out_dtype: DTypeLike | None = None,
+    strategy: Strategy | None = None,
+    device: str | None = None,
+) -> Any:
+    """Each token through the experts that it is sent to: `x[t] @ q[e].T + bias[e]`.
+
+    `q` is an `[experts, n, k]` stack, `experts` holds int32 ids `[tokens, top_k]`, and `bias` is
+    `[experts, n]`. x is `[tokens, k]`, or `[tokens, top_k, k]` with a row for each slot. The result
+    is `[tokens, top_k, n]`, or with the weights `mix`, `[tokens, top_k]`, its weighted sum
+    `[tokens, n]`. An id out of range gives zeros, bias included. The ids are never read by the
+    host of a GPU. The other options are `matmul`'s.
+
+    Rows that are already sorted take int32 `offsets` in place of `experts`: expert `e` gets the
+    rows from `offsets[e]` up to `offsets[e + 1]`, and the result is `[rows, n]`.
+
+    >>> import layoutalg, numpy as np
+    >>> q = layoutalg.stack([layoutalg.quantize(np.full((1, 16), w)) for w in (1.0, 3.0)])
+    >>> grouped_linear(np.ones((1, 16), np.float16), q, np.int32([[1, 0, -1]]))[..., 0]
+    array([[48., 16.,  0.]], dtype=float16)
+    """
+    if not isinstance(q, QuantizedTensor) or len(q.shape) != 3:
+        raise MatmulError(
+            f"grouped_linear takes an [experts, n, k] QuantizedTensor, not {calls.what(q)}; "
+            "see layoutalg.stack"
+        )
+    options = out_dtype, False, strategy, device, ("x", "q")
+    return calls.multiply(x, q.T, bias, out, options, (experts, offsets, mix))
+
+
 def plan(
     a: Any,
     b: Any,
     *,
     bias: Any = None,
     pattern: str | None = None,
+    experts: Any = None,
+    mix: Any = None,
+    offsets: Any = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     accumulate: bool = False,
@@ -107,7 +148,13 @@ def plan(
     """What `matmul` would do with these arguments. Nothing is compiled, timed or run.
 
     Operands may be `placeholder`s, and `device` may name a card, such as "H100". The plan of
-    `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`, and `contract`'s takes its `pattern`.
+    `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`, `grouped_linear`'s adds its `experts`, `mix`
+    or `offsets` to that, and `contract`'s takes its `pattern`.
     """
     options = calls.Options(out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern)
-    return calls.plan(a, b, bias, out, options)
+    routed = experts, offsets, mix
+    if all(operand is None for operand in routed):
+        return calls.plan(a, b, bias, out, options, None)
+    if accumulate or semiring != SUM_PRODUCT or pattern is not None:
+        raise MatmulError("a grouped product takes no accumulate, no semiring and no pattern")
+    return calls.plan(a, b, bias, out, options, routed)

@@ -13,7 +13,7 @@ import numpy as np
 
 from refkernels import cache
 from refkernels.accuracy import relative_error, tolerance
-from refkernels.devices.base import KernelDevice
+from refkernels.devices.base import KernelDevice, Routed
 from refkernels.kernels import registry
 from refkernels.kernels.routine import Enumerated, Strategy
 from refkernels.planning.plan import Plan, candidates, make_plan
@@ -34,7 +34,9 @@ def remembered(product: Product, device: KernelDevice) -> Strategy | None:
         return None
 
 
-def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> Strategy:
+def tune(
+    product: Product, device: KernelDevice, a: Any, b: Any, bias: Any, routed: Routed
+) -> Strategy:
     """The fastest candidate whose result agrees with the floor's. It writes only scratch outputs.
 
     A device with no clock takes the first that agrees, and remembers nothing.
@@ -44,7 +46,7 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
     def result(plan: Plan) -> tuple[Any, Any]:
         out = device.empty(plan.shape, plan.dtype)
         out[...] = np.nan
-        device.multiply(plan, a, b, bias, out)
+        device.multiply(plan, a, b, bias, out, routed)
         return out, np.asarray(device.download(out), np.float64)
 
     floor = table_for(lower(fresh)[0], device.hardware).names[-1]
@@ -64,7 +66,7 @@ def tune(product: Product, device: KernelDevice, a: Any, b: Any, bias: Any) -> S
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             continue
-        seconds = device.seconds(partial(device.multiply, plan, a, b, bias, out))
+        seconds = device.seconds(partial(device.multiply, plan, a, b, bias, out, routed))
         if seconds is None:
             return strategy
         times[strategy] = seconds
@@ -96,6 +98,7 @@ def _key(product: Product, device: KernelDevice) -> str:
         w.alignment,
         problem.w.block_dim,
         problem.semiring,
+        problem.routing and problem.routing.experts,
     )
     return repr(
         (device.hardware, _source_hash(), sizes, kinds, problem.y.dtype, problem.bias is None)

@@ -9,12 +9,20 @@ import numpy as np
 from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import is_on_gpu
 from refkernels import autotune, devices, foreign
-from refkernels.devices.base import Device, KernelDevice
+from refkernels.devices.base import Device, KernelDevice, Routed
 from refkernels.errors import MatmulError
 from refkernels.hardware import CARDS
 from refkernels.kernels import registry
 from refkernels.planning.plan import Plan, is_empty, make_plan
-from refkernels.problem.product import Dense, Product, Quantized, checked_product, float_type
+from refkernels.problem.grouping import checked_grouped_product
+from refkernels.problem.product import (
+    Dense,
+    Grouping,
+    Product,
+    Quantized,
+    checked_product,
+    float_type,
+)
 from refkernels.semirings import SUM_PRODUCT
 
 _MAX_PLANS = 4096
@@ -38,19 +46,25 @@ _next_kind = count()
 
 
 def multiply(
-    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], empty: Any = None
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    options: tuple[Any, ...],
+    routed: Routed = None,
+    empty: Any = None,
 ) -> Any:
     """`empty` allocates the result in the device's place."""
     key: Any
     try:
-        key = (_key(a), _key(b), _key(bias), _key(out), options)
+        key = (_key(a), _key(b), _key(bias), _key(out), options, routed and (*map(_key, routed),))
         found = _plans.get(key)
     except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
         key = found = None
     if found is None or not found[1].is_current():
-        if any(map(foreign.is_tensor, (a, b, bias, out))):
-            return _multiply_tensors(a, b, bias, out, options)
-        found = _planned(a, b, bias, out, Options(*options))
+        if any(map(foreign.is_tensor, (a, b, bias, out, *(routed or ())))):
+            return _multiply_tensors(a, b, bias, out, options, routed)
+        found = _planned(a, b, bias, out, Options(*options), routed)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
         _plans[key or object()] = found
@@ -58,20 +72,21 @@ def multiply(
     if out is None:
         out = (empty or device.empty)(plan._product.shape, plan._product.dtype)
     else:
-        _check_out(a, b, bias, out, plan, device)
-    device.multiply(plan, a, b, bias, out)
+        _check_out(a, b, bias, out, routed or (), plan, device)
+    device.multiply(plan, a, b, bias, out, routed)
     return out
 
 
-def plan(a: Any, b: Any, bias: Any, out: Any, options: Options) -> Plan:
+def plan(a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Any) -> Plan:
     """Runs nothing, so operands may be placeholders, and the device may be a card's name."""
     a, b, bias, out = map(foreign.as_array, (a, b, bias, out))
-    operands = _operands(a, b, bias, out, options, planning=True)
+    routed = routed and tuple(map(foreign.as_array, routed))
+    operands = _operands(a, b, bias, out, options, routed, planning=True)
     if isinstance(options.device, str) and options.device in CARDS:
-        product = _product(a, b, bias, out, options, devices.resolve(None, operands))
+        product = _product(a, b, bias, out, options, routed, devices.resolve(None, operands))
         return make_plan(product, options.device, CARDS[options.device], _pinned(options.strategy))
     device = devices.resolve(options.device, operands)
-    return _choose(_product(a, b, bias, out, options, device), device, options.strategy)
+    return _choose(_product(a, b, bias, out, options, routed, device), device, options.strategy)
 
 
 def forget_plans() -> None:
@@ -96,11 +111,12 @@ def _key(x: Any) -> Any:
 
 
 def _operands(
-    a: Any, b: Any, bias: Any, out: Any, options: Options, planning: bool = False
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, planning: bool = False
 ) -> dict[str, Any]:
     """Those that hold data, by name."""
     given = dict(zip(options.names, (a, b), strict=True))
-    given |= {name: x for name, x in (("bias", bias), ("out", out)) if x is not None}
+    others = zip(("bias", "out", *Grouping._fields), (bias, out, *(routed or ())), strict=False)
+    given |= {name: x for name, x in others if x is not None}
     operands = {}
     for name, x in given.items():
         is_factor = name in options.names
@@ -122,10 +138,15 @@ def what(value: Any) -> str:
     return repr(value) if isinstance(value, QuantizedTensor) else f"a {type(value).__name__}"
 
 
-def _product(a: Any, b: Any, bias: Any, out: Any, options: Options, device: Device) -> Product:
+def _product(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, device: Device
+) -> Product:
     given = foreign.as_dtype(options.out_dtype)
     dtype = None if given is None else float_type(given, "out_dtype")
     left, right, added, target = map(device.describe, (a, b, bias, out))
+    if routed:
+        grouping = Grouping(*map(device.describe, routed))
+        return checked_grouped_product(left, right, added, target, dtype, grouping)
     rest = bool(options.accumulate), options.names, options.semiring, options.pattern
     return checked_product(left, right, added, target, dtype, *rest)
 
@@ -144,20 +165,24 @@ def _choose(product: Product, device: Device, strategy: Any, winner: Any = None)
     return make_plan(product, device.name, device.hardware, pinned, winner)
 
 
-def _planned(a: Any, b: Any, bias: Any, out: Any, options: Options) -> tuple[Plan, Device]:
-    device = devices.resolve(options.device, _operands(a, b, bias, out, options))
-    product, winner = _product(a, b, bias, out, options, device), None
+def _planned(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed
+) -> tuple[Plan, Device]:
+    device = devices.resolve(options.device, _operands(a, b, bias, out, options, routed))
+    product, winner = _product(a, b, bias, out, options, routed, device), None
     tunes = options.strategy is not None and _pinned(options.strategy) is None
     if tunes and isinstance(device, KernelDevice) and not is_empty(product):
         winner = autotune.remembered(product, device)
         if winner is None:
-            winner = autotune.tune(product, device, a, b, bias)
+            winner = autotune.tune(product, device, a, b, bias, routed)
             forget_plans()  # calls that choose for themselves now take the winner too
     return _choose(product, device, options.strategy, winner), device
 
 
-def _multiply_tensors(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...]) -> Any:
-    like = next(filter(foreign.is_tensor, (a, b, bias, out)))
+def _multiply_tensors(
+    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], routed: Any
+) -> Any:
+    like = next(filter(foreign.is_tensor, (a, b, bias, out, *(routed or ()))))
 
     def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nonlocal out
@@ -166,15 +191,22 @@ def _multiply_tensors(a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, .
 
     with foreign.on_stream_of(like):
         a, b, bias, target = map(foreign.as_array, (a, b, bias, out))
-        multiply(a, b, bias, target, options, empty)
+        routed = routed and tuple(map(foreign.as_array, routed))
+        multiply(a, b, bias, target, options, routed, empty)
     return out
 
 
-def _check_out(a: Any, b: Any, bias: Any, out: Any, plan: Plan, device: Device) -> None:
+def _check_out(
+    a: Any, b: Any, bias: Any, out: Any, routed: tuple[Any, ...], plan: Plan, device: Device
+) -> None:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise MatmulError("out is read-only")
-    if device.overlaps(out, _arrays(a) + _arrays(b) + _arrays(bias)):
-        named = zip((*plan._product.names, "bias"), (a, b, bias), strict=True)
+    if device.overlaps(
+        out, _arrays(a) + _arrays(b) + _arrays(bias) + sum(map(_arrays, routed), ())
+    ):
+        named = zip(
+            (*plan._product.names, "bias", *Grouping._fields), (a, b, bias, *routed), strict=False
+        )
         name = next(name for name, x in named if device.overlaps(out, _arrays(x)))
         raise MatmulError(f"out shares memory with {name}, which would change while it is read")
 

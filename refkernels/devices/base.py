@@ -17,6 +17,8 @@ from refkernels.problem.product import Dense, Quantized
 from refkernels.semirings import SEMIRINGS
 
 Buffers = dict[str, Any]
+Routed = tuple[Any, Any, Any] | None
+"""The `experts`, `offsets` and `mix` of a grouped product."""
 
 
 class Device(ABC):
@@ -53,7 +55,9 @@ class Device(ABC):
         return Quantized(*stated, packed, scales, tensor_scale, Scheme.named(x.scheme_name))
 
     @abstractmethod
-    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
+    def multiply(
+        self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, routed: Routed = None
+    ) -> None:
         """Write `a @ b + bias` to `out`, or add it."""
 
 
@@ -78,7 +82,9 @@ class KernelDevice(Device):
         """At least `size` bytes for one call, which gives each of its buffers its own name."""
         return self.empty((size,), np.dtype(np.uint8))
 
-    def multiply(self, plan: Plan, a: Any, b: Any, bias: Any, out: Any) -> None:
+    def multiply(
+        self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, routed: Routed = None
+    ) -> None:
         route = plan._route
         if route is None:
             if out.size and not plan._product.accumulate:  # k = 0
@@ -86,6 +92,9 @@ class KernelDevice(Device):
                 out[...] = identity if bias is None else bias.astype(np.float64)
             return
         buffers = {**named("a", a), **named("b", b), "bias": bias, "y": out}
+        if routed:
+            experts, offsets, buffers["mix"] = routed
+            buffers["ids"] = offsets if experts is None else experts
         for operand in route.scratch:
             buffers[operand.buffer] = self.scratch(operand.buffer, operand.dense_bytes)
         for step in route.steps:

@@ -1,23 +1,27 @@
 """Every routine. Strategy names, dispatch and autotune all come from this list."""
 
-from refkernels.errors import MatmulError
+from refkernels.errors import Declined, MatmulError
+from refkernels.hardware import Hardware
 from refkernels.kernels.decode_first.choices import DecodeFirst
 from refkernels.kernels.few_rows.choices import FewRowsRoutine
+from refkernels.kernels.grouped.floor import GroupedFloor
 from refkernels.kernels.many_rows.choices import ManyRowsRoutine
-from refkernels.kernels.routine import Routine, Strategy
+from refkernels.kernels.routine import Route, Routine, Strategy
 from refkernels.kernels.staged.choices import StagedRoutine
+from refkernels.problem import Problem
 
 ROUTINES: tuple[Routine, ...] = (
     FewRowsRoutine(),
     ManyRowsRoutine(),
     DecodeFirst(),
     StagedRoutine(),
+    GroupedFloor(),
 )
 
 
 def strategy_names() -> tuple[str, ...]:
     """The names that `strategy=` takes, beside "autotune"."""
-    return tuple(name for routine in ROUTINES for name in routine.names)
+    return tuple(dict.fromkeys(name for routine in ROUTINES for name in routine.names))
 
 
 def find(strategy: object) -> tuple[Routine, Strategy]:
@@ -29,6 +33,21 @@ def find(strategy: object) -> tuple[Routine, Strategy]:
             return routine, name
     blueprints = dict.fromkeys(each.blueprint.__name__ for each in ROUTINES if each.blueprint)
     raise MatmulError(
-        f"a strategy is None, 'autotune', one of {tuple(each.name for each in ROUTINES)} and the "
+        f"a strategy is None, 'autotune', one of {strategy_names()[:4]} and the "
         f"rest of strategy_names(), or a blueprint ({', '.join(blueprints)}), not {strategy!r}"
     )
+
+
+def route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+    """Routines may share a name. The first that takes this kind of product serves it."""
+    first, strategy = find(strategy)
+    refusals = []
+    for routine in ROUTINES:
+        if routine is first or strategy in routine.names:
+            try:
+                routine.check(problem, hardware)
+            except Declined as refusal:
+                refusals.append(refusal)
+                continue
+            return routine.route(problem, hardware, strategy)
+    raise refusals[0]

@@ -61,6 +61,8 @@ class Routine(ABC):
 
     name: ClassVar[str]
     blueprint: ClassVar[type[Blueprint] | None] = None
+    takes_semirings: ClassVar[bool] = False
+    takes_routing: ClassVar[bool] = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -72,9 +74,11 @@ class Routine(ABC):
         return name if name in self.names else None
 
     def check(self, problem: Problem, hardware: Hardware) -> None:
-        """Decline the kinds of product that only some routines serve."""
-        if problem.semiring != SUM_PRODUCT:
+        """Decline a whole kind of product. Another routine of the same name may serve it."""
+        if problem.semiring != SUM_PRODUCT and not self.takes_semirings:
             raise Declined(f"it cannot do {problem.semiring}; the floor can")
+        if problem.routing and not self.takes_routing:
+            raise Declined("it takes no routed experts")
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
         """What autotune should time beside the names in the planner's table."""

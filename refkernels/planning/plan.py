@@ -153,16 +153,16 @@ def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> fl
 def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
     if hardware.capability < 75:
         raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
-    routine, strategy = registry.find(strategy)
-    routine.check(problem, hardware)
-    return routine.route(problem, hardware, strategy)
+    return registry.route(problem, hardware, strategy)
 
 
 def _roofline(product: Product, problem: Problem, hardware: Hardware) -> str:
-    moved = prod(product.shape) * product.dtype.itemsize + sum(
-        prod(operand.shape) * _bytes_a_value(operand) for operand in (product.a, product.b)
-    )
-    seconds = roofline_seconds(moved, 2 * prod(product.shape) * problem.k, hardware)
+    a, b = (prod(operand.shape) * _bytes_a_value(operand) for operand in (product.a, product.b))
+    if problem.routing:  # at most one expert is read for each pair
+        b *= min(problem.m / problem.routing.experts, 1)
+    moved = a + b + prod(product.shape) * product.dtype.itemsize
+    flops = 2 * problem.matrices * problem.m * problem.n * problem.k
+    seconds = roofline_seconds(moved, flops, hardware)
     bound = "memory" if seconds == roofline_seconds(moved, 0, hardware) else "the tensor cores"
     return (
         f"roofline: {1e6 * seconds:,.2f} us on the {hardware.name}, bound by {bound} (an estimate)"

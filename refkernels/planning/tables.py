@@ -7,6 +7,8 @@ from refkernels.problem import Problem
 from refkernels.semirings import SUM_PRODUCT
 
 _FEW_ROWS = 32
+_FEW_ROWS_AN_EXPERT = 16
+"""On average. Routing is uneven, so some experts get twice as many."""
 _SLICED_ROWS = 128
 """Up to here, reading the weights again for each slice costs less than decoding them first."""
 _CUBLAS_ROWS = 2048
@@ -22,6 +24,9 @@ class Table(NamedTuple):
 def table_for(problem: Problem, hardware: Hardware) -> Table:
     if problem.semiring != SUM_PRODUCT:
         return Table(problem.semiring, ("floor",))
+    if problem.routing:
+        few = problem.m <= _FEW_ROWS_AN_EXPERT * problem.routing.experts
+        return Table("grouped", (*("many_rows",) * (not few), "few_rows", "floor"))
     if not problem.w.quantized:
         return Table("float", ("decode_first", "staged", "floor"))
     if problem.m <= _FEW_ROWS:

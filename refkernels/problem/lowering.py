@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 from math import gcd, prod
+from typing import cast
 
 from layoutalg import Layout, broadcast, from_array, merge, widest_vector
 from refkernels.errors import MatmulError
 from refkernels.problem.contraction import Reading
-from refkernels.problem.operands import VECTOR_BYTES, Factor, Operand, Problem, varies
-from refkernels.problem.product import Dense, Product, Quantized
+from refkernels.problem.operands import VECTOR_BYTES, Factor, Operand, Problem, Routing, varies
+from refkernels.problem.product import Dense, Grouping, Product, Quantized
 
 MAX_EXTENT = 2**30
+UNMIXED = "unmixed"
+"""The scratch buffer that holds each pair's product until a token's are added."""
 
 
 def lower(product: Product) -> tuple[Problem, bool]:
@@ -17,6 +20,15 @@ def lower(product: Product) -> tuple[Problem, bool]:
 
     The kernels want the quantized operand, or else the longer side, along the output's columns.
     """
+    problem, transposed = (_grouped if product.grouping else _batched)(product)
+    if max(problem.m, problem.n, problem.k, prod(problem.stack)) > MAX_EXTENT:
+        raise MatmulError(
+            f"{product} is too large: m, n, k and the batch are each at most {MAX_EXTENT}"
+        )
+    return problem, transposed
+
+
+def _batched(product: Product) -> tuple[Problem, bool]:
     a, b, contraction = product.a, product.b, product.contraction
     if contraction:
         batch = contraction.y.matrix.batch.shape
@@ -54,11 +66,45 @@ def lower(product: Product) -> tuple[Problem, bool]:
     )
     if prod(batch) == 1 or (one_w and not x.quantized):
         problem = _batch_as_rows(problem)
-    if max(problem.m, problem.n, problem.k, problem.matrices) > MAX_EXTENT:
-        raise MatmulError(
-            f"{product} is too large: m, n, k and the batch are each at most {MAX_EXTENT}"
-        )
     return problem, transposed
+
+
+def _grouped(product: Product) -> tuple[Problem, bool]:
+    """The rows are the (token, slot) pairs. Its other buffers are "ids" and "mix"."""
+    x, bias, out = cast(Dense, product.a), product.bias, product.out
+    ids, offsets, mix = cast(Grouping, product.grouping)
+    (experts, k, n), routed_by = product.b.shape, cast(Dense, ids or offsets)
+    tokens, top_k = ids.shape if ids else (x.shape[0], 1)
+
+    def operand(buffer: str, array: Dense, layout: Layout) -> Operand:
+        return Operand(buffer, layout, array.dtype.name, array.alignment)
+
+    def by_pair(layout: Layout, last: int) -> Layout:
+        """A token's slots share its row, unless they have a dim of their own."""
+        rows = layout if layout.ndim == 3 else broadcast(layout[:, None], (tokens, top_k, last))
+        return merge(rows, 0, 1)
+
+    outputs = strided("out", out) if out else Layout.row_major(product.shape)
+    result = Operand("y", outputs, product.dtype.name, out.alignment if out else VECTOR_BYTES)
+    routing = Routing(
+        operand("ids", routed_by, merge(strided("experts", routed_by))), not ids, experts, top_k
+    )
+    if mix:
+        routing = replace(routing, mix=operand("mix", mix, strided("mix", mix)), mixed=result)
+        wide = "float64" in (x.dtype.name, mix.dtype.name, result.dtype)
+        y = Operand.dense(UNMIXED, (), (tokens * top_k, n), "float64" if wide else "float32")
+    else:
+        y = replace(result, layout=by_pair(outputs, n))
+    added = bias and _operand(
+        "bias",
+        broadcast(strided("bias", bias)[:, None], (experts, tokens * top_k, n)),
+        bias.dtype.name,
+        bias.alignment,
+        (experts,),
+    )
+    rows = Factor(operand("a", x, by_pair(strided("x", x), k)))
+    w = factor_of("b", product.b, (experts,), "q").T
+    return Problem(rows, w, y, added, False, k, routing=routing), False
 
 
 def factor_of(

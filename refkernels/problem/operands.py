@@ -7,7 +7,7 @@ from math import gcd, prod
 from layoutalg import Layout, Scheme, scheme, widest_vector
 from refkernels.semirings import SUM_PRODUCT
 
-BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
+BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64, "int32": 32}
 HALVES = ("float16", "bfloat16")
 VECTOR_BYTES = 16
 """The widest access that a thread can make."""
@@ -90,10 +90,29 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Which expert each row of a grouped problem meets.
+
+    Such a row is a pair: number `token * top_k + slot`.
+    """
+
+    ids: Operand
+    """One int32 for each pair. With `by_offsets`, each expert's first pair, and then the end."""
+    by_offsets: bool
+    experts: int
+    top_k: int
+    mix: Operand | None = None
+    """`[tokens, top_k]`: the weights under which a token's pairs are added."""
+    mixed: Operand | None = None
+    """`[tokens, n]`: that sum. The problem's own y is then scratch."""
+
+
+@dataclass(frozen=True)
 class Problem:
     """`y[m, n] = x[m, k] @ w[n, k].T + bias[m, n]`, for each matrix of a batch.
 
-    If only one factor is quantized, it is `w`.
+    If only one factor is quantized, it is `w`. With a `routing`, x and y are one matrix, and the
+    batch of w and of the bias counts experts.
     """
 
     x: Factor
@@ -103,10 +122,16 @@ class Problem:
     accumulate: bool
     k: int
     semiring: str = SUM_PRODUCT
+    routing: Routing | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
         return self.y.batch.shape
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The batch of w and of the bias."""
+        return (self.routing.experts,) if self.routing else self.batch
 
     @property
     def matrices(self) -> int:

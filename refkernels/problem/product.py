@@ -1,6 +1,6 @@
 """A call's operands without their data, and `numpy.matmul`'s rules for them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from refkernels.problem.operands import VECTOR_BYTES
 from refkernels.semirings import SEMIRINGS, SUM_PRODUCT
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
+IDS = np.dtype(np.int32)
 
 
 class Dense(NamedTuple):
@@ -67,14 +68,14 @@ def placeholder(
 ) -> Dense | Quantized:
     """An operand with no data, for `plan`. It has a `.T`.
 
-    `dtype` is a float type for a row-major array, or a scheme such as "nvfp4" for a tensor whose
-    blocks run along the last dim, in tiles of `tile` or else in rows order.
+    `dtype` is a float type or int32 for a row-major array, or a scheme such as "nvfp4" for a tensor
+    whose blocks run along the last dim, in tiles of `tile` or else in rows order.
     """
     extents = integers(shape, "an extent", least=0)
     if not is_named(dtype):
         if tile is not None:
             raise MatmulError(f"only a scheme such as 'nvfp4' has a tile, not {dtype!r}")
-        item = float_type(dtype, "dtype")
+        item = IDS if dtype in ("int32", np.int32) else float_type(dtype, "dtype")
         return Dense(
             extents, to_strides(Layout.row_major(extents), item.itemsize), item, VECTOR_BYTES
         )
@@ -98,6 +99,14 @@ def float_type(given: DTypeLike, name: str) -> np.dtype[Any]:
     raise MatmulError(f"{name} must be float16, bfloat16, float32 or float64, not {given!r}")
 
 
+class Grouping(NamedTuple):
+    """The operands that send rows to experts. One of the first two is given."""
+
+    experts: Dense | None
+    offsets: Dense | None
+    mix: Dense | None
+
+
 @dataclass(frozen=True)
 class Product:
     """`a @ b + bias`, checked, with the shape and dtype of its result."""
@@ -113,6 +122,7 @@ class Product:
     semiring: str = SUM_PRODUCT
     contraction: Contraction | None = None
     """How the tensors are matrices, if not by `numpy.matmul`'s rules."""
+    grouping: Grouping | None = None
 
     @property
     def k(self) -> int:
@@ -135,6 +145,9 @@ class Product:
         )
         text = f"{a} @ {b}{' + bias' if self.bias else ''} -> {self.dtype}{list(self.shape)}"
         text += f" as {self.contraction.pattern!r}" if self.contraction else ""
+        if self.grouping:
+            given = self.grouping._asdict().items()
+            text += " by " + " and ".join(f"{name}{list(x.shape)}" for name, x in given if x)
         return text + f" under {self.semiring}" * (self.semiring != SUM_PRODUCT)
 
 
@@ -157,16 +170,34 @@ def checked_product(
         raise MatmulError(f"the semiring must be one of {list(SEMIRINGS)}, not {semiring!r}")
     if bias and (semiring != SUM_PRODUCT or pattern is not None):
         raise MatmulError("a bias belongs to linear, which takes no semiring and no pattern")
-    for name, operand in zip((*names, "bias", "out"), (a, b, bias, out), strict=True):
+    check_floats(dict(zip((*names, "bias", "out"), (a, b, bias, out), strict=True)))
+    contraction = None if pattern is None else read(pattern, a.shape, b.shape)
+    shape = contraction.y.shape if contraction else _result_shape(a, b)
+    if bias and bias.shape != shape[-1:]:
+        raise MatmulError(f"the bias has shape {bias.shape}, and the output needs {shape[-1:]}")
+    if accumulate and not out:
+        raise MatmulError("accumulate=True adds to out, so it needs out=")
+    dtype = result_type(a, b, out, out_dtype, shape)
+    return Product(a, b, bias, out, accumulate, shape, dtype, names, semiring, contraction)
+
+
+def check_floats(operands: Mapping[str, Dense | Quantized | None]) -> None:
+    for name, operand in operands.items():
         if isinstance(operand, Dense) and operand.dtype not in FLOATS:
             raise MatmulError(
                 f"{name} is {operand.dtype}, and products take float16, bfloat16, float32 or "
                 f"float64; cast it, for example with {name}.astype(numpy.float16)"
             )
-    contraction = None if pattern is None else read(pattern, a.shape, b.shape)
-    shape = contraction.y.shape if contraction else _result_shape(a, b)
-    if bias and bias.shape != shape[-1:]:
-        raise MatmulError(f"the bias has shape {bias.shape}, and the output needs {shape[-1:]}")
+
+
+def result_type(
+    a: Dense | Quantized,
+    b: Dense | Quantized,
+    out: Dense | None,
+    out_dtype: np.dtype[Any] | None,
+    shape: tuple[int, ...],
+) -> np.dtype[Any]:
+    """It also checks that `out` can hold a result of this shape."""
     if out:
         if out.shape != shape:
             raise MatmulError(f"out has shape {out.shape}, and the product has shape {shape}")
@@ -174,13 +205,11 @@ def checked_product(
             raise MatmulError("some elements of out share memory, as those of a broadcast array do")
         if out_dtype is not None and out_dtype != out.dtype:
             raise MatmulError(f"out is {out.dtype}, but out_dtype is {out_dtype}; give only one")
-        out_dtype = out.dtype
-    elif accumulate:
-        raise MatmulError("accumulate=True adds to out, so it needs out=")
-    if out_dtype is None:
-        floats = {operand.dtype for operand in (a, b) if isinstance(operand, Dense)}
-        out_dtype = floats.pop() if len(floats) == 1 else np.dtype(np.float32)
-    return Product(a, b, bias, out, accumulate, shape, out_dtype, names, semiring, contraction)
+        return out.dtype
+    if out_dtype is not None:
+        return out_dtype
+    floats = {operand.dtype for operand in (a, b) if isinstance(operand, Dense)}
+    return floats.pop() if len(floats) == 1 else np.dtype(np.float32)
 
 
 def _result_shape(a: Dense | Quantized, b: Dense | Quantized) -> tuple[int, ...]:

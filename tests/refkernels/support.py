@@ -34,6 +34,11 @@ class Place:
         operands = map(self.put, (x, q, bias))
         return self.get(rk.linear(*operands, device=self.device, **options))
 
+    def grouped(self, x, q, experts=None, bias=None, **options):
+        operands = map(self.put, (x, q, experts, bias))
+        options = {name: self.put(value) for name, value in options.items()}
+        return self.get(rk.grouped_linear(*operands, device=self.device, **options))
+
     def assert_close(self, y, expected, k):
         assert y.shape == expected.shape
         assert relative_error(y, expected) <= tolerance(k, self.device)
@@ -80,3 +85,21 @@ def integers(m, n, k):
 def reference(a, b):
     a, b = (x.dequantize() if isinstance(x, la.QuantizedTensor) else x for x in (a, b))
     return a.astype(np.float64) @ b.astype(np.float64)
+
+
+def stacked(experts, n, k, scheme="nvfp4", tile=None):
+    """Experts of different sizes, so that each has a tensor scale of its own."""
+    random = np.random.default_rng([4, experts, n, k])
+    sizes = (random.standard_normal((n, k)) * 1.5 ** (e % 7) for e in range(experts))
+    q = la.stack(la.quantize(w, scheme=scheme, pad=True) for w in sizes)
+    return q.to_tile_order(tile) if tile else q
+
+
+def grouped_reference(x, q, experts, bias=None, mix=None):
+    w, y = q.dequantize().astype(np.float64), np.zeros((*experts.shape, q.shape[1]))
+    for (token, slot), e in np.ndenumerate(experts):
+        if 0 <= e < len(w):
+            row = (x[token] if x.ndim == 2 else x[token, slot]).astype(np.float64)
+            y[token, slot] = w[e] @ row + (0 if bias is None else bias[e].astype(np.float64))
+            y[token, slot] *= 1 if mix is None else float(mix[token, slot])
+    return y if mix is None else y.sum(1)

@@ -64,6 +64,7 @@ _FITTED = {
 
 class StagedRoutine(Routine):
     name, blueprint = "staged", Staged
+    takes_semirings = True
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -73,9 +74,6 @@ class StagedRoutine(Routine):
         if name.endswith("_forced"):
             raise MatmulError(f"{name!r} is a forced blueprint's name; pass the Staged itself")
         return super().known_as(name) or super().known_as(f"{name}_max_tile_size")
-
-    def check(self, problem: Problem, hardware: Hardware) -> None:
-        """Which semirings it serves depends on the leaf."""
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
         if isinstance(strategy, Staged):

@@ -1,0 +1,1 @@
+"""What grouped products share: routing before the product, mixing after it, and their floor."""
