@@ -10,6 +10,7 @@ import numpy as np
 from layoutalg import QuantizedTensor, Scheme
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.hardware import Hardware
+from refkernels.kernels.scheduler import COUNTERS
 from refkernels.kernels.steps import Gemm, Kernel
 from refkernels.planning.plan import Plan
 from refkernels.problem import VECTOR_BYTES
@@ -74,6 +75,10 @@ class KernelDevice(Device):
     def encode(self, boxes: TensorMap, array: Any) -> Any:
         """A tensor map as this device's kernels take it."""
 
+    @abstractmethod
+    def counters(self, size: int) -> Any:
+        """At least `size` bytes of zeros that no other running kernel uses. They are left zero."""
+
     def seconds(self, work: Callable[[], None]) -> float | None:
         """How long `work` keeps the device busy, if it has a clock."""
         return None
@@ -96,7 +101,8 @@ class KernelDevice(Device):
             experts, offsets, buffers["mix"] = routed
             buffers["ids"] = offsets if experts is None else experts
         for operand in route.scratch:
-            buffers[operand.buffer] = self.scratch(operand.buffer, operand.dense_bytes)
+            name, size = operand.buffer, operand.dense_bytes
+            buffers[name] = self.counters(size) if name == COUNTERS else self.scratch(name, size)
         for step in route.steps:
             if isinstance(step, Kernel):
                 self.launch(step, self.arguments(step, buffers))

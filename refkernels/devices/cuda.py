@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from statistics import median
 from tempfile import NamedTemporaryFile, TemporaryDirectory
-from threading import Lock
+from threading import Lock, get_ident
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,10 @@ from refkernels.kernels.steps import Gemm, Kernel
 
 _FLUSH_BYTES = 256 * 2**20
 _TIMINGS = 7
+_COUNTER_BYTES = 16 * 1024
+"""Enough for every schedule on today's cards, so that a stream's counters are made only once."""
+_PER_THREAD_STREAM = 2
+"""This one handle names another stream in each thread."""
 _BYTE = np.dtype(np.uint8)
 
 
@@ -33,6 +37,7 @@ class Cuda(KernelDevice):
         self._folder = TemporaryDirectory(prefix="refkernels-")
         self._loaded: dict[tuple[bytes, str], Any] = {}
         self._captured: dict[tuple[int, int, str], list[Any]] = {}
+        self._counters: dict[tuple[int | None, int, int], list[Any]] = {}
         self._encoded = lru_cache(maxsize=4096)(libraries.encode_tensor_map)
         self._cublas_lock = Lock()
 
@@ -53,6 +58,28 @@ class Cuda(KernelDevice):
             with libraries.relaxed_capture():
                 kept.append(self.empty((size,), _BYTE))
         return kept[-1]
+
+    def counters(self, size: int) -> Any:
+        """Kernels on one stream run in order, so they share counters, which are zeroed only once.
+
+        A graph may replay on any stream, beside any other work, so each capture has its own. They
+        are zeroed at once on another stream, or the graph would zero them at every replay. A kernel
+        that faults may leave a count, but no kernel runs in its context after that.
+        """
+        stream = self._cupy.cuda.get_current_stream()
+        capture = libraries.capture_id(stream.ptr) if stream.is_capturing() else None
+        thread = get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
+        kept = self._counters.setdefault((capture, stream.ptr, thread), [])
+        if kept and kept[-1].size >= size:
+            return kept[-1]
+        if capture is None:
+            counters = self._zeros(size)
+        else:
+            with libraries.relaxed_capture(), self._side_stream:
+                counters = self._zeros(size)
+                self._side_stream.synchronize()
+        kept.append(counters)
+        return counters
 
     def is_current(self) -> bool:
         return bool(self._cupy.cuda.runtime.getDevice() == self._index)
@@ -106,6 +133,15 @@ class Cuda(KernelDevice):
             self._cupy.asarray(np.full(1, value, np.float32), blocking=True) for value in (0, 1)
         )
         return libraries.Cublas(), zero, one
+
+    @cached_property
+    def _side_stream(self) -> Any:
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def _zeros(self, size: int) -> Any:
+        zeros = self.empty((max(size, _COUNTER_BYTES),), _BYTE)
+        zeros[...] = 0
+        return zeros
 
     def _load(self, kernel: Kernel) -> Any:
         with NamedTemporaryFile(suffix=".cubin", dir=self._folder.name, delete=False) as file:

@@ -22,6 +22,9 @@ class Emulated(KernelDevice):
     def scratch(self, name: str, size: int) -> Any:
         return np.full(size, 0xFF, np.uint8)  # NaN, so that what is left unwritten shows
 
+    def counters(self, size: int) -> Any:
+        return np.zeros(size, np.uint8)
+
     def launch(self, kernel: Kernel, args: tuple[Any, ...]) -> None:
         self.run(kernel, args)
 

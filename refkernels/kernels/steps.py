@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from refkernels.compiler import Binary, compile_source
 from refkernels.errors import Declined
+from refkernels.kernels.scheduler import Schedule
 from refkernels.problem import ceil_div
 
 MAX_BLOCKS = (2**31 - 1, 65535)
@@ -27,6 +28,8 @@ class Kernel:
     shared_mem: int = 0
     notes: tuple[str, ...] = field(default=(), repr=False)
     """What the layouts proved, as lines for a printed plan."""
+    schedule: Schedule | None = field(default=None, repr=False)
+    """How its tiles are dealt out, if its blocks are persistent."""
 
     def __post_init__(self) -> None:
         if any(blocks > most for blocks, most in zip(self.grid, MAX_BLOCKS, strict=False)):

@@ -249,11 +249,58 @@ __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+// ---- Between blocks, through global memory ----
+
+// Moves 1 or 4 floats that another multiprocessor reads or wrote, so L1 has no use for them.
+template <unsigned COUNT>
+__device__ void store_past_l1(float* to, const float* from) {
+  if constexpr (COUNT == 4) {
+    asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)),
+                 "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3])
+                 : "memory");
+  } else {
+    asm volatile("st.global.cg.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "f"(*from)
+                 : "memory");
+  }
+}
+
+template <unsigned COUNT>
+__device__ void load_past_l1(float* to, const float* from) {
+  if constexpr (COUNT == 4) {
+    asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+  } else {
+    asm volatile("ld.global.cg.f32 %0, [%1];"
+                 : "=f"(*to)
+                 : "l"(__cvta_generic_to_global(from))
+                 : "memory");
+  }
+}
+
+// Returns a counter and adds one to it, or makes it zero if it was `most`. It releases earlier
+// writes to the whole card, and acquires those that were released through the same counter.
+__device__ unsigned count_and_wrap(unsigned* counter, unsigned most) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(__cvta_generic_to_global(counter)), "r"(most)
+               : "memory");
+  return before;
+}
+
 // ---- Clusters, from sm_90. A cluster of one block compiles for every card. ----
 
 template <unsigned CLUSTER>
 __device__ void cluster_arrive() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+
+// Arrives with no fence, so it orders no access. A load is over once its value has been used.
+template <unsigned CLUSTER>
+__device__ void cluster_arrive_relaxed() {
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
 template <unsigned CLUSTER>
