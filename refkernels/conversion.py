@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 import layoutalg as la
 from layoutalg.quant.blocks import Order, in_rows, in_tiles
 from layoutalg.quant.placement import is_on_gpu
-from layoutalg.quant.quantizer import checked_axis
+from layoutalg.quant.quantizer import FLOAT_NAMES, checked_axis, checked_tensor_scale
 from layoutalg.quant.tensor import QuantizedTensor, permuted
 from layoutalg.tile_order import checked_tile
 from refkernels import devices, foreign
@@ -33,24 +33,31 @@ def quantize(
     axis: int = -1,
     pad: bool = False,
     tile: Sequence[int] | None = None,
+    tensor_scale: Any = None,
     check_finite: bool = True,
     device: str | None = None,
 ) -> QuantizedTensor:
     """`layoutalg.quantize` on the array's own device, straight into tile order if `tile` is given.
 
-    To refuse NaN and infinity it waits for the GPU. With `check_finite=False` it does not, and such
-    input leaves a tensor scale that is not finite.
+    `tensor_scale` is a number, or an array of one float on that device, as checkpoints store for
+    activations. With it `w` is read once and not twice, and values that are too large saturate.
+
+    To refuse NaN, infinity and a tensor scale that is not positive, it waits for the GPU. With
+    `check_finite=False` the host reads nothing. A block that is not finite then gets the scale byte
+    for NaN, and a tensor scale that was not given is not finite either.
 
     >>> quantize(np.ones((3, 32), np.float16), tile=(128, 8))
     <QuantizedTensor nvfp4 shape=(3, 32) axis=1 tile=(128, 8) device=cpu>
     """
     with foreign.on_stream_of(w) if foreign.is_tensor(w) else nullcontext():
-        w = foreign.as_array(w)
+        w, given = foreign.as_array(w), foreign.as_array(tensor_scale)
         if not (isinstance(w, np.ndarray) or is_on_gpu(w)):
             raise MatmulError(f"w must be a NumPy or CuPy array, not {what(w)}")
-        where = devices.resolve(device, {"w": w})
+        where = devices.resolve(
+            device, {"w": w} | ({"tensor_scale": given} if is_on_gpu(given) else {})
+        )
         if not isinstance(where, KernelDevice):
-            q = la.quantize(w, axis=axis, pad=pad)
+            q = la.quantize(w, axis=axis, pad=pad, tensor_scale=given)
             return q if tile is None else q.to_tile_order(tile)
 
         axis = checked_axis(w, axis, pad)
@@ -60,18 +67,21 @@ def quantize(
         if tile is not None and w.ndim < 2:
             raise la.QuantizationError(f"tile order needs two dims, and the shape is {w.shape}")
         order = in_rows(lines.shape) if tile is None else in_tiles(lines.shape, checked_tile(tile))
-        byte, buffers = np.dtype(np.uint8), {"w": w}
+        given, kind = _given_scale(given)
+        byte, buffers = np.dtype(np.uint8), {"w": w, layouts.GIVEN: given}
         buffers["q"] = where.empty(order.packed_shape, byte)
         buffers["q_scales"] = where.empty(order.scale_layout.shape, byte)
         buffers["q_tensor_scale"] = where.empty((), np.dtype(np.float32))
-        kernels = quantizer_kernels(where.describe(lines), order, where.hardware)
-        buffers[layouts.PEAKS] = where.scratch(layouts.PEAKS, 4 * kernels[0].grid[0])
+        kernels = quantizer_kernels(where.describe(lines), order, where.hardware, kind)
+        peak_bytes = 4 * kernels[0].grid[0]
+        peaks = buffers[layouts.PEAKS] = where.scratch(layouts.PEAKS, peak_bytes)
         for kernel in kernels:
             where.launch(kernel, where.arguments(kernel, buffers))
-        # On the host the tensor checks its own scale, so it must be refused here in any case.
-        if (check_finite or not is_on_gpu(w)) and not np.isfinite(
-            where.download(buffers["q_tensor_scale"])
-        ):
+        # On the host the tensor checks its own scales, so they must be refused here in any case.
+        checks = check_finite or not is_on_gpu(w)
+        if checks and not np.isfinite(where.download(peaks)[:peak_bytes].view(np.float32)).all():
+            if is_on_gpu(given):
+                checked_tensor_scale(where.download(given))
             la.quantize(where.download(w), axis=axis, pad=pad)  # which raises, with the position
     q = QuantizedTensor(
         shape=lines.shape,
@@ -108,8 +118,8 @@ def dequantize(
 
 @lru_cache(maxsize=256)
 def quantizer_kernels(
-    w: Dense | Quantized, order: Order, hardware: Hardware
-) -> tuple[Kernel, Kernel]:
+    w: Dense | Quantized, order: Order, hardware: Hardware, given: str | None = None
+) -> tuple[Kernel, ...]:
     fresh, number = (Dense((), (), np.dtype(item), 16) for item in (np.uint8, np.float32))
     padded = order.layout.shape
     q = Quantized(
@@ -117,7 +127,7 @@ def quantizer_kernels(
     )
     batch = _batch(w.shape)
     return layouts.quantize(
-        factor_of("w", w, batch, "w").values, factor_of("q", q, batch, "q"), hardware
+        factor_of("w", w, batch, "w").values, factor_of("q", q, batch, "q"), hardware, given
     )
 
 
@@ -125,6 +135,20 @@ def quantizer_kernels(
 def dequantizer_kernel(q: Quantized, dtype: str, hardware: Hardware) -> Kernel:
     target = Operand.dense("out", _batch(q.shape), (1, *q.shape)[-2:], dtype)
     return layouts.convert(factor_of("q", q, _batch(q.shape), "q"), target, hardware)
+
+
+def _given_scale(given: Any) -> tuple[Any, str | None]:
+    """A tensor scale as the kernel's argument, and its kind. One on the GPU stays unread."""
+    if given is None:
+        return None, None
+    if not is_on_gpu(given):
+        return checked_tensor_scale(given), layouts.NUMBER
+    if given.size != 1 or given.dtype.name not in FLOAT_NAMES:
+        raise la.QuantizationError(
+            f"a tensor_scale on the GPU must hold one float, and this is {given.dtype} "
+            f"of shape {given.shape}"
+        )
+    return given, given.dtype.name
 
 
 def _batch(shape: tuple[int, ...]) -> tuple[int, ...]:

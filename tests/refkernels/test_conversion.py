@@ -71,18 +71,51 @@ def test_shapes_and_strides(card, shape, view, options):
     assert_quantizes_alike(card, normal(*shape), view, **options)
 
 
-@pytest.mark.parametrize("value", [np.nan, -np.inf])
-def test_what_is_not_finite_is_refused_with_its_position(anywhere, value):
+@pytest.mark.parametrize("scale", [2e-3, 1e-5, 40, 1.5e-45, 3e38])
+def test_a_given_tensor_scale_gives_the_cpus_bits_and_saturates(card, scale):
+    w = normal(24, 250, dtype=F32) * 0.5 ** np.arange(-8, 16, dtype=F32)[:, None]
+    assert_quantizes_alike(card, w, tile=(128, 8), pad=True, tensor_scale=scale)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("scale", [np.array(0.01, F32), np.array([0.01], BF16)], ids=repr)
+def test_a_tensor_scale_on_the_gpu_is_read_when_the_kernel_runs(gpu, scale):
+    w = normal(4, 32)
+    there, scale_there = gpu.put(w), gpu.put(scale)
+    q = rk.quantize(there, tensor_scale=scale_there, check_finite=False)
+    scale_there[...] = 0  # the result has a copy
+    assert np.array_equal(q.to("cpu").dequantize(), la.quantize(w, tensor_scale=scale).dequantize())
+    with pytest.raises(la.QuantizationError, match="one positive number"):
+        rk.quantize(there, tensor_scale=scale_there)
+    with pytest.raises(la.QuantizationError, match=r"one float, .* float16 of shape \(4, 32\)"):
+        rk.quantize(there, tensor_scale=there)
+    with pytest.raises(rk.DeviceError, match="tensor_scale is on the GPU, but w is on the host"):
+        rk.quantize(w, tensor_scale=scale_there)
+
+
+@needs_nvrtc
+def test_with_a_given_tensor_scale_it_is_one_launch_and_the_host_reads_nothing(stand_in):
+    w, on_gpu = stand_in.asarray(normal(4, 32)), stand_in.asarray(np.array(0.01, F32))
+    for scale in (0.01, on_gpu):
+        stand_in.log.clear()
+        rk.quantize(w, tensor_scale=scale, check_finite=False)
+        assert [what for what, _ in stand_in.log if what not in ("allocate", "load")] == ["launch"]
+
+
+@pytest.mark.parametrize(("value", "scale"), [(np.nan, None), (-np.inf, None), (np.nan, 0.01)])
+def test_what_is_not_finite_is_refused_with_its_position(anywhere, value, scale):
     w = normal(40, 256)
     w[33, 201] = value
     with pytest.raises(la.QuantizationError, match=r"position \(33, 201\)"):
-        rk.quantize(anywhere.put(w), device=anywhere.device)
+        rk.quantize(anywhere.put(w), tensor_scale=scale, device=anywhere.device)
 
 
 def test_unchecked_it_does_not_wait(gpu):
     w = normal(4, 32)
     w[1, 1] = np.nan
     assert np.isnan(rk.quantize(gpu.put(w), check_finite=False).tensor_scale.get())
+    scales = rk.quantize(gpu.put(w), tensor_scale=0.01, check_finite=False).scales.get()
+    assert np.argwhere(scales == 0x7F).tolist() == [[1, 0]]
 
 
 @settings(max_examples=25, suppress_health_check=list(HealthCheck))
@@ -114,6 +147,7 @@ def test_dequantize_anywhere(anywhere, q):
         (lambda: rk.quantize(normal(2, 20), device="emulator:sm_90"), "pad=True"),
         (lambda: rk.quantize(normal(16), tile=(128, 8), device="emulator:sm_90"), "two dims"),
         (lambda: rk.quantize([1.0] * 16), "not a list"),
+        (lambda: rk.quantize(normal(16), tensor_scale=-1, device="emulator:sm_90"), "positive"),
         (lambda: rk.dequantize(normal(16)), "takes a QuantizedTensor"),
         (lambda: rk.dequantize(weights(1, 16), dtype=int), "dtype must be"),
     ],

@@ -11,11 +11,14 @@ from layoutalg.scheme import BLOCK
 from refkernels.codegen.matrices import state_matrix, state_work
 from refkernels.codegen.prelude import Prelude
 from refkernels.hardware import Hardware
-from refkernels.kernels.steps import ITEM_THREADS, Kernel, over_items
+from refkernels.kernels.steps import ITEM_THREADS, Kernel, over_items, shipped
 from refkernels.problem import VECTOR_BYTES, Factor, Operand, vector_width
 
 PEAKS = "peaks"
 """The scratch buffer in which each block of the quantizer leaves its largest magnitude."""
+GIVEN = "given"
+"""The argument that is a given tensor scale, or that points to one."""
+NUMBER = "number"
 
 _QUANTIZER_BLOCKS_PER_SM = 8
 
@@ -37,8 +40,14 @@ def convert(source: Factor, target: Operand, hardware: Hardware, *, scaled: bool
     return over_items(name, "conversion/convert.cu", out, hardware.arch, items, *args)
 
 
-def quantize(source: Operand, target: Factor, hardware: Hardware) -> tuple[Kernel, Kernel]:
-    """Find the largest magnitude, then encode every block of `target`, its padding included."""
+def quantize(
+    source: Operand, target: Factor, hardware: Hardware, given: str | None = None
+) -> tuple[Kernel, ...]:
+    """Encode every block of `target`, its padding included.
+
+    A tensor scale is `given` as a `NUMBER`, or as an array of that dtype. Without one, a first
+    kernel finds the largest magnitude.
+    """
     out, batch = Prelude(), source.batch.shape
     (lines, k), padded = source.layout.shape, target.values.layout.shape
     state_matrix(out, "Source", Factor(source), batch)
@@ -47,9 +56,17 @@ def quantize(source: Operand, target: Factor, hardware: Hardware) -> tuple[Kerne
     out.constants(K=k, WIDTH=width, THREADS=ITEM_THREADS)
     needed = state_work(out, batch, padded[0], padded[1] // BLOCK)
     most = _QUANTIZER_BLOCKS_PER_SM * hardware.multiprocessors * ITEM_THREADS
-    shared = "conversion/quantize.cu", out, hardware.arch, max(min(needed, most), 1), source.buffer
-    counts = np.uint32(lines), np.uint32(padded[0])
+    if given:
+        out.text(f"using Given = {'float' if given == NUMBER else 'const char*'};")
+        out.members("Type", GIVEN_TYPE="float32" if given == NUMBER else given)
+    out.text(shipped("conversion/encode.cuh"))
+    launch = out, hardware.arch, max(min(needed, most), 1), source.buffer
+    results = PEAKS, *target.buffers, np.uint32(lines), np.uint32(padded[0])
+    if given:
+        return (
+            over_items("quantize_once", "conversion/quantize_once.cu", *launch, GIVEN, *results),
+        )
     return (
-        over_items("find_peaks", *shared, PEAKS, counts[0]),
-        over_items("quantize", *shared, PEAKS, *target.buffers, *counts),
+        over_items("find_peaks", "conversion/quantize.cu", *launch, PEAKS, np.uint32(lines)),
+        over_items("quantize", "conversion/quantize.cu", *launch, *results),
     )
