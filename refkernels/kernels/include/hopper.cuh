@@ -1,4 +1,4 @@
-// Wrappers for what came with Hopper: mbarriers and TMA, which later cards have too, and wgmma.
+// Wrappers for mbarriers (from sm_80), TMA (from sm_90) and wgmma (on sm_90a alone).
 
 // ---- mbarriers. A phase ends when its arrivals, and the bytes that it expects, are all in. ----
 
@@ -12,8 +12,10 @@ __device__ void publish_to_async_proxy() { asm volatile("fence.proxy.async.share
 
 // Makes new mbarriers visible to TMA too. A barrier must follow.
 __device__ void publish_mbarriers() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   publish_to_async_proxy();
+#endif
 }
 
 __device__ void arrive(unsigned mbarrier) {
@@ -30,10 +32,14 @@ __device__ void arrive_after_copies(unsigned mbarrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(mbarrier) : "memory");
 }
 
-// Returns once the current phase no longer has this parity.
+// Returns once the current phase no longer has this parity. Before sm_90 a thread can only poll.
 __device__ void wait_for_phase(unsigned mbarrier, unsigned parity) {
   asm volatile(
+#if __CUDA_ARCH__ >= 900
       "{ .reg .pred done; WAIT: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+#else
+      "{ .reg .pred done; WAIT: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;"
+#endif
       "  @!done bra WAIT; }" ::"r"(mbarrier), "r"(parity)
       : "memory");
 }
@@ -50,11 +56,18 @@ struct Corner {
   unsigned at[DIMS];
 };
 
+// On sm_120 a destination that may lie in another block of the cluster takes a slow path.
+#if __CUDA_ARCH__ >= 1200
+#define BOX_DESTINATION ".shared::cta"
+#else
+#define BOX_DESTINATION ".shared::cluster"
+#endif
+
 // Copies a box to shared memory, with zeros for what lies outside the tensor.
 template <unsigned DIMS>
 __device__ void load_box(unsigned to, const TensorMap& map, Corner<DIMS> c, unsigned mbarrier) {
 #define LOAD(dims, corner, ...)                                                                  \
-  asm volatile("cp.async.bulk.tensor." dims ".shared::cluster.global.mbarrier::complete_tx::bytes" \
+  asm volatile("cp.async.bulk.tensor." dims BOX_DESTINATION ".global.mbarrier::complete_tx::bytes" \
                " [%0], [%1, {%3, %4" corner "}], [%2];" ::"r"(to), "l"(&map), "r"(mbarrier),     \
                "r"(c.at[0]), __VA_ARGS__                                                         \
                : "memory")
@@ -94,9 +107,11 @@ __device__ void pin(T (&values)[N]) {
   for (T& value : values) pin(value);
 }
 
-// Names rows of 16 k under the 128-byte swizzle, with `octet_bytes` from eight rows to the next.
+// Names rows as long as a swizzle of 128, 64 or 32 bytes, with `octet_bytes` from eight to the next.
+template <unsigned SWIZZLE_BYTES = 128>
 __device__ unsigned long long descriptor(unsigned address, unsigned octet_bytes) {
-  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 1ull * (octet_bytes >> 4) << 32 | 1ull << 62;
+  constexpr unsigned long long MODE = SWIZZLE_BYTES == 128 ? 1 : SWIZZLE_BYTES == 64 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 1ull * (octet_bytes >> 4) << 32 | MODE << 62;
 }
 
 __device__ unsigned long long advanced(unsigned long long descriptor, unsigned bytes) {
@@ -131,17 +146,21 @@ __device__ void wait_for_wgmmas() {
 #define SUMS_96 SUMS_80, EIGHT_SUMS(40)
 #define SUMS_112 SUMS_96, EIGHT_SUMS(48)
 #define SUMS_128 SUMS_112, EIGHT_SUMS(56)
-#define WGMMA_OF(type, n, a_and_b)                                                    \
+#define WGMMA_OF(type, n, a_and_b, transposed)                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
-               " {" REGISTERS_##n "}, " a_and_b ", 1, 1, 1, 0;"                       \
+               " {" REGISTERS_##n "}, " a_and_b ", 1, 1, 1, " #transposed ";"         \
                : SUMS_##n                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define WGMMA(n, a_and_b)                                                             \
-  if constexpr (2 * SUMS == n && T == Type::float16) WGMMA_OF("f16", n, a_and_b);     \
-  if constexpr (2 * SUMS == n && T == Type::bfloat16) WGMMA_OF("bf16", n, a_and_b);
+#define WGMMA_IF(name, type, n, a_and_b)                                              \
+  if constexpr (2 * SUMS == n && T == Type::name) {                                   \
+    if constexpr (K_MAJOR) WGMMA_OF(type, n, a_and_b, 0);                             \
+    else WGMMA_OF(type, n, a_and_b, 1);                                               \
+  }
+#define WGMMA(n, a_and_b) WGMMA_IF(float16, "f16", n, a_and_b) WGMMA_IF(bfloat16, "bf16", n, a_and_b)
 
 // sum[64 x n] += a[64 x 16] * b[16 x n], across the warpgroup and asynchronously. n is 2 * SUMS.
-template <Type T, unsigned SUMS>
+// b's rows in shared memory run along k, or else along n.
+template <Type T, bool K_MAJOR = true, unsigned SUMS>
 __device__ void wgmma(float (&sum)[SUMS], const unsigned (&a)[4], unsigned long long b) {
   static_assert(SUMS % 8 == 0 && SUMS <= 64, "n is a multiple of 16, up to 128");
   WGMMA(16, "{%8, %9, %10, %11}, %12")
