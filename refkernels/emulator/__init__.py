@@ -1,8 +1,8 @@
 """Runs PTX in NumPy, and checks it as it runs. It knows nothing of layouts or of matmul."""
 
 from refkernels.emulator.faults import KernelFault, PtxError
-from refkernels.emulator.launch import run
+from refkernels.emulator.launch import run, shuffled
 from refkernels.emulator.report import Report
 from refkernels.emulator.tensor_map import TensorMap
 
-__all__ = ["KernelFault", "PtxError", "Report", "TensorMap", "run"]
+__all__ = ["KernelFault", "PtxError", "Report", "TensorMap", "run", "shuffled"]

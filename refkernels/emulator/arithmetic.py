@@ -82,6 +82,7 @@ _TABLE: dict[str, tuple[Callable[..., Any], str, str]] = {
     "bfi": (_insert, "", "T T u32 u32"),
     "prmt": (_permute, "", "T T T"),
     "lop3": (_logic, "", "T T T T"),
+    "popc": (np.bitwise_count, "", "T"),
     "selp": (lambda a, b, p: np.where(p, a, b), "", "T T pred"),
 }
 _COMPARISONS: dict[str, Callable[..., Any]] = {
@@ -101,10 +102,9 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "geu": lambda a, b: ~(a < b),
 }
 _NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
-_TO_WHOLE = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 
 
-def _apply(form: Form, function: Callable[..., Any], result: str, inputs: list[str]) -> Action:
+def apply(form: Form, function: Callable[..., Any], result: str, inputs: list[str]) -> Action:
     write = form.writer(form.operands[0], result)
     reads = [form.reader(*pair) for pair in zip(form.operands[1:], inputs, strict=True)]
     if "ftz" not in form.modifiers:
@@ -126,7 +126,7 @@ def _from_table(form: Form) -> Action:
     function, modifiers, inputs = _TABLE[form.name]
     form.allow(modifiers)
     (own,) = form.types
-    return _apply(form, function, own, inputs.replace("T", own).split())
+    return apply(form, function, own, inputs.replace("T", own).split())
 
 
 def _multiply(form: Form) -> Action:
@@ -145,8 +145,8 @@ def _multiply(form: Form) -> Action:
         return a * b
 
     if form.name == "mul":
-        return _apply(form, product, result, [own, own])
-    return _apply(form, lambda a, b, c: product(a, b) + c, result, [own, own, result])
+        return apply(form, product, result, [own, own])
+    return apply(form, lambda a, b, c: product(a, b) + c, result, [own, own, result])
 
 
 def _extreme(form: Form) -> Action:
@@ -163,7 +163,7 @@ def _extreme(form: Form) -> Action:
         return np.where(np.isnan(chosen), _NAN, chosen)
 
     inputs = [own] * (len(form.operands) - 1)  # from sm_100 on there may be three
-    return _apply(form, lambda *values: reduce(choose, values), own, inputs)
+    return apply(form, lambda *values: reduce(choose, values), own, inputs)
 
 
 def _dot(form: Form) -> Action:
@@ -176,7 +176,7 @@ def _dot(form: Form) -> Action:
         parts = a.view(f"{left}{4 // terms}").reshape(-1, terms).astype(np.int64)
         return c + (parts * b.view(f"{right}1").reshape(-1, 4)[:, first : first + terms]).sum(1)
 
-    return _apply(form, dot, "b32", ["b32"] * 3)
+    return apply(form, dot, "b32", ["b32"] * 3)
 
 
 def _funnel_shift(form: Form) -> Action:
@@ -186,32 +186,12 @@ def _funnel_shift(form: Form) -> Action:
         n = n & 31 if "wrap" in form.modifiers else np.minimum(n, 32)
         return _joined(low, high) >> (32 - n if "l" in form.modifiers else n)
 
-    return _apply(form, shift, "b32", ["b32"] * 3)
+    return apply(form, shift, "b32", ["b32"] * 3)
 
 
 def _compare(form: Form) -> Action:
     form.allow(" ".join([*_COMPARISONS, "ftz"]))
-    return _apply(form, _COMPARISONS[form.modifiers[0]], "pred", form.types * 2)
-
-
-def _convert(form: Form) -> Action:
-    form.allow(" ".join([*_TO_WHOLE, "rn", "ftz"]))
-    to, source = form.types
-    if to.endswith("x2"):  # the first input goes to the upper half
-        return _apply(form, lambda a, b: np.stack(np.broadcast_arrays(b, a), 1), to, [source] * 2)
-    rounding = next((_TO_WHOLE[word] for word in form.modifiers if word in _TO_WHOLE), None)
-
-    def convert(value: Array) -> Any:
-        if rounding is None:
-            return value
-        whole = rounding(value.astype(np.float64))
-        if to[0] not in "su":
-            return whole
-        limits = np.iinfo(TYPES[to])
-        inside = np.maximum(np.nan_to_num(whole), limits.min).astype(TYPES[to])
-        return np.where(whole >= limits.max, limits.max, inside)
-
-    return _apply(form, convert, to, [source])
+    return apply(form, _COMPARISONS[form.modifiers[0]], "pred", form.types * 2)
 
 
 def _move(form: Form) -> Action:
@@ -220,7 +200,7 @@ def _move(form: Form) -> Action:
     (own,) = form.types
     targets, sources = map(elements, form.operands)
     if len(targets) == len(sources) == 1:
-        return _apply(form, lambda value: value, own, [own])
+        return apply(form, lambda value: value, own, [own])
     bits = 8 * TYPES[own].itemsize
     writes = [form.writer(target, f"b{bits // len(targets)}") for target in targets]
     reads = [form.reader(source, f"b{bits // len(sources)}") for source in sources]
@@ -243,6 +223,5 @@ DECODERS: dict[str, Callable[[Form], Action]] = {
     "dp4a": _dot,
     "shf": _funnel_shift,
     "setp": _compare,
-    "cvt": _convert,
     "mov": _move,
 }

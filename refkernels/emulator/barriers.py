@@ -8,18 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from refkernels.emulator.operands import Action, Array, Form, Mask
-from refkernels.emulator.warp import LANES
+from refkernels.emulator.warp import LANES, ballot
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
 # What a thread waits for. A block's barrier number b is `_BLOCK + b`.
-RUNNING, _WARP_INSTRUCTION, _MBARRIER, _WARP, _CLUSTER, _BLOCK = range(6)
-
-
-def _ballot(threads: Array) -> Array:
-    """For each thread, the lanes of its warp that are set, as bits."""
-    return np.packbits(threads, bitorder="little").view(np.uint32).repeat(LANES)
+RUNNING, POLLING, _WARP_INSTRUCTION, _MBARRIER, _WARP, _CLUSTER, _BLOCK = range(7)
 
 
 class Barriers:
@@ -31,13 +26,18 @@ class Barriers:
         self._needs = np.zeros(machine.size, np.uint32)  # lanes, or a count of threads (0 for all)
         self._arrivals, self._waits = np.zeros((2, machine.size), np.int32)
         self._phases: dict[tuple[int, int], Array] = {}
+        self._relaxed_phases: dict[tuple[int, int], Array] = {}
+        self._arrived: dict[tuple[int, int], list[Array]] = {}
+        """By block and barrier: what each warp gave with a `bar.arrive`."""
+        self.votes = np.zeros((3, machine.size), np.int32)
+        """For `bar.red`: each thread's vote, then its barrier's votes and threads."""
 
     def park(self, threads: Array, kind: Array | int, needs: Array | int = 0) -> None:
         self.waiting[threads], self._needs[threads] = kind, needs
 
     def gather_warps(self, mask: Array, members: Array) -> Array:
         """Those of `mask` whose partners are all here. The others stay at this instruction."""
-        early = mask & (members & ~_ballot(mask | ~self._m.alive) != 0)
+        early = mask & (members & ~ballot(mask | ~self._m.alive) != 0)
         self.park(np.flatnonzero(early), _WARP_INSTRUCTION, self._m.of(early, members))
         self._m.pcs[early] = self._m.pc
         return np.asarray(mask & ~early)
@@ -45,18 +45,31 @@ class Barriers:
     def park_at_mbarrier(self, early: Array) -> None:
         self.waiting[early], self._m.pcs[early] = _MBARRIER, self._m.pc
 
-    def arrive_at_cluster(self, threads: Array) -> None:
+    def arrive_at_cluster(self, threads: Array, relaxed: bool) -> None:
         m = self._m
         self._arrivals[threads] += 1
         for key, group in self._by_phase(threads, self._arrivals):
             given = m.clocks.given_by(group, m.now)
+            if relaxed:
+                self._relaxed_phases[key] = np.maximum(self._relaxed_phases.get(key, 0), given)
+                given = m.clocks.fenced_by(group, m.now)
             self._phases[key] = np.maximum(self._phases.get(key, given), given)
+
+    def arrive_at_block(self, threads: Array, numbers: Array) -> None:
+        m = self._m
+        keys = threads // m.per_block << 32 | numbers
+        for key in np.unique(keys).tolist():
+            for warp in np.unique(threads[keys == key] // LANES):
+                given = m.clocks.given_by(threads[threads // LANES == warp], m.now)
+                self._arrived.setdefault(divmod(key, 2**32), []).append(given)
 
     def release(self) -> None:
         """Let every group that is complete go on."""
         m = self._m
         for kind in np.unique(self.waiting[m.alive]).tolist():
             here = self.waiting == kind
+            if kind in (RUNNING, POLLING):
+                continue
             if kind == _WARP_INSTRUCTION:
                 for pc in np.unique(m.pcs[here]):
                     self.waiting[self._with_partners(here & (m.pcs == pc))] = RUNNING
@@ -71,7 +84,7 @@ class Barriers:
             elif kind == _CLUSTER:
                 self._release_clusters(here)
             else:
-                self._release_blocks(here)
+                self._release_blocks(here, kind - _BLOCK)
 
     def has_passed(self, thread: int) -> bool:
         """Whether a parked thread's program counter is already past what it waits at."""
@@ -88,20 +101,32 @@ class Barriers:
         )
 
     def _with_partners(self, here: Array) -> Array:
-        complete: Array = here & (self._needs & ~_ballot(here | ~self._m.alive) == 0)
+        complete: Array = here & (self._needs & ~ballot(here | ~self._m.alive) == 0)
         return complete
 
-    def _release_blocks(self, here: Array) -> None:
+    def _release_blocks(self, here: Array, number: int) -> None:
         m = self._m
-        for block in np.arange(m.size).reshape(m.blocks, -1):
+        for i, block in enumerate(np.arange(m.size).reshape(m.blocks, -1)):
             parked, gone = block[here[block]], block[~m.alive[block]]
             if len(parked) == 0:
                 continue
-            count = int(self._needs[parked[0]])
-            group = np.concatenate([parked, gone]) if count in (0, m.per_block) else parked[:count]
-            if len(group) == (count or m.per_block):
+            count = int(self._needs[parked[0]]) or m.per_block
+            arrived = self._arrived.get((i, number), [])
+            early = arrived[: max(count - len(parked), 0) // LANES]
+            whole = count == m.per_block and not early
+            count -= LANES * len(early)
+            group = np.concatenate([parked, gone]) if whole else parked[:count]
+            if len(group) == count:
                 m.clocks.meet(group, m.now)
+                for given in early:
+                    m.clocks.take(group, given)
+                del arrived[: len(early)]
                 self.waiting[group] = RUNNING
+                voters = parked[:count]
+                self.votes[1, voters], self.votes[2, voters] = (
+                    self.votes[0, voters].sum(),
+                    len(voters),
+                )
 
     def _release_clusters(self, here: Array) -> None:
         m = self._m
@@ -109,6 +134,8 @@ class Barriers:
             members = slice(cluster * m.per_cluster, (cluster + 1) * m.per_cluster)
             if (self._arrivals[members] >= phase)[m.alive[members]].all():
                 m.clocks.take(group, self._phases[cluster, phase])
+                if (cluster, phase) in self._relaxed_phases:
+                    m.clocks.note_passed(group, self._relaxed_phases[cluster, phase])
                 self._waits[group] += 1
                 self.waiting[group] = RUNNING
 
@@ -120,21 +147,44 @@ class Barriers:
 def _barrier(form: Form) -> Action:
     """`bar` and `barrier`, for a warp, a block or a cluster."""
     if "cluster" in form.modifiers:
-        form.allow("cluster arrive wait aligned release acquire")
+        form.allow("cluster arrive wait aligned release acquire relaxed")
         if "arrive" in form.modifiers:
-            return lambda m, mask: m.barriers.arrive_at_cluster(m.threads(mask))
+            relaxed = "relaxed" in form.modifiers
+            return lambda m, mask: m.barriers.arrive_at_cluster(m.threads(mask), relaxed)
         return lambda m, mask: m.barriers.park(m.threads(mask), _CLUSTER)
-    form.allow("sync aligned cta warp")
-    first, count = (form.reader(operand, "u32") for operand in (*form.operands, "0")[:2])
+    form.allow("sync arrive aligned cta warp red popc and or")
+    reduces = "red" in form.modifiers
+    operands = form.operands[1:-1] if reduces else form.operands
+    first, count = (form.reader(operand, "u32") for operand in (*operands, "0")[:2])
+    vote = form.reader(form.operands[-1], "pred") if reduces else None
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
+        if vote:
+            m.barriers.votes[0, threads] = m.of(threads, vote(m))
         if "warp" in form.modifiers:
             m.barriers.park(threads, _WARP, m.of(threads, first(m)))
+        elif "arrive" in form.modifiers:
+            m.barriers.arrive_at_block(threads, m.of(threads, first(m)))
         else:
             m.barriers.park(threads, _BLOCK + m.of(threads, first(m)), m.of(threads, count(m)))
 
     return run
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {"bar": _barrier, "barrier": _barrier}
+def _tally(form: Form) -> Action:
+    """The step after a `bar.red`, which gives the threads its result."""
+    write = form.writer(form.operands[0], form.types[0])
+
+    def run(m: Machine, mask: Mask) -> None:
+        _, votes, voters = m.barriers.votes
+        write(m, mask, votes == voters if "and" in form.modifiers else votes.copy())
+
+    return run
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {
+    "bar": _barrier,
+    "barrier": _barrier,
+    "tally": _tally,
+}

@@ -1,77 +1,146 @@
-"""TMA: copies of a tensor map's boxes between global and shared memory."""
+"""TMA: bulk copies between global and shared memory, of a run of bytes or a tensor map's box."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator import atomics
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.memory import WINDOWS
-from refkernels.emulator.operands import Action, Array, Form, Mask
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
+from refkernels.emulator.semantics import PLAIN, RELAXED
+from refkernels.emulator.shared_memory import RANK_SHIFT
 from refkernels.emulator.tensor_map import swizzled
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
+_Chunks = Callable[["Machine", int], tuple[Array, Array, Array]]
+"""For each 16 bytes of a thread's copy: the shared and global address, and the bytes in range."""
+
+
+def _own(m: Machine, thread: int, read: Reader) -> int:
+    values = read(m)
+    return int(values[thread % len(values)])
+
+
+def _box(form: Form, shared: Reader, operand: str) -> _Chunks:
+    box = re.fullmatch(r"\[([^,]+),\{(.*)\}\]", operand)
+    if box is None:
+        raise form.unknown(f"{operand} is not a tensor map with coordinates")
+    handle = form.reader(box[1], "s64")
+    start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
+
+    def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
+        found = m.launch.tensor_maps.get(_own(m, thread, handle) - WINDOWS["param"])
+        if found is None or len(found[0].shape) != len(start):
+            raise Violation("out-of-bounds", thread, f"names no tensor map of {len(start)} dims")
+        (tensor, pointer), origin = found, _own(m, thread, shared)
+        corner = [_own(m, thread, read) for read in start]
+        if origin % 128 or corner[0] * tensor.item_bytes % 16:
+            detail = f"copies a box from {corner} at {origin:#x}; they align to 16 and 128 bytes"
+            raise Violation("misaligned", thread, detail)
+        if "bulk_group" in form.modifiers and min(corner) < 0:
+            raise Violation("out-of-bounds", thread, f"stores a box at {corner}, below zero")
+        offsets, sizes = tensor.chunks(corner)
+        places = swizzled(origin + 16 * np.arange(len(offsets)), tensor.swizzle)
+        return places, pointer + offsets, sizes
+
+    return chunks
+
+
+def _run_of_bytes(form: Form, shared: Reader, operand: str) -> _Chunks:
+    start, length = form.address(operand), form.reader(form.operands[2], "u32")
+
+    def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
+        size = _own(m, thread, length)
+        if size % 16 or not 0 < size < 1 << RANK_SHIFT:
+            raise Violation("misaligned", thread, f"copies {size} bytes in bulk, not 16, 32, ...")
+        offsets = np.arange(0, size, 16)
+        sizes = np.full(len(offsets), 16)
+        return _own(m, thread, shared) + offsets, _own(m, thread, start) + offsets, sizes
+
+    return chunks
+
+
+def _load(form: Form, chunks: _Chunks) -> Action:
+    multicasts = "multicast::cluster" in form.modifiers
+    mbarrier = form.address(form.operands[-1 - multicasts])
+    receivers = form.reader(form.operands[-1] if multicasts else "0", "u16")
+
+    def run(m: Machine, mask: Mask) -> None:
+        for thread in m.threads(mask).tolist():
+            places, sources, sizes = chunks(m, thread)
+            threads, address = np.full(len(places), thread), _own(m, thread, mbarrier)
+            data = m.memory.load_padded(threads, sources, sizes, 16, PLAIN)
+            ranks = [rank for rank in range(16) if _own(m, thread, receivers) >> rank & 1]
+            for rank in ranks if multicasts else [address >> RANK_SHIFT]:
+                move = rank - (address >> RANK_SHIFT) << RANK_SHIFT
+                for barrier, _ in m.mbarriers.at(threads[:1], np.array([address + move])):
+                    m.shared.store_in_bulk(threads, places + move, data, barrier.column)
+                    barrier.gathered[barrier.column] = m.now
+                    barrier.update(thread, owed_bytes=-data.nbytes)
+
+    return run
+
+
+def _store(form: Form, chunks: _Chunks) -> Action:
+    reduces = "reduce" in form.modifiers
+    if reduces and "tensor" in form.modifiers:
+        raise form.unknown("a TensorMap has no type of element to reduce by")
+    bind = atomics.updater(form) if reduces else None
+
+    def run(m: Machine, mask: Mask) -> None:
+        for thread in m.threads(mask).tolist():
+            places, targets, sizes = chunks(m, thread)
+            threads = np.full(len(places), thread)
+            data = m.stores.read(threads, places).view(np.uint8).reshape(-1, 16)
+            if bind:
+                m.memory.update(threads, targets, 16, bind([data]), RELAXED, False, in_bulk=True)
+                continue
+            for size in np.unique(sizes[sizes > 0]).tolist():
+                part = sizes == size
+                items = data[part, :size].copy().view(f"V{size}")[:, 0]
+                m.memory.store(threads[part], targets[part], items, in_bulk=True)
+
+    return run
+
+
+def _wait(form: Form) -> Action:
+    """With `.read`, it waits only until shared memory may be used again."""
+    pending = int(form.operands[0], 0)
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        m.stores.wait(threads, pending)
+        if "read" not in form.modifiers:
+            finished = np.zeros(m.size, np.int32)
+            finished[threads] = m.stores.committed[threads] - pending
+            m.memory.land(finished)
+
+    return run
+
 
 def bulk_copy(form: Form) -> Action:
-    """`cp.async.bulk.tensor`, and the commit and wait of its stores."""
+    """`cp.async.bulk` and `cp.reduce.async.bulk`, and the commit and wait of their stores."""
+    if "prefetch" in form.modifiers:
+        return lambda m, mask: None
     form.allow(
-        "async bulk tensor 1d 2d 3d 4d 5d tile shared::cluster shared::cta global "
-        "mbarrier::complete_tx::bytes bulk_group commit_group wait_group read"
+        "async bulk tensor 1d 2d 3d 4d 5d tile shared::cluster shared::cta global reduce noftz "
+        "mbarrier::complete_tx::bytes multicast::cluster bulk_group commit_group wait_group read "
+        + " ".join(atomics.OPERATIONS)
     )
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.stores.commit(m.threads(mask))
     if "wait_group" in form.modifiers:
-        pending = int(form.operands[0], 0)
-        return lambda m, mask: m.stores.wait(m.threads(mask), pending)
-    loads = "bulk_group" not in form.modifiers
-    box = re.fullmatch(r"\[([^,]+),\{(.*)\}\]", form.operands[1 if loads else 0])
-    if box is None:
-        raise form.unknown("it knows only the bulk copies that take a tensor map")
-    handle = form.reader(box[1], "s64")
-    start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
-    shared = form.address(form.operands[0 if loads else 1])
-    mbarrier = form.address(form.operands[2]) if loads else shared
-
-    def boxes(m: Machine, mask: Mask) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """For each 16 bytes: the thread, the shared and global address, and the bytes in range."""
-        for thread in m.threads(mask)[:, None]:
-            found = m.launch.tensor_maps.get(int(m.of(thread, handle(m))[0]) - WINDOWS["param"])
-            if found is None or len(found[0].shape) != len(start):
-                raise Violation(
-                    "out-of-bounds", thread[0], f"names no tensor map of {len(start)} dims"
-                )
-            (tensor, pointer), origin = found, int(m.of(thread, shared(m))[0])
-            corner = [int(m.of(thread, read(m))[0]) for read in start]
-            if origin % 128 or corner[0] * tensor.item_bytes % 16:
-                detail = (
-                    f"copies a box from {corner} at {origin:#x}; they align to 16 and 128 bytes"
-                )
-                raise Violation("misaligned", thread[0], detail)
-            offsets, sizes = tensor.chunks(corner)
-            places = swizzled(origin + 16 * np.arange(len(offsets)), tensor.swizzle)
-            yield thread.repeat(len(places)), places, pointer + offsets, sizes
-
-    def load(m: Machine, mask: Mask) -> None:
-        for threads, places, sources, sizes in boxes(m, mask):
-            data = m.launch.memory.load_padded(threads, sources, sizes, 16, m.report)
-            issuer = threads[:1]
-            for barrier, _ in m.mbarriers.at(issuer, m.of(issuer, mbarrier(m))):
-                m.shared.store_in_bulk(threads, places, data, barrier.column)
-                barrier.gathered[barrier.column] = m.now
-                barrier.update(issuer[0], owed_bytes=-data.nbytes)
-
-    def store(m: Machine, mask: Mask) -> None:
-        for threads, places, targets, sizes in boxes(m, mask):
-            data = m.stores.read(threads, places).view(np.uint8).reshape(-1, 16)
-            for size in np.unique(sizes[sizes > 0]).tolist():
-                part = sizes == size
-                items = data[part, :size].copy().view(f"V{size}")[:, 0]
-                blocks = m.block_ids[threads[part] // m.per_block]
-                m.launch.memory.store(threads[part], targets[part], items, blocks, 16)
-
-    return load if loads else store
+        return _wait(form)
+    if "global" not in form.modifiers:
+        raise form.unknown("it knows only bulk copies to and from global memory")
+    stores = "bulk_group" in form.modifiers
+    shared, other = form.address(form.operands[stores]), form.operands[not stores]
+    chunks = (_box if "tensor" in form.modifiers else _run_of_bytes)(form, shared, other)
+    return (_store if stores else _load)(form, chunks)

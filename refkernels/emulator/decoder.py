@@ -7,7 +7,10 @@ from typing import Any
 
 from refkernels.emulator import (
     arithmetic,
+    atomics,
     barriers,
+    bulk,
+    conversions,
     mbarriers,
     mma,
     transfers,
@@ -18,11 +21,20 @@ from refkernels.emulator import (
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.operands import Action, Array, Form, Reader
 from refkernels.emulator.parser import Program, parse
+from refkernels.emulator.semantics import semantics_of
 
 _COLLECTIVE = warp.DECODERS | mma.DECODERS | wmma.DECODERS | warpgroup.DECODERS
-_DECODERS = (
-    arithmetic.DECODERS | transfers.DECODERS | barriers.DECODERS | mbarriers.DECODERS | _COLLECTIVE
-)
+_DECODERS = {
+    **arithmetic.DECODERS,
+    **conversions.DECODERS,
+    **transfers.DECODERS,
+    **atomics.DECODERS,
+    **barriers.DECODERS,
+    **mbarriers.DECODERS,
+    **_COLLECTIVE,
+    "activemask": warp.active_mask,
+}
+_NAME_THEIR_LANES = ("shfl", "elect", "vote", "match", "redux")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +59,8 @@ class Code:
     steps: list[Step]
     joins: frozenset[int]
     """The steps at which threads that took different paths may meet again."""
+    polls: frozenset[int]
+    """The branches that close a loop in which a thread may wait for another's write."""
     cell: int
     """The bytes of the narrowest store to shared memory."""
 
@@ -65,7 +79,17 @@ def decode(ptx: str, kernel: str | None) -> Code:
         except (ValueError, LookupError) as error:
             raise form.unknown("its types or operands are not a form that is known") from error
     widths = filter(None, map(transfers.shared_store_width, forms))
-    return Code(program, steps, frozenset(program.labels.values()), min([16, *widths]))
+    watching = [i for i, form in enumerate(forms) if _may_watch(form)]
+    polls = frozenset(
+        i
+        for i, step in enumerate(steps)
+        if step.target is not None and any(step.target <= j < i for j in watching)
+    )
+    return Code(program, steps, frozenset(program.labels.values()), polls, min([16, *widths]))
+
+
+def _may_watch(form: Form) -> bool:
+    return form.name in ("ld", "atom") and semantics_of(form).scope > 0
 
 
 def _step(form: Form) -> Step:
@@ -76,16 +100,17 @@ def _step(form: Form) -> Step:
         return Step(guard, target=form.label(form.operands[0]) if form.name == "bra" else end)
     if form.name not in _DECODERS:
         raise form.unknown(f"it does not know the instruction {form.name}")
-    action, members = _DECODERS[form.name](form), None
+    in_bulk = form.name == "cp" and "bulk" in form.modifiers
+    action, members = (bulk.bulk_copy if in_bulk else _DECODERS[form.name])(form), None
     if form.name in _COLLECTIVE:
-        members = form.reader(form.operands[-1] if form.name in ("shfl", "elect") else "-1", "u32")
+        members = form.reader(form.operands[-1] if form.name in _NAME_THEIR_LANES else "-1", "u32")
     registers = () if form.name == "wgmma" else tuple(form.registers(" ".join(form.operands)))
     return Step(
         guard,
         action,
         members,
         mbarriers.gate(form),
-        parks=form.name in barriers.DECODERS,
+        parks=form.name in ("bar", "barrier"),
         registers=registers,
         is_move=form.name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands),
     )

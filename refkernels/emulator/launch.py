@@ -1,7 +1,9 @@
 """`run`: checks a launch as the driver would, and runs its blocks a batch at a time."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -10,10 +12,11 @@ import numpy as np
 from refkernels.emulator.decoder import decode
 from refkernels.emulator.faults import KernelFault, PtxError
 from refkernels.emulator.machine import PARAMETER_PITCH, Launch, Machine
-from refkernels.emulator.memory import Buffer, GlobalMemory
+from refkernels.emulator.memory import Buffer
 from refkernels.emulator.operands import Array
 from refkernels.emulator.parser import Program
 from refkernels.emulator.report import Report
+from refkernels.emulator.signals import Signals
 from refkernels.emulator.tensor_map import TensorMap
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -22,9 +25,23 @@ _MAX_THREADS = 1024
 _MAX_SHARED = 227 * 1024
 _BATCH_THREADS = 4096
 _BATCH_SHARED = 4 * 2**20
-# What unwritten shared memory holds. NaN and zero alone would slip through a max or a min, and any
-# one byte through a difference.
-_FILLS = (b"\xff", b"\x00", b"\x7b", b"\xfb", bytes(range(1, 252)))
+# What stands for a value that nothing defines. NaN and zero alone would slip through a max or a
+# min, and any one byte through a difference.
+_JUNK = (b"\xff", b"\x00", b"\x7b", b"\xfb", bytes(range(1, 252)))
+_SEED: ContextVar[int | None] = ContextVar("seed", default=None)
+
+
+@contextmanager
+def shuffled(seed: int) -> Iterator[None]:
+    """Within this `with`, every launch runs its blocks in a random order that `seed` fixes.
+
+    A GPU promises no order, so a kernel must give the same result under every seed.
+    """
+    token = _SEED.set(operator.index(seed) % 2**64)
+    try:
+        yield
+    finally:
+        _SEED.reset(token)
 
 
 def run(
@@ -63,53 +80,65 @@ def run(
     grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
     cluster = _check_shape(code.program, grid, block, shared_mem)
     parameters, buffers = _bind(code.program, args)
-    memory = GlobalMemory(buffers)
     maps = {
         PARAMETER_PITCH * b.argument: (args[b.argument], b.pointer)
         for b in buffers
         if isinstance(args[b.argument], TensorMap)
     }
     options = max_steps, one_warp_at_a_time, unfenced_copies
-    launch = Launch(code, grid, block, cluster, shared_mem, parameters, memory, maps, *options)
+    launch = Launch(code, grid, block, cluster, shared_mem, parameters, buffers, maps, *options)
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    clusters = np.unique(chosen // cluster)
-
+    batches = _batches(launch, np.unique(chosen // cluster))
+    junk = dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
     try:
-        report, suspect = _run_clusters(launch, clusters, _FILLS[0])
-        if suspect:  # reading padding is harmless, so see whether other contents change anything
-            first = memory.results()
-            for fill in _FILLS[1:]:
-                memory.undo()
-                _run_clusters(launch, clusters, fill)
-                if memory.results() != first:
+        report, suspects = _run_batches(launch, batches, junk)
+        # Reading padding is harmless, so see whether other contents change anything.
+        for kind, suspect in suspects.items():
+            first = _results(buffers)
+            for other in _JUNK[1:]:
+                _undo(buffers)
+                _run_batches(launch, batches, junk | {kind: other})
+                if _results(buffers) != first:
                     raise suspect
     except KernelFault:
-        memory.undo()
+        _undo(buffers)
         raise
     return report
 
 
-def _run_clusters(
-    launch: Launch, clusters: Array, fill: bytes
-) -> tuple[Report, KernelFault | None]:
-    report = Report(
-        blocks=len(clusters) * launch.cluster, sectors_by_arg=[0] * len(launch.parameters)
-    )
-    blocks = min(
-        _BATCH_THREADS // max(prod(launch.block), 32), _BATCH_SHARED // (launch.shared_mem + 1)
-    )
+def _results(buffers: list[Buffer]) -> dict[int, bytes]:
+    return {b.start: b.bytes.tobytes() for b in buffers if b.original is not None}
+
+
+def _undo(buffers: list[Buffer]) -> None:
+    for buffer in buffers:
+        buffer.undo()
+
+
+def _batches(launch: Launch, clusters: Array) -> list[Array]:
+    """The blocks that run together, in turn."""
+    blocks = min(_BATCH_THREADS // launch.per_block, _BATCH_SHARED // (launch.shared_mem + 1))
     together = max(blocks // launch.cluster, 1)
-    suspect = None
+    if (seed := _SEED.get()) is not None:
+        # Blocks that run together keep step, so only several batches let any block finish last.
+        clusters = np.random.default_rng(seed).permutation(clusters)
+        together = min(together, max(len(clusters) // 4, 1))
+    ids = clusters[:, None] * launch.cluster + np.arange(launch.cluster)
+    return [ids[first : first + together].reshape(-1) for first in range(0, len(ids), together)]
+
+
+def _run_batches(
+    launch: Launch, batches: list[Array], junk: dict[str, bytes]
+) -> tuple[Report, dict[str, KernelFault]]:
+    report = Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * len(launch.parameters))
+    signals = Signals(launch.per_block, launch.per_block * launch.cluster)
+    suspects: dict[str, KernelFault] = {}
     with np.errstate(all="ignore"):
-        for first in range(0, len(clusters), together):
-            ids = clusters[first : first + together, None] * launch.cluster + np.arange(
-                launch.cluster
-            )
-            found = Machine(launch, ids.reshape(-1), fill, report).run()
-            suspect = suspect or found
-    return report, suspect
+        for block_ids in batches:
+            suspects = Machine(launch, block_ids, junk, signals, report).run() | suspects
+    return report, suspects
 
 
 def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:

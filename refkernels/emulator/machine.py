@@ -5,16 +5,17 @@ from math import prod
 
 import numpy as np
 
-from refkernels.emulator.barriers import RUNNING, Barriers
+from refkernels.emulator.barriers import POLLING, RUNNING, Barriers
 from refkernels.emulator.decoder import Code
 from refkernels.emulator.faults import KernelFault, Violation
 from refkernels.emulator.in_flight import InFlight
 from refkernels.emulator.mbarriers import Mbarriers
-from refkernels.emulator.memory import GlobalMemory, LocalMemory
+from refkernels.emulator.memory import Buffer, GlobalMemory, LocalMemory
 from refkernels.emulator.operands import Array, Mask, blank_registers
 from refkernels.emulator.ordering import Clocks
 from refkernels.emulator.report import Report
 from refkernels.emulator.shared_memory import RANK_SHIFT, SharedMemory
+from refkernels.emulator.signals import Signals
 from refkernels.emulator.tensor_map import TensorMap
 from refkernels.emulator.warp import LANES
 from refkernels.emulator.wmma import Fragments
@@ -32,31 +33,50 @@ class Launch:
     cluster: int
     shared_mem: int
     parameters: dict[str, bytes]
-    memory: GlobalMemory
+    buffers: list[Buffer]
     tensor_maps: dict[int, tuple[TensorMap, int]]
     """Each with its array's pointer, by the address of its parameter."""
     max_steps: int
     one_warp_at_a_time: bool
     unfenced_copies: bool
 
+    @property
+    def per_block(self) -> int:
+        """A block's threads, in whole warps."""
+        return -(-prod(self.block) // LANES) * LANES
+
 
 class Machine:
     """Each thread has its own program counter. Those at the lowest one that are not parked run."""
 
-    def __init__(self, launch: Launch, block_ids: Array, fill: bytes, report: Report) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        block_ids: Array,
+        junk: dict[str, bytes],
+        signals: Signals,
+        report: Report,
+    ) -> None:
         self.launch, self.block_ids, self.report = launch, block_ids, report
         self.blocks, self.cluster = len(block_ids), launch.cluster
-        self.per_block = -(-prod(launch.block) // LANES) * LANES
+        self.per_block = launch.per_block
+        self.signals, self.first = signals, len(signals.block_ids) * self.per_block
+        signals.block_ids += block_ids.tolist()
+        self._junk = junk
+        self._suspects: dict[str, KernelFault] = {}
         self.per_cluster = self.per_block * self.cluster
         self.size = self.blocks * self.per_block
         self.alive = np.arange(self.size) % self.per_block < prod(launch.block)
         self.pcs = np.zeros(self.size, np.intp)
-        self.pc = self.now = 0
+        self.pc, self.now = 0, signals.now
         self.registers = blank_registers(launch.code.program)
         self._set_special_registers()
-        self.clocks = Clocks(self.size, self.per_block, self.per_cluster)
+        self.clocks = Clocks(self.size, self.first, signals)
+        self.memory = GlobalMemory(self, launch.buffers)
         self.barriers = Barriers(self)
-        self.shared = SharedMemory(self, self._place_shared(), launch.code.cell, fill)
+        self.shared = SharedMemory(
+            self, self._place_shared(), launch.code.cell, junk["uninitialized"]
+        )
         self.mbarriers = Mbarriers(self)
         self.wgmmas, self.stores = InFlight(self, "wgmma"), InFlight(self, "TMA store")
         self.fragments = Fragments()
@@ -80,8 +100,14 @@ class Machine:
         line = instructions[min(pc, len(instructions) - 1)].line
         return KernelFault(violation.kind, violation.detail, *self.place(violation.thread), line)
 
-    def run(self) -> KernelFault | None:
-        """Returns the first read of unwritten shared memory, which may yet be harmless."""
+    def suspect(self, kind: str, thread: int, detail: str) -> Array:
+        """Note a read of a value that nothing defines, and give the bytes that stand for it."""
+        if kind not in self._suspects:
+            self._suspects[kind] = self.fault(Violation(kind, thread, detail))
+        return np.frombuffer(self._junk[kind], np.uint8)
+
+    def run(self) -> dict[str, KernelFault]:
+        """Returns the first such read of each kind, which may yet be harmless."""
         try:
             while self.alive.any():
                 ready = self._ready()
@@ -92,17 +118,20 @@ class Machine:
             self.shared.check_exit()
         except Violation as violation:
             raise self.fault(violation) from None
-        return self.fault(self.shared.unwritten_read) if self.shared.unwritten_read else None
+        self.signals.now = self.now
+        return self._suspects
 
     def _ready(self) -> Array:
         if self.launch.one_warp_at_a_time or (self.barriers.waiting[self.alive] != RUNNING).all():
             self.barriers.release()
+            if not (self.barriers.waiting[self.alive] == RUNNING).any():
+                self.barriers.waiting[self.barriers.waiting == POLLING] = RUNNING
         ready: Array = self.alive & (self.barriers.waiting == RUNNING)
         if not ready.any():
             thread = int(self.alive.argmax())
             pc = int(self.pcs[thread]) - self.barriers.has_passed(thread)
             raise Violation("deadlock", thread, self.barriers.describe(thread), pc)
-        if self.now > self.launch.max_steps:
+        if self.now - self.signals.now > self.launch.max_steps:
             thread = int(ready.argmax())
             detail = f"is still running after max_steps={self.launch.max_steps} instructions"
             raise Violation("deadlock", thread, detail, int(self.pcs[thread]))
@@ -126,6 +155,8 @@ class Machine:
             if step.target is not None:
                 self.pcs[running] = self.pc + 1
                 self.pcs[active] = step.target
+                if self.pc in code.polls:  # let the threads run that it may be waiting for
+                    self.barriers.waiting[active] = POLLING
                 break
             if self.wgmmas.registers:
                 self.wgmmas.touch(step.registers, step.is_move, active)
@@ -142,14 +173,29 @@ class Machine:
     def _set_special_registers(self) -> None:
         threads = np.arange(self.size)
         blocks = self.block_ids[threads // self.per_block]
-        values = {"%laneid": threads % LANES, "%cluster_ctarank": blocks % self.cluster}
-        for name, flat, extents in (
-            ("tid", threads % self.per_block, self.launch.block),
-            ("ctaid", blocks, self.launch.grid),
+        lanes, (along, *across) = threads % LANES, self.launch.grid
+        values = {
+            "%laneid": lanes,
+            "%warpid": threads % self.per_block // LANES,
+            "%smid": threads // self.per_block,
+            "%cluster_ctarank": blocks % self.cluster,
+            "%cluster_nctarank": np.array([self.cluster]),
+            "%dynamic_smem_size": np.array([self.launch.shared_mem]),
+            "%lanemask_eq": 1 << lanes,
+            "%lanemask_lt": (1 << lanes) - 1,
+            "%lanemask_le": (2 << lanes) - 1,
+            "%lanemask_gt": -(2 << lanes),
+            "%lanemask_ge": -(1 << lanes),
+        }
+        for index, count, flat, extents in (
+            ("tid", "ntid", threads % self.per_block, self.launch.block),
+            ("ctaid", "nctaid", blocks, self.launch.grid),
+            ("clusterid", "nclusterid", blocks // self.cluster, (along // self.cluster, *across)),
+            ("cluster_ctaid", "cluster_nctaid", blocks, (self.cluster, 1, 1)),
         ):
             for i, axis in enumerate("xyz"):
-                values[f"%{name}.{axis}"] = flat // prod(extents[:i]) % extents[i]
-                values[f"%n{name}.{axis}"] = np.array([extents[i]])
+                values[f"%{index}.{axis}"] = flat // prod(extents[:i]) % extents[i]
+                values[f"%{count}.{axis}"] = np.array([extents[i]])
         for i, parameter in enumerate(self.launch.code.program.parameters):
             values[parameter.name] = np.array([PARAMETER_PITCH * i])
         self.registers |= {name: value.astype(np.uint32) for name, value in values.items()}

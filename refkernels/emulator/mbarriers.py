@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.operands import Action, Array, Form, Mask
+from refkernels.emulator.memory import WINDOWS
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
 from refkernels.emulator.ordering import AGENTS
+from refkernels.emulator.shared_memory import RANK_SHIFT
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -29,6 +31,8 @@ class Mbarrier:
     """What a wait that passes has seen: all that the last complete phase gathered."""
     owed_bytes: int = 0
     parity: int = 0
+    published: bool = False
+    """Whether a `fence.mbarrier_init` has followed its init."""
 
     def update(self, thread: int, arrivals: int = 0, owed_bytes: int = 0) -> None:
         self.pending -= arrivals
@@ -46,7 +50,7 @@ class Mbarrier:
 
 
 class Mbarriers:
-    """Every block's mbarriers, by block and address."""
+    """Every block's mbarriers, by cluster and address."""
 
     def __init__(self, machine: Machine) -> None:
         self._m = machine
@@ -67,6 +71,10 @@ class Mbarriers:
                 column, thread, m.now, count, count, m.clocks.blank(), m.clocks.blank()
             )
 
+    def publish(self, threads: Array) -> None:
+        for barrier in self._live.values():
+            barrier.published |= barrier.made_by in threads
+
     def invalidate(self, threads: Array, addresses: Array) -> None:
         for key in self._keys(threads, addresses).tolist():
             self._live.pop(key, None)
@@ -82,7 +90,8 @@ class Mbarriers:
                     group[0],
                     f"uses {key & 0xFFFFFFFF:#x} as an mbarrier, with no init",
                 )
-            early = ~self._m.clocks.has_seen(group, np.array(barrier.made_by), barrier.made_at)
+            knows = self._m.clocks.has_passed if barrier.published else self._m.clocks.has_seen
+            early = ~knows(group, np.array(barrier.made_by), barrier.made_at)
             if early.any():
                 raise Violation(
                     "race", group[early][0], "uses an mbarrier with no barrier after its init"
@@ -119,29 +128,36 @@ class Mbarriers:
         return passed
 
     def _keys(self, threads: Array, addresses: Array) -> Array:
-        return np.asarray(threads // self._m.per_block << 32 | addresses)
+        return np.asarray(threads // self._m.per_cluster << 32 | addresses)
+
+
+def _address(form: Form, operand: str) -> Reader:
+    read = form.address(operand)
+    if any(word.startswith("shared") for word in form.modifiers):
+        return read
+    return lambda m: read(m) - WINDOWS["shared"]
 
 
 def gate(form: Form) -> Callable[[Machine, Array], Array] | None:
-    """What holds threads back at a `try_wait`."""
-    if form.name != "mbarrier" or "try_wait" not in form.modifiers:
+    """What holds threads back at a wait. An arrival's state is the parity of its phase."""
+    if form.name != "mbarrier" or not {"try_wait", "test_wait"} & {*form.modifiers}:
         return None
-    address, parity = form.address(form.operands[1]), form.reader(form.operands[2], "u32")
+    address, parity = _address(form, form.operands[1]), form.reader(form.operands[2], "u32")
     return lambda m, running: m.mbarriers.pass_or_park(running, address(m), parity(m))
 
 
 def _mbarrier(form: Form) -> Action:
-    form.allow("init inval arrive expect_tx try_wait parity shared shared::cta")
+    form.allow(
+        "init inval arrive expect_tx try_wait test_wait parity shared shared::cta shared::cluster "
+        "release acquire cta cluster"
+    )
     kind = form.modifiers[0]
-    if kind == "try_wait":
-        if "parity" not in form.modifiers:
-            raise form.unknown("it knows only try_wait.parity")
+    if kind.endswith("_wait"):
         write = form.writer(form.operands[0], "pred")
         return lambda m, mask: write(m, mask, np.array([True]))
-    if kind == "arrive" and form.operands[0] != "_":
-        raise form.unknown("it does not keep an arrival's state")
+    write_state = form.writer(form.operands[0] if kind == "arrive" else "_", "b64")
     place, *rest = form.operands[1:] if kind == "arrive" else form.operands
-    address, number = form.address(place), form.reader((*rest, "1")[0], "u32")
+    address, number = _address(form, place), form.reader((*rest, "1")[0], "u32")
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
@@ -151,12 +167,16 @@ def _mbarrier(form: Form) -> Action:
         elif kind == "inval":
             m.mbarriers.invalidate(threads, addresses)
         else:
+            states = np.zeros(m.size, np.uint64)
+            if (addresses >> RANK_SHIFT != threads // m.per_block % m.cluster).any():
+                m.shared.touch(threads, addresses, "shared::cluster" in form.modifiers)
             for barrier, group in m.mbarriers.at(threads, addresses):
-                total = int(m.of(group, number(m)).sum())
+                total, states[group] = int(m.of(group, number(m)).sum()), barrier.parity
                 if "expect_tx" in form.modifiers:
                     m.mbarriers.arrive(barrier, group, len(group) * (kind == "arrive"), total)
                 else:
                     m.mbarriers.arrive(barrier, group, total)
+            write_state(m, mask, states)
 
     return run
 
@@ -164,7 +184,7 @@ def _mbarrier(form: Form) -> Action:
 def arrive_after_copies(form: Form) -> Action:
     """`cp.async.mbarrier.arrive`: the thread's copies so far become the mbarrier's."""
     form.allow("async mbarrier arrive noinc shared shared::cta")
-    address = form.address(form.operands[0])
+    address = _address(form, form.operands[0])
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
@@ -176,13 +196,4 @@ def arrive_after_copies(form: Form) -> Action:
     return run
 
 
-def _fence(form: Form) -> Action:
-    form.allow("proxy async shared::cta mbarrier_init release cluster")
-    if "mbarrier_init" in form.modifiers:  # the barrier that must follow it does the ordering
-        return lambda m, mask: None
-    if form.modifiers[:2] != ["proxy", "async"]:
-        raise form.unknown("it knows only fence.proxy.async and fence.mbarrier_init")
-    return lambda m, mask: m.clocks.fence(m.threads(mask), m.now)
-
-
-DECODERS: dict[str, Callable[[Form], Action]] = {"mbarrier": _mbarrier, "fence": _fence}
+DECODERS: dict[str, Callable[[Form], Action]] = {"mbarrier": _mbarrier}

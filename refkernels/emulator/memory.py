@@ -1,14 +1,26 @@
 """Global and local memory. Data moves as arrays of opaque items, one item for each thread."""
 
+from __future__ import annotations
+
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from refkernels.emulator.faults import Violation
+from refkernels.emulator.history import History
 from refkernels.emulator.operands import Array
-from refkernels.emulator.report import Report
+from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+Part = Array | slice
+"""Some of the threads that run an instruction."""
+Update = Callable[[Array, Array, Part], Array]
+"""Does an atomic's work on items of memory, at some places, and returns what they held."""
 
 SECTOR = 32
 WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
@@ -29,8 +41,9 @@ def refuse(kind: str, wrong: Array, threads: Array, addresses: Array, detail: st
 
 
 def check_alignment(threads: Array, addresses: Array, width: int) -> None:
-    detail = f"accesses {width} bytes at {{:#x}}, which is not a multiple of {width}"
-    refuse("misaligned", addresses % width != 0, threads, addresses, detail)
+    if np.bitwise_or.reduce(addresses) % width:
+        detail = f"accesses {width} bytes at {{:#x}}, which is not a multiple of {width}"
+        refuse("misaligned", addresses % width != 0, threads, addresses, detail)
 
 
 class Buffer:
@@ -44,98 +57,152 @@ class Buffer:
         self.start = (2 * argument + 3 << _SLOT_SHIFT - 1) + low % 16
         self.pointer = self.start + array.ctypes.data - low
         self.original: Array | None = None
-        self.writers = np.zeros(0, np.int32)
+        self.history = History(argument, self.start, len(self.bytes))
+
+    def undo(self) -> None:
+        """Put back what the array held before the run, and forget the run."""
+        if self.original is not None:
+            self.bytes[:], self.original = self.original, None
+        self.history = History(self.argument, self.start, len(self.bytes))
 
 
 class GlobalMemory:
-    """The launch's arrays. Any address outside them is a fault."""
+    """The launch's arrays, as one machine's threads see them. Any other address is a fault."""
 
-    def __init__(self, buffers: list[Buffer]) -> None:
+    def __init__(self, machine: Machine, buffers: list[Buffer]) -> None:
+        self._m = machine
         self._buffers = {buffer.start >> _SLOT_SHIFT: buffer for buffer in buffers}
+        self._landing: list[tuple[Buffer, Array, Array, int, int, Array]] = []
 
     def load(
-        self, threads: Array, addresses: Array, width: int, report: Report, alignment: int = 0
+        self, threads: Array, addresses: Array, width: int, how: Semantics, alignment: int = 0
     ) -> Array:
+        m = self._m
         data = np.empty(len(threads), f"V{width}")
-        for buffer, part, offsets in self._locate(threads, addresses, width, alignment or width):
-            data[part] = items(buffer.bytes, width)[offsets]
-            sectors = np.sort(
-                threads[part] // 32 << _SLOT_SHIFT | (offsets + buffer.start % SECTOR) // SECTOR
-            )
-            report.sectors_by_arg[buffer.argument] += 1 + int(np.count_nonzero(np.diff(sectors)))
+        for buffer, part in self._locate(threads, addresses, width, alignment or width):
+            some, at = threads[part], addresses[part]
+            buffer.history.read(m, some, at, width, how)
+            if how.scope:
+                since = buffer.history.stored_at(at)
+                m.clocks.signal(some, m.now, how, at, since, writes=False)
+            data[part] = items(buffer.bytes, width)[at - buffer.start]
+            sectors = np.sort(some // 32 << _SLOT_SHIFT | (at & (1 << _SLOT_SHIFT) - 1) // SECTOR)
+            m.report.sectors_by_arg[buffer.argument] += 1 + int(np.count_nonzero(np.diff(sectors)))
         return data
 
     def load_padded(
-        self, threads: Array, addresses: Array, sizes: Array, width: int, report: Report
+        self, threads: Array, addresses: Array, sizes: Array, width: int, how: Semantics
     ) -> Array:
         """Items of `width` bytes, each read only up to its size and zero after that."""
+        if (sizes == width).all():
+            return self.load(threads, addresses, width, how)
         refuse("out-of-bounds", sizes > width, threads, sizes, f"copies {{}} bytes into {width}")
         data = np.zeros((len(threads), width), np.uint8)
         for size in np.unique(sizes[sizes > 0]).tolist():
             part = sizes == size
-            loaded = self.load(threads[part], addresses[part], size, report, width)
+            loaded = self.load(threads[part], addresses[part], size, how, width)
             data[part, :size] = loaded.view(np.uint8).reshape(-1, size)
         return data.view(f"V{width}")[:, 0]
 
     def store(
-        self, threads: Array, addresses: Array, data: Array, blocks: Array, alignment: int = 0
+        self,
+        threads: Array,
+        addresses: Array,
+        data: Array,
+        how: Semantics = PLAIN,
+        in_bulk: bool = False,
     ) -> None:
-        for buffer, part, offsets in self._locate(
-            threads, addresses, data.itemsize, alignment or data.itemsize
-        ):
-            where = f"byte {{}} of argument {buffer.argument}"
+        m, width = self._m, data.itemsize
+        for buffer, part in self._locate(threads, addresses, width, 16 if in_bulk else width):
+            some, at, values = threads[part], addresses[part], data[part]
+            memory, offsets = self._writable(buffer, some, at, width), at - buffer.start
+            time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
+            buffer.history.write(m, some, at, width, how, _same(memory[offsets], values), time)
+            memory[offsets] = values
+            buffer.history.check_together(m, some, at, how, ~_same(memory[offsets], values))
+            if how.scope:
+                m.clocks.signal(some, m.now, how, at, None, writes=True)
+
+    def update(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        update: Update,
+        how: Semantics,
+        returns: bool,
+        in_bulk: bool = False,
+    ) -> Array:
+        """An atomic. Only one that `returns` the old value can receive a signal."""
+        m = self._m
+        old = np.empty(len(threads), f"V{width}")
+        for buffer, part in self._locate(threads, addresses, width, 16 if in_bulk else width):
+            some, at = threads[part], addresses[part]
+            memory = self._writable(buffer, some, at, width)
+            time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
+            buffer.history.write(m, some, at, width, how, None, time)
+            buffer.history.check_together(m, some, at, how, np.ones(len(at), bool))
+            since = buffer.history.stored_at(at) if returns else None
+            m.clocks.signal(some, m.now, how, at, since, writes=True)
+            old[part] = update(memory, at - buffer.start, part)
+        return old
+
+    def land(self, finished: Array) -> None:
+        """End each thread's bulk stores of the groups below `finished`."""
+        landing, self._landing = self._landing, []
+        for buffer, threads, addresses, width, scope, groups in landing:
+            done = groups < finished[threads]
+            buffer.history.land(self._m, threads[done], addresses[done], width, scope)
+            if not done.all():
+                left = threads[~done], addresses[~done], width, scope, groups[~done]
+                self._landing.append((buffer, *left))
+
+    def _take_off(
+        self, buffer: Buffer, threads: Array, addresses: Array, width: int, how: Semantics
+    ) -> int:
+        groups = self._m.stores.committed[threads]
+        self._landing.append((buffer, threads, addresses, width, how.scope, groups))
+        return IN_FLIGHT
+
+    def _writable(self, buffer: Buffer, threads: Array, addresses: Array, width: int) -> Array:
+        if buffer.original is None:
             if not buffer.array.flags.writeable:
-                detail = f"writes {where.format(offsets[0])}, an array that is not writeable"
-                raise Violation("read-only", threads[part][0], detail)
-            if buffer.original is None:
-                buffer.original = buffer.bytes.copy()
-                buffer.writers = np.zeros(len(buffer.bytes), np.int32)
-            touched, mine = offsets[:, None] + np.arange(data.itemsize), blocks[part, None] + 1
-            earlier = buffer.writers[touched]
-            buffer.writers[touched] = mine
-            shared = ((earlier != 0) & (earlier != mine) | (buffer.writers[touched] != mine)).any(1)
-            refuse("race", shared, threads[part], offsets, f"writes {where}, as another block does")
-            items(buffer.bytes, data.itemsize)[offsets] = data[part]
-
-    def results(self) -> dict[int, bytes]:
-        """The contents of each argument that has been written."""
-        return {
-            b.argument: b.bytes.tobytes() for b in self._buffers.values() if b.original is not None
-        }
-
-    def undo(self) -> None:
-        """Put back what the arrays held before the run."""
-        for buffer in self._buffers.values():
-            if buffer.original is not None:
-                buffer.bytes[:], buffer.original = buffer.original, None
+                where = f"byte {addresses[0] - buffer.start} of argument {buffer.argument}"
+                detail = f"writes {where}, an array that is not writeable"
+                raise Violation("read-only", threads[0], detail)
+            buffer.original = buffer.bytes.copy()
+        return items(buffer.bytes, width)
 
     def _locate(
         self, threads: Array, addresses: Array, width: int, alignment: int
-    ) -> Iterator[tuple[Buffer, Array, Array]]:
+    ) -> Iterator[tuple[Buffer, Part]]:
+        low, high = int(addresses.min()), int(addresses.max())
+        buffer = self._buffers.get(low >> _SLOT_SHIFT)
+        if buffer and buffer.start <= low and high + width <= buffer.start + len(buffer.bytes):
+            check_alignment(threads, addresses, alignment)
+            yield buffer, slice(None)
+            return
         slots = addresses >> _SLOT_SHIFT
         for slot in np.unique(slots):
             part = slots == slot
             buffer = self._buffers.get(int(slot))
             if buffer is None:
-                refuse(
-                    "out-of-bounds",
-                    part,
-                    threads,
-                    addresses,
-                    "accesses {:#x}, which is in no argument",
-                )
+                detail = "accesses {:#x}, which is in no argument"
+                refuse("out-of-bounds", part, threads, addresses, detail)
                 continue
             offsets, size = addresses[part] - buffer.start, len(buffer.bytes)
             detail = f"accesses {width} bytes at byte {{}} of {size} in argument {buffer.argument}"
-            refuse(
-                "out-of-bounds",
-                (offsets < 0) | (offsets + width > size),
-                threads[part],
-                offsets,
-                detail,
-            )
+            outside = (offsets < 0) | (offsets + width > size)
+            refuse("out-of-bounds", outside, threads[part], offsets, detail)
             check_alignment(threads[part], addresses[part], alignment)
-            yield buffer, part, offsets
+            yield buffer, part
+
+
+def _same(a: Array, b: Array) -> Array:
+    """Which items are equal. Integers compare much faster than opaque items do."""
+    if a.itemsize in (1, 2, 4, 8):
+        return np.asarray(a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}"))
+    return np.asarray(a == b)
 
 
 class LocalMemory:
@@ -150,6 +217,9 @@ class LocalMemory:
 
     def store(self, threads: Array, addresses: Array, data: Array) -> None:
         items(self._bytes, data.itemsize)[self._locate(threads, addresses, data.itemsize)] = data
+
+    def update(self, threads: Array, *_: object) -> Array:
+        raise Violation("undefined", threads[0], "uses an atomic on local memory")
 
     def _locate(self, threads: Array, addresses: Array, width: int) -> Array:
         detail = f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"

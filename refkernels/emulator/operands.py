@@ -41,10 +41,20 @@ TYPES: dict[str, np.dtype[Any]] = {
     **{half: np.dtype("u2") for half in HALVES},
     **{f"{half}x2": np.dtype("u4") for half in HALVES},
 }
+_INDICES = [
+    "tid",
+    "ntid",
+    "ctaid",
+    "nctaid",
+    "clusterid",
+    "nclusterid",
+    "cluster_ctaid",
+    "cluster_nctaid",
+]
 SPECIAL = {
-    *(f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"),
-    "%laneid",
-    "%cluster_ctarank",
+    *(f"%{name}.{axis}" for name in _INDICES for axis in "xyz"),
+    *(f"%lanemask_{relation}" for relation in ("eq", "lt", "le", "gt", "ge")),
+    *["%laneid", "%warpid", "%smid", "%cluster_ctarank", "%cluster_nctarank", "%dynamic_smem_size"],
 }
 
 
@@ -60,10 +70,12 @@ class Form:
 
     def __init__(self, instruction: Instruction, program: Program) -> None:
         self.instruction, self.program = instruction, program
-        self.name, *words = instruction.opcode.split(".")
+        self.name, *all_words = instruction.opcode.split(".")
+        # Cache hints change no result.
+        self.words = words = [word for word in all_words if not word.startswith(("L1::", "L2::"))]
         self.types = [word for word in words if word in TYPES]
         self.modifiers = [word for word in words if word not in TYPES]
-        self.operands = instruction.operands
+        self.operands = instruction.operands[: -1 if "L2::cache_hint" in all_words else None]
 
     def unknown(self, why: str) -> PtxError:
         text = f"{self.instruction.opcode} {', '.join(self.operands)}".strip()

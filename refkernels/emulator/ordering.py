@@ -5,9 +5,13 @@ together. A clock has a column for each thread of its own cluster, and one for e
 holds them twice: what has been seen, and what had been seen by a proxy fence.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from refkernels.emulator.operands import Array
+from refkernels.emulator.semantics import CLUSTER, IN_FLIGHT, Semantics, thread_of
+from refkernels.emulator.signals import Event, Signals
 
 AGENTS = 256
 """The columns for mbarriers."""
@@ -19,9 +23,12 @@ class Clocks:
     Threads that leave a barrier together have seen the same, so they share one row.
     """
 
-    def __init__(self, threads: int, per_block: int, per_cluster: int) -> None:
-        self._per_block, self._per_cluster = per_block, per_cluster
-        self._fenced = per_cluster + AGENTS
+    def __init__(self, threads: int, first: int, signals: Signals) -> None:
+        self._per_block, self._per_cluster = signals.per_block, signals.per_cluster
+        self._first, self._signals = first, signals
+        self._fenced = self._per_cluster + AGENTS
+        self._passed = np.zeros((1, self._per_cluster), np.int32)
+        self._passed_of = np.zeros(threads, np.intp)
         self._rows = np.zeros((64, 2 * self._fenced), np.int32)
         self._used = 1
         self._row_of = np.zeros(threads, np.intp)
@@ -36,8 +43,41 @@ class Clocks:
         return self.has_seen_column(threads, others % self._per_cluster, times)
 
     def has_seen_column(self, threads: Array, columns: Array, times: Array | int) -> Array:
-        seen = self._rows[self._row_of[threads], columns]
-        return np.asarray((seen >= times) | (threads % self._per_cluster == columns))
+        seen: Array = self._rows[self._row_of[threads], columns] >= times
+        seen |= threads % self._per_cluster == columns
+        if self._signals.any_read and not seen.all():
+            threads, columns, times = (
+                a[~seen] for a in np.broadcast_arrays(threads, columns, times)
+            )
+            clusters = (threads + self._first) // self._per_cluster
+            seen[~seen] = self._was_signalled(threads, clusters, columns, times)
+        return seen
+
+    def has_seen_access(
+        self, threads: Array, stamps: Array, addresses: Array, cached: bool
+    ) -> Array:
+        """The same for stamped accesses by any threads of the launch."""
+        clusters, columns = np.divmod(thread_of(stamps), self._per_cluster)
+        times = stamps >> 32
+        seen: Array = self._rows[self._row_of[threads], columns] >= times
+        seen &= clusters == (threads + self._first) // self._per_cluster
+        if self._signals.any_read and not seen.all():
+            i = np.flatnonzero(~seen)
+            atomics = np.stack([addresses[i], stamps[i]])
+            seen[i] = self._was_signalled(
+                threads[i], clusters[i], columns[i], times[i], cached, atomics
+            )
+        return seen & (times != IN_FLIGHT)
+
+    def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
+        """Whether `others` are known to have run that far, though their writes may not show yet."""
+        passed = self._passed[self._passed_of[threads], others % self._per_cluster] >= times
+        return np.asarray(passed | self.has_seen(threads, others, times))
+
+    def note_passed(self, threads: Array, row: Array) -> None:
+        """These threads have waited at a cluster barrier whose arrivals were relaxed."""
+        self._passed_of[threads] = len(self._passed)
+        self._passed = np.vstack([self._passed, row[: self._per_cluster]])
 
     def has_fenced(self, threads: Array, columns: Array, times: Array) -> Array:
         """Whether a proxy fence stands between those writes and the next step of `threads`."""
@@ -59,7 +99,33 @@ class Clocks:
         self._drop_unused_rows()
         self._assign(threads, self.given_by(threads, now))
 
-    def fence(self, threads: Array, now: int) -> None:
+    def fence(self, threads: Array, now: int, how: Semantics) -> None:
+        for _, event in self._events(threads, now, how):
+            self._signals.fence(event)
+
+    def signal(
+        self,
+        threads: Array,
+        now: int,
+        how: Semantics,
+        addresses: Array,
+        since: Array | None,
+        writes: bool,
+    ) -> None:
+        """An atomic access, as `Signals.access` takes it."""
+        for part, event in self._events(threads, now, how):
+            self._signals.access(
+                event, addresses[part], since if since is None else since[part], writes
+            )
+
+    def fenced_by(self, threads: Array, now: int) -> Array:
+        """What these threads of one cluster have released to it with fences."""
+        row, cluster = self.blank(), (int(threads[0]) + self._first) // self._per_cluster
+        clock = self.given_by(threads, now)[: self._fenced]
+        row[: self._fenced] = self._signals.released(cluster, clock, CLUSTER)
+        return row
+
+    def proxy_fence(self, threads: Array, now: int) -> None:
         for group in self._by_row(threads):
             row = self._rows[self._row_of[group[0]]].copy()
             row[self._fenced :] = np.maximum(
@@ -67,10 +133,51 @@ class Clocks:
             )
             self._assign(group, row)
 
+    def _events(self, threads: Array, now: int, how: Semantics) -> Iterator[tuple[Array, Event]]:
+        for part, clock in self._by_clock(threads):
+            yield part, Event(now, threads[part] + self._first, how, clock)
+
+    def _by_clock(self, threads: Array) -> Iterator[tuple[Array, Array]]:
+        """The places in `threads` of those that share a cluster and a clock, with that clock."""
+        keys = threads // self._per_cluster << 32 | self._row_of[threads]
+        for key in np.unique(keys).tolist():
+            yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._fenced].copy()
+
+    def _was_signalled(
+        self,
+        threads: Array,
+        clusters: Array,
+        columns: Array,
+        times: Array,
+        cached: bool = False,
+        atomics: Array | None = None,
+    ) -> Array:
+        """Whether signals order these accesses.
+
+        `atomics` holds the address and stamp of those that are atomic: to read one is to see it.
+        """
+        seen = np.zeros(len(threads), bool)
+
+        def ask(part: Array, clock: Array, past: int) -> None:
+            known = self._signals.known(int(threads[part[0]]) + self._first, clock, past, cached)
+            for other in known.clocks.keys() & clusters[part].tolist():
+                some = part[clusters[part] == other]
+                seen[some] |= known.clocks[other][columns[some]] >= times[some]
+            if atomics is not None:
+                for i in part[(atomics[1, part] & 3 > 0) & ~seen[part]].tolist():
+                    seen[i] = known.observed.get(int(atomics[0, i]), 0) >= atomics[1, i]
+
+        for part, clock in self._by_clock(threads):
+            ask(part, clock, 0)
+            rest = part[~seen[part]]  # a thread may have received more since its last barrier
+            pasts = self._signals.pasts(threads[rest] + self._first)
+            for past in set(pasts.tolist()) - {0}:
+                ask(rest[pasts == past], clock, past)
+        return seen
+
     def _by_row(self, threads: Array) -> list[Array]:
         self._drop_unused_rows()
-        keys = threads // self._per_cluster << 32 | self._row_of[threads]
-        return [threads[keys == key] for key in np.unique(keys)]
+        return [threads[part] for part, _ in self._by_clock(threads)]
 
     def _assign(self, threads: Array, row: Array) -> None:
         if self._used == len(self._rows):

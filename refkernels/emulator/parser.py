@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import PurePath
 
@@ -120,6 +120,9 @@ def _read_body(text: str, position: int, program: Program) -> None:
             operands = tuple("".join(operand.split()) for operand in _OPERAND.findall(parts[3]))
             line = source_line or f"PTX line {ptx_line}"
             program.instructions.append(Instruction(parts[1], parts[2], operands, scopes[-1], line))
+            if re.match(r"bar(rier)?(\.cta)?\.red\.", parts[2]):  # its result comes after its wait
+                tally = "tally." + parts[2].partition(".")[2]
+                program.instructions.append(replace(program.instructions[-1], opcode=tally))
 
 
 def _declare(statement: str, position: int, scope: Scope, program: Program) -> None:

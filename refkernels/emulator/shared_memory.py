@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.memory import check_alignment, items, refuse
+from refkernels.emulator.memory import Update, check_alignment, items, refuse
 from refkernels.emulator.operands import Array
+from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
 RANK_SHIFT = 24
 """A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""
-_IN_FLIGHT = np.iinfo(np.int32).max
 _BANKS = 32
-_NOTHING, _STORE, _COPY, _BULK = range(4)  # what wrote a cell
+_NOTHING, _STORE, _ATOMIC, _COPY, _BULK = range(5)  # what wrote a cell
 
 
 class _Access(NamedTuple):
@@ -26,6 +26,7 @@ class _Access(NamedTuple):
     threads: Array
     cells: Array
     remote: bool
+    atomic: bool = False
 
 
 class _Copy(NamedTuple):
@@ -55,24 +56,53 @@ class SharedMemory:
         self._remote: list[_Access] = []
         self._copies: list[_Copy] = []
         self._committed = np.zeros(machine.size, np.int32)
-        self.unwritten_read: Violation | None = None
 
-    def load(self, threads: Array, addresses: Array, width: int, any_block: bool = False) -> Array:
-        places, access = self._read(threads, addresses, width, any_block, in_banks=True)
+    def load(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool = False,
+        how: Semantics = PLAIN,
+    ) -> Array:
+        places, access = self._read(threads, addresses, width, any_block, True, bool(how.scope))
         self._log(access)
+        if how.scope:
+            self._signal(threads, places, how, reads=True, writes=False)
         return items(self._bytes, width)[places]
+
+    def update(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        update: Update,
+        how: Semantics,
+        returns: bool,
+    ) -> Array:
+        """An atomic."""
+        places, access = self._read(threads, addresses, width, True, in_banks=True, atomic=True)
+        self._check_reads(access, addresses)
+        self._stamp(access, _ATOMIC)
+        self._signal(threads, places, how, reads=returns, writes=True)
+        return update(items(self._bytes, width), places, slice(None))
 
     def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array]:
         """A read of 16-byte chunks by wgmma or TMA, which see a store only past a proxy fence."""
         places, access = self._read(threads, addresses, 16, any_block=False, in_banks=False)
         origin = self._origin[access.cells]
-        exposed = (origin == _STORE) | ((origin == _COPY) & (not self._m.launch.unfenced_copies))
+        last_exposed = _ATOMIC if self._m.launch.unfenced_copies else _COPY
+        exposed = (origin >= _STORE) & (origin <= last_exposed)
         if exposed.any():
             writes = self._writer[access.cells], self._written_at[access.cells]
             exposed &= ~self._m.clocks.has_fenced(threads[:, None], *writes)
             detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
             refuse("async", exposed.any(axis=1), threads, addresses, detail)
         return items(self._bytes, 16)[places], access.cells
+
+    def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:
+        """An arrival at an mbarrier, whose block must be running."""
+        self._locate(threads, addresses, 8, any_block, in_banks=False)
 
     def note_read(self, threads: Array, cells: Array) -> None:
         """An asynchronous read has just ended."""
@@ -84,28 +114,34 @@ class SharedMemory:
         addresses: Array,
         data: Array,
         any_block: bool = False,
+        how: Semantics = PLAIN,
         origin: int = _STORE,
     ) -> Array:
         """Returns the cells written."""
         places, access = self._locate(threads, addresses, data.itemsize, any_block, origin != _BULK)
+        access = access._replace(atomic=bool(how.scope))
         self._check_last_write(access, addresses, "writes")
         self._check_reads(access, addresses)
         memory = items(self._bytes, data.itemsize)
         memory[places] = data
-        clash = "writes {:#x} in shared memory while another thread writes something else there"
-        refuse("race", memory[places] != data, threads, addresses, clash)
-        self._writer[access.cells] = threads[:, None] % self._m.per_cluster
-        self._written_at[access.cells], self._origin[access.cells] = access.time, origin
+        if how.scope:
+            self._signal(threads, places, how, reads=False, writes=True)
+        else:
+            clash = "writes {:#x} in shared memory while another thread writes something else there"
+            refuse("race", memory[places] != data, threads, addresses, clash)
+        self._stamp(access, _ATOMIC if how.scope else origin)
         return access.cells
 
     def store_in_bulk(self, threads: Array, addresses: Array, data: Array, column: int) -> None:
         """A TMA load: checked as its issuer's write, and stamped as its mbarrier's."""
-        self._writer[self.store(threads, addresses, data, origin=_BULK)] = column
+        remote = len(self._remote)
+        self._writer[self.store(threads, addresses, data, True, origin=_BULK)] = column
+        del self._remote[remote:]  # the receiver learns of it through its mbarrier
         self._has_agents = True
 
     def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
         cells = self.store(threads, addresses, data, origin=_COPY)
-        self._written_at[cells] = _IN_FLIGHT
+        self._written_at[cells] = IN_FLIGHT
         self._copies.append(_Copy(threads, cells, self._committed[threads]))
 
     def commit(self, threads: Array) -> None:
@@ -134,25 +170,44 @@ class SharedMemory:
         block = np.arange(self._m.per_block)
         for access in self._remote:
             owners = self._owners(access)
-            seen = self._m.clocks.has_seen(owners, access.threads, access.time)
+            seen = self._m.clocks.has_passed(owners, access.threads, access.time)
             if not seen.all():  # the block's first thread may have left early, so ask them all
                 everyone = owners[:, None] + block
-                each = self._m.clocks.has_seen(everyone, access.threads[:, None], access.time)
+                each = self._m.clocks.has_passed(everyone, access.threads[:, None], access.time)
                 seen = np.asarray(each.any(axis=1))
             if not seen.all():
                 detail = "accesses the shared memory of a block that may already have exited"
                 raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
 
     def _read(
-        self, threads: Array, addresses: Array, width: int, any_block: bool, in_banks: bool
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool,
+        in_banks: bool,
+        atomic: bool = False,
     ) -> tuple[Array, _Access]:
         places, access = self._locate(threads, addresses, width, any_block, in_banks)
+        access = access._replace(atomic=True) if atomic else access
         written_at = self._check_last_write(access, addresses, "reads")
-        if self.unwritten_read is None and not written_at.all():
+        if not written_at.all():
             i = (written_at == 0).any(axis=1).argmax()
             detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
-            self.unwritten_read = Violation("uninitialized", threads[i], detail, access.pc)
+            self._m.suspect("uninitialized", threads[i], detail)
         return places, access
+
+    def _stamp(self, write: _Access, origin: int) -> None:
+        self._writer[write.cells] = write.threads[:, None] % self._m.per_cluster
+        self._written_at[write.cells], self._origin[write.cells] = write.time, origin
+
+    def _signal(
+        self, threads: Array, places: Array, how: Semantics, reads: bool, writes: bool
+    ) -> None:
+        m = self._m
+        addresses = -2 - places - m.first // m.per_block * self._pitch  # unlike any other
+        since = np.zeros(len(threads), np.int64) if reads else None
+        m.clocks.signal(threads, m.now, how, addresses, since, writes)
 
     def _log(self, read: _Access) -> None:
         settled = self._m.clocks.settled[self._m.alive].min()
@@ -162,7 +217,7 @@ class SharedMemory:
         # A read stands for every earlier one of the same cells by the same threads.
         self._reads[read.threads.tobytes() + read.cells.tobytes()] = read
         # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
-        stamp = _IN_FLIGHT if read.remote else read.time
+        stamp = IN_FLIGHT if read.remote else read.time
         self._read_at[read.cells] = np.maximum(self._read_at[read.cells], stamp)
 
     def _owners(self, access: _Access) -> Array:
@@ -193,7 +248,7 @@ class SharedMemory:
         if access.remote:
             self._remote.append(access)
             owners = self._owners(access)
-            early = (ranks != own) & ~m.clocks.has_seen(threads, owners, 1)
+            early = (ranks != own) & ~m.clocks.has_passed(threads, owners, 1)
             refuse(
                 "race",
                 early,
@@ -208,13 +263,15 @@ class SharedMemory:
         settled = self._m.clocks.settled[access.threads].min()
         if not (access.remote or self._has_agents) and written_at.max() <= settled:
             return written_at
-        locked = (written_at == _IN_FLIGHT).any(axis=1)
+        locked = (written_at == IN_FLIGHT).any(axis=1)
         detail = (
             f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
         )
         refuse("async", locked, access.threads, addresses, detail)
         writers = self._writer[access.cells]
         unseen = ~self._m.clocks.has_seen_column(access.threads[:, None], writers, written_at)
+        if access.atomic:
+            unseen &= self._origin[access.cells] != _ATOMIC
         if unseen.any():
             i, j = np.argwhere(unseen)[0]
             thread, per_cluster = access.threads[i], self._m.per_cluster
@@ -239,9 +296,11 @@ class SharedMemory:
                     )
                     raise Violation("async", write.threads[i], detail)
         for read in self._reads.values():
+            if read.atomic and write.atomic:
+                continue
             reader, cell = np.nonzero(written_by[read.cells] >= 0)
             i = written_by[read.cells[reader, cell]]
-            unseen = ~self._m.clocks.has_seen(write.threads[i], read.threads[reader], read.time)
+            unseen = ~self._m.clocks.has_passed(write.threads[i], read.threads[reader], read.time)
             if unseen.any():
                 j = unseen.argmax()
                 raise self._race(

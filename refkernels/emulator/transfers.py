@@ -7,34 +7,32 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refkernels.emulator.bulk import bulk_copy
+from refkernels.emulator import semantics
 from refkernels.emulator.mbarriers import arrive_after_copies
 from refkernels.emulator.memory import WINDOWS
 from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
+from refkernels.emulator.semantics import CACHED, PLAIN, Semantics, semantics_of
 from refkernels.emulator.shared_memory import RANK_SHIFT
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
-_SPACES = {
-    "global": "global",
-    "local": "local",
-    "param": "param",
-    "shared": "shared",
+SPACES = {
+    **{space: space for space in ("global", "local", "param", "shared")},
     "shared::cta": "shared",
+    "shared::cluster": "cluster",
 }
-_SPACES["shared::cluster"] = "cluster"
-_MODIFIERS = " ".join([*_SPACES, "v2 v4 nc ca cg cs volatile"])
+_MODIFIERS = " ".join([*SPACES, semantics.MODIFIERS, "v2 v4 v8 nc ca cg cs lu cv wb wt"])
 
 
 def space_of(form: Form) -> str:
-    return next((_SPACES[word] for word in form.modifiers if word in _SPACES), "generic")
+    return next((SPACES[word] for word in form.modifiers if word in SPACES), "generic")
 
 
 def shared_store_width(form: Form) -> int | None:
     """The bytes that each thread writes, if this instruction can write shared memory."""
-    if form.name == "st" and space_of(form) not in ("global", "local"):
-        return TYPES[form.types[0]].itemsize * len(elements(form.operands[1]))
+    if form.name in ("st", "atom", "red") and space_of(form) not in ("global", "local", "param"):
+        return TYPES[form.types[0]].itemsize * len(elements(form.operands[-1]))
     if form.name == "mbarrier":
         return 8
     if form.name == "cp" and "bulk" not in form.modifiers and len(form.operands) > 2:
@@ -42,7 +40,7 @@ def shared_store_width(form: Form) -> int | None:
     return None
 
 
-def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice, Array]]:
+def by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice, Array]]:
     """Split generic addresses by the space that they lie in."""
     if space != "generic":
         yield space, slice(None), addresses
@@ -58,29 +56,48 @@ def _by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice
         yield "global", rest, addresses[rest]
 
 
-def load(m: Machine, space: str, threads: Array, addresses: Array, width: int) -> Array:
+def load(
+    m: Machine, space: str, threads: Array, addresses: Array, width: int, how: Semantics = CACHED
+) -> Array:
     """An item for every thread of the machine. It is zero for those that do not load."""
     data = np.zeros(m.size, f"V{width}")
-    for where, part, at in _by_space(space, addresses):
+    for where, part, at in by_space(space, addresses):
         some = threads[part]
         if where == "global":
-            data[some] = m.launch.memory.load(some, at, width, m.report)
+            data[some] = m.memory.load(some, at, width, how)
         elif where == "local":
             data[some] = m.local.load(some, at, width)
         else:
-            data[some] = m.shared.load(some, at, width, any_block=where == "cluster")
+            data[some] = m.shared.load(some, at, width, where == "cluster", how.in_shared)
     return data
 
 
-def store(m: Machine, space: str, threads: Array, addresses: Array, data: Array) -> None:
-    for where, part, at in _by_space(space, addresses):
+def store(
+    m: Machine, space: str, threads: Array, addresses: Array, data: Array, how: Semantics = PLAIN
+) -> None:
+    for where, part, at in by_space(space, addresses):
         some = threads[part]
         if where == "global":
-            m.launch.memory.store(some, at, data[part], m.block_ids[some // m.per_block])
+            m.memory.store(some, at, data[part], how)
         elif where == "local":
             m.local.store(some, at, data[part])
         else:
-            m.shared.store(some, at, data[part], any_block=where == "cluster")
+            m.shared.store(some, at, data[part], where == "cluster", how.in_shared)
+
+
+def with_fences(access: Action, how: Semantics) -> Action:
+    """`.release` is a fence just before the access, and `.acquire` one just after."""
+    if not (how.acquires or how.releases):
+        return access
+
+    def run(m: Machine, mask: Mask) -> None:
+        if how.releases:
+            m.clocks.fence(m.threads(mask), m.now - 1, how._replace(acquires=False))
+        access(m, mask)
+        if how.acquires:
+            m.clocks.fence(m.threads(mask), m.now, how._replace(releases=False))
+
+    return run
 
 
 def _load(form: Form) -> Action:
@@ -103,19 +120,19 @@ def _load(form: Form) -> Action:
         return lambda m, mask: deliver(
             m, mask, np.frombuffer(m.launch.parameters[name], f"V{width}", 1, offset)
         )
-    address, space = form.address(form.operands[1]), space_of(form)
+    address, space, how = form.address(form.operands[1]), space_of(form), semantics_of(form)
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        deliver(m, mask, load(m, space, threads, m.of(threads, address(m)), width))
+        deliver(m, mask, load(m, space, threads, m.of(threads, address(m)), width, how))
 
-    return run
+    return with_fences(run, how)
 
 
 def _store(form: Form) -> Action:
     form.allow(_MODIFIERS.replace("param", ""))
     (type_,) = form.types
-    address, space = form.address(form.operands[0]), space_of(form)
+    address, space, how = form.address(form.operands[0]), space_of(form), semantics_of(form)
     reads = [
         form.reader(source, f"b{8 * TYPES[type_].itemsize}")
         for source in elements(form.operands[1])
@@ -125,18 +142,16 @@ def _store(form: Form) -> Action:
         threads = m.threads(mask)
         columns = np.stack([m.of(threads, read(m)) for read in reads], axis=1)
         data = columns.view(f"V{columns.itemsize * len(reads)}")[:, 0]
-        store(m, space, threads, m.of(threads, address(m)), data)
+        store(m, space, threads, m.of(threads, address(m)), data, how)
 
-    return run
+    return with_fences(run, how)
 
 
 def _copy(form: Form) -> Action:
     """`cp.async`, and its commit and waits."""
-    if "bulk" in form.modifiers:
-        return bulk_copy(form)
     if "mbarrier" in form.modifiers:
         return arrive_after_copies(form)
-    form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global L2::128B")
+    form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global")
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.shared.commit(m.threads(mask))
     if "wait_all" in form.modifiers:  # it takes in the group that is still open
@@ -146,23 +161,26 @@ def _copy(form: Form) -> Action:
         return lambda m, mask: m.shared.wait(m.threads(mask), pending)
     target, source = map(form.address, form.operands[:2])
     width = int(form.operands[2], 0)
-    size = form.reader(form.operands[-1], "u32")
-    if len(form.operands) > 4 or form.is_predicate(form.operands[-1]):
-        raise form.unknown("it knows only the forms with no source size or a number for it")
+    ignores = form.is_predicate(form.operands[-1])
+    size = form.reader(form.operands[-1], "pred" if ignores else "u32")
+    how = CACHED if "ca" in form.modifiers else PLAIN
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
         sizes, sources = m.of(threads, size(m)), m.of(threads, source(m))
-        data = m.launch.memory.load_padded(threads, sources, sizes, width, m.report)
+        sizes = width * ~sizes if ignores else sizes
+        data = m.memory.load_padded(threads, sources, sizes, width, how)
         m.shared.start_copy(threads, m.of(threads, target(m)), data)
 
     return run
 
 
 def _convert_address(form: Form) -> Action:
-    form.allow("to global shared local param")
+    form.allow(" ".join(["to", *SPACES]))
     write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
-    shift = WINDOWS.get(space_of(form), 0) * (-1 if "to" in form.modifiers else 1)
+    shift = WINDOWS.get(space_of(form).replace("cluster", "shared"), 0) * (
+        -1 if "to" in form.modifiers else 1
+    )
     return lambda m, mask: write(m, mask, read(m) + shift)
 
 
@@ -175,7 +193,16 @@ def _map_to_block(form: Form) -> Action:
     return lambda m, mask: write(m, mask, read(m) & ~(255 << RANK_SHIFT) | rank(m) << RANK_SHIFT)
 
 
+def _hint(form: Form) -> Action:
+    """What changes only the timing. Each launch here ends before the next one starts."""
+    return lambda m, mask: None
+
+
 DECODERS: dict[str, Callable[[Form], Action]] = {
+    **dict.fromkeys(
+        ["prefetch", "prefetchu", "createpolicy", "griddepcontrol", "nanosleep"], _hint
+    ),
+    "ldu": _load,
     "ld": _load,
     "st": _store,
     "cp": _copy,

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 LANES = 32
 
 
+def ballot(threads: Array) -> Array:
+    """For each thread, the lanes of its warp that are set, as bits."""
+    return np.packbits(threads, bitorder="little").view(np.uint32).repeat(LANES)
+
+
 def whole_warps(m: Machine, mask: Mask) -> Array:
     """The threads that take part, a row for each warp."""
     present = (m.alive if mask is None else mask).reshape(-1, LANES)
@@ -81,7 +86,8 @@ def _shuffle(form: Form) -> Action:
     target, _, flag = form.operands[0].partition("|")
     write, write_flag = form.writer(target, "b32"), form.writer(flag or "_", "pred")
     value, amount, limits = (form.reader(operand, "s32") for operand in form.operands[1:4])
-    mode = form.modifiers[-1]
+    members = form.reader(form.operands[-1], "u32")
+    (mode,) = {*form.modifiers} - {"sync"}
 
     def run(m: Machine, mask: Mask) -> None:
         threads = np.arange(m.size)
@@ -92,7 +98,16 @@ def _shuffle(form: Form) -> Action:
             mode
         ]
         valid = source >= bound if mode == "up" else source <= bound
-        write(m, mask, m.of(threads - lane + np.where(valid, source, lane), value(m)))
+        source = np.where(valid, source, lane)
+        received = m.of(threads - lane + source, value(m))
+        running = m.alive if mask is None else mask
+        absent = running & ((ballot(running) & members(m)) >> source & 1 == 0)
+        if absent.any():
+            thread = int(absent.argmax())
+            detail = f"shuffles from lane {source[thread]}, which takes no part, and uses the value"
+            junk = m.suspect("undefined", thread, detail)
+            received = np.where(absent, np.resize(junk, 4 * m.size).view(np.int32), received)
+        write(m, mask, received)
         write_flag(m, mask, valid)
 
     return run
@@ -111,9 +126,89 @@ def _elect(form: Form) -> Action:
     return run
 
 
+def _partners(m: Machine, mask: Mask, members: Reader) -> Array:
+    """For each thread, the lanes that run the instruction with it."""
+    return np.asarray(ballot(m.alive if mask is None else mask) & members(m))
+
+
+def _by_lane(m: Machine, values: Array) -> Array:
+    """For each thread, the values of its warp's lanes."""
+    return np.broadcast_to(values, m.size).reshape(-1, LANES).repeat(LANES, axis=0)
+
+
+def _vote(form: Form) -> Action:
+    form.allow("sync all any uni ballot")
+    (mode,) = {*form.modifiers} - {"sync"}
+    write = form.writer(form.operands[0], form.types[0])
+    vote, members = form.reader(form.operands[1], "pred"), form.reader(form.operands[2], "u32")
+
+    def run(m: Machine, mask: Mask) -> None:
+        partners = _partners(m, mask, members)
+        ayes = ballot(np.broadcast_to(vote(m), m.size)) & partners
+        results = {"all": ayes == partners, "uni": (ayes == partners) | (ayes == 0)}
+        write(m, mask, results.get(mode, ayes))
+
+    return run
+
+
+def _match(form: Form) -> Action:
+    form.allow("sync all any")
+    target, _, flag = form.operands[0].partition("|")
+    write, write_flag = form.writer(target, "b32"), form.writer(flag or "_", "pred")
+    value, members = (
+        form.reader(form.operands[1], *form.types),
+        form.reader(form.operands[2], "u32"),
+    )
+
+    def run(m: Machine, mask: Mask) -> None:
+        partners, same = _partners(m, mask, members), _by_lane(m, value(m)) == value(m)[:, None]
+        alike = np.packbits(same, bitorder="little").view(np.uint32) & partners
+        write(m, mask, alike * (alike == partners) if "all" in form.modifiers else alike)
+        write_flag(m, mask, alike == partners)
+
+    return run
+
+
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def _reduce(form: Form) -> Action:
+    form.allow(" ".join(["sync", *_REDUCTIONS]))
+    (name,) = {*form.modifiers} - {"sync"}
+    write = form.writer(form.operands[0], *form.types)
+    value, members = (
+        form.reader(form.operands[1], *form.types),
+        form.reader(form.operands[2], "u32"),
+    )
+
+    def run(m: Machine, mask: Mask) -> None:
+        present = _partners(m, mask, members)[:, None] >> np.arange(LANES) & 1 == 1
+        neutral = 0 if name in ("add", "xor") else value(m)[:, None]
+        write(
+            m, mask, _REDUCTIONS[name].reduce(np.where(present, _by_lane(m, value(m)), neutral), 1)
+        )
+
+    return run
+
+
+def active_mask(form: Form) -> Action:
+    write = form.writer(form.operands[0], "b32")
+    return lambda m, mask: write(m, mask, ballot(m.alive if mask is None else mask))
+
+
 DECODERS: dict[str, Callable[[Form], Action]] = {
     "ldmatrix": _matrices,
     "stmatrix": _matrices,
     "elect": _elect,
     "shfl": _shuffle,
+    "vote": _vote,
+    "match": _match,
+    "redux": _reduce,
 }

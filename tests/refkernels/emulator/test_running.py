@@ -169,8 +169,7 @@ def test_a_sample_of_blocks_brings_its_clusters():
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("atomicAdd(out, 1);", "atom"),
-        ("if (out[0] == 12345) out[t] = __popc(out[1]);", "popc"),
+        ('if (out[0] == 12345) asm volatile("pmevent 1;");', "pmevent"),
         ("out[t] = __float_as_int(__fadd_rz(1.0f, out[t]));", r"\.rz"),
         ("out[t] = clock();", "%clock"),
     ],

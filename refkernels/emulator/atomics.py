@@ -1,0 +1,111 @@
+"""`atom`, `red` and fences. Threads that meet at one address go in the order of their numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refkernels.emulator import semantics, transfers
+from refkernels.emulator.memory import Update
+from refkernels.emulator.operands import HALVES, TYPES, Action, Array, Form, Mask, elements
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+}
+
+
+def updater(form: Form) -> Callable[[list[Array]], Update]:
+    """From the instruction's operands, as `[thread, bytes]`, to what it does to memory."""
+    operation = OPERATIONS[next(word for word in form.modifiers if word in OPERATIONS)]
+    (type_,) = form.types
+    dtype = np.dtype(HALVES.get(type_.removesuffix("x2"), TYPES[type_]))
+
+    def update(memory: Array, places: Array, operands: list[Array]) -> Array:
+        order = places.argsort(kind="stable")
+        starts = np.flatnonzero(np.diff(places[order], prepend=-1))
+        counts = np.diff(starts, append=len(order))
+        targets = places[order[starts]]
+        values = memory[targets].view(dtype).reshape(len(targets), -1)
+        given = [operand.view(dtype) for operand in operands]
+        old = np.empty_like(given[0])
+        if isinstance(operation, np.ufunc) and len(starts) < counts.max():
+            for value, group in zip(values, np.split(order, starts[1:]), strict=True):
+                steps = operation.accumulate(np.vstack([value, given[0][group]]), dtype=dtype)
+                old[group], value[:] = steps[:-1], steps[-1]
+        else:
+            for turn in range(counts.max()):
+                busy = np.flatnonzero(counts > turn)
+                group = order[starts[busy] + turn]
+                old[group] = values[busy]
+                values[busy] = operation(old[group], *(operand[group] for operand in given))
+        memory[targets] = values.view(memory.dtype)[:, 0]
+        return old.view(memory.dtype)[:, 0]
+
+    def bind(operands: list[Array]) -> Update:
+        return lambda memory, places, part: update(memory, places, [o[part] for o in operands])
+
+    return bind
+
+
+def _atomic(form: Form) -> Action:
+    form.allow(" ".join([*OPERATIONS, *transfers.SPACES, semantics.MODIFIERS, "noftz v2 v4 v8"]))
+    returns = form.name == "atom"
+    place, *sources = form.operands[returns:]
+    bits = f"b{8 * TYPES[form.types[0]].itemsize}"
+    reads = [[form.reader(part, bits) for part in elements(source)] for source in sources]
+    writes = [form.writer(target, bits) for target in elements(form.operands[0]) if returns]
+    address, space, how = (
+        form.address(place),
+        transfers.space_of(form),
+        semantics.semantics_of(form),
+    )
+    bind, width = updater(form), TYPES[bits].itemsize * len(reads[0])
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        operands = [np.stack([m.of(threads, read(m)) for read in parts], 1) for parts in reads]
+        old = np.zeros(m.size, f"V{width}")
+        for where, part, at in transfers.by_space(space, m.of(threads, address(m))):
+            update = bind([operand[part] for operand in operands])
+            memory = m.memory if where == "global" else m.local if where == "local" else m.shared
+            old[threads[part]] = memory.update(threads[part], at, width, update, how, returns)
+        for write, column in zip(writes, old.view(TYPES[bits]).reshape(m.size, -1).T, strict=False):
+            write(m, mask, column)
+
+    return transfers.with_fences(run, how)
+
+
+def _fence(form: Form) -> Action:
+    if "mbarrier_init" in form.modifiers:
+        form.allow("mbarrier_init release cluster")
+        return lambda m, mask: m.mbarriers.publish(m.threads(mask))
+    if "proxy" in form.modifiers:
+        form.allow("proxy async global shared::cta shared::cluster")
+        if "global" in form.modifiers:  # bulk copies see global memory as ordinary accesses do
+            return lambda m, mask: None
+        return lambda m, mask: m.clocks.proxy_fence(m.threads(mask), m.now)
+    form.allow(semantics.MODIFIERS)
+    how = semantics.semantics_of(form)
+    return lambda m, mask: m.clocks.fence(m.threads(mask), m.now, how)
+
+
+DECODERS: dict[str, Callable[[Form], Action]] = {
+    "atom": _atomic,
+    "red": _atomic,
+    "fence": _fence,
+    "membar": _fence,
+}

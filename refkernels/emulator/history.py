@@ -1,0 +1,162 @@
+"""Races in global memory: who last wrote each cell of an array, and who has read it since."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.operands import Array
+from refkernels.emulator.semantics import BLOCK, IN_FLIGHT, Semantics, stamp, thread_of
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+_MOST_UNFILED = 2**21
+_WRITE, _STORE, _FIRST_READ, _OTHER_READ, _LAST_READ = range(5)
+
+
+class History:
+    """The accesses to one array, as stamps. A cell is as wide as the narrowest access so far.
+
+    A cell keeps its last write, its last write that was no read-modify-write, and three of the
+    reads since: the first, the last, and the last by another thread than that. Most arrays are
+    never written, so reads are only listed until a write needs them filed by cell.
+    """
+
+    def __init__(self, argument: int, start: int, size: int) -> None:
+        self._argument, self._start = argument, start
+        self._origin, self._end = start - start % 16, start + size
+        self._cell = 16
+        self._stamps: dict[int, Array] = {}
+        self._unfiled: list[tuple[int, Array, int, Array, int]] = []
+        self._unfiled_count = 0
+
+    def read(
+        self, m: Machine, threads: Array, addresses: Array, width: int, how: Semantics
+    ) -> None:
+        if _WRITE in self._stamps:
+            cells = self._cells(addresses, width)
+            self._check(m, threads, addresses, how, "reads", self._stamps[_WRITE][cells], "wrote")
+        self._unfiled.append((m.now, threads + m.first, how.scope, addresses, width))
+        self._unfiled_count += len(threads)
+        if self._unfiled_count > _MOST_UNFILED:
+            self._file_reads()
+
+    def write(
+        self,
+        m: Machine,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        how: Semantics,
+        unchanged: Array | None,
+        time: int,
+    ) -> None:
+        """`unchanged` tells which threads store what is there already. An atomic gives None."""
+        self._file_reads()
+        cells = self._cells(addresses, width)
+        written, mine = self._table(_WRITE), stamp(time, threads + m.first, how.scope)[:, None]
+        self._check(m, threads, addresses, how, "writes", written[cells], "wrote", unchanged)
+        if _LAST_READ in self._stamps and self._stamps[_LAST_READ][cells].any():
+            for kind in (_LAST_READ, _OTHER_READ, _FIRST_READ):
+                self._check(m, threads, addresses, how, "writes", self._stamps[kind][cells], "read")
+                if not how.scope:  # an atomic was not checked against atomic reads
+                    self._stamps[kind][cells] = 0
+        written[cells] = mine
+        if unchanged is None:
+            self._table(_STORE)
+        elif _STORE in self._stamps or how.scope:
+            self._table(_STORE)[cells] = mine
+
+    def check_together(
+        self, m: Machine, threads: Array, addresses: Array, how: Semantics, lost: Array
+    ) -> None:
+        """Check one instruction's writes against each other. `lost` are those that did not last."""
+        winners = self._stamps[_WRITE][(addresses - self._origin) // self._cell]
+        if (thread_of(winners) != threads + m.first).any():
+            self._check(m, threads, addresses, how, "writes", winners[:, None], "wrote", ~lost)
+
+    def land(self, m: Machine, threads: Array, addresses: Array, width: int, scope: int) -> None:
+        """An asynchronous write has been waited for."""
+        cells = self._cells(addresses, width)
+        self._stamps[_WRITE][cells] = stamp(m.now, threads + m.first, scope)[:, None]
+
+    def stored_at(self, addresses: Array) -> Array:
+        """When each address last had a store that was no read-modify-write."""
+        if _STORE not in self._stamps:
+            return np.zeros(len(addresses), np.int64)
+        return np.asarray(self._stamps[_STORE][(addresses - self._origin) // self._cell] >> 32)
+
+    def _check(
+        self,
+        m: Machine,
+        threads: Array,
+        addresses: Array,
+        how: Semantics,
+        does: str,
+        earlier: Array,
+        did: str,
+        unchanged: Array | None = None,
+    ) -> None:
+        """Fault unless each of the `earlier` accesses, `[thread, cell]`, is ordered before."""
+        if not earlier.any():
+            return
+        pending = earlier >> 32 == IN_FLIGHT
+        others = thread_of(earlier) != (threads + m.first)[:, None]
+        i, j = np.nonzero((earlier != 0) & others | pending)
+        if len(i) == 0:
+            return
+        stamps = earlier[i, j]
+        distance = m.signals.distance(threads[i] + m.first, thread_of(stamps))
+        suspect = np.minimum(stamps & 3, how.scope) < distance
+        if unchanged is not None:  # threads of one block may all store the same value
+            suspect &= ~unchanged[i] | (distance > BLOCK)
+        i, stamps = i[suspect], stamps[suspect]
+        cached = how.cached and did == "wrote"
+        seen = m.clocks.has_seen_access(threads[i], stamps, addresses[i], cached)
+        if seen.all():
+            return
+        at, other = i[seen.argmin()], stamps[seen.argmin() :][:1]
+        what = f"{does} byte {addresses[at] - self._start} of argument {self._argument}"
+        if other[0] >> 32 == IN_FLIGHT:
+            raise Violation("async", threads[at], f"{what} before the bulk store to it has ended")
+        if distance[suspect][seen.argmin()] == BLOCK:
+            lacks = "no barrier in between"
+        elif cached and m.clocks.has_seen_access(threads[[at]], other, addresses[[at]], False)[0]:
+            lacks = "no fence after the atomic that orders the two, so the cache may be stale"
+        else:
+            what += ", as another block does" * (does == "writes" and did == "wrote")
+            lacks = "no fence and atomic that order the two"
+        culprit = m.signals.describe(thread_of(other)[0])
+        raise Violation("race", threads[at], f"{what}; {culprit} {did} it, with {lacks}")
+
+    def _file_reads(self) -> None:
+        for time, threads, scope, addresses, width in self._unfiled:
+            cells = self._cells(addresses, width)
+            first, other, last = map(self._table, (_FIRST_READ, _OTHER_READ, _LAST_READ))
+            mine = np.broadcast_to(stamp(time, threads, scope)[:, None], cells.shape)
+            before = last[cells]
+            last[cells] = mine
+            fresh = before == 0
+            first[cells[fresh][::-1]] = mine[fresh][::-1]
+            winners = thread_of(last[cells])
+            for candidates in (before, mine):
+                differ = (thread_of(candidates) != winners) & (candidates != 0)
+                other[cells[differ]] = candidates[differ]
+        self._unfiled, self._unfiled_count = [], 0
+
+    def _cells(self, addresses: Array, width: int) -> Array:
+        if width % self._cell:
+            parts = self._cell // gcd(self._cell, width)
+            self._stamps = {kind: table.repeat(parts) for kind, table in self._stamps.items()}
+            self._cell //= parts
+        first = (addresses - self._origin) // self._cell
+        return np.asarray(first[:, None] + np.arange(width // self._cell))
+
+    def _table(self, kind: int) -> Array:
+        if kind not in self._stamps:
+            self._stamps[kind] = np.zeros((self._end - self._origin) // self._cell + 1, np.int64)
+        return self._stamps[kind]

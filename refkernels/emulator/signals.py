@@ -1,0 +1,178 @@
+"""Order that atomics and fences make, between any two threads of a launch.
+
+A thread sends a signal with a fence and then an atomic write. Another receives it with an atomic
+read of that address and then a fence, and has then seen all that the sender had at its fence. A
+barrier may stand between a fence and its atomic, so the two can be different threads'. An access
+with `.release` or `.acquire` brings its own fence.
+
+These events are only logged as they run. The log is followed back when an access meets an earlier
+one that no barrier has ordered, so a kernel that merely counts with atomics pays little.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from refkernels.emulator.operands import Array
+from refkernels.emulator.semantics import BLOCK, CLUSTER, GPU, Semantics, stamp
+
+
+class Event(NamedTuple):
+    """Some threads of one cluster run a fence or an atomic access."""
+
+    time: int
+    threads: Array
+    how: Semantics
+    clock: Array
+    """What they have seen through barriers."""
+
+
+class _Write(NamedTuple):
+    time: int
+    thread: int
+    event: Event
+
+
+class _Read(NamedTuple):
+    time: int
+    thread: int
+    scope: int
+    address: int
+    writes: int
+    """How many atomic writes the address had had."""
+    since: int
+    """The time of the store that the value builds on. Earlier writes left no trace in it."""
+
+
+class Knowledge(NamedTuple):
+    clocks: dict[int, Array]
+    """For each cluster, the latest step of each of its threads that has been seen."""
+    observed: dict[int, int]
+    """For each address, the stamp of the latest atomic read of it that has been seen."""
+
+
+class Signals:
+    """One run's atomics and fences. Threads and time count on from one batch to the next."""
+
+    def __init__(self, per_block: int, per_cluster: int) -> None:
+        self.per_block, self.per_cluster = per_block, per_cluster
+        self.block_ids: list[int] = []
+        """The place in the grid of each block that has started."""
+        self.now = 0
+        self.any_read = False
+        self._log: list[tuple[Event, Array, Array | None, bool]] = []
+        self._fences: dict[int, list[Event]] = defaultdict(list)
+        self._reads: dict[int, list[_Read]] = defaultdict(list)
+        self._writes: dict[int, list[_Write]] = defaultdict(list)
+        self._pasts: dict[int, int] = defaultdict(int)
+        self._known: dict[tuple[int, bytes, int, bool], Knowledge] = {}
+
+    def describe(self, thread: int) -> str:
+        block, index = divmod(int(thread), self.per_block)
+        return f"thread {index} of block {self.block_ids[block]}"
+
+    def distance(self, threads: Array, others: Array) -> Array:
+        """The narrowest scope that holds both."""
+        blocks = threads // self.per_block != others // self.per_block
+        clusters = threads // self.per_cluster != others // self.per_cluster
+        return np.asarray(BLOCK + blocks.astype(np.int64) + clusters)
+
+    def fence(self, event: Event) -> None:
+        self._fences[int(event.threads[0]) // self.per_cluster].append(event)
+        for thread in event.threads.tolist():
+            self._pasts[thread] = hash((self._pasts[thread], event.time))
+
+    def access(self, event: Event, addresses: Array, since: Array | None, writes: bool) -> None:
+        """Log atomic accesses. Those that read give `since`, as `_Read` has it."""
+        self._log.append((event, addresses, since, writes))
+        self.any_read |= since is not None
+
+    def released(self, cluster: int, clock: Array, scope: int) -> Array:
+        """What the fences that a clock has seen release to this scope."""
+        released = np.zeros_like(clock)
+        for fence in self._fences[cluster]:
+            if fence.how.releases and fence.how.scope >= scope:
+                columns = fence.threads % self.per_cluster
+                columns = columns[clock[columns] >= fence.time]
+                if len(columns):
+                    np.maximum(released, fence.clock, out=released)
+                    released[columns] = fence.time
+        return released
+
+    def pasts(self, threads: Array) -> Array:
+        """A number that threads share if they ran the same fences and read the same signals."""
+        self._index()
+        return np.array([self._pasts.get(thread, 0) for thread in threads.tolist()])
+
+    def known(self, thread: int, clock: Array, past: int, cached: bool) -> Knowledge:
+        """All that follows from a thread's clock and, unless `past` is 0, from its own signals.
+
+        Only a load through the L1 cache needs the receiver's fence. Any other access waits for
+        the branch on the atomic's value, which the CUDA programming guide's own example relies on.
+        """
+        key = thread // self.per_cluster, clock.tobytes(), past, cached
+        if key not in self._known:
+            if len(self._known) > 1024:
+                self._known.clear()
+            self._index()
+            self._known[key] = self._follow(thread, clock, bool(past), cached)
+        return self._known[key]
+
+    def _follow(self, asker: int, clock: Array, with_own: bool, cached: bool) -> Knowledge:
+        home = asker // self.per_cluster
+        clocks, grown = {home: clock}, {home}
+        observed: dict[int, int] = {}
+        followed: dict[tuple[int, ...], int] = {}
+        while grown:
+            cluster = grown.pop()
+            seen = clocks[cluster].copy()
+            if with_own and cluster == home:
+                seen[asker % self.per_cluster] = np.iinfo(seen.dtype).max
+            for read in self._reads[cluster]:
+                if seen[read.thread % self.per_cluster] < read.time:
+                    continue
+                own = stamp(read.time, read.thread, GPU)
+                observed[read.address] = max(observed.get(read.address, 0), own)
+                reach = min(read.scope, self._acquired(read, seen) if cached else GPU)
+                writes = self._writes[read.address]
+                key = read.address, read.since, reach, read.thread // self.per_block
+                start = followed.get(key) or bisect_left(writes, (read.since,))
+                followed[key] = max(start, read.writes)
+                for time, thread, event in writes[start : read.writes]:
+                    sender, column = divmod(thread, self.per_cluster)
+                    near = thread // self.per_block == read.thread // self.per_block
+                    scope = BLOCK if near else CLUSTER if sender == cluster else GPU
+                    if min(reach, event.how.scope) >= scope and self._fences[sender]:
+                        before = event.clock.copy()
+                        before[column] = time - 1
+                        sent = self.released(sender, before, scope)
+                        clocks[sender] = np.maximum(clocks.get(sender, 0), sent)
+                        grown.add(sender)
+        return Knowledge(clocks, observed)
+
+    def _acquired(self, read: _Read, seen: Array) -> int:
+        """The widest scope of the fences that come after a read and have been seen."""
+        cluster, column = divmod(read.thread, self.per_cluster)
+        scope = 0
+        for fence in self._fences[cluster]:
+            if fence.how.acquires and fence.time >= read.time and fence.how.scope > scope:
+                columns = fence.threads % self.per_cluster
+                after = columns if fence.clock[column] >= read.time else columns[columns == column]
+                if (seen[after] >= fence.time).any():
+                    scope = fence.how.scope
+        return scope
+
+    def _index(self) -> None:
+        for event, addresses, since, writes in self._log:
+            accesses = zip(event.threads.tolist(), addresses.tolist(), strict=True)
+            for i, (thread, address) in enumerate(accesses):
+                history = self._writes[address]
+                if since is not None:
+                    read = event.how.scope, address, len(history), int(since[i])
+                    self._reads[thread // self.per_cluster].append(_Read(event.time, thread, *read))
+                    self._pasts[thread] = hash((self._pasts[thread], event.time, read))
+                if writes:
+                    history.append(_Write(event.time, thread, event))
+        self._log.clear()
