@@ -2,12 +2,18 @@
 
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 
-from layoutalg.checkpoints import finding, grouping, safetensors_file
+from numpy.typing import NDArray
+
+from layoutalg.checkpoints import conventions, finding, grouping, hub, safetensors_file
+from layoutalg.checkpoints.json_file import read_object
+from layoutalg.checkpoints.stated import MODELOPT_FILE, Stated
 from layoutalg.checkpoints.stored import Entry, File, Tensor
 from layoutalg.display import drawn
 from layoutalg.errors import CheckpointError
@@ -21,13 +27,17 @@ class Checkpoint(Mapping[str, Any]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping's would read every value
 
-    def __init__(
-        self, found: finding.Found, entries: dict[str, Entry], config: dict[str, Any]
-    ) -> None:
-        self.folder, self.files = found.folder, found.files
-        self.config = config
+    def __init__(self, found: finding.Found, convention: str | None) -> None:
+        self._found, self.folder, self.files = found, found.folder, found.files
+        files = _whole([read_file(path) for path in found.files], found)
+        self._tensors = grouping.merged(files)
+        self.config = read_object(found.folder / finding.CONFIG)
         """The model's config.json. It is empty if there is none."""
-        self._entries = {name: entries[name] for name in sorted(entries, key=_numbers_in_order)}
+        header = {key: value for file in files for key, value in file.metadata.items()}
+        modelopt_file = read_object(found.folder / MODELOPT_FILE)
+        self._stated = Stated(self.config, modelopt_file, header, self._tensors).before_conversion()
+        entries, self._assumptions = grouping.grouped(files, self._stated, convention)
+        self._entries = _in_order(entries)
 
     @property
     def convention(self) -> str | None:
@@ -38,15 +48,38 @@ class Checkpoint(Mapping[str, Any]):
     @property
     def nbytes(self) -> int:
         """The bytes that the tensors take in the files."""
-        return sum(entry.nbytes for entry in self._entries.values())
+        return sum(part.nbytes for part in self._tensors.values())
+
+    def stored(self, name: str) -> NDArray[Any]:
+        """A tensor under its name in the files, just as it lies there: codes, scales or floats."""
+        return self._tensors[name].array()
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
-        try:
-            tensor: Tensor = entry.read()
-        except ValueError as error:
-            raise CheckpointError(f"cannot read {name!r}: {error}") from None
+        tensor = self._read(name)
+        if entry.unapplied and not entry.doubt:
+            scales = " and ".join(map(repr, entry.unapplied))
+            warnings.warn(f"{name!r} is given as stored: {scales} is not applied", stacklevel=2)
+        elif entry.doubt and (entry.convention or entry.unapplied or name.endswith("weight")):
+            warnings.warn(f"{name!r} may not be the weight's values: {entry.doubt}", stacklevel=2)
         return tensor
+
+    def _read(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        if entry.is_withheld:
+            raise CheckpointError(f"cannot read {name!r}: {entry.doubt}")
+        try:
+            return entry.read()
+        except ValueError as error:
+            if not (entry.parts or entry.problem):  # it is being made, not read from a file
+                raise
+            raise CheckpointError(f"cannot read {name!r}: {error}") from None
+
+    def _with(self, entries: dict[str, Entry]) -> "Checkpoint":
+        """The same model, with other tensors."""
+        changed = copy(self)
+        changed._entries = _in_order(entries)
+        return changed
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -74,8 +107,8 @@ def load(
 ) -> Checkpoint:
     """Open a .safetensors or .gguf file, a model's folder, or a Hugging Face model id.
 
-    Only the headers are read. The convention is recognised from the tensors, except
-    "comfy-kitchen", whose files can look exactly like ModelOpt's and must be named.
+    Only the headers are read. The convention is recognised from the tensors and the configs. Name
+    it where they cannot tell: "modelopt", "modelopt-swizzled" and "comfy-kitchen" can look alike.
     """
     checkpoint = opened(path, convention, revision)
     for entry in checkpoint._entries.values():
@@ -83,6 +116,8 @@ def load(
             raise CheckpointError(f"cannot read {entry.name!r}: {entry.problem}")
     if problem := config_problem(checkpoint):
         raise CheckpointError(problem)
+    for assumption in checkpoint._assumptions:
+        warnings.warn(assumption, stacklevel=2)
     return checkpoint
 
 
@@ -90,33 +125,22 @@ def opened(
     path: str | os.PathLike[str], convention: str | None = None, revision: str | None = None
 ) -> Checkpoint:
     """`load`, but a faulty weight is refused only when it is read."""
-    if convention not in (None, *grouping.CONVENTIONS):
+    if convention not in (None, *conventions.names()):
         raise CheckpointError(
             f"unknown convention {convention!r}; the conventions are: "
-            + ", ".join(grouping.CONVENTIONS)
+            + ", ".join(conventions.names())
         )
-    found = finding.find(path, revision)
-    files = [_read(file) for file in found.files]
-    held = {name for file in files for name in file.tensors}
-    if absent := found.promised.keys() - held:
-        name = min(absent)
-        raise CheckpointError(
-            f"the index puts {name!r} in {found.promised[name]!r}, which lacks it"
-        )
-    stated = found.folder / finding.CONFIG
-    config = finding.read_object(stated) if stated.is_file() else {}
-    return Checkpoint(found, grouping.entries(files, convention), config)
-
-
-def quantization_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    stated = config.get("quantization_config")
-    return stated if isinstance(stated, dict) else {}
+    checkpoint = Checkpoint(_found(path, revision), convention)
+    for entry in checkpoint._entries.values():
+        if convention and entry.convention not in (None, convention):
+            raise CheckpointError(
+                f"{entry.name!r} is stored as {entry.convention} does it, not {convention}"
+            )
+    return checkpoint
 
 
 def config_problem(checkpoint: Checkpoint) -> str | None:
-    """compressed-tensors' rotations: those that are not folded into weights apply at run time."""
-    transforms = quantization_config(checkpoint.config).get("transform_config")
-    if re.search(r"'location': '(input|output)'", repr(transforms)):
+    if checkpoint._stated.rotates_activations:
         return "the config's 'transform_config' rotates activations, which layoutalg cannot apply"
     return None
 
@@ -129,7 +153,7 @@ def readable_size(size: float) -> str:
     return f"{size:,.1f} {unit}"
 
 
-def _read(path: Path) -> File:
+def read_file(path: Path) -> File:
     if path.suffix.lower() != ".gguf":
         return safetensors_file.read(path)
     from layoutalg.checkpoints import gguf_file  # which imports the gguf package
@@ -137,6 +161,38 @@ def _read(path: Path) -> File:
     return gguf_file.read(path)
 
 
-def _numbers_in_order(name: str) -> str:
+def _found(source: str | os.PathLike[str], revision: str | None) -> finding.Found:
+    path = Path(source).expanduser()
+    if path.exists():
+        if revision is not None:
+            raise CheckpointError(f"{str(path)!r} is on disk, and only a model id has a revision")
+        return finding.find(path)
+    if address := hub.address(source, revision):
+        return hub.download(address)
+    raise finding.NotFound(f"there is no file or folder {os.fspath(source)!r}")
+
+
+def _whole(files: list[File], found: finding.Found) -> list[File]:
+    """Refuses them if an index or a header promises more."""
+    if absent := found.promised.keys() - {name for file in files for name in file.tensors}:
+        name = min(absent)
+        raise CheckpointError(
+            f"the index puts {name!r} in {found.promised[name]!r}, which lacks it"
+        )
+    parts = {file.part for file in files}
+    for count, name in {file.part[1]: file.path.name for file in files}.items():
+        if missing := next((i + 1 for i in range(count) if (i, count) not in parts), None):
+            raise finding.NotFound(
+                f"{name!r} is one of {count} parts, and part {missing} is missing: its name ends "
+                f"in -{missing:05}-of-{count:05}.gguf; put the parts in a folder, and name that"
+            )
+    return files
+
+
+def _in_order(entries: dict[str, Entry]) -> dict[str, Entry]:
     """Layer 2 before layer 10."""
-    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name)
+
+    def padded(name: str) -> str:
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name)
+
+    return {name: entries[name] for name in sorted(entries, key=padded)}

@@ -1,29 +1,23 @@
-"""From what the user named to the files that hold its tensors."""
+"""From a path to the files that hold its tensors."""
 
-import json
 import os
 import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from layoutalg.checkpoints.json_file import read_object
 from layoutalg.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
-MAX_JSON_BYTES = 100_000_000
 
-COMPANIONS = (
-    "tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "special_tokens_map.json",
-    "added_tokens.json", "chat_template*", "generation_config.json", "*processor_config.json",
-    "modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py",
-    "LICENSE*", "NOTICE*",
-)  # fmt: skip
-"""The files that a model needs beside its weights and its config."""
-
-_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+READABLE = (".safetensors", ".gguf")
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.safetensors|\.gguf)")
-_MODEL_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)(?=[.-])")
+_MOST_LISTED = 20
 
 
 class NotFound(CheckpointError, FileNotFoundError):
@@ -35,125 +29,116 @@ class Found(NamedTuple):
     files: list[Path]
     promised: dict[str, str]
     """The file in which an index puts each tensor."""
+    is_whole: bool = True
+    """Whether a model's folder was named, and not one of its files."""
+    elsewhere: tuple[str, ...] = ()
+    """The files of its repository that were not downloaded."""
 
 
-def find(source: str | os.PathLike[str], revision: str | None = None) -> Found:
-    path = Path(source).expanduser()
-    if not path.exists():
-        path = _downloaded(source, revision)
-    elif revision is not None:
-        raise CheckpointError(f"{str(path)!r} is on disk, and only a model id has a revision")
+def find(path: Path) -> Found:
     if path.is_dir():
-        return _in_folder(path)
-    if path.suffix in _PICKLES:
+        promised, names = chosen(os.listdir(path), lambda index: path / index)
+        if not names:
+            below = (p for depth in ("*", "*/*", "*/*/*") for p in path.glob(depth))
+            held = (p.relative_to(path).as_posix() for p in below)
+            raise nothing_to_open(f"{path}{os.sep}", held)
+        return Found(path, present(path, names), promised)
+    if path.suffix in PICKLES:
         raise CheckpointError(f"{str(path)!r} is a pickle, which is never opened; use safetensors")
     if not path.is_file():
         raise CheckpointError(f"{str(path)!r} is not a regular file, so it cannot be mapped")
     if path.name.endswith(".index.json"):
-        return _indexed(path)
+        promised = weight_map(path)
+        return Found(path.parent, present(path.parent, promised.values()), promised)
     if path.suffix == ".json":
         raise CheckpointError(f"{str(path)!r} holds no tensors; name the model's folder")
-    return Found(path.parent, _whole_set(path) if path.suffix == ".gguf" else [path], {})
+    names = whole_set(path.name) if path.suffix == ".gguf" else [path.name]
+    return Found(path.parent, present(path.parent, names), {}, is_whole=False)
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """A JSON file that holds an object."""
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise CheckpointError(f"{str(path)!r} is over the limit of 100 MB for a JSON file")
-    return parse_object(path.read_bytes(), repr(str(path)))
+def chosen(
+    listing: Collection[str], fetch: Callable[[str], Path]
+) -> tuple[dict[str, str], list[str]]:
+    """Of the names in a folder, what its index promises and which files are the model's weights.
+
+    The folder may be on disk or on the Hub, so an index is read through `fetch`.
+    """
+    # macOS leaves a hidden twin of each file in archives and on shared disks.
+    names = sorted(name for name in listing if not name.startswith("."))
+    if WEIGHTS in names:
+        # Loaders prefer it to an index of shards. An index that lists it adds files to it.
+        promised = _weight_map_if_any(fetch(INDEX)) if INDEX in names else {}
+        is_listed = WEIGHTS in promised.values()
+        return (promised, sorted(set(promised.values()))) if is_listed else ({}, [WEIGHTS])
+    # Mistral's consolidated files, and a variant such as x.fp16.safetensors, are second copies.
+    firsts = [n for n in names if not (_VARIANT.search(n) and _VARIANT.sub("", n) in names)]
+    if any(n.endswith(".safetensors") and not n.startswith("consolidated") for n in firsts):
+        firsts = [name for name in firsts if not name.startswith("consolidated")]
+    indexes = [name for name in firsts if name.endswith(".safetensors.index.json")]
+    if INDEX in indexes or len(indexes) == 1:
+        promised = weight_map(fetch(INDEX if INDEX in indexes else indexes[0]))
+        return promised, sorted(set(promised.values()))
+    for suffix in READABLE:
+        if files := [name for name in firsts if name.endswith(suffix)]:
+            return {}, sorted({shard for name in files for shard in whole_set(name)})
+    return {}, []
 
 
-def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
-    try:
-        found = json.loads(text)
-    except ValueError as error:
-        raise CheckpointError(f"{what} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise CheckpointError(f"{what} is nested too deeply") from None
-    if not isinstance(found, dict):
-        raise CheckpointError(f"{what} must hold a JSON object, not a {type(found).__name__}")
-    return found
+def nothing_to_open(prefix: str, held: Iterable[str]) -> NotFound:
+    """For a folder with no weights of its own. `prefix` and a name that it holds make a path."""
+    names = [name for name in held if not name.startswith(".") and "/." not in name]
+    if folders := sorted({n.rpartition("/")[0] for n in names if n.endswith(READABLE)} - {""}):
+        return one_of(prefix, "has weights only in subfolders", folders)
+    pickles = any(name.endswith(PICKLES) for name in names)
+    return NotFound(
+        f"{prefix[:-1]!r} holds no .safetensors or .gguf file"
+        + ", and its pickles are never opened" * pickles
+    )
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    """macOS leaves a hidden twin of each file in archives and on shared disks."""
-    return sorted(p for p in folder.glob(pattern) if p.is_file() and not p.name.startswith("."))
+def one_of(prefix: str, cause: str, names: list[str]) -> NotFound:
+    more = f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return NotFound(
+        f"{prefix[:-1]!r} {cause}: {', '.join(names[:_MOST_LISTED])}{more}; "
+        f"name one, as in {prefix + names[0]!r}"
+    )
 
 
-def _in_folder(folder: Path) -> Found:
-    if (folder / WEIGHTS).is_file():
-        return Found(folder, [folder / WEIGHTS], {})
-    indexes = _visible(folder, INDEX) or _visible(folder, "*.safetensors.index.json")
-    if len(indexes) == 1:
-        return _indexed(indexes[0])
-    files = _visible(folder, "*.safetensors") or _visible(folder, "*.gguf")
-    if not files:
-        pickles = any(path.suffix in _PICKLES for path in folder.iterdir())
-        raise NotFound(
-            f"{str(folder)!r} holds no .safetensors or .gguf file"
-            + ", and its pickles are never opened" * pickles
-        )
-    return Found(folder, sorted({shard for path in files for shard in _whole_set(path)}), {})
-
-
-def is_lone_shard(files: list[Path]) -> bool:
-    match = _SHARD.fullmatch(files[0].name) if len(files) == 1 else None
-    return match is not None and int(match[3]) > 1
-
-
-def _whole_set(path: Path) -> list[Path]:
+def whole_set(name: str) -> list[str]:
     """A file, and the others that a name such as x-00001-of-00003 promises."""
-    match = _SHARD.fullmatch(path.name)
+    match = _SHARD.fullmatch(name)
     if not match:
-        return [path]
+        return [name]
     stem, _, count, suffix = match.groups()
-    names = (f"{stem}-{i:05}-of-{count}{suffix}" for i in range(1, int(count) + 1))
-    return sorted({path, *(_shard(path.parent, name) for name in names)})
+    return sorted({name, *(f"{stem}-{i:05}-of-{count}{suffix}" for i in range(1, int(count) + 1))})
 
 
-def _indexed(index: Path) -> Found:
+def weight_map(index: Path) -> dict[str, str]:
     promised = read_object(index).get("weight_map")
     if not isinstance(promised, dict) or not all(isinstance(s, str) for s in promised.values()):
         raise CheckpointError(f"{str(index)!r} has no 'weight_map' from tensors to file names")
-    names = sorted(set(promised.values()))
-    for name in names:
+    for name in set(promised.values()):
         # By the name alone, because the files of a Hugging Face cache are links that lead out.
         spelled = PureWindowsPath(name)
         if spelled.anchor or ".." in spelled.parts:
             raise CheckpointError(f"{str(index)!r} points outside its folder, to {name!r}")
-    return Found(index.parent, sorted({_shard(index.parent, name) for name in names}), promised)
+    return {tensor: name.removeprefix("./") for tensor, name in promised.items()}
 
 
-def _shard(folder: Path, name: str) -> Path:
-    if not os.path.isfile(folder / name):
-        raise NotFound(f"the shard {name!r} is missing from {str(folder)!r}")
-    return folder / name
-
-
-def _downloaded(source: str | os.PathLike[str], revision: str | None) -> Path:
-    """Only a string `owner/name` is a model id, unless it looks like a mistyped path."""
-    path, missing = Path(source), f"there is no file or folder {os.fspath(source)!r}"
-    if (
-        not isinstance(source, str)
-        or not _MODEL_ID.fullmatch(source)
-        or path.suffix in (".safetensors", ".gguf", ".json", *_PICKLES)
-    ):
-        raise NotFound(missing)
-
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.safetensors", "*.safetensors.index.json", CONFIG, *COMPANIONS]
+def _weight_map_if_any(index: Path) -> dict[str, str]:
+    """A damaged index beside whole weights is a file like any other."""
     try:
-        return Path(
-            snapshot_download(
-                source,
-                revision=revision,
-                allow_patterns=wanted,
-                ignore_patterns=["*/*", "consolidated*"],  # other copies of the same weights
-            )
-        )
-    except (OSError, ValueError) as error:
-        raise NotFound(
-            f"{missing}, and no such model could be downloaded from Hugging Face "
-            f"({type(error).__name__})"
-        ) from error
+        return weight_map(index)
+    except CheckpointError:
+        return {}
+
+
+def listed_by_index(folder: Path) -> set[str]:
+    return set(_weight_map_if_any(folder / INDEX).values())
+
+
+def present(folder: Path, names: Iterable[str]) -> list[Path]:
+    for name in (ordered := sorted(set(names))):
+        if not os.path.isfile(folder / name):
+            raise NotFound(f"the shard {name!r} is missing from {str(folder)!r}")
+    return [folder / name for name in ordered]

@@ -6,13 +6,15 @@ Reading and writing are the same for all of them: restate each buffer between it
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.atoms import scales_128x4
+from layoutalg.checkpoints.stated import Stated
 from layoutalg.checkpoints.stored import Entry, Stored
 from layoutalg.data.arrays import relayout
 from layoutalg.errors import CheckpointError
@@ -47,6 +49,12 @@ def in_rows(grid: Shape) -> Arrangement:
     return Arrangement(grid, Layout.row_major(grid))
 
 
+def swizzled(grid: Shape) -> Arrangement:
+    """A matrix of scales in tiles of 128 x 4, stored with the padded matrix's shape."""
+    layout = scales_128x4(*(extent or 1 for extent in grid))
+    return Arrangement(layout.shape, layout)
+
+
 def two_to_a_byte(stored: Shape) -> Shape:
     return (*stored[:-1], 2 * stored[-1])
 
@@ -57,7 +65,11 @@ LOW_NIBBLE_FIRST = Codes(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+UNMARKED, POSSIBLE, MARKED = range(3)
+"""How strongly a checkpoint's configs and headers point to a convention."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Form:
     """In each name, `{module}` is the weight's name up to its last dot, and `{weight}` the rest."""
 
@@ -74,8 +86,10 @@ class Form:
     divides: bool = False
     tensor_scale_is_optional: bool = False
     tensor_scale_shape: Shape = ()
-    hint: str = ""
-    """What a wrong shape of the scales may mean."""
+    evidence: Callable[[Stated], int] = lambda _: UNMARKED
+    """Decides between conventions whose tensors have the same names, types and shapes."""
+    must_fit: bool = False
+    """Other formats have these names and types too, so a wrong shape is theirs and no damage."""
 
     def names(self, weight: str) -> tuple[str, ...]:
         """Of the codes, the scales, and the tensor scale if there is one."""
@@ -87,7 +101,7 @@ class Form:
 def weight_named(template: str, name: str) -> str | None:
     """The weight for which the template gives this name."""
     match = _pattern(template).fullmatch(name) if name.endswith(_suffix(template)) else None
-    return match and (match["module"] or "") + match["weight"]
+    return match and (match["module"] or "") + match.groupdict().get("weight", "weight")
 
 
 @cache
@@ -111,8 +125,9 @@ def entry(form: Form, weight: str, tensors: dict[str, Stored]) -> Entry:
             if name not in tensors:
                 raise CheckpointError(f"its tensor {name!r} is missing")
         codes, scales, *factor = (tensors[name] for name in names if name in tensors)
-        shape = _weight_shape(form, codes)
-        scale_layout = _scale_layout(form, scales, shape)
+        shape, scale_layout = _fitted(
+            form, codes.type_name, codes.shape, scales.type_name, scales.shape
+        )
         if factor:
             _check_tensor_scale(factor[0], shape)
     except CheckpointError as error:
@@ -122,42 +137,40 @@ def entry(form: Form, weight: str, tensors: dict[str, Stored]) -> Entry:
 
 
 def written(form: Form, weight: str, q: QuantizedTensor) -> dict[str, NDArray[Any]]:
-    """The tensors of a weight that is in rows order, with one tensor scale of the form's kind."""
+    """The tensors of a weight that is in rows order, with a tensor scale of the form's kind."""
     codes, scales = form.code_order.arrange(q.shape), form.scale_orders[0](q.scales.shape)
     arrays = (
         _moved(q.packed, q.layout, codes.layout, 4).reshape(codes.shape),
         _moved(q.scales, q.scale_layout, scales.layout, 8)
         .reshape(scales.shape)
         .view(form.scale_type),
-        q.tensor_scale.reshape(form.tensor_scale_shape),
+        q.tensor_scale.reshape(-1 if q.tensor_scale.ndim else form.tensor_scale_shape),
     )
     return dict(zip(form.names(weight), arrays, strict=False))
 
 
-def _weight_shape(form: Form, codes: Stored) -> Shape:
+@lru_cache(maxsize=1024)  # a model repeats a few shapes thousands of times
+def _fitted(
+    form: Form, codes_type: str, codes: Shape, scale_type: str, scales: Shape
+) -> tuple[Shape, Layout]:
+    """The weight's shape and its scales' layout, given the types and shapes in the file."""
     order, block = form.code_order, form.scheme.block_size
-    if codes.type_name == form.codes_type and len(codes.shape) in order.ranks:
-        shape = order.weight_shape(codes.shape)
-        if shape[-1] % block == 0 and order.arrange(shape).shape == codes.shape:
-            return shape
-    raise CheckpointError(
-        f"{codes.name!r} is {codes.type_name} of shape {codes.shape}, which is not lines of whole "
-        f"{block}-value blocks as {form.convention} packs them in {form.codes_type}"
-    )
-
-
-def _scale_layout(form: Form, scales: Stored, shape: Shape) -> Layout:
-    if scales.type_name != form.scale_type:
+    is_codes = codes_type == form.codes_type and len(codes) in order.ranks
+    shape = order.weight_shape(codes) if is_codes else ()
+    if not is_codes or shape[-1] % block or order.arrange(shape).shape != codes:
         raise CheckpointError(
-            f"its scales {scales.name!r} are {scales.type_name}, not {form.scale_type}"
+            f"its codes are {codes_type} of shape {codes}, which is not lines of whole "
+            f"{block}-value blocks as {form.convention} packs them in {form.codes_type}"
         )
-    options = [order(in_blocks(shape, form.scheme)) for order in form.scale_orders]
+    if scale_type != form.scale_type:
+        raise CheckpointError(f"its block scales are {scale_type}, not {form.scale_type}")
+    options = [arrange(in_blocks(shape, form.scheme)) for arrange in form.scale_orders]
     for option in options:
-        if option.shape == scales.shape:
-            return option.layout
+        if option.shape == scales:
+            return shape, option.layout
     raise CheckpointError(
-        f"its scales {scales.name!r} have shape {scales.shape}, and {form.scheme} values of shape "
-        f"{shape} need {' or '.join(str(option.shape) for option in options)}{form.hint}"
+        f"its block scales have shape {scales}, and {form.scheme} values of shape {shape} need "
+        + " or ".join(dict.fromkeys(str(option.shape) for option in options))
     )
 
 

@@ -6,14 +6,22 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, dequantize
+from gguf import (
+    GGMLQuantizationType,
+    GGUFEndian,
+    GGUFReader,
+    GGUFValueType,
+    ReaderTensor,
+    dequantize,
+)
 from numpy.typing import NDArray
 
 from layoutalg.checkpoints.stored import File, Stored
 from layoutalg.errors import CheckpointError
 
 MAX_ITEMS = 2**22
-"""The most strings in one array of the header. A large vocabulary has a tenth as many."""
+"""The most strings and arrays under one key. A large vocabulary has a tenth as many."""
+MAX_DEPTH = 32
 
 
 class _Reader(GGUFReader):
@@ -30,18 +38,27 @@ class _Reader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
+        self._items_left = MAX_ITEMS
+        return self._end_of_array(orig_offs, 1) - orig_offs, [], [], [GGUFValueType.ARRAY]
+
+    def _end_of_array(self, start: int, depth: int) -> int:
         order, data = "<>"[self.endianess], self.data.data
-        item, count = struct.unpack_from(f"{order}IQ", data, orig_offs)
-        end = orig_offs + struct.calcsize("<IQ")
-        if item != GGUFValueType.STRING:
-            end += count * np.dtype(self.gguf_scalar_to_np[GGUFValueType(item)]).itemsize
-        elif count > MAX_ITEMS:
-            raise ValueError(f"its header has an array of {count:,} strings; the limit is 2^22")
-        else:
-            length = struct.Struct(f"{order}Q")
-            for _ in range(count):
+        item, count = struct.unpack_from(f"{order}IQ", data, start)
+        end = start + struct.calcsize("<IQ")
+        if item not in (GGUFValueType.STRING, GGUFValueType.ARRAY):
+            return end + int(count) * np.dtype(self.gguf_scalar_to_np[GGUFValueType(item)]).itemsize
+        self._items_left -= count
+        if self._items_left < 0:
+            raise ValueError(f"its header has an array of {count:,} items; the limit is 2^22")
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its header nests arrays too deeply; the limit is {MAX_DEPTH}")
+        length = struct.Struct(f"{order}Q")
+        for _ in range(count):
+            if item == GGUFValueType.ARRAY:
+                end = self._end_of_array(end, depth + 1)
+            else:
                 end += length.size + length.unpack_from(data, end)[0]
-        return end - orig_offs, [], [], [GGUFValueType.ARRAY]
+        return end
 
 
 def read(path: Path) -> File:
@@ -55,18 +72,24 @@ def read(path: Path) -> File:
         ) from None
     except (ValueError, KeyError, IndexError) as error:
         raise CheckpointError(f"{str(path)!r} is not a readable GGUF file: {error}") from None
-    tensors, mapped = {}, np.asarray(reader.data)
-    for tensor in reader.tensors:
-        kind, dtype, shape = tensor.tensor_type.name, tensor.data.dtype, tensor.data.shape
-        if kind == "BF16":
-            dtype, shape = np.dtype(ml_dtypes.bfloat16), (*shape[:-1], shape[-1] // 2)
-        if dtype == np.uint8:
-            dtype = np.dtype(np.uint8, metadata={"gguf": kind})
-        else:
-            kind = dtype.name
-        place = mapped, tensor.data_offset, tensor.n_bytes
-        tensors[tensor.name] = Stored(tensor.name, kind, dtype, shape, *place)
-    return File(path, tensors, {})
+    tensors = {tensor.name: _stored(tensor, reader) for tensor in reader.tensors}
+    fields = (reader.get_field(key) for key in ("split.no", "split.count"))
+    part = tuple(field.contents() for field in fields if field and field.data)
+    is_split = len(part) == 2 and all(isinstance(number, int) for number in part)
+    return File(path, tensors, {}, (part[0], part[1]) if is_split else (0, 1))
+
+
+def _stored(tensor: ReaderTensor, reader: GGUFReader) -> Stored:
+    kind, shape = tensor.tensor_type.name, tensor.data.shape
+    place = np.asarray(reader.data), tensor.data_offset, tensor.n_bytes
+    dtype, is_big = tensor.data.dtype.newbyteorder("<"), reader.endianess == GGUFEndian.BIG
+    if kind == "BF16":
+        dtype, shape = np.dtype(ml_dtypes.bfloat16), (*shape[:-1], shape[-1] // 2)
+    if dtype != np.uint8:
+        return Stored(tensor.name, dtype.name, np.dtype(dtype.type), shape, *place, is_big)
+    if is_big and kind not in ("MXFP4", "NVFP4"):  # the others have wider numbers among their bytes
+        return Stored(tensor.name, f"big-endian {kind}", None, shape, *place)
+    return Stored(tensor.name, kind, np.dtype(np.uint8, metadata={"gguf": kind}), shape, *place)
 
 
 def decoded(raw: NDArray[np.uint8], kind: str) -> NDArray[np.float32]:

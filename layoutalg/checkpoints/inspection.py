@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from layoutalg.checkpoints import carrying
 from layoutalg.checkpoints.checkpoint import Checkpoint, config_problem
+from layoutalg.checkpoints.describing import is_unusable_scale
 from layoutalg.checkpoints.stored import Entry
 from layoutalg.data.boxes import boxes
 from layoutalg.quant.blocks import BOX_VALUES
@@ -13,18 +15,25 @@ from layoutalg.quant.tensor import QuantizedTensor
 
 def inspect(checkpoint: Checkpoint) -> dict[str, Any]:
     """As JSON holds it. Every scale and every float is read."""
+    others = carrying.other_files(checkpoint) if checkpoint._found.is_whole else []
+    unread = [name for name in others if name.endswith(".safetensors") and name[0] != "."]
     return {
         "convention": checkpoint.convention,
         "bytes": checkpoint.nbytes,
-        "anomalies": list(filter(None, [config_problem(checkpoint)])),
+        "anomalies": [
+            *filter(None, [config_problem(checkpoint)]),
+            *checkpoint._assumptions,
+            *(f"{name!r} holds {carrying.NOT_READ}" for name in unread),
+        ],
         "tensors": [
             {
                 "name": entry.name,
                 "scheme": entry.kind,
-                "quantized": entry.convention is not None,
+                "quantized": entry.convention is not None or entry.is_foreign,
                 "shape": list(entry.shape),
                 "bytes": entry.nbytes,
-                "anomalies": _anomalies(entry),
+                "unapplied": list(entry.unapplied),
+                "anomalies": [*filter(None, [entry.doubt]), *_anomalies(entry)],
             }
             for entry in checkpoint._entries.values()
         ],
@@ -43,7 +52,9 @@ def _anomalies(entry: Entry) -> list[str]:
     with np.errstate(invalid="ignore"):
         parts = boxes(tensor.shape, BOX_VALUES)
         count = sum(int(np.count_nonzero(~np.isfinite(tensor[box]))) for box in parts)
-    return [f"{count:,} values are NaN or infinite"] if count else []
+    if count:
+        return [f"{count:,} values are NaN or infinite"]
+    return ["this scale of the activations is zero or negative"] * is_unusable_scale(entry)
 
 
 def _of_scales(q: QuantizedTensor) -> list[str]:

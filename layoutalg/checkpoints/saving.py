@@ -1,25 +1,41 @@
 """`save`: a file or a model's folder, written a tensor at a time."""
 
 import os
-import re
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from layoutalg.checkpoints.checkpoint import Checkpoint, quantization_config
-from layoutalg.checkpoints.conventions import modelopt
-from layoutalg.checkpoints.encoding import Encoder
-from layoutalg.checkpoints.finding import COMPANIONS, CONFIG, INDEX, WEIGHTS, read_object
-from layoutalg.checkpoints.shards import write_json, write_shards
+from layoutalg.checkpoints import carrying, describing, finding, targets, tools
+from layoutalg.checkpoints.architectures import model_types
+from layoutalg.checkpoints.checkpoint import Checkpoint
+from layoutalg.checkpoints.conventions import native
+from layoutalg.checkpoints.encoding import Encoder, some
+from layoutalg.checkpoints.finding import CONFIG, INDEX, WEIGHTS
+from layoutalg.checkpoints.json_file import object_at, read_object, write_json
+from layoutalg.checkpoints.shards import write_shards
 from layoutalg.checkpoints.staging import staged
+from layoutalg.checkpoints.stated import (
+    KEY,
+    MODELOPT_FILE,
+    Stated,
+    with_statement,
+    without_statements,
+)
 from layoutalg.errors import CheckpointError
 
-_EARLIER_SAVE = re.compile(
-    rf"model(-\d+-of-\d+)?\.safetensors|{re.escape(INDEX)}|{re.escape(modelopt.OWN_CONFIG)}"
-)
+
+@dataclass
+class Outcome:
+    """What a user should hear of a save."""
+
+    nbytes: int = 0
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    left_behind: dict[str, str] = field(default_factory=dict)
+    """The source's files that are not in the target, and why."""
 
 
 def save(
@@ -41,98 +57,129 @@ def save(
         )
     if not isinstance(config, Mapping | None):
         raise CheckpointError(f"config is a mapping, as json.load gives it, not {config!r:.60}")
-    source = tensors if isinstance(tensors, Checkpoint) else None
-    encoder = Encoder(convention, partial(is_nvfp4, tensors))
-    write(Path(path).expanduser(), tensors.items(), encoder, config, source, unchanged=True)
-
-
-def is_nvfp4(tensors: Mapping[str, Any], name: str) -> bool:
-    if isinstance(tensors, Checkpoint):
-        return name in tensors and tensors._entries[name].kind == "nvfp4"
-    return str(getattr(tensors.get(name), "scheme", None)) == "nvfp4"
-
-
-def is_one_file(path: Path) -> bool:
-    if path.suffix in (".gguf", ".bin", ".pt", ".pth", ".npz", ".json", ".safetensor"):
-        raise CheckpointError(f"cannot write {path.name!r}: give a .safetensors file or a folder")
-    return path.suffix == ".safetensors"
+    write(Path(path).expanduser(), tensors, convention, None if config is None else dict(config))
 
 
 def write(
     path: Path,
-    tensors: Iterable[tuple[str, Any]],
-    encoder: Encoder,
-    config: Mapping[str, Any] | None,
-    source: Checkpoint | None,
+    tensors: Mapping[str, Any],
+    convention: str,
+    config: dict[str, Any] | None = None,
     *,
-    unchanged: bool,
-    replace_all: bool = False,
-) -> None:
-    """`unchanged` says that the tensors are the source's own, so that its config still holds.
+    as_a_whole: bool = False,
+    progress: Callable[[Iterable[str]], Iterable[str]] = iter,
+) -> Outcome:
+    """With `as_a_whole`, the source's folder takes the place of the model at `path`.
 
-    With `replace_all`, the target's config and tokenizer go even if the source has none.
+    That model's config and tokenizer then go even if the source has none.
     """
-    if is_one_file(path):
+    source = tensors if isinstance(tensors, Checkpoint) else None
+    brought = config if config is not None or source is None else source.config
+    stated = Stated(config or {}).before_conversion() if source is None else source._stated
+    encoder = Encoder(tensors, convention, stated, model_types(brought or {}))
+    outcome, is_one_file = Outcome(), targets.is_one_file(path)
+    if is_one_file:
         if config is not None:
             raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
-        with staged(path.parent) as stage:
-            write_shards(stage, tensors, encoder, split=False)
+        targets.check_hides_no_shards(path)
+        folder, stale = path.parent, {path.name}
+    else:
+        is_in_place = targets.check_folder(path, source, brings_a_config=bool(brought))
+        has_companions = source is not None and (as_a_whole or bool(source.config))
+        folder, is_replaced = path, has_companions and not is_in_place
+        stale = targets.stale_files(path, is_replaced=is_replaced)
+        if config is None and not brought and not as_a_whole:
+            brought = read_object(path / CONFIG)
+
+    with staged(folder, stale) as stage:
+        if not (as_a_whole and not is_one_file and _copied(stage, source, encoder)):
+            write_shards(stage, progress(tensors), encoder, split=not is_one_file)
+        written = Checkpoint(finding.find(stage), convention)
+        outcome.nbytes, outcome.notes = written.nbytes, list(encoder.notes())
+        outcome.warnings = [*encoder.warnings(), *describing.doubts(written)]
+        if is_one_file:
+            outcome.left_behind = carrying.left_by_one_file(source, path) if source else {}
+            del written  # Windows renames no file that is mapped
             (stage / WEIGHTS).rename(stage / path.name)
-            _warn(encoder)
-        return
-    if path.exists() and not path.is_dir():
-        raise CheckpointError(f"{str(path)!r} is a file; give a .safetensors file or a folder")
-    in_place = source is not None and path.exists() and path.samefile(source.folder)
-    if source is not None and in_place:
-        unread = {file.name for file in path.glob("*.safetensors")} - {f.name for f in source.files}
-        if lost := sorted(filter(_EARLIER_SAVE.fullmatch, unread)):
-            raise CheckpointError(
-                f"{lost[0]!r} was not loaded, and saving to its folder would remove it"
-            )
-    had_a_model = (path / CONFIG).is_file()
-    brought = source.config if source is not None else {}
-    replaced = had_a_model and not in_place and (replace_all or bool(brought))
-    if config is None:
-        config = (
-            read_object(path / CONFIG) if had_a_model and not (replaced or brought) else brought
-        )
-
-    def is_stale(name: str) -> bool:
-        """Another model's tokenizer must not stay beside this one's weights."""
-        return bool(_EARLIER_SAVE.fullmatch(name)) or (replaced and _is_companion(path / name))
-
-    with staged(path, is_stale) as stage:
-        write_shards(stage, tensors, encoder, split=True)
-        _write_configs(stage, dict(config), encoder, source if unchanged else None)
-        if source is not None and source.config:
-            for file in filter(_is_companion, source.folder.iterdir()):
-                shutil.copyfile(file, stage / file.name)
-        _warn(encoder)
+        else:
+            if source is not None and has_companions:
+                outcome.left_behind, more = carrying.carry(source, stage, path, stale)
+                written = written._with(more | written._entries)
+            outcome.warnings += _write_configs(stage, brought or {}, written, encoder, source)
+            outcome.warnings += _about_neighbours(stage, path, stale, outcome.left_behind)
+            del written
+        # Before anything is replaced, so that a warning that is made an error stops the save.
+        for message in outcome.warnings:
+            warnings.warn(message, stacklevel=3)
+    return outcome
 
 
-def _is_companion(file: Path) -> bool:
-    is_weights = file.suffix in (".safetensors", ".gguf")
-    return any(map(file.match, COMPANIONS)) and file.is_file() and not is_weights
+def _copied(stage: Path, source: Checkpoint | None, encoder: Encoder) -> bool:
+    """A model that is in the convention already keeps its very files."""
+    if (
+        source is None
+        or not encoder.is_as_stored
+        or not all(e.parts for e in source._entries.values())
+    ):
+        return False
+    names = {file.name for file in source.files if file.parent == source.folder}
+    if len(names) < len(source.files) or names != targets.earlier_weights(source.folder):
+        return False
+    for name in names | ({INDEX} if source._found.promised else set()):
+        shutil.copyfile(source.folder / name, stage / name)
+    return True
 
 
 def _write_configs(
-    stage: Path, config: dict[str, Any], encoder: Encoder, source: Checkpoint | None
-) -> None:
-    """`source` is the checkpoint whose own tensors these are."""
-    before = quantization_config(source.config if source is not None else config)
-    stated = encoder.config(before, unchanged=source is not None)
-    config.pop("quantization_config", None)
-    write_json(stage / CONFIG, config | ({"quantization_config": stated} if stated else {}))
-    if not stated:
-        return
-    own = source.folder / modelopt.OWN_CONFIG if source is not None else None
-    if stated is before and own and own.is_file():
-        shutil.copyfile(own, stage / own.name)
-    elif stated.get("quant_method") == modelopt.NAME:
-        write_json(stage / modelopt.OWN_CONFIG, modelopt.own_config(stated))
+    stage: Path,
+    config: dict[str, Any],
+    written: Checkpoint,
+    encoder: Encoder,
+    source: Checkpoint | None,
+) -> list[str]:
+    """Returns the warnings."""
+    stated, cautions = encoder.stated, list[str]()
+    statement, own = object_at(stated.config, KEY), stated.modelopt_file
+    if not (encoder.encoded or encoder.is_as_stored):
+        if any(entry.is_foreign or entry.convention for entry in written._entries.values()):
+            config = with_statement(config, statement or object_at(config, KEY))
+        else:
+            config, own = without_statements(config), {}
+    elif encoder.tool is None:
+        kept = {"converted_from": statement or ({} if stated.in_folder else stated.in_header)}
+        kept |= {MODELOPT_FILE: own} if own else {}
+        config, own = with_statement(config, {"quant_method": native.NAME} | kept), {}
+    elif encoder.keeps_statement:
+        config = with_statement(config, statement)
+        if encoder.tool is tools.MODELOPT and not own and not encoder.is_as_stored:
+            own = tools.modelopt_file(stated)
+    else:
+        statement, cautions = describing.described(
+            written, encoder.tool, stated, model_types(config)
+        )
+        config = with_statement(without_statements(config), statement)
+        own = tools.modelopt_file(Stated(config)) if encoder.tool is tools.MODELOPT else {}
+    for name, content in {CONFIG: config, **({MODELOPT_FILE: own} if own else {})}.items():
+        if source is not None and content and content == read_object(source.folder / name):
+            shutil.copyfile(source.folder / name, stage / name)
+        else:
+            write_json(stage / name, content)
+    return cautions
 
 
-def _warn(encoder: Encoder) -> None:
-    """Before anything is replaced, so that a warning that is made an error stops the save."""
-    for message in encoder.warnings():
-        warnings.warn(message, stacklevel=4)
+def _about_neighbours(
+    stage: Path, folder: Path, stale: set[str], left: dict[str, str]
+) -> list[str]:
+    """Refuses to replace a file of the user's. Warns of those that a reader could trip over."""
+    for name in os.listdir(stage):
+        if name not in stale and os.path.lexists(folder / name):
+            raise CheckpointError(
+                f"{str(folder / name)!r} is no part of the model there, and would be replaced; "
+                "move it, or choose another folder"
+            )
+    unread = [n for n, why in left.items() if why == carrying.NOT_READ and "/" not in n]
+    found = {
+        carrying.NOT_READ: [name for name in unread if name.endswith(finding.READABLE)],
+        carrying.IN_THE_WAY: [name for name, why in left.items() if why == carrying.IN_THE_WAY],
+    }
+    return [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]

@@ -1,6 +1,5 @@
 """Writing tensors to one file or to several, with few of them in memory at once."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.checkpoints import safetensors_file
-from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.encoding import Encoder
 from layoutalg.checkpoints.finding import INDEX, WEIGHTS
-from layoutalg.errors import CheckpointError
+from layoutalg.checkpoints.json_file import write_json
 
 SHARD_BYTES = 5 * 10**9
 """A folder's weights are split into files of at most this size, unless one tensor is larger."""
@@ -60,27 +58,22 @@ def _is_mapped(array: Any) -> bool:
     )
 
 
-def write_shards(
-    stage: Path, tensors: Iterable[tuple[str, Any]], encoder: Encoder, *, split: bool
-) -> None:
+def write_shards(stage: Path, names: Iterable[str], encoder: Encoder, *, split: bool) -> None:
     done: list[tuple[Path, list[str], int]] = []
     shard = _Shard(stage / "0")
 
     def close() -> None:
-        names = set(shard.names)
-        ours = {n: d for n, d in encoder.described.items() if f"{n}.packed" in names}
-        shard.write({"format": "pt"} | (native.metadata(ours) if ours else {}))
+        shard.write(encoder.header(set(shard.names)))
         done.append((shard.path, shard.names, shard.nbytes))
 
-    for name, tensor in tensors:
-        arrays = encoder.encode(name, tensor)
+    for name in names:
+        arrays = encoder.encode(name)
         size = sum(array.nbytes for array in arrays.values())
         if split and shard.nbytes and shard.nbytes + size > SHARD_BYTES:
             close()
             shard = _Shard(stage / str(len(done)))
         for key in list(arrays):
             shard.add(key, arrays.pop(key))
-        del tensor  # before the next one is made
     close()
 
     weight_map: dict[str, str] = {}
@@ -91,11 +84,3 @@ def write_shards(
     if len(done) > 1:
         total = sum(size for _, _, size in done)
         write_json(stage / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    try:
-        text = json.dumps(content, indent=2)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot write {path.name} as JSON: {error}") from None
-    path.write_text(text + "\n", encoding="utf-8")

@@ -2,17 +2,17 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
 
 @contextmanager
-def staged(folder: Path, is_stale: Callable[[str], bool] = lambda _: False) -> Iterator[Path]:
+def staged(folder: Path, stale: Collection[str] = ()) -> Iterator[Path]:
     """Gives an empty folder. If nothing is raised, its files then take their places in `folder`.
 
-    Files whose names are stale go at the same time. `folder` is made if need be.
+    The files named in `stale` go at the same time. `folder` is made if need be.
     """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -22,7 +22,7 @@ def staged(folder: Path, is_stale: Callable[[str], bool] = lambda _: False) -> I
         new.mkdir()
         old.mkdir()
         yield new
-        _swap(new, folder, old, is_stale)
+        _swap(new, folder, old, stale)
         shutil.rmtree(old)
         made = []
     finally:
@@ -32,16 +32,16 @@ def staged(folder: Path, is_stale: Callable[[str], bool] = lambda _: False) -> I
                 path.rmdir()
 
 
-def _swap(new: Path, folder: Path, old: Path, is_stale: Callable[[str], bool]) -> None:
+def _swap(new: Path, folder: Path, old: Path, stale: Collection[str]) -> None:
     names = sorted(path.name for path in new.iterdir())
-    leaving = [p.name for p in folder.iterdir() if p.name in names or is_stale(p.name)]
+    leaving = [p.name for p in folder.iterdir() if p.name in names or p.name in stale]
     for name in leaving:
         if (folder / name).is_dir():
             raise IsADirectoryError(
                 f"{str(folder / name)!r} is a folder, and a file is to go there"
             )
-    for name in names:
-        with (new / name).open("r+b") as file:
+    for path in filter(Path.is_file, new.rglob("*")):
+        with path.open("r+b") as file:
             os.fsync(file.fileno())
     if len(names) == 1 and set(leaving) <= set(names):
         os.replace(new / names[0], folder / names[0])
@@ -55,7 +55,7 @@ def _swap(new: Path, folder: Path, old: Path, is_stale: Callable[[str], bool]) -
     except BaseException:
         for name in names:
             if not (new / name).exists():
-                (folder / name).unlink()
+                os.replace(folder / name, new / name)
         for path in list(old.iterdir()):
             os.replace(path, folder / path.name)
         raise

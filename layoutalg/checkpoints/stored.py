@@ -27,18 +27,24 @@ class Stored(NamedTuple):
     file: NDArray[np.uint8]
     start: int
     nbytes: int
+    is_big_endian: bool = False
 
     def array(self) -> NDArray[Any]:
-        """A read-only view."""
+        """A read-only view, unless its bytes must be swapped."""
         if self.dtype is None:
             raise CheckpointError(f"NumPy has no type for {self.type_name}")
-        return self.file[self.start : self.start + self.nbytes].view(self.dtype).reshape(self.shape)
+        held = self.file[self.start : self.start + self.nbytes]
+        if self.is_big_endian:
+            held = held.view(f"u{self.dtype.itemsize}").byteswap()
+        return held.view(self.dtype).reshape(self.shape)
 
 
 class File(NamedTuple):
     path: Path
     tensors: dict[str, Stored]
     metadata: dict[str, str]
+    part: tuple[int, int] = (0, 1)
+    """Its number, from 0, among how many parts. A split GGUF records that in its header."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,14 @@ class Entry:
     """None for a tensor that passes through."""
     problem: str | None = None
     """Why it cannot be read, if its header shows that already."""
+    unapplied: tuple[str, ...] = ()
+    """The scales that lie beside it, which `read` does not apply."""
+    is_foreign: bool = False
+    """Whether it is the weight of a quantized layer in a format that is not decoded here."""
+    doubt: str | None = None
+    """Why what `read` gives may not be the weight's values. A layer of a known format has none."""
+    is_withheld: bool = False
+    """Whether the doubt is so strong that a lookup raises."""
 
     @classmethod
     def passed_through(cls, part: Stored) -> "Entry":

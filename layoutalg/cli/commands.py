@@ -2,29 +2,20 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from functools import partial
-from math import prod
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Column, Table
 
-from layoutalg.checkpoints import inspection, models, saving
-from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened, readable_size
-from layoutalg.checkpoints.encoding import WRITABLE, Encoder, inverted
-from layoutalg.checkpoints.finding import is_lone_shard
-from layoutalg.checkpoints.grouping import CONVENTIONS
+from layoutalg.checkpoints import conventions, inspection, models
+from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened
+from layoutalg.checkpoints.tools import COMPRESSED, WRITABLE
+from layoutalg.cli import printing, writing
 from layoutalg.cli.terminal import one_line_errors
 from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
-from layoutalg.quant.tensor import QuantizedTensor
-from layoutalg.scheme import NVFP4, Scheme
+from layoutalg.scheme import Scheme
 
 app = typer.Typer(
     help="Inspect, quantize, convert and explore 4-bit checkpoints.",
@@ -42,7 +33,8 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model 
 From = Annotated[
     str | None,
     typer.Option(
-        "--from", help=f"One of {', '.join(CONVENTIONS)}. Only comfy-kitchen must be named."
+        "--from",
+        help=f"One of {', '.join(conventions.names())}. Needed only if the files cannot tell.",
     ),
 ]
 _TO = f"The convention to write: {', '.join(WRITABLE)}."
@@ -60,7 +52,7 @@ def inspect(
         if as_json:
             print(json.dumps(report, indent=2))
         else:
-            _print_table(report)
+            printing.table(report)
 
 
 @app.command()
@@ -98,23 +90,17 @@ def quantize(
     with one_line_errors():
         kind = Scheme.named(scheme)
         convention = convention or ("compressed-tensors" if kind.value == "e2m1" else "layoutalg")
-        target = _checked_target(target, overwrite)
-        model = _whole(load(source))
-        _check_not_in_place(model, target)
+        original = writing.source_for(target, source, None, overwrite)
+        model, notes = writing.arranged(original, convention)
         reasons = models.reasons_to_keep(model, kind, skip or (), only or ())
         chosen = [name for name, reason in reasons.items() if reason is None]
         weights = {} if importance is None else load(importance)
-        tensors = models.quantized_tensors(model, chosen, kind, method, weights)
-        if convention == "compressed-tensors" and kind == NVFP4:
-            tensors = (
-                (n, inverted(t) if isinstance(t, QuantizedTensor) else t) for n, t in tensors
-            )
-        _write(model, tensors, target, convention, unchanged=False)
-        print(f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}")
-        for reason, count in Counter(filter(None, reasons.values())).items():
-            first = next(name for name in reasons if reasons[name] == reason)
-            print(f"kept {printable(first)}{f' and {count - 1} more' * (count > 1)}: {reason}")
-        _print_sizes(model, target)
+        quantizer = models.rounding(model, kind, method, weights)
+        divides = convention == COMPRESSED.name
+        tensors = models.quantized_tensors(model, chosen, kind, quantizer, divides=divides)
+        notes += [f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}"]
+        notes += printing.kept(reasons)
+        writing.write(target, tensors, convention, "Quantizing", notes)
 
 
 @app.command()
@@ -127,12 +113,11 @@ def convert(
 ) -> None:
     """Write a checkpoint in another convention. Codes and block scales stay."""
     with one_line_errors():
-        target = _checked_target(target, overwrite)
-        model = _whole(load(source, convention))
-        if model.convention is None:
-            raise CheckpointError(f"{source!r} has no 4-bit weights to convert; use `quantize`")
-        _write(model, model.items(), target, to, unchanged=True)
-        _print_sizes(model, target)
+        original = writing.source_for(target, source, convention, overwrite)
+        if original.convention is None:
+            raise CheckpointError(writing.nothing_to_convert(source, original))
+        model, notes = writing.arranged(original, to)
+        writing.write(target, model, to, "Converting", notes)
 
 
 @app.command()
@@ -190,88 +175,3 @@ def _chosen(model: Checkpoint, name: str | None) -> tuple[str, Any]:
         )
         raise CheckpointError(f"the checkpoint has no tensor {name!r}{near}")
     return name, model[name]
-
-
-def _whole(model: Checkpoint) -> Checkpoint:
-    if is_lone_shard(model.files):
-        raise CheckpointError(f"{model.files[0].name!r} is only one shard; name the model's folder")
-    return model
-
-
-def _checked_target(given: Path, overwrite: bool) -> Path:
-    target = given.expanduser()
-    saving.is_one_file(target)
-    taken = any(target.iterdir()) if target.is_dir() else target.exists()
-    if taken and not overwrite:
-        raise CheckpointError(f"{str(target)!r} exists; pass --overwrite to replace it")
-    return target
-
-
-def _check_not_in_place(model: Checkpoint, target: Path) -> None:
-    if target.exists() and any(target.samefile(path) for path in (model.folder, *model.files)):
-        raise CheckpointError(f"{str(target)!r} is the source, whose floats would be lost")
-
-
-def _write(
-    model: Checkpoint,
-    tensors: Iterable[tuple[str, Any]],
-    target: Path,
-    convention: str,
-    *,
-    unchanged: bool,
-) -> None:
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Reading", total=model.nbytes)
-
-        def counted() -> Iterator[tuple[str, Any]]:
-            progress.update(task, description="Converting" if unchanged else "Quantizing")
-            for name, tensor in tensors:
-                yield name, tensor
-                del tensor  # before the next one is made
-                progress.advance(task, model._entries[name].nbytes)
-            progress.update(task, description="Writing", total=None)
-
-        encoder = Encoder(convention, partial(saving.is_nvfp4, model))
-        saving.write(target, counted(), encoder, None, model, unchanged=unchanged, replace_all=True)
-
-
-def _print_sizes(model: Checkpoint, target: Path) -> None:
-    result = opened(target)
-    print(
-        f"wrote {printable(target)} as {result.convention}: "
-        f"{readable_size(result.nbytes)}, from {readable_size(model.nbytes)}"
-    )
-
-
-def _print_table(report: dict[str, Any]) -> None:
-    tensors = report["tensors"]
-    numbers = (Column(title, justify="right") for title in ("size", "bits"))
-    table = Table(
-        Column("tensor", overflow="fold"),
-        "scheme",
-        "shape",
-        *numbers,
-        box=None,
-        pad_edge=False,
-        collapse_padding=True,
-    )
-    anomalies = list(report["anomalies"])
-    for row in tensors:
-        name, values = printable(row["name"]), prod(row["shape"])
-        bits = f"{8 * row['bytes'] / values:.2f}" if values and row["quantized"] else ""
-        shape = " x ".join(map(str, row["shape"]))
-        table.add_row(name, row["scheme"], shape, readable_size(row["bytes"]), bits)
-        anomalies += [f"{name}: {anomaly}" for anomaly in row["anomalies"]]
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 10_000  # a pipe gets each tensor on one line
-    console.print(table)
-    quantized = sum(row["quantized"] for row in tensors)
-    stored = f" as {report['convention']}" if quantized else ""
-    print(
-        f"{len(tensors)} tensors, {readable_size(report['bytes'])}; {quantized} quantized{stored}"
-    )
-    print(f"{len(anomalies) or 'no'} anomal{'y' if len(anomalies) == 1 else 'ies'}")
-    for anomaly in anomalies:
-        print(f"  {printable(anomaly)}")

@@ -166,7 +166,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(model):
         (["quantize", model, model / "model.safetensors", "--overwrite"], "is the source"),
         (["quantize", done, out], "quantized already"),
         (["quantize", model, out, "--scheme", "fp3"], "unknown scheme 'fp3'"),
-        (["quantize", model, out, "--method", "gptq"], "unknown method 'gptq'"),
+        (["quantize", model, out, "--method", "best"], "unknown method 'best'"),
         (["quantize", model, out, "--scheme", "mxfp4", "--to", "modelopt"], "2-D mxfp4"),
         (["quantize", model, out, "--skip", "typo"], "'typo' matches no tensor"),
         (["quantize", model, out, "--skip", "*"], "no layer to quantize"),

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from layoutalg.atoms import scales_128x4
+from layoutalg.checkpoints import forms
 from layoutalg.checkpoints.conventions import modelopt
-from layoutalg.checkpoints.forms import Arrangement, Codes, Shape, two_to_a_byte
+from layoutalg.checkpoints.forms import Arrangement, Codes, Shape
+from layoutalg.checkpoints.stated import Stated, method_of
 from layoutalg.layout import Layout
 
-NAME = "comfy-kitchen"
 MARK = ".comfy_quant"
 
 
@@ -16,22 +16,20 @@ def _high_nibble_first(shape: Shape) -> Arrangement:
     return Arrangement((n, k // 2), Layout([[(n, k)], [(k // 2, 2), (2, -1)]], base=1))
 
 
-def _swizzled(grid: Shape) -> Arrangement:
-    layout = scales_128x4(*(extent or 1 for extent in grid))
-    return Arrangement(layout.shape, layout)
+def _evidence(stated: Stated) -> int:
+    """ComfyUI adds a tensor to each layer, or a list of layers, which ModelOpt may write too."""
+    is_listed = modelopt.LAYER_LIST in stated.header
+    is_listed &= method_of(stated.in_header) != modelopt.NAME
+    is_marked = is_listed or any(name.endswith(MARK) for name in stated.names)
+    return forms.MARKED if is_marked else forms.UNMARKED
 
 
 FORMS = (
     replace(
         modelopt.LINEAR,
-        convention=NAME,
-        code_order=Codes(two_to_a_byte, _high_nibble_first, range(2, 3)),
-        scale_orders=(_swizzled,),
-        hint="",
+        convention="comfy-kitchen",
+        code_order=Codes(forms.two_to_a_byte, _high_nibble_first, range(2, 3)),
+        scale_orders=(forms.swizzled,),
+        evidence=_evidence,
     ),
 )
-
-
-def is_marked(names: list[str], metadata: dict[str, str]) -> bool:
-    """ComfyUI adds one of these marks. comfy-kitchen alone leaves none."""
-    return "_quantization_metadata" in metadata or any(n.endswith(MARK) for n in names)

@@ -1,15 +1,16 @@
 """NVIDIA's ModelOpt. The tensor scale multiplies."""
 
 from dataclasses import replace
-from typing import Any
 
+from layoutalg.checkpoints import forms
+from layoutalg.checkpoints.conventions import quark
 from layoutalg.checkpoints.forms import Arrangement, Codes, Form, Shape
+from layoutalg.checkpoints.stated import KEY, Stated
 from layoutalg.layout import Layout
-from layoutalg.scheme import BLOCK, NVFP4
+from layoutalg.scheme import NVFP4
 
 NAME = "modelopt"
-INPUT_SCALE = "input_scale"
-OWN_CONFIG = "hf_quant_config.json"
+LAYER_LIST = "_quantization_metadata"
 
 
 def _pairs_down_columns(shape: Shape) -> Arrangement:
@@ -23,63 +24,45 @@ def _transposed(grid: Shape) -> Arrangement:
     return Arrangement(stored, Layout.row_major(stored).T)
 
 
+def _padded(grid: Shape) -> Shape:
+    """The exporter's "row_col" padding gives a line a multiple of 16 scales."""
+    return (*grid[:-1], grid[-1] + -grid[-1] % 16)
+
+
+def _evidence(stated: Stated) -> int:
+    return forms.MARKED if stated.is_by(NAME) else forms.UNMARKED
+
+
+def _evidence_of_swizzling(stated: Stated) -> int:
+    """The step that may swizzle leaves these keys in the header, whether it did or not."""
+    may_have = KEY in stated.header or LAYER_LIST in stated.header
+    return min(_evidence(stated), forms.MARKED if may_have else forms.POSSIBLE)
+
+
 LINEAR = Form(
     convention=NAME,
     scheme=NVFP4,
     codes="{module}{weight}",
     scales="{module}{weight}_scale",
     scale_type="float8_e4m3fn",
+    scale_orders=(forms.in_rows, lambda grid: forms.in_rows(_padded(grid))),
     tensor_scale="{module}{weight}_scale_2",
-    hint="; if comfy-kitchen wrote the file, name the convention 'comfy-kitchen'",
+    evidence=_evidence,
 )
-EXPERTS = replace(
-    LINEAR,
-    scales="{module}{weight}_weight_scale",
-    tensor_scale="{module}{weight}_weight_scale_2",
+STACK_IN_ROWS = replace(
+    LINEAR, scales="{module}{weight}_weight_scale", tensor_scale="{module}{weight}_weight_scale_2"
+)
+STACK_IN_COLUMNS = replace(
+    STACK_IN_ROWS,
     code_order=Codes(lambda s: (s[0], s[2], 2 * s[1]), _pairs_down_columns, range(3, 4)),
     scale_orders=(_transposed,),
-    hint="",
 )
-FORMS = (EXPERTS, LINEAR)  # the longer names first
-WRITTEN = {("nvfp4", 2): LINEAR, ("nvfp4", 3): EXPERTS}
-"""By scheme and number of dims."""
-
-
-def config(modules: dict[tuple[str, bool], list[str]], ignored: list[str]) -> dict[str, Any]:
-    """`modules` are the quantized ones, by their scheme and whether their inputs have a scale."""
-    numbers = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
-    inputs = all(scaled for _, scaled in modules)
-    group = {"weights": numbers, "targets": ["Linear"]}
-    return {
-        "quant_method": NAME,
-        "quant_algo": "NVFP4" if inputs else "W4A16_NVFP4",
-        "group_size": BLOCK,
-        "config_groups": {"group_0": group | ({"input_activations": numbers} if inputs else {})},
-        "ignore": ignored,
-        # Readers take a checkpoint for ModelOpt's by this name.
-        "producer": {"name": NAME, "version": "0.49.0", "written_by": "layoutalg"},
-    }
-
-
-def anywhere(module: str) -> str:
-    """A pattern for every module that has this one in its name."""
-    return f"*{module}*"
-
-
-def _cache_algorithm(scheme: Any) -> Any:
-    if isinstance(scheme, dict):
-        return "FP8" if scheme.get("num_bits") == 8 else "NVFP4"
-    return scheme
-
-
-def own_config(stated: dict[str, Any]) -> dict[str, Any]:
-    """The same facts, as TensorRT-LLM and vLLM read them from a file of their own."""
-    return {
-        "producer": stated.get("producer"),
-        "quantization": {
-            "quant_algo": stated.get("quant_algo"),
-            "kv_cache_quant_algo": _cache_algorithm(stated.get("kv_cache_scheme")),
-            "group_size": BLOCK,
-            "exclude_modules": stated.get("ignore", []),
-        },
-    }
+_SWIZZLED = replace(
+    LINEAR,
+    convention="modelopt-swizzled",
+    code_order=forms.LOW_NIBBLE_FIRST._replace(ranks=range(2, 3)),
+    scale_orders=(forms.swizzled, lambda grid: forms.swizzled(_padded(grid))),
+    evidence=_evidence_of_swizzling,
+)
+_MX = replace(quark.FORM, convention=NAME, evidence=_evidence)
+FORMS = (STACK_IN_COLUMNS, STACK_IN_ROWS, LINEAR, _SWIZZLED, _MX)  # the longer names first

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from layoutalg.checkpoints.finding import parse_object
+from layoutalg.checkpoints.json_file import parse_object
 from layoutalg.checkpoints.stored import Entry, File, Stored
 from layoutalg.errors import CheckpointError, integer, integers
 from layoutalg.layout import Layout

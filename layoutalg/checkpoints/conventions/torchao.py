@@ -5,6 +5,7 @@ from math import prod
 
 from layoutalg.atoms import scales_128x4
 from layoutalg.checkpoints.forms import Arrangement, Form, Shape, in_rows
+from layoutalg.checkpoints.json_file import parse_object
 from layoutalg.scheme import MXFP4, NVFP4
 
 
@@ -26,3 +27,20 @@ NV = Form(
     tensor_scale_is_optional=True,
 )
 FORMS = (NV, replace(NV, scheme=MXFP4, scale_type="float8_e8m0fnu", tensor_scale=None))
+
+
+def _fields(weight: str, header: dict[str, str]) -> dict[str, object]:
+    if '"_tensor_data_names"' not in header.get(weight, ""):
+        return {}
+    return parse_object(header[weight], f"the metadata of {weight!r}")
+
+
+def is_another_type(weight: str, header: dict[str, str]) -> bool:
+    """torchao gives its integer and 6-bit tensors the same names."""
+    kind = _fields(weight, header).get("_type", "NVFP4Tensor")
+    return kind != "NVFP4Tensor" and (kind != "MXTensor" or "e2m1" not in header[weight])
+
+
+def has_a_tensor_scale(weight: str, header: dict[str, str]) -> bool:
+    """It is optional, so only the header shows that one has gone."""
+    return "per_tensor_scale" in str(_fields(weight, header).get("_tensor_data_names"))

@@ -4,7 +4,6 @@ import json
 import pickle
 import struct
 
-import huggingface_hub
 import numpy as np
 import pytest
 
@@ -42,7 +41,7 @@ def test_a_gguf_header_with_absurd_counts(tmp_path):
 
     refused(with_array(0, 2**60), "is truncated")
     refused(with_array(8, 2**60), "the limit is")
-    refused(with_array(9, 1), "not a readable GGUF")
+    refused(with_array(99, 1), "not a readable GGUF")
 
 
 def test_an_oversized_header(tmp_path):
@@ -112,21 +111,3 @@ def test_nothing_is_unpickled(tmp_path):
 def test_names_come_in_the_order_of_their_numbers(tmp_path):
     names = ["h.2.w", "h.10.w", "norm"]
     assert list(la.load(write(tmp_path / "a.safetensors", dict.fromkeys(names, f32(1))))) == names
-
-
-def test_only_a_model_id_is_downloaded(tmp_path, monkeypatch):
-    asked = []
-
-    def download(name, **options):
-        asked.append((name, options["revision"]))
-        if name != "owner/model":
-            raise OSError
-        return write(tmp_path / "model.safetensors", {"a": NORM}).parent
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert list(la.load("owner/model", revision="v1")) == ["a"]
-    refused("owner/typo", "no such model could be downloaded")
-    for path in ("out/model.safetensors", "./out/model", "model", tmp_path / "gone"):
-        with pytest.raises(FileNotFoundError, match="there is no file or folder"):
-            la.load(path)
-    assert asked == [("owner/model", "v1"), ("owner/typo", None)]

@@ -1,0 +1,186 @@
+"""A new `quantization_config`, from the files as they were written, and what readers will miss."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from layoutalg.checkpoints import architectures, tools
+from layoutalg.checkpoints.architectures import EMBEDDING, LLAMA_4, TOWERS
+from layoutalg.checkpoints.checkpoint import Checkpoint
+from layoutalg.checkpoints.encoding import some
+from layoutalg.checkpoints.stated import DYNAMIC, Layer, Stated, lineage
+from layoutalg.checkpoints.stored import Entry
+from layoutalg.checkpoints.tools import COMPRESSED, HOLDS_ALL, MODELOPT, Description, Tool
+from layoutalg.errors import CheckpointError
+
+_INPUT_SCALES = (MODELOPT.input_scale, COMPRESSED.input_scale)
+_NOT_LOADED = {"falcon", "t5", "mt5", "umt5", "mamba", "mamba2", "falcon_mamba"}
+
+
+def described(
+    written: Checkpoint, tool: Tool, source: Stated, types: set[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The config and its warnings. The source's statement adds what no tensor shows."""
+    entries, warnings = written._entries, []
+    layers, unstated = {}, []
+    for name, entry in entries.items():
+        if entry.convention or entry.is_foreign:
+            layers[name], is_whole = _layer(entry, entries, tool, source)
+            unstated += [name] * (not is_whole)
+    if unstated:
+        warnings.append(
+            f"the source quantizes the activations of {some(unstated)}, and the new config leaves "
+            f"them as floats: their scale is missing, or {tool.name} has no such scheme"
+        )
+    modules: dict[Layer, dict[str, None]] = defaultdict(dict)
+    for name, layer in layers.items():
+        modules[layer][_module(entries[name])] = None
+    cache = source.cache if source.cache in tool.caches else None
+    floats = _floats(entries, layers, source, types)
+    config = tool.config(Description({k: list(v) for k, v in modules.items()}, floats, cache))
+    if source.method == tool.name:
+        config |= {key: v for key, v in source.settings.items() if key != "kv_cache_quant_algo"}
+    else:
+        lost = [key for key in source.settings if not (cache and "kv_cache" in key)]
+        warnings += [f"the new config leaves behind the source's setting {key!r}" for key in lost]
+    scales = [name for name in entries if name.endswith((".k_scale", ".v_scale"))]
+    if scales and not config.get("kv_cache_scheme"):
+        warnings.append(
+            f"the new config has no quantized key-value cache, so {some(scales)} goes unused"
+        )
+    warnings += _what_servers_miss(entries, layers)
+    if tool is COMPRESSED:
+        warnings += _what_transformers_misses(entries, layers, types)
+    return config, warnings
+
+
+def doubts(written: Checkpoint) -> Iterator[str]:
+    """What anyone who loads the files should know, whatever their config."""
+    entries = written._entries.values()
+    if names := [entry.name for entry in entries if entry.problem or _is_in_doubt(entry)]:
+        first = written._entries[names[0]]
+        yield f"{some(names)} may not be read as meant: {first.problem or first.doubt}"
+    if names := [entry.name for entry in entries if is_unusable_scale(entry)]:
+        yield f"{some(names)} is zero or not finite, which gives NaN in a server"
+
+
+def is_unusable_scale(entry: Entry) -> bool:
+    """Calibration leaves such a scale of the activations in an expert that it never reaches."""
+    if not entry.name.endswith(_INPUT_SCALES) or "float" not in entry.kind:
+        return False
+    scale = np.asarray(entry.read(), np.float32)
+    return not (np.isfinite(scale) & (scale > 0)).all()
+
+
+def _is_in_doubt(entry: Entry) -> bool:
+    return bool(entry.doubt and (entry.convention or entry.unapplied or "weight" in entry.name))
+
+
+def _module(entry: Entry) -> str:
+    """A stack of experts, such as `experts.down_proj`, is a parameter of its module."""
+    module, _, last = entry.name.rpartition(".")
+    return module if module and (last == "weight" or len(entry.shape) > 2) else entry.name
+
+
+def _layer(
+    entry: Entry, entries: dict[str, Entry], tool: Tool, source: Stated
+) -> tuple[Layer, bool]:
+    """What the layer is, and whether that is all that the source said of it."""
+    module, weights = _module(entry), None
+    if entry.convention == tool.name:
+        weights = entry.kind
+    elif entry.kind == "float8_e4m3fn" and entry.unapplied == (f"{module}.weight_scale",):
+        weights = tools.fp8_kind(entry.shape, entries[entry.unapplied[0]].shape)
+    is_fp8 = entry.kind.startswith("float8")
+    said = source.inputs_of(module, 8 if is_fp8 else 4)
+    starts = (f"{module}.", f"{entry.name}_")
+    if any(start + end in entries for start in starts for end in _INPUT_SCALES):
+        choices: list[str | None] = ["fp8" if said == "fp8" or weights != "nvfp4" else "nvfp4"]
+    else:
+        choices = [said, None] if said in DYNAMIC else [None]
+    for inputs in choices:
+        if (layer := Layer(weights or "", inputs)) in tool.layers:
+            return layer, bool(inputs or not said)
+    inputs = f"{choices[0] or 'float'} inputs"
+    raise CheckpointError(
+        f"{min(entry.unapplied, default=entry.name)!r} belongs to a layer in another format "
+        f"({weights or entry.kind} weights and {inputs}), which a new {tool.name} config cannot "
+        f"describe{HOLDS_ALL}"
+    )
+
+
+def _floats(
+    entries: dict[str, Entry], layers: dict[str, Layer], source: Stated, types: set[str]
+) -> list[str]:
+    """The layers that stay floats, as a reader that builds the model will name them."""
+    quantized = {holder for name in layers for holder in lineage(_module(entries[name]))}
+    floats = set(architectures.tied_heads(entries, types))
+    for name, entry in entries.items():
+        if name in layers or len(entry.shape) < 2 or (entry.doubt and not entry.unapplied):
+            continue
+        if len(entry.shape) == 2 and name.endswith(".weight"):
+            floats.add(_module(entry))
+        elif len(entry.shape) == 3 and re.search("expert|moe", name) and "scale" not in name:
+            # Servers ask after the module of a stack, or after each expert in it.
+            floats |= {_module(entry), f"{_module(entry)}.*"}
+    floats |= {match[0] for name in floats if (match := re.match(r".*\.experts(?=\.\d)", name))}
+    # transformers renames a tower's modules.
+    floats |= {f"*{tower}*" for tower in TOWERS if any(tower in name for name in floats)}
+    # The source may name what has no tensor here, such as a layer in a file of its own.
+    floats.update(filter(None, map(tools.as_wildcards, source.ignored)))
+    return sorted(
+        name
+        for name in floats - quantized
+        if "*" not in name or not fnmatch.filter(quantized, name.replace("[", "[[]"))
+    )
+
+
+def _what_servers_miss(entries: dict[str, Entry], layers: dict[str, Layer]) -> Iterator[str]:
+    if tables := [name for name in layers if EMBEDDING.fullmatch(_module(entries[name]))]:
+        yield (
+            f"{some(tables)} is an embedding, and other readers take only linear layers as "
+            "quantized; they will not load it"
+        )
+    unlike, apart = [], []
+    for group in architectures.fused_groups(entries):
+        if len({layers.get(name) for name in group}) > 1:
+            unlike.append(group)
+        elif entries[group[0]].kind == "nvfp4":
+            factors = {entries[name].parts[-1].array().tobytes() for name in group}
+            apart += [group] * (len(factors) > 1)
+    for groups, cause, way_out in (
+        (unlike, "are not quantized alike", "quantize all of them or none"),
+        (apart, "have different tensor scales", "quantize them with one tensor_scale"),
+    ):
+        if groups:
+            more = f" (as do {len(groups) - 1} more groups)" * (len(groups) > 1)
+            yield (
+                f"{' and '.join(map(repr, groups[0]))} {cause}{more}, and a server that runs "
+                f"them as one matrix will misread them; {way_out}"
+            )
+
+
+def _what_transformers_misses(
+    entries: dict[str, Entry], layers: dict[str, Layer], types: set[str]
+) -> Iterator[str]:
+    experts = [name for name in entries if ".experts." in name]
+    if types & LLAMA_4:
+        if stacks := [name for name in experts if len(entries[name].shape) == 3]:
+            yield (
+                f"transformers 5.27 discards Llama 4's stacks of experts such as {stacks[0]!r} "
+                "under this convention; `layoutalg quantize` and `convert` split them"
+            )
+    elif scaled := [name for name in experts if name in layers and layers[name].weights == "nvfp4"]:
+        yield (
+            f"transformers 5.27 ignores the tensor scale of experts such as {scaled[0]!r}, "
+            "and so loads them wrongly; it loads mxfp4 rightly"
+        )
+    if failing := types & _NOT_LOADED:
+        yield (
+            f"transformers 5.27 fails on a compressed {min(failing)} model, whose code reads "
+            "`weight` directly; load it with CompressedTensorsConfig(dequantize=True)"
+        )

@@ -1,0 +1,168 @@
+"""Accounts for the scales and codes that no convention has claimed.
+
+Each scale beside a weight is the activations', or is part of a layer in a known format such as FP8,
+or puts that weight in doubt. So does a tensor of integers that looks like codes.
+"""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from math import prod
+
+from layoutalg.checkpoints.conventions import compressed_tensors, native
+from layoutalg.checkpoints.stated import Stated
+from layoutalg.checkpoints.stored import Entry
+
+_NOT_APPLIED = {
+    "a pre-scale of the inputs (AWQ)": r"(pre_quant|act_pre|smooth)_scale$",
+    "a low-rank factor (SVDQuant)": r"(svdquant_lora_[ab]|lora_down|lora_up)$",
+    "a zero point": r"weight_zero_point$",
+    "a permutation of the blocks": r"weight_g_idx$",
+}
+_SCALE = re.compile(
+    "scal(e|ing)|amax|absmax|zero|g_idx|quant_(map|state)|biases|exponent|codebook|rotation|"
+    r"hadamard|smooth|lora_(down|up)$|svdquant|(^|[_.])(s|sf|scb|zp|exps?|mins?|perm)\d?($|[_.])",
+    re.IGNORECASE,
+)
+_OF_THE_CACHE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point|bmm_quantizer\..*)")
+_OF_ACTIVATIONS = re.compile(
+    r"(^|[_.])((input|output|act|activation)(_global|_per_tensor|_quantizer\._?)?_?"
+    r"(scale|amax|zero_point)|scale_input|qscale_act)$"
+)
+_HARMLESS = re.compile(r"(bias|weight_shape|comfy_quant)$")
+_OF_A_KNOWN_LAYER = re.compile(r"(^|[_.])(scale(_inv|_weight)?|zero_point|SCB|qscale_weight)$")
+_SAYS_PACKED = re.compile("packed|qweight|qdata|blocks")
+_CODE_TYPES = re.compile(r"u?int(8|16|32)|F[46].*")
+_NOT_CODES = re.compile("mask|ids?$|idx|index|indices|position|bias|token|table|shape")
+_RAW = "; `stored` gives the file's own tensors"
+
+
+def accounted(entries: dict[str, Entry], stated: Stated) -> dict[str, Entry]:
+    """The same entries, each saying what lies beside it unapplied."""
+    weights = {name: entry for name, entry in entries.items() if _is_a_weight(entry)}
+    mains = defaultdict(list)
+    for name, entry in weights.items():
+        if entry.convention or _leaf(name) == "weight" or _holds_codes(entry) or _is_fp8(entry):
+            mains[name.removesuffix(_leaf(name))].append(name)
+    beside: dict[str, dict[str, str]] = defaultdict(dict)
+    result = dict(entries)
+    for name, entry in entries.items():
+        if entry.convention or _HARMLESS.search(name):
+            continue
+        owners, rest = _owners(name, weights, mains)
+        for owner in owners:
+            if not _is_of_activations(rest, entry, weights[owner]):
+                beside[owner][name] = rest
+        if not owners and _SCALE.search(rest) and "weight" in rest:
+            result[name] = replace(
+                entry, doubt="it is named as a scale, and no weight is beside it"
+            )
+    for name, entry in weights.items():
+        if not entry.convention:
+            scales = [entries[other] for other, rest in beside[name].items() if _SCALE.search(rest)]
+            result[name] = _passed_through(entry, scales, stated)
+        elif beside[name] and not entry.problem:
+            result[name] = _decoded(entry, beside[name])
+    return result
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _is_fp8(entry: Entry) -> bool:
+    return entry.kind.startswith("float8")
+
+
+def _holds_codes(entry: Entry) -> bool:
+    leaf = _leaf(entry.name)
+    is_shaped = len(entry.shape) > 1 or (leaf == "weight" and entry.size > 1)
+    return is_shaped and bool(_CODE_TYPES.fullmatch(entry.kind)) and not _NOT_CODES.search(leaf)
+
+
+def _is_a_weight(entry: Entry) -> bool:
+    is_shaped = len(entry.shape) > 1 or _holds_codes(entry)
+    return bool(entry.convention) or (is_shaped and not _SCALE.search(_leaf(entry.name)))
+
+
+def _owners(
+    name: str, weights: dict[str, Entry], mains: dict[str, list[str]]
+) -> tuple[list[str], str]:
+    """The weights that a tensor lies beside, and its name within their module.
+
+    `up_proj_scale` and `weight.absmax` begin with their weight's name. `scales` and
+    `weight_quantizer._amax` belong to whatever their module holds.
+    """
+    for cut in reversed([match.start() for match in re.finditer("[_.]", name)]):
+        if name[:cut] in weights:
+            rest = name[name.rfind(".", 0, cut) + 1 :]
+            if name[cut] == "." or "." not in rest:
+                return [name[:cut]], rest
+    nested = re.search(r"[^.]*quantizer\.[^.]*$", name)
+    rest = nested[0] if nested else _leaf(name)
+    module = name.removesuffix(rest)
+    if module and _SCALE.search(rest):
+        return [owner for owner in mains.get(module, ()) if owner != name], rest
+    return [f"{module}weight"] if f"{module}weight" in weights and rest != "weight" else [], rest
+
+
+def _is_of_activations(rest: str, scale: Entry, weight: Entry) -> bool:
+    """One that has a number for each channel changes the product, whatever it is called."""
+    if _OF_THE_CACHE.fullmatch(rest):
+        return True
+    experts = prod(weight.shape[:-2])
+    is_small = scale.size <= 2 * experts  # a stack of gate and up may have one for each
+    return is_small and bool(_OF_ACTIVATIONS.search(rest))
+
+
+def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
+    """A weight that a convention has read, with more tensors in its module."""
+    for what, pattern in _NOT_APPLIED.items():
+        for name in (name for name in beside if re.search(pattern, name)):
+            problem = f"{name!r} is {what}, which layoutalg cannot apply"
+            broken = Entry.broken(weight.name, weight.parts, weight.convention or "", problem)
+            return replace(broken, kind=weight.kind, shape=weight.shape)
+    is_ours, is_linear = weight.convention == native.NAME, _leaf(weight.name) == "weight"
+    if scales := tuple(name for name, rest in beside.items() if _SCALE.search(rest)):
+        is_its_own = is_linear or any(name.startswith(weight.name) for name in scales)
+        doubt = f"{_listed(scales)} beside it may be a scale, and is not applied{_RAW}"
+        is_withheld = is_its_own and not is_ours
+        return replace(weight, unapplied=scales, doubt=doubt, is_withheld=is_withheld)
+    if is_linear and not is_ours:
+        doubt = f"{_listed(tuple(beside))} beside it is no part of {weight.convention}'s weights"
+        return replace(weight, doubt=f"{doubt}, and is not applied")
+    return weight
+
+
+def _passed_through(weight: Entry, scales: list[Entry], stated: Stated) -> Entry:
+    names, leaf = tuple(scale.name for scale in scales), _leaf(weight.name)
+    if not scales:
+        if not _holds_codes(weight):
+            return weight
+        doubt = f"it is {weight.kind} and may be packed codes, but no scale is beside it{_RAW}"
+        is_foreign = bool(_SAYS_PACKED.search(leaf)) or (leaf == "weight" and bool(stated.fields))
+        is_withheld = is_foreign and leaf == "weight"
+        return replace(weight, doubt=doubt, is_foreign=is_foreign, is_withheld=is_withheld)
+    if not (_holds_codes(weight) or _is_fp8(weight)):
+        doubt = f"{_listed(names)} beside it may be a scale, and is not applied"
+        is_foreign = any("weight" in _leaf(name) for name in names)
+        return replace(weight, unapplied=names, doubt=doubt, is_foreign=is_foreign)
+    weight = replace(weight, unapplied=names, is_foreign=True)
+    says_packed = bool(_SAYS_PACKED.search(leaf))
+    if _has_a_value_each(weight, scales, stated) or (says_packed and stated.fields):
+        return weight
+    doubt = f"it is {weight.kind} with {_listed(names)}, in a format that is not read here{_RAW}"
+    return replace(weight, doubt=doubt, is_withheld=not says_packed)
+
+
+def _has_a_value_each(weight: Entry, scales: list[Entry], stated: Stated) -> bool:
+    """FP8 and int8 layers do. Bytes with a scale for each group may hold two codes each."""
+    if not all(_OF_A_KNOWN_LAYER.search(scale.name) for scale in scales):
+        return False
+    by_line = all(scale.size in (1, prod(weight.shape[:-1])) for scale in scales)
+    is_never_packed = stated.method == compressed_tensors.NAME
+    return _is_fp8(weight) or (weight.kind == "int8" and (by_line or is_never_packed))
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    return " and ".join(map(repr, names))
