@@ -34,9 +34,15 @@ def nvrtc() -> Any:
     except (ImportError, RuntimeError) as error:
         raise CompileError(
             "kernels are compiled by NVRTC, which did not load; on Linux or Windows, run: "
-            "pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'"
+            "pip install cuda-bindings 'cuda-toolkit[nvrtc]'"
         ) from error
     return bindings
+
+
+def version() -> tuple[int, int]:
+    """NVRTC's, as in (13, 0). Where several are installed, the newest is the one that loads."""
+    _, major, minor = nvrtc().nvrtcVersion()
+    return major, minor
 
 
 def can_compile() -> bool:
@@ -65,7 +71,7 @@ def compile_source(source: str, arch: str, *, options: Sequence[str] = ()) -> Bi
 @lru_cache(maxsize=256)
 def _cached(source: str, arch: str, options: tuple[str, ...]) -> Binary:
     flags = [option.encode() for option in (f"--gpu-architecture={arch}", *options)]
-    key = repr((nvrtc().nvrtcVersion()[1:], flags, source))
+    key = repr((version(), flags, source))
     stored = disk.read("binaries", key)
     if stored is None:
         stored = _compile(source, arch, flags)

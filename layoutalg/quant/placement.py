@@ -22,7 +22,8 @@ def cupy_with_gpu() -> Any:
     except ImportError as error:
         raise DeviceError(
             f"a GPU needs CuPy, which did not import ({error}); "
-            "install it with: pip install 'cupy-cuda13x[ctk]'"
+            "install it with: pip install 'cupy-cuda13x[ctk]', or under a CUDA 12 driver: "
+            "pip install 'cupy-cuda12x[ctk]' 'cuda-bindings<13'"
         ) from error
     if not cupy.cuda.is_available():
         raise DeviceError(

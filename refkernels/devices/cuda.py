@@ -13,6 +13,7 @@ import numpy as np
 
 from layoutalg import DeviceError
 from layoutalg.quant.placement import cupy_with_gpu
+from refkernels import compiler
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.devices import libraries
 from refkernels.devices.base import Buffers, KernelDevice
@@ -144,6 +145,7 @@ class Cuda(KernelDevice):
         return zeros
 
     def _load(self, kernel: Kernel) -> Any:
+        _check_driver(self._cupy.cuda.runtime.driverGetVersion())
         with NamedTemporaryFile(suffix=".cubin", dir=self._folder.name, delete=False) as file:
             file.write(kernel.cubin)
         raw_kernel = self._cupy.RawModule(path=file.name).get_function(kernel.name)
@@ -168,6 +170,23 @@ def current(arrays: dict[str, Any]) -> Cuda:
 
 
 _device = cache(Cuda)
+
+
+def _check_driver(driver: int) -> None:
+    """A driver loads the binaries of its own major version of CUDA and earlier. 12080 is 12.8."""
+    major, minor = compiler.version()
+    if driver // 1000 >= major:
+        return
+    way_out = (
+        "use NVRTC 12 in its place: `pip uninstall nvidia-cuda-nvrtc`, "
+        "then `pip install '.[cuda12]'` in layoutalg's folder"
+        if driver // 1000 == 12
+        else "update the driver to one for CUDA 12 or later"
+    )
+    raise DeviceError(
+        f"NVRTC {major}.{minor} is too new for this driver, which supports CUDA "
+        f"{driver // 1000}.{driver % 1000 // 10}; {way_out}"
+    )
 
 
 def _hardware(cupy: Any, index: int) -> Hardware:

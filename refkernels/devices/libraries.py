@@ -4,7 +4,7 @@ import ctypes
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import c_int, c_longlong, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_longlong, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -45,8 +45,18 @@ def cublas() -> Any:
 
 
 def _check(name: str, status: int) -> None:
-    if status:
-        raise RuntimeError(f"{name} failed with status {status}")
+    """Raise if a call into the driver or cuBLAS failed, with the library's name for the cause."""
+    if not status:
+        return
+    if name.startswith("cublas"):
+        name_of = cublas().cublasGetStatusName
+        name_of.restype = c_char_p
+        cause = name_of(c_int(status))
+    else:
+        text = ctypes.pointer(c_char_p())
+        driver().cuGetErrorName(c_int(status), text)
+        cause = text.contents.value
+    raise RuntimeError(f"{name} failed with status {status}, {(cause or b'unknown').decode()}")
 
 
 def encode_tensor_map(boxes: TensorMap, address: int) -> Any:
@@ -73,10 +83,13 @@ def encode_tensor_map(boxes: TensorMap, address: int) -> Any:
 
 
 def capture_id(stream: int) -> int:
-    """A number for the capture under way on a stream, unique in the process."""
+    """A number for the capture under way on a stream, unique in the process.
+
+    The function's third version is missing from drivers before CUDA 12.3.
+    """
     state, number = c_int(), c_uint64()
-    wanted, unwanted = (ctypes.pointer(state), ctypes.pointer(number)), [None] * 4
-    status = driver().cuStreamGetCaptureInfo_v3(c_void_p(stream), *wanted, *unwanted)
+    wanted, unwanted = (ctypes.pointer(state), ctypes.pointer(number)), [None] * 3
+    status = driver().cuStreamGetCaptureInfo_v2(c_void_p(stream), *wanted, *unwanted)
     _check("cuStreamGetCaptureInfo", status)
     return number.value
 

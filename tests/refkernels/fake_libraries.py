@@ -42,7 +42,16 @@ def cuTensorMapEncodeTiled(
     return 0
 
 
-def cuStreamGetCaptureInfo_v3(stream, status, number, graph, nodes, edges, count):
+def cuGetErrorName(status, text):
+    text.contents.value = {1: b"CUDA_ERROR_INVALID_VALUE"}.get(status.value)
+    return int(text.contents.value is None)
+
+
+def cublasGetStatusName(status):
+    return {13: b"CUBLAS_STATUS_EXECUTION_FAILED"}[status.value]
+
+
+def cuStreamGetCaptureInfo_v2(stream, status, number, graph, nodes, count):
     current = fake_cupy.cuda.get_current_stream()
     assert stream.value == current.ptr
     status.contents.value, number.contents.value = 1, current._capture_id
