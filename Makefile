@@ -3,7 +3,7 @@ BIN := .venv/bin
 # CuPy and its CUDA libraries are large, so the demo installs them only beside a driver.
 DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: demo test notebooks gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench
+.PHONY: demo test notebooks gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench gpu-wheels
 
 demo: .venv/.demo
 	$(BIN)/refkernels demo
@@ -35,22 +35,25 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q -e '.[test]'
 	touch $@
 
-# These use $(PYTHON) as it is and install nothing. One part's failure does not stop the others,
-# and their limits add up to under 9 minutes.
-GPU_TESTS := $(PYTHON) -m pytest -q tests/refkernels
-SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no --tool
+# These use $(PYTHON) as it is, with the wheels in build/wheels if there are any, and need no network.
+RESULTS ?= build/gpu
+GPU_SECONDS ?= 540
+TEST_SECONDS ?= 45
+WHEELS := $(wildcard build/wheels/*.whl)
+ON_GPU = PYTHONPATH="$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m tests.gpu.run \
+  --results '$(RESULTS)' --seconds $(GPU_SECONDS) --test-seconds $(TEST_SECONDS)
 
-gpu:
-	@$(PYTHON) -c 'import ml_dtypes, xdist, cupy; assert cupy.cuda.is_available()' 2>/dev/null || \
-	  { echo "make gpu needs a GPU, and a PYTHON= with CuPy and the test dependencies"; exit 1; }
-	mkdir -p build
-	PYTHONUNBUFFERED=1 REFKERNELS_CACHE_DIR=build/cache $(MAKE) -k gpu-tests gpu-bench gpu-memcheck gpu-racecheck
+gpu: build/site
+	@$(ON_GPU)
 
-gpu-tests:
-	OPENBLAS_NUM_THREADS=1 timeout 180 $(GPU_TESTS) -m 'gpu and not slow' -n auto --maxprocesses 8
+gpu-tests gpu-memcheck gpu-racecheck gpu-bench: gpu-%: build/site
+	@$(ON_GPU) --parts $*
 
-gpu-bench:
-	timeout 220 $(PYTHON) -m refkernels bench --quick --tune --json build/bench.json --plot build/bench.png
+build/site: $(WHEELS)
+	@rm -rf $@ && mkdir -p $@
+	$(if $^,$(PYTHON) -m pip install -q --no-index --no-deps --target $@ $^)
 
-gpu-memcheck gpu-racecheck: gpu-%:
-	timeout 60 $(SANITIZE) $* $(GPU_TESTS) -m 'gpu and sanitize'
+# Run this where there is a network, and take build/wheels along to a GPU machine that has none.
+gpu-wheels:
+	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: --platform manylinux_2_28_x86_64 \
+	  -d build/wheels humming-kernels==0.1.21.post1 tabulate pytest-timeout pytest-xdist execnet

@@ -40,10 +40,22 @@ def demo(
 
 @app.command()
 def bench(
-    quick: Annotated[bool, typer.Option("--quick", help="Only the two square shapes.")] = False,
+    gpu_only: Annotated[
+        bool, typer.Option("--gpu", help="Time the GPU alone, and fail if there is none.")
+    ] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="On a GPU, leave out most layers of real models.")
+    ] = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="Also time every candidate of ours, at 8192.")
     ] = False,
+    strategy: Annotated[
+        list[str] | None,
+        typer.Option(help="Also time this strategy wherever it serves. It may be repeated."),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=1, help="Stop timing the GPU after this long.")
+    ] = None,
     algebra: Annotated[
         bool, typer.Option("--algebra", help="Time the layout algebra instead.")
     ] = False,
@@ -65,8 +77,17 @@ def bench(
             checkpoints_bench.report_sizes()
             checkpoints_bench.report_methods()
             return
-        if has_gpu():
-            gpu.report(quick=quick, tune=tune, json_path=json, plot_path=plot)
+        if gpu_only or has_gpu():
+            gpu.report(
+                quick=quick,
+                tune=tune,
+                strategies=strategy or (),
+                seconds=seconds,
+                json_path=json,
+                plot_path=plot,
+            )
+            if gpu_only:
+                return
         elif can_compile():
             static.report()
             if json or plot:

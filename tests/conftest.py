@@ -17,7 +17,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    """Tests leave the user's cache alone. Parallel workers share one."""
+    """Tests leave the user's cache alone. Workers share one, as do the parts of `make gpu`."""
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    os.environ["REFKERNELS_CACHE_DIR"] = str(folder / "cache")
+    os.environ["REFKERNELS_CACHE_DIR"] = os.environ.get(
+        "REFKERNELS_TEST_CACHE", str(folder / "cache")
+    )

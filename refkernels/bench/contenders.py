@@ -1,35 +1,48 @@
-"""Who is timed. Each is set up once for a weight, and then gives an `Entry` for each x.
+"""Who is timed. Each is set up once for a layer, and then gives an `Entry` for each m.
 
-The peers are reached through PyTorch. One that is absent raises, and is skipped with that reason.
+The peers are reached through PyTorch.
 """
 
 import importlib
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.api import linear
-from refkernels.bench.harness import Entry, copies_of, cupy_graph
+from refkernels.api import matmul
+from refkernels.bench.harness import Entry, copies_of, cupy_graph, time_entry
+from refkernels.bench.layers import Layer, Operands, operands
 from refkernels.kernels.routine import Strategy
 
+OURS = "ours"
 _INT4_GROUP = 64
 """With bfloat16 scales and zeros, groups of 64 move the same bytes as NVFP4."""
 
 
-def ours(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[..., Entry]:
-    cupy, copies = cupy_with_gpu(), [q.to("cuda") for _ in range(copies_of(q.nbytes))]
+def seconds(who: str, layer: Layer, m: int, floor: float, *strategy: Strategy | None) -> float:
+    """The time of one product, which cannot be under about `floor`. Only ours take a strategy."""
+    return time_entry(_set_up(who, layer)(m, *strategy), floor)
 
-    def entry(x: Any, strategy: Strategy | None = None) -> Entry:
-        inputs = cupy.asarray(x, blocking=True)
-        y = cupy.asarray(np.full((len(x), q.shape[0]), np.nan, x.dtype), blocking=True)
-        calls = [partial(linear, inputs, copy, out=y, strategy=strategy) for copy in copies]
+
+@lru_cache(maxsize=1)
+def _set_up(who: str, layer: Layer) -> Callable[..., Entry]:
+    return (ours if who == OURS else PEERS[who].set_up)(operands(layer))
+
+
+def ours(data: Operands) -> Callable[..., Entry]:
+    layer, put = data.layer, partial(cupy_with_gpu().asarray, blocking=True)
+    copies = [
+        data.w.to("cuda") if layer.scheme else put(data.w) for _ in range(copies_of(layer.nbytes))
+    ]
+
+    def entry(m: int, strategy: Strategy | None = None) -> Entry:
+        x, y = put(data.x[:m]), put(np.full((m, layer.n), np.nan, data.x.dtype))
+        calls = [partial(matmul, x, w.T, out=y, strategy=strategy) for w in copies]
         return Entry(
             lambda: calls[0]().get(),
-            expected,
+            data.expected,
             lambda n: cupy_graph(calls * (n // len(calls))),
             len(calls),
         )
@@ -37,18 +50,18 @@ def ours(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[..., En
     return entry
 
 
-def cublas(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[..., Entry]:
+def cublas(data: Operands) -> Callable[..., Entry]:
     torch = _torch()
-    w = torch.from_numpy(q.dequantize()).cuda().bfloat16()
+    w = torch.from_numpy(data.decoded).cuda().bfloat16()
     layers = [
         partial(torch.nn.functional.linear, weight=w.clone()) for _ in range(copies_of(w.nbytes))
     ]
-    return partial(_torch_entry, torch, layers, expected)
+    return partial(_torch_entry, layers, data.x, data.expected)
 
 
-def humming(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[..., Entry]:
+def humming(data: Operands) -> Callable[..., Entry]:
     torch, make = _torch(), importlib.import_module("humming.layer").HummingLayer
-    rows, layers = q.to_rows(), []
+    q, rows, layers = data.w, data.w.to_rows(), []
     for _ in range(copies_of(q.nbytes)):
         config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
         layer = make(
@@ -62,12 +75,12 @@ def humming(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[...,
         layer.transform()
         layers.append(layer)
     # Its stream-k adds partial sums in 16 bits.
-    return lambda x: _torch_entry(torch, layers, expected, x)._replace(tolerance=3e-2)
+    return lambda m: _torch_entry(layers, data.x, data.expected, m)._replace(tolerance=3e-2)
 
 
-def torch_int4(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[..., Entry]:
+def torch_int4(data: Operands) -> Callable[..., Entry]:
     """The same codes read as int4, the first of a pair in the high nibble, under one scale."""
-    torch, codes, (n, k) = _torch(), q.codes(), q.shape
+    torch, codes, (n, k) = _torch(), data.w.codes(), data.w.shape
     packed = torch._convert_weight_to_int4pack(
         torch.from_numpy(codes[:, ::2] << 4 | codes[:, 1::2]).cuda(), 8
     )
@@ -79,12 +92,25 @@ def torch_int4(q: QuantizedTensor, expected: Callable[[Any], Any]) -> Callable[.
         return torch._weight_int4pack_mm(x, w, _INT4_GROUP, s)
 
     layers = [
-        partial(layer, packed.clone(), scales_and_zeros.clone()) for _ in range(copies_of(q.nbytes))
+        partial(layer, packed.clone(), scales_and_zeros.clone())
+        for _ in range(copies_of(data.w.nbytes))
     ]
-    return partial(_torch_entry, torch, layers, lambda x: x.astype(np.float32) @ values.T)
+    return partial(_torch_entry, layers, data.x, lambda rows: data.x[rows].astype("f4") @ values.T)
 
 
-PEERS = {"Humming": humming, "cuBLAS bf16": cublas, "torch int4": torch_int4}
+class Peer(NamedTuple):
+    set_up: Callable[[Operands], Callable[..., Entry]]
+    module: str
+    package: str
+    """What installs the module."""
+
+
+PEERS = {
+    "cuBLAS bf16": Peer(cublas, "torch", "torch"),
+    "torch int4": Peer(torch_int4, "torch", "torch"),
+    "Humming": Peer(humming, "humming", "humming-kernels"),
+}
+"""Humming comes last, since it spends the longest in its compiler."""
 
 
 def _torch() -> Any:
@@ -94,8 +120,9 @@ def _torch() -> Any:
     return torch
 
 
-def _torch_entry(torch: Any, layers: list[Any], expected: Callable[[Any], Any], x: Any) -> Entry:
-    inputs = torch.from_numpy(x.astype(np.float32)).cuda().bfloat16()
+def _torch_entry(layers: list[Any], x: Any, expected: Callable[[Any], Any], m: int) -> Entry:
+    torch = _torch()
+    inputs = torch.from_numpy(x[:m].astype(np.float32)).cuda().bfloat16()
 
     def result() -> Any:
         with torch.no_grad():

@@ -1,242 +1,191 @@
-"""The kernels on a GPU, beside their peers and the card's copy rate, all in one run."""
+"""The kernels on a GPU, beside their peers and the card's copy rate, all in one run.
 
-import importlib
-import json
-from collections.abc import Callable
-from dataclasses import replace
+This process only plans and keeps the results. Every timing runs in another, in the order of its
+worth: the copy rate, our default plans, the peers, and then our other candidates.
+"""
+
+import importlib.util
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu
 from refkernels import conversion
-from refkernels.accuracy import relative_error
-from refkernels.api import matmul, plan
-from refkernels.bench import contenders, harness, random_weights, show
+from refkernels.api import plan
+from refkernels.bench import contenders, harness, isolation, layers
+from refkernels.bench.contenders import OURS
+from refkernels.bench.layers import BF16, Layer
+from refkernels.bench.results import Results
 from refkernels.devices import cuda
-from refkernels.hardware import Hardware
-from refkernels.planning.plan import candidates, roofline_seconds
+from refkernels.errors import MatmulError
+from refkernels.kernels.registry import find, strategy_names
+from refkernels.planning.plan import Plan, candidates
 from refkernels.problem.product import placeholder
 
-SQUARE = {"8192 x 8192": (8192, 8192), "16384 x 16384": (16384, 16384)}
-LLAMA = {
-    "Llama 3 8B qkv": (6144, 4096),
-    "Llama 3 8B out": (4096, 4096),
-    "Llama 3 8B gate and up": (28672, 4096),
-    "Llama 3 8B down": (4096, 14336),
-    "Llama 3 70B qkv": (10240, 8192),
-    "Llama 3 70B gate and up": (57344, 8192),
-    "Llama 3 70B down": (8192, 28672),
-}
-"""Each `(n, k)`. The 70B's output layer is the first square."""
-ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-TUNED_ROWS = (8, 16, 32, 64, 128, 1024, 4096)
 COPY_BYTES = 2**30
 CONVERTED = (8192, 8192)
-STAGED_SIDE = 4096
-
-Record = dict[str, Any]
-
-
-def report(*, quick: bool, tune: bool, json_path: Path | None, plot_path: Path | None) -> None:
-    """Each table is printed, and the files rewritten, as soon as a shape is done."""
-    if plot_path:
-        _figures()
-    card = replace(cuda.current({}).hardware, bytes_per_second=_copy_rate())
-    print(f"{card.name}: copy rate {card.bytes_per_second / 1e12:.2f} TB/s, read plus written.")
-    results: Record = {
-        "card": card.name,
-        "copy_rate": card.bytes_per_second,
-        "products": [],
-        "skipped": {},
-    }
-    results["conversions"] = _conversions(card)
-    results["staged_us"] = _staged()
-    for name, shape in (SQUARE if quick else SQUARE | LLAMA).items():
-        results["products"] += _products(name, random_weights(*shape), card, results["skipped"])
-        if json_path:
-            json_path.write_text(json.dumps(results, indent=1) + "\n")
-        if plot_path:
-            _plot(results, plot_path)
-    if tune:
-        _candidates(random_weights(*next(iter(SQUARE.values()))), card)
+OUR_LIMIT = 40.0
+"""The seconds after which one figure counts as hung. They include making its weights."""
+PEER_LIMIT = 150.0
+"""A peer also compiles in that time."""
 
 
-def _copy_rate() -> float:
-    cupy = cupy_with_gpu()
-    source = cupy.asarray(np.frombuffer(np.random.default_rng(2).bytes(COPY_BYTES), np.uint8))
-    target = cupy.empty(source.shape, np.uint8)
-    return (
-        2
-        * COPY_BYTES
-        / harness.seconds(partial(target.data.copy_from_device_async, source.data, COPY_BYTES))
-    )
+class Figure(NamedTuple):
+    label: str
+    work: isolation.Work
+    keep: Callable[[float], None]
 
 
-def _activations(m: int, k: int) -> Any:
-    return np.random.default_rng(1).standard_normal((m, k), np.float32).astype(ml_dtypes.bfloat16)
+Planned = tuple[Layer, int, Plan]
 
 
-def _reference(q: QuantizedTensor) -> Callable[[Any], Any]:
-    w = q.dequantize()
-    return lambda x: x.astype(np.float32) @ w.T
-
-
-def _floor(q: QuantizedTensor, m: int, card: Hardware) -> float:
-    n, k = q.shape
-    return roofline_seconds(q.nbytes + 2 * m * (n + k), 2 * m * n * k, card)
-
-
-def _plan(q: QuantizedTensor, m: int) -> Any:
-    w = placeholder(q.shape, "nvfp4", tile=q.tile)
-    return plan(placeholder((m, q.shape[1]), ml_dtypes.bfloat16), w.T, device="cuda")
-
-
-def _products(
-    name: str, q: QuantizedTensor, card: Hardware, skipped: dict[str, str]
-) -> list[Record]:
-    (n, k), expected = q.shape, _reference(q)
-    x, ours = _activations(max(ROWS), k), contenders.ours(q, expected)
-    records: list[Record] = [
-        {
-            "shape": name,
-            "n": n,
-            "k": k,
-            "m": m,
-            "strategy": str(_plan(q, m).strategy),
-            "roofline_us": 1e6 * _floor(q, m, card),
-            "us": {},
-        }
-        for m in ROWS
+def report(
+    *,
+    quick: bool = False,
+    tune: bool = False,
+    strategies: Sequence[str] = (),
+    seconds: float | None = None,
+    json_path: Path | None = None,
+    plot_path: Path | None = None,
+) -> None:
+    """Each figure is saved as it comes. A failure of ours is raised once the rest is timed."""
+    deadline = time.monotonic() + (seconds or math.inf)
+    if unknown := sorted({*strategies} - {*strategy_names()}):
+        raise ValueError(f"no strategy is named {unknown[0]!r}; the names are {strategy_names()}")
+    results = Results(cuda.current({}).hardware, json_path, plot_path)
+    products = [
+        (layer, m) for layer in layers.QUICK + layers.MODELS * (not quick) for m in layer.rows
     ]
-
-    def measure(who: str, entry: Callable[..., harness.Entry]) -> None:
-        for r in records:
-            r["us"][who] = 1e6 * harness.time_entry(
-                entry(x[: r["m"]]), x[: r["m"]], r["roofline_us"] / 1e6
-            )
-
-    measure("ours", ours)
-    for peer, set_up in contenders.PEERS.items():
-        try:
-            measure(peer, set_up(q, expected))
-        except Exception as error:  # a peer's failure must not cost the other figures
-            if skipped.get(peer) != repr(error):
-                print(f"{peer} is skipped: {error!r}")
-            skipped[peer] = repr(error)
-
-    def row(r: Record) -> list[Any]:
-        us = r["us"]["ours"]
-        peers = [
-            f"{r['us'][p]:.1f} ({r['us'][p] / us:.2f}x)" if p in r["us"] else "-"
-            for p in contenders.PEERS
-        ]
-        rates = [f"{2e-6 * r['m'] * n * k / us:.0f}", f"{r['roofline_us'] / us:.0%}"]
-        return [r["m"], r["strategy"], f"{us:.1f}", *rates, *peers]
-
-    columns = [
-        "m",
-        "strategy",
-        "us",
-        "TFLOP/s",
-        "of the roofline",
-        *(f"{p} us (over ours)" for p in contenders.PEERS),
-    ]
-    show(f"{name}: n = {n}, k = {k}, bfloat16, cold weights:", columns, map(row, records))
-    return records
-
-
-def _conversions(card: Hardware) -> Record:
-    """Each one's share of the copy rate. The quantizer's two reads of its input both count."""
-    w = _activations(*CONVERTED)
-    expected, there = (
-        conversion.quantize(w, tile=(128, 8)),
-        cupy_with_gpu().asarray(w, blocking=True),
-    )
-    encode = partial(conversion.quantize, there, tile=(128, 8), check_finite=False)
-    q = encode()
-    decode = partial(conversion.dequantize, q, dtype=w.dtype)
-    if decode().get().tobytes() != expected.dequantize().astype(w.dtype).tobytes():
-        raise harness.WrongResult("quantizing and dequantizing on the GPU differs from the CPU")
-    shares = {}
-    for name, work, moved in (("quantize", encode, 2 * w.nbytes), ("dequantize", decode, w.nbytes)):
-        seconds = harness.seconds(harness.cupy_graph([work]))
-        shares[name] = (moved + q.nbytes) / seconds / card.bytes_per_second
-    print(
-        f"bfloat16{list(CONVERTED)}, of the copy rate:",
-        ", ".join(f"{n} {s:.0%}" for n, s in shares.items()),
-    )
-    return shares
-
-
-def _staged() -> Record:
-    """The staged mma kernel beside cuBLAS, on two bfloat16 squares."""
-    x = _activations(STAGED_SIDE, STAGED_SIDE)
-    there, expected = (
-        cupy_with_gpu().asarray(x, blocking=True),
-        x[:8].astype("f4") @ x.astype("f4").T,
-    )
-    w, out, us = (
-        cupy_with_gpu().asarray(x, blocking=True),
-        cupy_with_gpu().empty(x.shape, x.dtype),
-        {},
-    )
-    for strategy in ("staged", "decode_first"):
-        work = partial(matmul, there, w.T, out=out, strategy=strategy)
-        if not relative_error(work()[:8].get(), expected) < 1e-2:
-            raise harness.WrongResult(f"{strategy} is wrong on two float matrices")
-        us[strategy] = 1e6 * harness.seconds(harness.cupy_graph([work]))
-    print(
-        f"The staged mma kernel at m = n = k = {STAGED_SIDE} in bfloat16: {us['staged']:.0f} us, "
-        f"{us['decode_first'] / us['staged']:.0%} of cuBLAS's rate"
-    )
-    return us
-
-
-def _candidates(q: QuantizedTensor, card: Hardware) -> None:
-    ours = contenders.ours(q, _reference(q))
-    for m in TUNED_ROWS:
-        x, rows = _activations(m, q.shape[1]), []
-        for each in candidates(_plan(q, m)._product, "cuda", card):
-            try:
-                us = (
-                    f"{1e6 * harness.time_entry(ours(x, each.strategy), x, _floor(q, m, card)):.1f}"
-                )
-            except harness.WrongResult as error:
-                us = str(error)
-            rows.append([each.strategy, us])
-        show(f"Our candidates at m = {m}, the default first:", ["strategy", "us"], rows)
-
-
-def _figures() -> Any:
     try:
-        return importlib.import_module("matplotlib.figure")
-    except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
+        copy = Figure(
+            "the copy rate", partial(_copy_seconds, COPY_BYTES), results.copied(COPY_BYTES)
+        )
+        _measure([copy], results, deadline)
+        defaults = [(layer, m, _plan(layer, m)) for layer, m in products]
+        # Float weights have few candidates and no peers, so their candidates are always timed.
+        floats = [each for each in defaults if each[0].scheme is None]
+        _ours([*defaults, *_others(floats, results, (), tune=True)], results, deadline)
+        _measure(_conversions(results), results, deadline)
+
+        later = tune or strategies
+        peers_end = deadline - (deadline - time.monotonic()) / 3 if later and seconds else deadline
+        _peers([each for each in products if each[0].scheme], results, peers_end)
+        if later and time.monotonic() < deadline:
+            quantized = [each for each in defaults if each[0].scheme]
+            _ours(list(_others(quantized, results, strategies, tune=tune)), results, deadline)
+    finally:
+        results.finish()
+    if results.failures:
+        raise ValueError(f"{len(results.failures)} of our figures failed, as listed above")
 
 
-def _plot(results: Record, path: Path) -> None:
-    shapes = list(dict.fromkeys(record["shape"] for record in results["products"]))
-    columns = min(len(shapes), 3)
-    rows = -(-len(shapes) // columns)
-    figure = _figures().Figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
-    for i, shape in enumerate(shapes):
-        records = [record for record in results["products"] if record["shape"] == shape]
-        axes = figure.add_subplot(
-            rows, columns, i + 1, title=shape, xlabel="rows (m)", ylabel="microseconds"
+def _plan(layer: Layer, m: int, strategy: str | None = None) -> Plan:
+    shape = layer.n, layer.k
+    w = (
+        placeholder(shape, layer.scheme, tile=(128, 8))
+        if layer.scheme
+        else placeholder(shape, BF16)
+    )
+    return plan(placeholder((m, layer.k), BF16), w.T, strategy=strategy, device="cuda")
+
+
+def _others(
+    defaults: list[Planned], results: Results, names: Sequence[str], *, tune: bool
+) -> Iterator[Planned]:
+    """The plans beside the default: those of these names, and with `tune` all of autotune's."""
+    for layer, m, default in defaults:
+        plans = []
+        for name in names:
+            with suppress(MatmulError):
+                plans.append(_plan(layer, m, name))
+        if tune and (m in layer.tuned_rows or layer.scheme is None):
+            plans += candidates(default._product, "cuda", results.card)
+        distinct = {each.strategy: each for each in plans if each.strategy != default.strategy}
+        yield from ((layer, m, each) for each in distinct.values())
+
+
+def _ours(planned: list[Planned], results: Results, deadline: float) -> None:
+    """One process for each strategy, so that a fault in one leaves the others' figures whole."""
+    kernels = (kernel for *_, each in planned for kernel in each.kernels)
+    isolation.compile_all(((kernel.source, kernel.arch) for kernel in kernels), deadline=deadline)
+    by_name: dict[str, list[Figure]] = {}
+    for layer, m, each in planned:
+        strategy, floor = each.strategy, layer.roofline(m, results.card)
+        work = partial(contenders.seconds, OURS, layer, m, floor, strategy)
+        keep = results.planned(layer, m, str(strategy))
+        figure = Figure(f"{strategy}, {layer.name}, m = {m}", work, keep)
+        by_name.setdefault(find(strategy)[0].name, []).append(figure)
+    for figures in by_name.values():
+        _measure(figures, results, deadline)
+
+
+def _peers(products: list[tuple[Layer, int]], results: Results, deadline: float) -> None:
+    for who, peer in contenders.PEERS.items():
+        if importlib.util.find_spec(peer.module) is None:
+            results.skip(who, f"it is not installed: pip install {peer.package}")
+            continue
+        figures = [
+            Figure(
+                f"{who}, {layer.name}, m = {m}",
+                partial(contenders.seconds, who, layer, m, layer.roofline(m, results.card)),
+                partial(results.peer, who, layer, m),
+            )
+            for layer, m in products
+        ]
+        _measure(figures, results, deadline, peer=True)
+
+
+def _measure(
+    figures: list[Figure], results: Results, deadline: float, *, peer: bool = False
+) -> None:
+    works, limit = [figure.work for figure in figures], PEER_LIMIT if peer else OUR_LIMIT
+    outcomes = isolation.each(works, limit=limit, deadline=deadline)
+    for figure, outcome in zip(figures, outcomes, strict=True):
+        if not isinstance(outcome, str):
+            figure.keep(outcome)
+            results.note(figure.label, f"{1e6 * outcome:.1f} us")
+        elif peer or outcome == isolation.OUT_OF_TIME:
+            results.skip(figure.label, outcome)
+        else:
+            results.fail(figure.label, outcome)
+
+
+def _copy_seconds(size: int) -> float:
+    cupy = cupy_with_gpu()
+    source = cupy.asarray(np.frombuffer(np.random.default_rng(2).bytes(size), np.uint8))
+    target = cupy.empty(source.shape, np.uint8)
+    return harness.seconds(partial(target.data.copy_from_device_async, source.data, size))
+
+
+def _conversions(results: Results) -> list[Figure]:
+    """The quantizer's two reads of its input both count as bytes moved."""
+    packed, floats = Layer("", *CONVERTED).nbytes, 2 * math.prod(CONVERTED)
+    return [
+        Figure(
+            f"{name}, bfloat16{list(CONVERTED)}",
+            partial(_conversion_seconds, name, CONVERTED),
+            partial(results.converted, name, moved),
         )
-        for who, marker in zip(("ours", *contenders.PEERS), "os^v", strict=True):
-            points = [(record["m"], record["us"][who]) for record in records if who in record["us"]]
-            if points:
-                axes.loglog(*zip(*points, strict=True), marker=marker, label=who)
-        axes.loglog(
-            [r["m"] for r in records], [r["roofline_us"] for r in records], "k:", label="roofline"
-        )
-        axes.set_xscale("log", base=2)
-        axes.legend()
-    figure.suptitle(results["card"])
-    figure.savefig(path)
+        for name, moved in (("quantize", 2 * floats + packed), ("dequantize", floats + packed))
+    ]
+
+
+def _conversion_seconds(name: str, shape: tuple[int, int]) -> float:
+    w = layers.normal(*shape)
+    expected = conversion.quantize(w, tile=(128, 8))
+    if name == "quantize":
+        there = cupy_with_gpu().asarray(w, blocking=True)
+        work = partial(conversion.quantize, there, tile=(128, 8), check_finite=False)
+        found = work().to("cpu").dequantize().astype(BF16)
+    else:
+        work = partial(conversion.dequantize, expected.to("cuda"), dtype=BF16)
+        found = cupy_with_gpu().asnumpy(work())
+    if found.tobytes() != expected.dequantize().astype(BF16).tobytes():
+        raise harness.WrongResult("its result differs from the CPU's")
+    return harness.seconds(harness.cupy_graph([work]))

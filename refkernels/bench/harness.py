@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     result: Callable[[], Any]
     """Runs it once, and gives the output on the host."""
     expected: Callable[[Any], Any]
-    """The right output for some rows of x."""
+    """The right values of the rows with these indices."""
     capture: Callable[[int], Callable[[], Any]]
     """Captures that many launches, going round the copies, and gives the graph's replay."""
     copies: int
@@ -39,16 +39,17 @@ def copies_of(nbytes: int) -> int:
     return max(ceil_div(COLD_BYTES, nbytes), 2)
 
 
-def check(entry: Entry, x: Any) -> None:
-    rows = np.unique(np.linspace(0, len(x) - 1, _CHECKED_ROWS).astype(int))
-    error = relative_error(entry.result()[rows], entry.expected(x[rows]))
+def check(entry: Entry) -> None:
+    result = entry.result()
+    rows = np.unique(np.linspace(0, len(result) - 1, _CHECKED_ROWS).astype(int))
+    error = relative_error(result[rows], entry.expected(rows))
     if not error < entry.tolerance:
         raise WrongResult(f"a wrong product, with a relative error of {error:.1e}")
 
 
-def time_entry(entry: Entry, x: Any, floor_seconds: float) -> float:
+def time_entry(entry: Entry, floor_seconds: float) -> float:
     """The seconds of one product. Long products get fewer launches in their graph."""
-    check(entry, x)
+    check(entry)
     wanted = min(LAUNCHES, int(ROUND_SECONDS / floor_seconds) + 1)
     launches = ceil_div(wanted, entry.copies) * entry.copies
     return seconds(entry.capture(launches)) / launches

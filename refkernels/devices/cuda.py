@@ -145,7 +145,7 @@ class Cuda(KernelDevice):
         return zeros
 
     def _load(self, kernel: Kernel) -> Any:
-        _check_driver(self._cupy.cuda.runtime.driverGetVersion())
+        check_driver()
         with NamedTemporaryFile(suffix=".cubin", dir=self._folder.name, delete=False) as file:
             file.write(kernel.cubin)
         raw_kernel = self._cupy.RawModule(path=file.name).get_function(kernel.name)
@@ -172,8 +172,9 @@ def current(arrays: dict[str, Any]) -> Cuda:
 _device = cache(Cuda)
 
 
-def _check_driver(driver: int) -> None:
-    """A driver loads the binaries of its own major version of CUDA and earlier. 12080 is 12.8."""
+def check_driver() -> None:
+    """A driver loads the binaries of its own major version of CUDA and earlier."""
+    driver = cupy_with_gpu().cuda.runtime.driverGetVersion()  # 12080 is 12.8
     major, minor = compiler.version()
     if driver // 1000 >= major:
         return

@@ -1,10 +1,8 @@
-import sys
-
 import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
-from refkernels import calls, compiler, conversion
-from refkernels.devices import cuda, libraries
+from refkernels import calls, conversion
+from refkernels.devices import cuda
 from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import Place, needs_nvrtc
 
@@ -16,18 +14,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 @pytest.fixture
 def stand_in(monkeypatch, tmp_path):
     """Puts the stand-in in CuPy's place."""
-
-    def compile_and_remember(*args, original=compiler._cached):
-        binary = original(*args)
-        fake_cupy.ptx_of_cubin[binary.cubin] = binary.ptx
-        return binary
-
-    monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    monkeypatch.setattr(compiler, "_cached", compile_and_remember)
-    for name in ("device", "capability", "available"):
-        monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
-    monkeypatch.setattr(libraries, "driver", lambda: fake_libraries)
-    monkeypatch.setattr(libraries, "cublas", lambda: fake_libraries)
+    fake_libraries.install(monkeypatch)
     monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     calls.forget_plans()
     conversion.quantizer_kernels.cache_clear()

@@ -2,9 +2,12 @@
 
 Like the real thing it keeps host and device arrays apart, and it logs whatever would copy,
 synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's.
+`state.mishaps` makes the kernels that it names "hang", "fault", "crash", or "idle" and do nothing.
 """
 
+import os
 import re
+import time
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,14 +19,34 @@ from refkernels import emulator
 log = []
 ptx_of_cubin = {}
 tensor_maps = []
-state = SimpleNamespace(device=0, capability="90", available=True, streams=[None], thread_mode=0)
+state = SimpleNamespace(
+    device=0,
+    capability="90",
+    available=True,
+    driver=13000,
+    streams=[None],
+    thread_mode=0,
+    mishaps={},
+    faulted=False,
+)
 _captures = count(1)
 GLOBAL, RELAXED = 0, 2
 
 
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def _call(what, stream):
+    """A kernel's fault is reported by the next call, and by every call after it."""
+    if state.faulted:
+        raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+    log.append((what, stream))
+
+
 def _enqueue(what, work):
     stream = state.streams[-1]
-    log.append((what, stream))
+    _call(what, stream)
     if stream is not None and stream._captured is not None:
         stream._captured.append(work)
     else:
@@ -89,7 +112,7 @@ def empty(shape, dtype=float):
     stream = state.streams[-1]
     if stream is not None and stream.is_capturing():
         assert RELAXED in (stream._mode, state.thread_mode), "cudaErrorStreamCaptureUnsupported"
-    log.append(("allocate", stream))
+    _call("allocate", stream)
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[: 2**24] = 0xFF
     return ndarray(array)
@@ -103,12 +126,12 @@ def from_dlpack(array):
 def asarray(a, dtype=None, order=None, *, blocking=False):
     if isinstance(a, ndarray) and a.device.id == state.device:
         return a
-    log.append(("upload", state.streams[-1]))
+    _call("upload", state.streams[-1])
     return ndarray(np.array(getattr(a, "_array", a), dtype, order=order or "K"))
 
 
 def asnumpy(a):
-    log.append(("download", state.streams[-1]))
+    _call("download", state.streams[-1])
     return a._array.copy()
 
 
@@ -134,10 +157,18 @@ class RawKernel:
         assert shared_mem <= self.max_dynamic_shared_size_bytes
         assert re.search(rf"\.target sm_{state.capability}a?\n", self._ptx)
         host = [_argument(arg) for arg in args]
-        _enqueue(
-            "launch",
-            lambda: emulator.run(self._ptx, grid, block, host, shared_mem, kernel=self._name),
-        )
+        _enqueue("launch", lambda: self._run(grid, block, host, shared_mem))
+
+    def _run(self, *launch):
+        match state.mishaps.get(self._name):
+            case None:
+                emulator.run(self._ptx, *launch, kernel=self._name)
+            case "hang":
+                time.sleep(3600)
+            case "fault":
+                state.faulted = True
+            case "crash":
+                os._exit(139)
 
 
 class RawModule:
@@ -163,7 +194,7 @@ class Device:
         return {"MultiProcessorCount": 132, "MaxSharedMemoryPerMultiprocessor": 228 * 1024}
 
     def synchronize(self):
-        log.append(("synchronize", None))
+        _call("synchronize", None)
 
     def __enter__(self):
         self._before, state.device = state.device, self.id
@@ -182,7 +213,7 @@ class Event:
         self._at = sum(what in ("launch", "gemm") for what, _ in log)
 
     def synchronize(self):
-        log.append(("synchronize", None))
+        _call("synchronize", None)
 
 
 class Graph:
@@ -222,7 +253,7 @@ class Stream:
         return Graph(work)
 
     def synchronize(self):
-        log.append(("synchronize", self))
+        _call("synchronize", self)
 
 
 Stream.null = Stream(null=True)
@@ -238,6 +269,9 @@ cuda = SimpleNamespace(
     Stream=Stream,
     is_available=lambda: state.available,
     runtime=SimpleNamespace(
-        getDevice=lambda: state.device, getDeviceProperties=lambda device: {"name": b"Stand-in"}
+        driverGetVersion=lambda: state.driver,
+        getDevice=lambda: state.device,
+        getDeviceProperties=lambda device: {"name": b"Stand-in"},
     ),
+    set_allocator=lambda allocator=None: None,
 )

@@ -1,6 +1,5 @@
 """The benchmark's code, at small sizes. No test here depends on a time."""
 
-import json
 import re
 import sys
 
@@ -11,16 +10,12 @@ import layoutalg as la
 from refkernels.bench import (
     algebra,
     checkpoints,
-    contenders,
     cpu,
-    gpu,
-    harness,
     pictures,
     sass,
     static,
     warm_call,
 )
-from refkernels.devices.cuda import Cuda
 from tests.refkernels.support import needs_nvrtc
 
 
@@ -55,65 +50,6 @@ def test_static_figures_are_labelled_as_counts(capsys):
 def test_a_warm_call(capsys):
     warm_call.report(2)
     assert re.search(r"\| 64 +\| [\d.]+ +\| [\d.]+", capsys.readouterr().out)
-
-
-@pytest.fixture
-def small(stand_in, monkeypatch):
-    sizes = {
-        "SQUARE": {"tiny": (8, 128)},
-        "ROWS": (2, 40),
-        "TUNED_ROWS": (2,),
-        "COPY_BYTES": 64,
-        "CONVERTED": (8, 128),
-        "STAGED_SIDE": 32,
-    }
-    for module, values in ((gpu, sizes), (harness, {"COLD_BYTES": 1, "LAUNCHES": 1, "_ROUNDS": 1})):
-        for name, value in values.items():
-            monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(
-        "refkernels.kernels.few_rows.choices.FewRowsRoutine.candidates", lambda *_: ()
-    )
-
-    def absent(q, expected):
-        raise ImportError("No module named 'humming'")
-
-    monkeypatch.setitem(contenders.PEERS, "Humming", absent)
-    monkeypatch.setitem(contenders.PEERS, "cuBLAS bf16", contenders.ours)
-    monkeypatch.setitem(
-        contenders.PEERS,
-        "torch int4",
-        lambda q, expected: contenders.ours(q, lambda x: 2 * expected(x)),
-    )
-
-
-@needs_nvrtc
-def test_on_the_gpu(small, stand_in, tmp_path, capsys):
-    gpu.report(quick=True, tune=True, json_path=tmp_path / "b.json", plot_path=tmp_path / "b.svg")
-    out, results = capsys.readouterr().out, json.loads((tmp_path / "b.json").read_text())
-    for fact in (
-        "Stand-in: copy rate",
-        "Humming is skipped: ImportError",
-        "torch int4 is skipped: WrongResult",
-        "of the roofline",
-        "of cuBLAS's rate",
-        "decode_first",
-    ):
-        assert fact in out
-    assert [(r["m"], list(r["us"])) for r in results["products"]] == [
-        (m, ["ours", "cuBLAS bf16"]) for m in (2, 40)
-    ]
-    assert "<svg" in (tmp_path / "b.svg").read_text()
-    assert "replay" in dict(stand_in.log)
-
-
-@needs_nvrtc
-def test_our_own_wrong_result_stops_it(small, monkeypatch):
-    launch = Cuda.launch
-    monkeypatch.setattr(
-        Cuda, "launch", lambda self, k, args: k.name == "few_rows" or launch(self, k, args)
-    )
-    with pytest.raises(harness.WrongResult, match="wrong product"):
-        gpu.report(quick=True, tune=False, json_path=None, plot_path=None)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

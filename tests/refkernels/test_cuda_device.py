@@ -3,12 +3,14 @@
 import inspect
 import re
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels import compiler
 from refkernels.devices import libraries
 from tests.refkernels import fake_cupy
 from tests.refkernels.support import F32, ROUTES, integers, needs_nvrtc, normal, reference, weights
@@ -143,6 +145,36 @@ def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
     plan = rk.plan(stand_in.asarray(X.astype(F32)), Q.to("cuda").T)
     assert plan.strategy == "floor"
     assert "decode_first declined: cuBLAS did not load" in str(plan)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("nvrtc", "driver", "message"),
+    [
+        ((13, 0), 12080, r"NVRTC 13\.0 is too new .* CUDA 12\.8; .*pip install '\.\[cuda12\]'"),
+        ((12, 8), 11040, r"CUDA 11\.4; update the driver"),
+        ((12, 9), 12020, None),
+        ((12, 8), 13000, None),
+    ],
+)
+def test_an_nvrtc_too_new_for_the_driver_is_refused(stand_in, monkeypatch, nvrtc, driver, message):
+    monkeypatch.setattr(compiler, "version", lambda: nvrtc)
+    stand_in.state.driver = driver
+    with pytest.raises(la.DeviceError, match=message) if message else nullcontext():
+        assert np.array_equal(rk.dequantize(Q.to("cuda")).get(), Q.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "cause"),
+    [
+        ("cuInit", 1, "CUDA_ERROR_INVALID_VALUE"),
+        ("cuInit", 7, "unknown"),
+        ("cublasX", 13, "CUBLAS_"),
+    ],
+)
+def test_a_librarys_failure_is_named(stand_in, call, status, cause):
+    with pytest.raises(RuntimeError, match=f"{call} failed with status {status}, {cause}"):
+        libraries._check(call, status)
 
 
 def test_the_drivers_constants():

@@ -1,0 +1,221 @@
+"""`make gpu`: the GPU tests, the sanitizer's passes and the benchmark, inside one time limit.
+
+One part's failure does not stop the others. Each writes its log as it goes.
+"""
+
+import argparse
+import importlib.util
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+WORKERS = min(os.cpu_count() or 1, 12)
+GRACE_SECONDS = 5
+LISTED_FAILURES = 15
+
+NEEDED = {
+    "numpy": "numpy",
+    "ml_dtypes": "ml_dtypes",
+    "cupy": "cupy-cuda13x",
+    "cuda.bindings": "cuda-bindings",
+    "safetensors": "safetensors",
+    "rich": "rich",
+    "typer": "typer",
+    "matplotlib": "matplotlib",
+    "hypothesis": "hypothesis",
+    "pytest": "pytest",
+    "xdist": "pytest-xdist",
+    "pytest_timeout": "pytest-timeout",
+}
+
+
+def installed(module):
+    parent = module.rpartition(".")[0]
+    return (not parent or installed(parent)) and importlib.util.find_spec(module) is not None
+
+
+def check_the_machine():
+    """Exit with what is missing, or return a line that describes the machine."""
+    if missing := [package for module, package in NEEDED.items() if not installed(module)]:
+        sys.exit(
+            f"{sys.executable} lacks {', '.join(missing)}. Install them, name another Python with "
+            "PYTHON=, or with no network bring them along: see `make gpu-wheels` in the manual."
+        )
+    from refkernels import CompileError, DeviceError, compiler
+    from refkernels.devices import cuda
+
+    try:
+        card = cuda.current({}).hardware
+        cuda.check_driver()
+    except (CompileError, DeviceError) as error:
+        sys.exit(f"make gpu cannot run: {error}")
+    version = ".".join(map(str, compiler.version()))
+    return f"{card.name}, {card.arch}, NVRTC {version}, Python {sys.version.split()[0]}"
+
+
+def run(command, deadline, *, log, output=None, env=None):
+    """The exit code, or None if the command was stopped. Nothing that it started outlives it."""
+    process = subprocess.Popen(
+        command,
+        stdout=output or log,
+        stderr=log,
+        env=os.environ | (env or {}),
+        start_new_session=True,
+    )
+    try:
+        return process.wait(max(deadline - GRACE_SECONDS - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # at which pytest and the benchmark print what they have
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE_SECONDS)
+        return None
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def captured(command, deadline, **options):
+    with TemporaryFile("w+", errors="replace") as file:
+        code = run(command, deadline, log=file, **options)
+        file.seek(0)
+        return code, file.read()
+
+
+@cache
+def collected(marks):
+    """The tests' ids, and a line for each file that did not import."""
+    command = [*PYTEST, "--collect-only", "-q", "-m", marks, "tests/refkernels"]
+    lines = captured(command, time.monotonic() + 90)[1].splitlines()
+    ids = [line for line in lines if re.match(r"tests/\S+\.py::", line)]
+    return ids, [line for line in lines if line.startswith(("ERROR", "E  "))]
+
+
+def tests(folder, deadline, limit):
+    marks = "gpu and not slow"
+    ids, broken = collected(marks)
+    if not ids:
+        return False, ["no test was collected", *broken]
+    command = [*PYTEST, "-v", "-m", marks, "-p", "tests.gpu.watch", f"-n{WORKERS}"]
+    command += [f"--timeout={limit}", "--timeout-method=thread", "--max-worker-restart=1000"]
+    command += ["-o", f"faulthandler_timeout={0.9 * limit}", "--tb=short"]
+    command += dict.fromkeys(test.partition("::")[0] for test in ids)
+    with TemporaryDirectory() as notes, open(folder / "tests.log", "w") as log:
+        code = run(command, deadline, log=log, env={"GPU_WATCH_FOLDER": notes, "COLUMNS": "400"})
+    text = (folder / "tests.log").read_text(errors="replace")
+    # A test that lost its worker fails twice. Its first report has the cause.
+    outcomes = {
+        test: word for word, test in re.findall(r"(?m)^\[gw\d+\] \[.*?\] (\w+) (.*?) *$", text)
+    }
+    failed = [test for test in ids if outcomes.get(test) in ("FAILED", "ERROR")]
+    causes = [
+        re.search(rf"(?m)^(?:FAILED|ERROR) ({re.escape(test)} - .*)", text) for test in failed
+    ]
+    lines = [cause[1] if cause else test for test, cause in zip(failed, causes, strict=True)]
+    passed, unfinished = [*outcomes.values()].count("PASSED"), len({*ids} - {*outcomes})
+    counts = f"{passed} passed, {len(failed)} failed, {unfinished} not finished, of {len(ids)}"
+    return code == 0 and not broken, [counts, *broken, *shortened(lines)]
+
+
+def sanitize(tool, folder, deadline, limit):
+    """Each test in a process of its own. Every test function's first case comes first."""
+    if not shutil.which("compute-sanitizer"):
+        return False, ["compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"]
+    functions = groupby(collected("gpu and sanitize")[0], lambda test: test.partition("[")[0])
+    ids = [test for _, test in sorted(pair for _, cases in functions for pair in enumerate(cases))]
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    sanitizer += ["--report-api-errors", "no", "--print-limit", "10"]
+
+    def cause_of_failure(test):
+        if time.monotonic() > deadline - 2 * GRACE_SECONDS:
+            return "not run: the time was up"
+        end = min(deadline, time.monotonic() + limit + GRACE_SECONDS)
+        code, text = captured([*sanitizer, *PYTEST, "-q", "-m", "gpu", "--tb=short", test], end)
+        print(f"---- {test}\n{text}", file=log, flush=True)
+        if code is None:
+            return "it was stopped at its time limit"
+        first = re.search(r"(?m)^(?:={9} (?!COMPUTE-SANITIZER|.* SUMMARY: 0)|E +)(\S.*)", text)
+        return code and (first[1] if first else f"exit code {code}")
+
+    with open(folder / f"{tool}.log", "w") as log, ThreadPoolExecutor(WORKERS) as pool:
+        causes = dict(zip(ids, pool.map(cause_of_failure, ids), strict=True))
+    lines = [f"{test} - {cause}" for test, cause in causes.items() if cause]
+    return bool(ids) and not lines, [
+        f"{len(ids) - len(lines)} clean, of {len(ids)}",
+        *shortened(lines),
+    ]
+
+
+def bench(folder, deadline, limit):
+    seconds = max(deadline - 3 * GRACE_SECONDS - time.monotonic(), 1)
+    command = [sys.executable, "-m", "refkernels", "bench", "--gpu", f"--seconds={seconds:.0f}"]
+    command += ["--json", folder / "bench.json", "--plot", folder / "bench.png"]
+    command += os.environ.get("BENCH", "--quick --tune").split()
+    with open(folder / "bench.log", "w") as log, TemporaryFile("w+") as tables:
+        code = run(command, deadline, log=log, output=tables)
+        tables.seek(0)
+        lines = [line.rstrip() for line in tables if line.strip()]
+    last = (folder / "bench.log").read_text(errors="replace").splitlines()[-1:]
+    return code == 0, ["the figures are in bench.json", *lines, *(last if code else ())]
+
+
+def shortened(lines):
+    more = len(lines) - LISTED_FAILURES
+    return [line[:400] for line in lines[:LISTED_FAILURES]] + [f"and {more} more"] * (more > 0)
+
+
+PARTS = {
+    "tests": (tests, 4),
+    "memcheck": (partial(sanitize, "memcheck"), 2),
+    "racecheck": (partial(sanitize, "racecheck"), 2),
+    "bench": (bench, 5),
+}
+"""Each with its share of the time. What one leaves unused goes to those after it."""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[*PARTS])
+    parser.add_argument("--results", type=Path, required=True, help="for logs and figures")
+    parser.add_argument("--seconds", type=float, required=True, help="for the whole run")
+    parser.add_argument("--test-seconds", type=float, required=True, help="for one test")
+    options = parser.parse_args()
+    end = time.monotonic() + options.seconds
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    binaries = os.environ.setdefault("REFKERNELS_CACHE_DIR", str(Path("build/cache").resolve()))
+    os.environ.update(REFKERNELS_TEST_CACHE=binaries, PYTHONUNBUFFERED="1")
+
+    machine, verdicts = check_the_machine(), {}
+    options.results.mkdir(parents=True, exist_ok=True)
+    with open(options.results / "summary.txt", "a") as summary:
+
+        def say(*lines):
+            for file in (sys.stdout, summary):
+                print(*lines, sep="\n", file=file, flush=True)
+
+        say(machine)
+        for i, name in enumerate(options.parts):
+            part, share = PARTS[name]
+            start, shares = time.monotonic(), sum(PARTS[p][1] for p in options.parts[i:])
+            deadline = start + (end - start) * share / shares
+            passed, (first, *rest) = part(options.results, deadline, options.test_seconds)
+            verdicts[name] = "passed" if passed else "FAILED"
+            say(f"\n{name} {verdicts[name]} in {time.monotonic() - start:.0f} s: {first}", *rest)
+        overall = ", ".join(f"{name} {verdict}" for name, verdict in verdicts.items())
+        say(f"\n{overall}. The logs are in {options.results}.")
+    sys.exit("FAILED" in verdicts.values())
+
+
+if __name__ == "__main__":
+    main()
