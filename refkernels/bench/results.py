@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from refkernels import compiler
@@ -144,7 +145,7 @@ def _show_layer(layer: Layer, records: list[Record]) -> None:
     columns += [f"{who} us (over ours)" for who in peers]
     show(f"{layer.name}: n = {layer.n}, k = {layer.k}, cold weights:", columns, map(row, records))
     fastest = [
-        [r["m"], name, beside_ours(r["candidates"][name], r)]
+        [r["m"], shorten(name, 70, placeholder=" ...)"), beside_ours(r["candidates"][name], r)]
         for r in records
         for name in sorted(r["candidates"], key=r["candidates"].get)[:3]
     ]
