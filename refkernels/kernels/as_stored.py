@@ -10,6 +10,7 @@ from layoutalg import atoms
 from refkernels.codegen.digits import Digits, Index
 from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
+from refkernels.kernels.steps import WeightPath
 from refkernels.problem import HALVES, Operand, Problem
 
 STEP = 128
@@ -111,9 +112,21 @@ def weight_fragments(d: Digits, value: str) -> Index:
 
     A warp of wgmma holds its 16 lines just as a warp of mma does.
     """
-    by_mma = d.index(f"tile {LINE16} {STEP_K}", tile="tile", mma=MMA, m=LINE16, slot=SLOT)
-    by_lane = by_mma.deal("m slot", Index.of(atoms.MMA_M16N8K16_A, "lane value"))
     registers = f"{MMA} lane pair_lo strip half"
-    return by_lane.deal(
+    return _operands(d).deal(
         "mma lane value", d.index(registers, strip="strip", lane="lane", value=value)
     )
+
+
+def _operands(d: Digits) -> Index:
+    """The same weights by instruction, in the order of its registers."""
+    by_mma = d.index(f"tile {LINE16} {STEP_K}", tile="tile", mma=MMA, m=LINE16, slot=SLOT)
+    return by_mma.deal("m slot", Index.of(atoms.MMA_M16N8K16_A, "lane value"))
+
+
+def weight_path(
+    d: Digits, instruction: str, ring: Index, lines: str, k: str, *, start: int = 0, **dims: str
+) -> WeightPath:
+    """`lines` and `k` are the digits of a block's weights, and `dims` groups all of them."""
+    tile, weights = (d.size(lines), d.size(k)), d.index(f"{lines} {k}", **dims)
+    return WeightPath(instruction, tile, weights, ring, _operands(d), atoms.MMA_M16N8K16_A, start)

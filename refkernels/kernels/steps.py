@@ -5,6 +5,8 @@ from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from layoutalg import Layout
+from refkernels.codegen.digits import Index
 from refkernels.compiler import Binary, compile_source
 from refkernels.errors import Declined
 from refkernels.kernels.scheduler import Schedule
@@ -12,6 +14,26 @@ from refkernels.problem import ceil_div
 
 MAX_BLOCKS = (2**31 - 1, 65535)
 ITEM_THREADS = 256
+
+
+class WeightPath(NamedTuple):
+    """How a kernel brings each weight to the tensor cores, for `layoutalg.viz.explore` to show.
+
+    The dims "line" and "k" are the weights that one warp multiplies in one step.
+    """
+
+    instruction: str
+    tile: tuple[int, int]
+    """The lines and k after which the path repeats."""
+    weights: Index
+    """Dims such as "warp", then "line" and "k", to flat indices into `tile`, each of them once."""
+    shared: Index
+    """Those of the same dims that matter, to nibbles. Another dim counts the ring's stages."""
+    fragments: Index
+    """`(tile, mma, lane, value)` to flat indices into `[line, k]`, with `atom`'s lane and value."""
+    atom: Layout
+    start: int = 0
+    """The byte of shared memory that `shared` counts from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +52,7 @@ class Kernel:
     """What the layouts proved, as lines for a printed plan."""
     schedule: Schedule | None = field(default=None, repr=False)
     """How its tiles are dealt out, if its blocks are persistent."""
+    weight_path: WeightPath | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if any(blocks > most for blocks, most in zip(self.grid, MAX_BLOCKS, strict=False)):
