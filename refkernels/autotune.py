@@ -1,4 +1,4 @@
-"""Times a product's candidates, and remembers the winner for this card."""
+"""Times a product's candidates, and remembers the winner for this device."""
 
 import json
 import warnings
@@ -13,7 +13,7 @@ import numpy as np
 
 from refkernels import cache
 from refkernels.accuracy import relative_error, tolerance
-from refkernels.devices.base import KernelDevice, Routed
+from refkernels.devices.base import Device, Routed
 from refkernels.kernels import registry
 from refkernels.kernels.routine import Enumerated, Strategy
 from refkernels.planning.plan import Plan, candidates, make_plan
@@ -24,19 +24,18 @@ from refkernels.problem.product import Product
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
-def remembered(product: Product, device: KernelDevice) -> Strategy | None:
-    stored = cache.read("tuning", _key(product, device)) if device.name == "cuda" else None
+def remembered(product: Product, device: Device) -> Strategy | None:
+    if not device.has_clock:
+        return None
     try:
-        name, choices = json.loads(stored or "")
+        name, choices = json.loads(cache.read("tuning", _key(product, device)) or "")
         routine, strategy = registry.find(name)
         return routine.blueprint(**choices) if choices and routine.blueprint else strategy
     except (ValueError, TypeError):  # nothing is stored, or nothing that this version knows
         return None
 
 
-def tune(
-    product: Product, device: KernelDevice, a: Any, b: Any, bias: Any, routed: Routed
-) -> Strategy:
+def tune(product: Product, device: Device, a: Any, b: Any, bias: Any, routed: Routed) -> Strategy:
     """The fastest candidate whose result agrees with the floor's. It writes only scratch outputs.
 
     A device with no clock takes the first that agrees, and remembers nothing.
@@ -82,7 +81,7 @@ def _written(strategy: Strategy) -> bytes:
     return json.dumps([strategy, {}]).encode()
 
 
-def _key(product: Product, device: KernelDevice) -> str:
+def _key(product: Product, device: Device) -> str:
     """Products that differ only a little in their rows or their batch share a winner."""
     problem = lower(product)[0]
     x, w = problem.x.values, problem.w.values
@@ -101,7 +100,15 @@ def _key(product: Product, device: KernelDevice) -> str:
         problem.routing and problem.routing.experts,
     )
     return repr(
-        (device.hardware, _source_hash(), sizes, kinds, problem.y.dtype, problem.bias is None)
+        (
+            device.name,
+            device.hardware,
+            _source_hash(),
+            sizes,
+            kinds,
+            problem.y.dtype,
+            problem.bias is None,
+        )
     )
 
 

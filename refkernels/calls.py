@@ -9,7 +9,7 @@ import numpy as np
 from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import is_on_gpu
 from refkernels import autotune, devices, foreign
-from refkernels.devices.base import Device, KernelDevice, Routed
+from refkernels.devices.base import Device, Routed, host_address
 from refkernels.errors import MatmulError
 from refkernels.hardware import CARDS
 from refkernels.kernels import registry
@@ -98,7 +98,7 @@ def _key(x: Any) -> Any:
     if x is None:
         return None
     if isinstance(x, np.ndarray):
-        return x.shape, x.strides, x.dtype, x.ctypes.data & 15
+        return x.shape, x.strides, x.dtype, host_address(x) & 15
     if type(x) is not QuantizedTensor:
         data = x.data
         return x.shape, x.strides, x.dtype, data.ptr & 15, data.device_id
@@ -158,10 +158,9 @@ def _pinned(strategy: Any) -> Any:
     return registry.find(strategy)[1]
 
 
-def _choose(product: Product, device: Device, strategy: Any, winner: Any = None) -> Plan:
+def _choose(product: Product, device: Device, strategy: Any) -> Plan:
     pinned = _pinned(strategy)
-    if pinned is None and isinstance(device, KernelDevice) and not is_empty(product):
-        winner = winner or autotune.remembered(product, device)
+    winner = None if pinned or is_empty(product) else autotune.remembered(product, device)
     return make_plan(product, device.name, device.hardware, pinned, winner)
 
 
@@ -169,14 +168,14 @@ def _planned(
     a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed
 ) -> tuple[Plan, Device]:
     device = devices.resolve(options.device, _operands(a, b, bias, out, options, routed))
-    product, winner = _product(a, b, bias, out, options, routed, device), None
+    product = _product(a, b, bias, out, options, routed, device)
+    plan = _choose(product, device, options.strategy)
     tunes = options.strategy is not None and _pinned(options.strategy) is None
-    if tunes and isinstance(device, KernelDevice) and not is_empty(product):
-        winner = autotune.remembered(product, device)
-        if winner is None:
-            winner = autotune.tune(product, device, a, b, bias, routed)
-            forget_plans()  # calls that choose for themselves now take the winner too
-    return _choose(product, device, options.strategy, winner), device
+    if tunes and plan._route and plan._route.steps and not autotune.remembered(product, device):
+        winner = autotune.tune(product, device, a, b, bias, routed)
+        forget_plans()  # calls that choose for themselves now take the winner too
+        plan = make_plan(product, device.name, device.hardware, None, winner)
+    return plan, device
 
 
 def _multiply_tensors(

@@ -6,7 +6,7 @@ class MatmulError(ValueError):
 
 
 class CompileError(RuntimeError):
-    """NVRTC is missing, or rejected a source."""
+    """NVRTC or the C compiler is missing, or rejected a source."""
 
 
 class Declined(MatmulError):

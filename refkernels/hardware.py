@@ -1,4 +1,4 @@
-"""What planning needs to know of a card."""
+"""What planning needs to know of a card, or of the CPU."""
 
 from dataclasses import dataclass
 
@@ -39,6 +39,14 @@ class Hardware:
         A cluster stays inside one group of them, so on some cards large ones leave a few unused.
         """
         return max(self.multiprocessors * (9 if cluster > 2 else 10) // 10, 1), self.multiprocessors
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    """Its vector instructions: "avx512", "avx2" or "neon"."""
+    refusal: str = ""
+    """Why compiled kernels cannot serve here, if they cannot."""
 
 
 # The rates are rough, and only scale estimates and the roofline.

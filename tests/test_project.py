@@ -25,7 +25,7 @@ LEVELS = [
     "layoutalg.strategies layoutalg.cli layoutalg.__main__",
     "refkernels.semirings",
     "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
-    "refkernels.compiler refkernels.codegen",
+    "refkernels.compiler refkernels.native refkernels.codegen",
     "refkernels.kernels",
     "refkernels.planning",
     "refkernels.emulator",

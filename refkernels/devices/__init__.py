@@ -9,9 +9,11 @@ from refkernels.devices.base import Device
 from refkernels.devices.cpu import Cpu
 from refkernels.devices.emulated import Emulated
 from refkernels.hardware import BY_ARCH, CARDS
+from refkernels.native import INSTRUCTION_SETS
 
 _HOSTED: dict[str, Device] = {
-    device.name: device for device in (Cpu(), *map(Emulated, reversed(BY_ARCH.values())))
+    device.name: device
+    for device in (Cpu(), *map(Cpu, INSTRUCTION_SETS), *map(Emulated, reversed(BY_ARCH.values())))
 }
 
 

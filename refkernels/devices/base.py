@@ -1,5 +1,6 @@
 """What every device does, and the launch code that the GPU and the emulator share."""
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from math import gcd
@@ -9,7 +10,7 @@ import numpy as np
 
 from layoutalg import QuantizedTensor, Scheme
 from refkernels.codegen.tensor_maps import TensorMap
-from refkernels.hardware import Hardware
+from refkernels.hardware import Hardware, Processor
 from refkernels.kernels.scheduler import COUNTERS
 from refkernels.kernels.steps import Gemm, Kernel
 from refkernels.planning.plan import Plan
@@ -22,9 +23,19 @@ Routed = tuple[Any, Any, Any] | None
 """The `experts`, `offsets` and `mix` of a grouped product."""
 
 
+_pointer_at = ctypes.c_size_t.from_address
+_HEADER = object.__basicsize__
+
+
+def host_address(array: np.ndarray) -> int:
+    """`array.ctypes.data` in a fifth of the time. NumPy's ABI keeps it first after the header."""
+    return _pointer_at(id(array) + _HEADER).value
+
+
 class Device(ABC):
     name: str
-    hardware: Hardware | None = None
+    hardware: Hardware | Processor
+    has_clock = True
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         return np.empty(shape, dtype)
@@ -36,13 +47,17 @@ class Device(ABC):
         return array
 
     def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+        return host_address(array)
 
     def overlaps(self, out: Any, arrays: Sequence[Any]) -> bool:
         for array in arrays:  # noqa: SIM110 (a generator costs a microsecond of every warm call)
             if np.shares_memory(out, array):
                 return True
         return False
+
+    def seconds(self, work: Callable[[], None]) -> float | None:
+        """How long `work` keeps the device busy, if it has a clock."""
+        return None
 
     def describe(self, x: Any) -> Any:
         """An operand without its data."""
@@ -78,10 +93,6 @@ class KernelDevice(Device):
     @abstractmethod
     def counters(self, size: int) -> Any:
         """At least `size` bytes of zeros that no other running kernel uses. They are left zero."""
-
-    def seconds(self, work: Callable[[], None]) -> float | None:
-        """How long `work` keeps the device busy, if it has a clock."""
-        return None
 
     def scratch(self, name: str, size: int) -> Any:
         """At least `size` bytes for one call, which gives each of its buffers its own name."""

@@ -1,98 +1,139 @@
-"""NumPy on the host. Quantized weights are decoded a strip of lines at a time, never whole."""
+"""The CPU as a device: it compiles the C kernels at first use, and calls them on its threads."""
 
-from typing import Any
+import ctypes
+import os
+import time
+import warnings
+from collections.abc import Callable
+from ctypes import c_bool, c_int64, c_void_p
+from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
-from layoutalg import QuantizedTensor
-from layoutalg.quant.tensor import strips
-from refkernels.devices.base import Device, Routed
-from refkernels.errors import MatmulError
+from layoutalg import DeviceError
+from refkernels import native
+from refkernels.devices import cpu_floor
+from refkernels.devices.base import Device, Routed, host_address
+from refkernels.errors import CompileError
+from refkernels.hardware import Processor
+from refkernels.kernels.cpu.choices import CpuKernel
+from refkernels.kernels.steps import shipped
 from refkernels.planning.plan import Plan
-from refkernels.semirings import SEMIRINGS
 
-_STRIP_VALUES = 2**19
+_TIMING_SECONDS = 0.02
 
 
 class Cpu(Device):
-    name = "cpu"
+    """With the best vector instructions that the processor has, or with those named."""
+
+    def __init__(self, instructions: str = "") -> None:
+        self.name = f"cpu:{instructions}" if instructions else "cpu"
+        usable = filter(native.can_run, native.INSTRUCTION_SETS)
+        self._instructions = instructions or next(usable, "")
+        self._failure = ""
+        self._libraries: dict[str, ctypes.CDLL | None] = {}
+
+    @property
+    def hardware(self) -> Processor:  # type: ignore[override]
+        if not self._instructions:
+            return Processor("", "this processor has none of AVX-512, AVX2 and NEON")
+        try:
+            native.compiler()
+        except CompileError as error:
+            return Processor(self._instructions, str(error))
+        return Processor(self._instructions, self._failure)
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        """The best of at least three runs."""
+        times: list[float] = []
+        while len(times) < 3 or sum(times) < _TIMING_SECONDS:
+            start = time.perf_counter()
+            work()
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def multiply(
         self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, routed: Routed = None
     ) -> None:
-        if routed:
-            _multiply_grouped(a, b.T, bias, out, routed)
-            return
-        arrays = [x for x in (a, b, out) if isinstance(x, np.ndarray)]
-        sums = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
+        kernel: Any = plan.kernels and plan.kernels[0]
+        library = kernel and (self._libraries.get(kernel.source) or self.load(kernel))
+        if not library:
+            cpu_floor.multiply(plan._product, a, b, bias, out, routed)
+        elif routed:
+            _run_grouped(library, kernel, a, b, bias, out, routed)
+        elif kernel.transposed:
+            _run(library, kernel, b, a, bias, out, None)
+        else:
+            _run(library, kernel, a, b, bias, out, None)
 
-        product = plan._product
-        ring, streamed = SEMIRINGS[product.semiring], product.streamed
-
-        def dense(x: Any) -> Any:
-            return (x.dequantize() if isinstance(x, QuantizedTensor) else x).astype(
-                sums, copy=False
-            )
-
-        def write(target: Any, total: Any, part: Any) -> None:
-            total = total if bias is None else total + bias[part].astype(sums)
-            target[...] = ring.fold(total, target.astype(sums)) if product.accumulate else total
-
-        if named := product.contraction:
-            target, total = (
-                named.y.by_axis(out),
-                ring.product(named.a.array(dense(a)), named.b.array(dense(b))),
-            )
-            write(target, total.reshape(target.shape), ...)
-            return
-        if streamed is None:
-            write(out, ring.product(dense(a), dense(b)), ...)
-            return
-        w, x = (a, dense(b)) if streamed == "a" else (b.T, dense(a))
-        if x.ndim == 1:
-            x, out = x[None], out[..., None, :]
-        elif streamed == "a":
-            x, out = x.swapaxes(-1, -2), out.swapaxes(-1, -2)
-        x = np.broadcast_to(x, out.shape[:-2] + x.shape[-2:])
-        stack = w.shape[:-2]
-        for matrix in np.ndindex(*stack):
-            batch = [
-                slice(None) if extent == 1 else i for i, extent in zip(matrix, stack, strict=True)
-            ]
-            rows = (..., *batch, slice(None))
-            for lines, strip in strips(w, matrix, _STRIP_VALUES):
-                write(out[(*rows, lines)], ring.product(x[(*rows, slice(None))], strip.T), lines)
+    def load(self, kernel: CpuKernel) -> ctypes.CDLL | None:
+        """None if it cannot be compiled. That is said once, and from then on by each new plan."""
+        if not native.can_run(kernel.arch):
+            raise DeviceError(f"this processor has no {kernel.arch}; use device='cpu'")
+        if self._failure:
+            return None
+        try:
+            _share()
+            library = self._libraries[kernel.source] = _library(kernel.source, kernel.arch)
+        except CompileError as error:
+            self._failure = str(error)
+            message = f"products on the CPU fall back to NumPy, which is far slower: {error}"
+            warnings.warn(message, stacklevel=5)
+            return None
+        return library
 
 
-def ids_of(routed: tuple[Any, Any, Any], tokens: int) -> Any:
-    """`[tokens, top_k]`, whether ids or offsets were given."""
-    experts, offsets, _ = routed
-    if experts is not None:
-        return experts
-    if (offsets[1:] < offsets[:-1]).any():
-        raise MatmulError(f"offsets must not decrease, and these do: {offsets}")
-    return (np.searchsorted(offsets, np.arange(tokens), "right") - 1).astype(np.int32)[:, None]
+def usable_threads() -> int:
+    """The processors that this thread may run on, and no more than `OMP_NUM_THREADS`."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(allowed or 1, (asked.isdecimal() and int(asked)) or allowed or 1)
 
 
-def _multiply_grouped(
-    x: Any, q: QuantizedTensor, bias: Any, out: Any, routed: tuple[Any, Any, Any]
+@cache
+def _share() -> int:
+    """The address of the thread pool's one function."""
+    return cast(int, ctypes.cast(native.load(shipped("cpu/threads.c")).share, c_void_p).value)
+
+
+@cache
+def _library(source: str, instructions: str) -> ctypes.CDLL:
+    library = native.load(source, native.options_for(instructions))
+    library.multiply.restype, library.multiply.argtypes = c_bool, [*[c_void_p] * 9, c_int64]
+    library.scratch_bytes.restype = c_int64
+    library.scratch_bytes.argtypes = [c_void_p, c_bool, c_int64]
+    return library
+
+
+def _run(library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, y: Any, ids: Any) -> None:
+    threads = min(kernel.threads, usable_threads()) if kernel.threads > 1 else 1
+    done = library.multiply(
+        kernel.job_buffer,
+        host_address(x),
+        host_address(q.packed),
+        host_address(q.scales),
+        host_address(q.tensor_scale),
+        None if bias is None else host_address(bias),
+        host_address(y),
+        None if ids is None else host_address(ids),
+        _share(),
+        threads,
+    )
+    if not done:
+        size = library.scratch_bytes(kernel.job_buffer, ids is not None, threads)
+        raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
+
+
+def _run_grouped(
+    library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, out: Any, routed: Any
 ) -> None:
-    ids, mix = ids_of(routed, len(x)), routed[2]
-    wide = any(array is not None and array.dtype == np.float64 for array in (x, out, mix))
-    sums = np.float64 if wide else np.float32
-    rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*ids.shape, q.shape[2]))
-    y, known = np.zeros((*ids.shape, q.shape[1]), sums), (ids >= 0) & (ids < q.shape[0])
-    for expert in np.unique(ids[known]).tolist():
-        chosen = np.nonzero(ids == expert)
-        taken = rows[chosen].astype(sums)
-        parts = (
-            [(slice(None), q.dequantize()[expert])]
-            if q.axis != 2
-            else strips(q, (expert,), _STRIP_VALUES)
-        )
-        for lines, strip in parts:
-            added = 0 if bias is None else bias[expert, lines].astype(sums)
-            y[(*chosen, lines)] = taken @ strip.T + added
-    if mix is not None:
-        y = (y * np.where(known, mix.astype(sums), 0)[..., None]).sum(1)
-    out[...] = y.reshape(out.shape)
+    # The kernel indexes with the ids after it has checked them, so it gets a copy of its own.
+    ids, mix = np.array(cpu_floor.ids_of(routed, len(x)), order="C"), routed[2]
+    if mix is None:
+        _run(library, kernel, x, q, bias, out, ids)
+        return
+    unmixed = np.empty((*ids.shape, out.shape[-1]), np.float32)
+    _run(library, kernel, x, q, bias, unmixed, ids)
+    weights = np.where(ids.view(np.uint32) < q.shape[0], mix.astype(np.float32, copy=False), 0)
+    out[...] = np.einsum("ts,tsn->tn", weights, unmixed)

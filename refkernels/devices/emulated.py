@@ -16,6 +16,8 @@ _MAX_STEPS = 2**31 - 2
 
 
 class Emulated(KernelDevice):
+    has_clock = False
+
     def __init__(self, hardware: Hardware) -> None:
         self.name, self.hardware = f"emulator:{hardware.arch}", hardware
 

@@ -1,7 +1,8 @@
 """Every routine. Strategy names, dispatch and autotune all come from this list."""
 
 from refkernels.errors import Declined, MatmulError
-from refkernels.hardware import Hardware
+from refkernels.hardware import Hardware, Processor
+from refkernels.kernels.cpu.choices import CpuFewRows, CpuFloor, CpuManyRows
 from refkernels.kernels.decode_first.choices import DecodeFirst
 from refkernels.kernels.few_rows.choices import FewRowsRoutine
 from refkernels.kernels.grouped.floor import GroupedFloor
@@ -16,6 +17,9 @@ ROUTINES: tuple[Routine, ...] = (
     DecodeFirst(),
     StagedRoutine(),
     GroupedFloor(),
+    CpuFewRows(),
+    CpuManyRows(),
+    CpuFloor(),
 )
 
 
@@ -38,11 +42,15 @@ def find(strategy: object) -> tuple[Routine, Strategy]:
     )
 
 
-def route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+def routines_for(hardware: Hardware | Processor) -> list[Routine]:
+    return [routine for routine in ROUTINES if isinstance(hardware, routine.runs_on)]
+
+
+def route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy) -> Route:
     """Routines may share a name. The first that takes this kind of product serves it."""
     first, strategy = find(strategy)
     refusals = []
-    for routine in ROUTINES:
+    for routine in routines_for(hardware):
         if routine is first or strategy in routine.names:
             try:
                 routine.check(problem, hardware)
@@ -50,4 +58,4 @@ def route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
                 refusals.append(refusal)
                 continue
             return routine.route(problem, hardware, strategy)
-    raise refusals[0]
+    raise refusals[0] if refusals else Declined("it needs a GPU; try device='emulator:sm_90'")

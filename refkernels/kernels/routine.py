@@ -61,6 +61,8 @@ class Routine(ABC):
 
     name: ClassVar[str]
     blueprint: ClassVar[type[Blueprint] | None] = None
+    runs_on: ClassVar[type] = Hardware
+    """What its methods are given as `hardware`: a card's `Hardware`, or a `Processor`."""
     takes_semirings: ClassVar[bool] = False
     takes_routing: ClassVar[bool] = False
 
@@ -73,17 +75,17 @@ class Routine(ABC):
         """The one of `names` that a user's spelling stands for."""
         return name if name in self.names else None
 
-    def check(self, problem: Problem, hardware: Hardware) -> None:
+    def check(self, problem: Problem, hardware: Any) -> None:
         """Decline a whole kind of product. Another routine of the same name may serve it."""
         if problem.semiring != SUM_PRODUCT and not self.takes_semirings:
             raise Declined(f"it cannot do {problem.semiring}; the floor can")
         if problem.routing and not self.takes_routing:
             raise Declined("it takes no routed experts")
 
-    def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
+    def candidates(self, problem: Problem, hardware: Any) -> Iterable[Strategy]:
         """What autotune should time beside the names in the planner's table."""
         return ()
 
     @abstractmethod
-    def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
+    def route(self, problem: Problem, hardware: Any, strategy: Strategy) -> Route:
         """Prove the layouts and write the sources, or raise `Declined` with the reason."""

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refkernels.errors import Declined, MatmulError
-from refkernels.hardware import Hardware
+from refkernels.hardware import Hardware, Processor
 from refkernels.kernels import registry
 from refkernels.kernels.routine import Route, Strategy
 from refkernels.kernels.steps import Kernel
@@ -74,21 +74,20 @@ class Plan:
 def make_plan(
     product: Product,
     device: str,
-    hardware: Hardware | None,
+    hardware: Hardware | Processor,
     strategy: Strategy | None = None,
     remembered: Strategy | None = None,
 ) -> Plan:
-    """`hardware` is None for the CPU. `remembered` is autotune's winner, which is tried first."""
-    if hardware is None:
-        if strategy is not None:
-            raise MatmulError(
-                f"{strategy!r} needs kernels, and the CPU runs none; try device='emulator:sm_90'"
-            )
-        return Plan(device, product, None, _on_cpu(product))
+    """`remembered` is autotune's winner, which is tried first."""
     if is_empty(product):
         return Plan(device, product, None, ("a dim is empty, so no kernel runs",))
 
-    problem, transposed = lower(product)
+    try:
+        problem, transposed = lower(product)
+    except MatmulError as reason:
+        if isinstance(hardware, Hardware) or strategy not in (None, "floor"):
+            raise
+        return Plan(device, product, None, (f"no kernel serves it: {reason}", *_by_numpy(product)))
     table, names = table_for(problem, hardware)
     tried = [strategy] if strategy else dict.fromkeys(filter(None, [remembered, *names]))
     declined = []
@@ -108,18 +107,16 @@ def make_plan(
             else f"the first of the {table} table that serves it"
         )
         title = route.title or route.strategy
-        choice = f"{title}: {why}{'; run as the transposed product' * transposed}"
-        steps = map(str, route.steps)
-        return Plan(
-            device,
-            product,
-            route,
-            (choice, *declined, *steps, _roofline(product, problem, hardware)),
-        )
+        turned = transposed and bool(route.steps)
+        reasons = [f"{title}: {why}{'; run as the transposed product' * turned}", *declined]
+        reasons += map(str, route.steps or _by_numpy(product))
+        if isinstance(hardware, Hardware):
+            reasons.append(_roofline(product, problem, hardware))
+        return Plan(device, product, route, tuple(reasons))
     raise MatmulError("\n  ".join([f"nothing serves {product} on {device}:", *declined]))
 
 
-def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Plan]:
+def candidates(product: Product, device: str, hardware: Hardware | Processor) -> Iterator[Plan]:
     """Every plan worth timing, the default first."""
     seen = set()
     for strategy in worth_timing(lower(product)[0], hardware):
@@ -130,10 +127,10 @@ def candidates(product: Product, device: str, hardware: Hardware) -> Iterator[Pl
                 yield plan
 
 
-def worth_timing(problem: Problem, hardware: Hardware) -> Iterator[Strategy]:
+def worth_timing(problem: Problem, hardware: Hardware | Processor) -> Iterator[Strategy]:
     """The table's names but for its last resort, and then each routine's own candidates."""
     yield from table_for(problem, hardware).names[:-1]
-    for routine in registry.ROUTINES:
+    for routine in registry.routines_for(hardware):
         yield from routine.candidates(problem, hardware)
 
 
@@ -150,8 +147,8 @@ def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> fl
     return max(moved_bytes / hardware.bytes_per_second, flops / hardware.flops)
 
 
-def _route(problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
-    if hardware.capability < 75:
+def _route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy) -> Route:
+    if isinstance(hardware, Hardware) and hardware.capability < 75:
         raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
     return registry.route(problem, hardware, strategy)
 
@@ -176,7 +173,7 @@ def _bytes_a_value(operand: Dense | Quantized) -> float:
     return (scheme.bits + BITS.get(scheme.block_scale or "", 0) / scheme.block_size) / 8
 
 
-def _on_cpu(product: Product) -> tuple[str, ...]:
+def _by_numpy(product: Product) -> tuple[str, ...]:
     streamed = product.streamed
     decoded = [
         f"{name} is decoded {'a strip at a time' if name == streamed else 'first, whole'}"

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from refkernels.hardware import Hardware
+from refkernels.hardware import Hardware, Processor
+from refkernels.kernels.cpu.layouts import TILINGS
 from refkernels.problem import Problem
 from refkernels.semirings import SUM_PRODUCT
 
@@ -21,9 +22,11 @@ class Table(NamedTuple):
     """The last is the slow one that serves everything, and that autotune checks the others by."""
 
 
-def table_for(problem: Problem, hardware: Hardware) -> Table:
+def table_for(problem: Problem, hardware: Hardware | Processor) -> Table:
     if problem.semiring != SUM_PRODUCT:
         return Table(problem.semiring, ("floor",))
+    if isinstance(hardware, Processor):
+        return _on_cpu(problem, hardware)
     if problem.routing:
         few = problem.m <= _FEW_ROWS_AN_EXPERT * problem.routing.experts
         return Table("grouped", (*("many_rows",) * (not few), "few_rows", "floor"))
@@ -36,3 +39,12 @@ def table_for(problem: Problem, hardware: Hardware) -> Table:
     if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
         return Table("many-rows", ("decode_first", "many_rows", "staged", "floor"))
     return Table("many-rows", ("many_rows", "staged", "decode_first", "floor"))
+
+
+def _on_cpu(problem: Problem, processor: Processor) -> Table:
+    if not problem.w.quantized:
+        return Table("float", ("floor",))
+    rows = problem.m // (problem.routing.top_k if problem.routing else 1)
+    if processor.name in TILINGS and rows <= TILINGS[processor.name].few_rows:
+        return Table("few-rows", ("few_rows", "floor"))
+    return Table("many-rows", ("many_rows", "floor"))

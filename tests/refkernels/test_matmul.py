@@ -153,7 +153,7 @@ def test_a_wrong_call_is_refused(device, change, message):
         (lambda: rk.linear(X, Q, normal(23)), r"bias has shape \(23,\)"),
         (lambda: rk.linear(X.astype(int), Q), r"x\.astype"),
         (lambda: rk.linear(ODD, Q, device="emulator:sm_90"), "x is not aligned"),
-        (lambda: rk.linear(X, Q, strategy="floor"), "the CPU runs none"),
+        (lambda: rk.linear(X, Q, strategy="staged"), "staged declined: it needs a GPU"),
         (lambda: rk.matmul(normal(2, 1, 4), normal(3, 4, 1)), "do not broadcast"),
         (lambda: rk.matmul(X, Q.T, device="tpu"), "unknown device 'tpu'.*emulator:sm_90"),
         (lambda: rk.FewRows(warps=3), r"warps must be one of the integers \(1, 2, 4, 8\)"),

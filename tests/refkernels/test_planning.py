@@ -71,7 +71,7 @@ def test_a_plan_explains_itself_without_compiling():
     assert "roofline: 172.23 us on the H100, bound by the tensor" in str(
         rk.plan(x(1024, 8192), W.T, device="H100")
     )
-    assert "a strip at a time" in str(rk.plan(normal(1, 160), weights(8, 160).T))
+    assert "a strip at a time" in str(rk.plan(normal(1, 160), weights(8, 160).T, strategy="floor"))
 
 
 def test_a_plans_strategy_gives_the_plan_again():

@@ -1,0 +1,124 @@
+"""The CPU's routines. They take the names of their counterparts on a GPU."""
+
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import cast
+
+from layoutalg import Scheme
+from refkernels.compiler import Binary
+from refkernels.errors import CompileError, Declined
+from refkernels.hardware import Processor
+from refkernels.kernels.cpu.job import job_for
+from refkernels.kernels.cpu.layouts import PASS_ROWS, TILINGS, TYPES, source_for
+from refkernels.kernels.routine import Route, Routine, Strategy
+from refkernels.kernels.steps import Kernel
+from refkernels.problem import Problem
+
+_WORK_A_THREAD = 400_000
+"""Multiply-adds that are worth handing to another thread: about 10 us."""
+_TUNED_ROWS = 32
+"""Past this, reading the weights again for every few rows cannot win."""
+_DECODING = 3
+"""What decoding a weight costs, in multiply-adds."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CpuKernel(Kernel):
+    """A C source, and the arguments that a plan fixes. `arch` is its instruction set."""
+
+    job: tuple[int, ...] = field(repr=False)
+    threads: int
+    """The most that the product has work for."""
+    transposed: bool
+    """Whether the weights are the left operand."""
+
+    @cached_property
+    def job_buffer(self) -> ctypes.Array[ctypes.c_int64]:
+        return (ctypes.c_int64 * len(self.job))(*self.job)
+
+    @cached_property
+    def _binary(self) -> Binary:
+        raise CompileError("a CPU kernel is C, with no PTX; plan with device='H100' for those")
+
+    def __str__(self) -> str:
+        threads = f"up to {self.threads} threads" if self.threads > 1 else "one thread"
+        return "\n  ".join([f"{self.name} for {self.arch}: work for {threads}", *self.notes])
+
+
+class _Compiled(Routine):
+    runs_on = Processor
+    takes_routing = True
+
+    def check(self, problem: Problem, hardware: Processor) -> None:
+        super().check(problem, hardware)
+        w, mix = problem.w, problem.routing and problem.routing.mix
+        if w.values.dtype != "e2m1" or problem.x.quantized:
+            raise Declined("it multiplies floats by NVFP4 or MXFP4 weights")
+        if w.block_dim != 1 or w.tensor_scale_varies_along_k:
+            raise Declined("the weights' blocks do not lie along k")
+        floats = problem.x.values, problem.y, problem.bias, mix
+        if any(operand and operand.dtype not in TYPES for operand in floats):
+            raise Declined("it sums in float32, and an operand is float64")
+        if hardware.refusal:
+            raise Declined(hardware.refusal)
+
+    def candidates(self, problem: Problem, hardware: Processor) -> Iterable[Strategy]:
+        return (self.name,) * (problem.m <= _TUNED_ROWS * prod(problem.stack))
+
+    def _route(self, problem: Problem, name: str, group_rows: int, few_rows: int) -> Route:
+        tiling = TILINGS[name]
+        job = job_for(problem, tiling, group_rows=group_rows, few_rows=few_rows)
+        rows = problem.matrices * problem.m
+        work = problem.n * problem.k * (rows + _DECODING * min(rows, prod(problem.stack)))
+        reading = (
+            f"the weights are read in place, {tiling.step} values of a line at once"
+            if job.in_steps
+            else f"lines are gathered first, as their tiles break up runs of {tiling.step} values"
+        )
+        kernel = CpuKernel(
+            self.name,
+            name,
+            source_for(name, Scheme.named(cast(Scheme, problem.w.scheme).name)),
+            grid=(),
+            block=(),
+            args=(),
+            notes=(reading,),
+            job=job.numbers,
+            threads=min(max(work // _WORK_A_THREAD, 1), 256),
+            transposed=problem.w.values.buffer == "a",
+        )
+        return Route(self.name, (kernel,))
+
+
+class CpuFewRows(_Compiled):
+    """See `few_rows.c`. With more rows than it takes at once, it reads the weights again."""
+
+    name = "few_rows"
+
+    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
+        most = TILINGS[hardware.name].few_rows
+        return self._route(problem, hardware.name, most, most)
+
+
+class CpuManyRows(_Compiled):
+    """See `many_rows.c`. An expert that gets only a few rows takes the other kernel."""
+
+    name = "many_rows"
+
+    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
+        few = TILINGS[hardware.name].few_rows if problem.routing else 0
+        return self._route(problem, hardware.name, PASS_ROWS, few)
+
+
+class CpuFloor(Routine):
+    """NumPy, which serves every product. The device runs it for a route with no steps."""
+
+    name = "floor"
+    runs_on = Processor
+    takes_semirings = takes_routing = True
+
+    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
+        return Route(self.name, ())

@@ -1,0 +1,132 @@
+// Some lines of the weights, as both kernels read them: a step of k at a time, in one vector.
+
+enum { STEP_BLOCKS = STEP / BLOCK, BLOCK_BYTES = BLOCK / 2, STEP_BYTES = STEP / 2 };
+
+// Bytes from the start of a line's codes, and from the start of its scales.
+typedef struct {
+  int64_t codes, scales;
+} Step;
+
+// The stored weights. The columns of their layouts count blocks.
+typedef struct {
+  const uint8_t *codes, *scales;
+  const Operand *code_layout, *scale_layout;
+  int64_t k, pitch;     // a line's values, without and with its padding
+  bool in_steps;        // whether each step's codes lie together, and its scales too
+  Step *steps, reach;   // where each step lies, and how far a line's loads go
+  Step *copied_steps;   // where each lies in a line that was copied
+} Weights;
+
+typedef struct {
+  int64_t count, k, pitch;
+  const uint8_t *codes[TASK_LINES], *scales[TASK_LINES];  // where each line starts
+  const Step *steps;
+} Lines;
+
+INLINE Words load_codes(const Lines *w, int line, Step step) {
+  return load_words(w->codes[line] + step.codes);
+}
+
+INLINE Floats load_scales(const Lines *w, int line, Step step) {
+  uint64_t stored = 0;
+  memcpy(&stored, w->scales[line] + step.scales, STEP_BLOCKS);
+  return E4M3_SCALES ? e4m3_scales(stored) : e8m0_scales(stored);
+}
+
+static void find_steps(Weights *w) {
+  w->reach = (Step){0, 0};
+  for (int64_t i = 0; i < ceil_div(w->k, STEP); i++) {
+    w->steps[i].codes = offset(&w->code_layout->columns, i * STEP_BLOCKS);
+    w->steps[i].scales = offset(&w->scale_layout->columns, i * STEP_BLOCKS);
+    w->reach.codes = most(w->reach.codes, w->steps[i].codes + STEP_BYTES);
+    w->reach.scales = most(w->reach.scales, w->steps[i].scales + STEP_BLOCKS);
+    w->copied_steps[i] = (Step){i * STEP_BYTES, i * STEP_BLOCKS};
+  }
+}
+
+// Point at the starts of some lines. Counts those in front whose loads stay inside the buffer.
+// A last step that is not whole runs on into another line, whose values then meet zeros in x.
+static int64_t point_at(const uint8_t *starts[], const uint8_t *buffer, const Operand *layout,
+                        int64_t matrix, int64_t first, int64_t count, int64_t reach) {
+  const int64_t base = layout->base + offset(&layout->matrices, matrix);
+  int64_t at[TASK_LINES], inside = count;
+  offsets(at, &layout->rows, first, count);
+  for (int64_t i = count - 1; i >= 0; i--) {
+    starts[i] = buffer + base + at[i];
+    if (base + at[i] + reach > layout->end) inside = i;
+  }
+  return inside;
+}
+
+INLINE int64_t room_for_copies(int64_t k) {
+  return TASK_LINES * ceil_div(k, STEP) * (STEP_BYTES + STEP_BLOCKS);
+}
+
+// Copy lines to `room` a block at a time, so that each is whole steps in rows order.
+static void copy_lines(Lines *lines, const Weights *w, uint8_t *room) {
+  const int64_t blocks = ceil_div(w->k, BLOCK), pitch = round_up(blocks, STEP_BLOCKS);
+  uint8_t *scales = room, *codes = room + TASK_LINES * pitch;
+  memset(scales, 0, lines->count * pitch);
+  for (int64_t first = 0; first < blocks; first += MAX_RUN) {
+    const int64_t run = least(MAX_RUN, blocks - first);
+    int64_t codes_at[MAX_RUN], scales_at[MAX_RUN];
+    offsets(codes_at, &w->code_layout->columns, first, run);
+    offsets(scales_at, &w->scale_layout->columns, first, run);
+    for (int64_t line = 0; line < lines->count; line++) {
+      const uint8_t *stored_codes = lines->codes[line], *stored_scales = lines->scales[line];
+      for (int64_t i = 0, block = line * pitch + first; i < run; i++, block++) {
+        memcpy(codes + block * BLOCK_BYTES, stored_codes + codes_at[i], BLOCK_BYTES);
+        scales[block] = stored_scales[scales_at[i]];
+      }
+    }
+  }
+  for (int64_t line = 0; line < lines->count; line++) {
+    lines->codes[line] = codes + line * pitch * BLOCK_BYTES;
+    lines->scales[line] = scales + line * pitch;
+  }
+  lines->steps = w->copied_steps;
+}
+
+// Take up to `count` lines, for a kernel that works on `together` of them at once. They are read in
+// place, unless their tiles are shorter than a step or a load would pass the end of a buffer.
+static void take_lines(Lines *lines, const Weights *w, int64_t matrix, int64_t first, int64_t count,
+                       int together, uint8_t *room) {
+  const int64_t inside = least(
+      point_at(lines->codes, w->codes, w->code_layout, matrix, first, count, w->reach.codes),
+      point_at(lines->scales, w->scales, w->scale_layout, matrix, first, count, w->reach.scales));
+  const int64_t in_place = inside == count ? count : inside / together * together;
+  lines->count = count, lines->k = w->k, lines->pitch = w->pitch, lines->steps = w->steps;
+  if (w->in_steps && in_place)
+    lines->count = in_place;
+  else
+    copy_lines(lines, w, room);
+  // What a kernel makes of these repeats is never written to y.
+  for (int line = lines->count; line % together; line++)
+    lines->codes[line] = lines->codes[0], lines->scales[line] = lines->scales[0];
+}
+
+// Rows order and tile order both keep neighbouring lines together. So whichever way a kernel walks
+// them, the next ones can be prefetched in the order of their addresses, which memory serves best.
+typedef struct {
+  const uint8_t *codes, *scales;
+} Ahead;
+
+typedef enum { FIRST_LEVEL, SECOND_LEVEL } Cache;
+
+INLINE Ahead ahead_of(const Lines *w, int line, int64_t weights) {
+  const int64_t start = line * w->pitch + weights;
+  return (Ahead){w->codes[0] + start / 2, w->scales[0] + start / BLOCK};
+}
+
+INLINE void prefetch_bytes(const uint8_t **from, const int bytes, const Cache cache) {
+  UNROLL for (int i = 0; i < bytes; i += CACHE_LINE) {
+    if (cache == FIRST_LEVEL) __builtin_prefetch(*from + i, 0, 3);
+    if (cache == SECOND_LEVEL) __builtin_prefetch(*from + i, 0, 2);
+  }
+  *from += bytes;
+}
+
+INLINE void prefetch(Ahead *ahead, const int weights, const Cache cache) {
+  prefetch_bytes(&ahead->codes, weights / 2, cache);
+  prefetch_bytes(&ahead->scales, weights / BLOCK, cache);
+}
