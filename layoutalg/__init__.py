@@ -12,6 +12,7 @@ from layoutalg.layout import Layout, assemble, fragments
 from layoutalg.moved import keep_paths
 from layoutalg.notation.c import c_function
 from layoutalg.notation.cute import from_cute, to_cute
+from layoutalg.notation.triton import from_triton, to_triton
 from layoutalg.operations.composition import coalesce, compose
 from layoutalg.operations.inverses import complement, left_inverse, right_inverse
 from layoutalg.operations.tiling import blocked_product, divide, product, raked_product, tile_by
@@ -30,6 +31,8 @@ from layoutalg.quant.placement import DeviceError
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.report import error_report
 from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.recovery.packers import infer
+from layoutalg.recovery.tables import from_offsets
 from layoutalg.scheme import Scheme
 from layoutalg.swizzle import Swizzle, Swizzled
 
@@ -61,6 +64,9 @@ __all__ = [
     "fragments",
     "from_array",
     "from_cute",
+    "from_offsets",
+    "from_triton",
+    "infer",
     "is_contiguous",
     "is_injective",
     "left_inverse",
@@ -83,6 +89,7 @@ __all__ = [
     "tile_order",
     "to_cute",
     "to_strides",
+    "to_triton",
     "widest_vector",
     "witness",
 ]

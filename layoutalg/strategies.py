@@ -20,7 +20,7 @@ from layoutalg.quant.codecs import E4M3_MAX_BYTE
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import BLOCK
 from layoutalg.storage import Storage
-from layoutalg.swizzle import AnyLayout
+from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
 
 try:
     from hypothesis import strategies as st
@@ -37,6 +37,7 @@ __all__ = [
     "quantized_tensors",
     "restatements",
     "storages",
+    "swizzled",
     "tile_orders",
 ]
 
@@ -100,6 +101,19 @@ def layouts(
         dims = _interleaved(dims)
     lowest = 0 if contiguous else draw(st.sampled_from([0, 0, 0, 1, 2, 7]))
     return Layout(dims, base=lowest - min(bounds(Layout(dims))[0], 0))
+
+
+@st.composite
+def swizzled(
+    draw: st.DrawFn, layout: Layout, *, max_swizzles: int = 2, value_bits: int = 8
+) -> Swizzled:
+    """`layout` under one swizzle or more, on its lowest 8 bits: `layouts().flatmap(swizzled)`."""
+    swizzles = []
+    for _ in range(draw(st.integers(1, integer(max_swizzles, "max_swizzles", least=1)))):
+        bits, base = draw(st.integers(1, 2)), draw(st.integers(0, 2))
+        shift = draw(st.integers(bits, 4)) * draw(st.sampled_from([1, 1, -1]))
+        swizzles.append(Swizzle(bits, base, shift, unit_bits=value_bits))
+    return Swizzled(layout, swizzles, value_bits=value_bits)
 
 
 def coordinates(of: AnyLayout | Sequence[int]) -> st.SearchStrategy[tuple[int, ...]]:

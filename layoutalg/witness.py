@@ -1,14 +1,11 @@
 """Why a property fails. Each function gives the coordinates that show it, or None if it holds."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Dim, Layout, bounds, extent_of, flat, unravel  # noqa: F401 (examples)
-from layoutalg.operations.composition import MAX_ENUMERATED, merged
-from layoutalg.proofs.search import Coordinate, Search, coordinate_of
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.layout import Dim, Layout, extent_of  # noqa: F401 (the examples use Layout)
+from layoutalg.operations.composition import merged
+from layoutalg.proofs import swizzled
+from layoutalg.proofs.search import Coordinate, Search
+from layoutalg.swizzle import AnyLayout, links_of, taken_apart
 
 __all__ = ["broken_vector", "collision", "difference", "not_contiguous"]
 
@@ -24,10 +21,12 @@ def difference(a: AnyLayout, b: AnyLayout) -> Coordinate | None:
         raise LayoutError(f"the shapes differ: {a.shape} and {b.shape}")
     if a.size == 0:
         return None
-    if swizzle != other_swizzle:
-        start = coordinates(next(boxes(a.shape, MAX_ENUMERATED)))
-        found = _first(np.asarray(a.offset(*start) != b.offset(*start)))
-        return _first(_listed(a) != _listed(b)) if found is None else found
+    if swizzle or other_swizzle:
+        links = links_of(a)[1]
+        if links != links_of(b)[1]:
+            return swizzled.difference(a, b)
+        if not swizzled.all_injective(links):
+            return None if difference(one, other) is None else swizzled.difference(a, b)
     if one.base != other.base:
         return (0,) * a.ndim
     for d in reversed(range(a.ndim)):
@@ -43,7 +42,11 @@ def collision(layout: AnyLayout) -> tuple[Coordinate, Coordinate] | None:
     >>> collision(Layout([[(3, 3)], [(4, 2)]]))
     ((0, 3), (2, 0))
     """
-    return Search(taken_apart(layout)[0]).collision() if layout.size else None
+    strided, links = links_of(layout)
+    if layout.size == 0:
+        return None
+    clash = Search(strided).collision()
+    return clash if clash or swizzled.all_injective(links) else swizzled.collision(layout)
 
 
 def not_contiguous(layout: AnyLayout) -> tuple[Coordinate, ...] | None:
@@ -52,17 +55,10 @@ def not_contiguous(layout: AnyLayout) -> tuple[Coordinate, ...] | None:
     >>> not_contiguous(Layout([[(2, 4)], [(3, 1)]]))
     ((1, 2),)
     """
-    strided, swizzle = taken_apart(layout)
-    if layout.size == 0:
+    if taken_apart(layout)[0].size == 0:
         return None
-    if swizzle and layout.size % swizzle.period:
-        stray = _first(_listed(layout) >= layout.size)
-        return collision(layout) if stray is None else (stray,)
-    low, high = bounds(strided)
-    if low < 0 or high >= layout.size:
-        extreme = [e - 1 if (stride < 0) == (low < 0) else 0 for e, stride in flat(strided)]
-        return (coordinate_of(strided, extreme),)
-    return collision(layout)
+    outside = swizzled.stray(layout, layout.size)
+    return collision(layout) if outside is None else (outside,)
 
 
 def broken_vector(layout: AnyLayout, width: int, *, dim: int = -1) -> Coordinate | None:
@@ -80,11 +76,8 @@ def broken_vector(layout: AnyLayout, width: int, *, dim: int = -1) -> Coordinate
         return None
     if extent % width:
         return _along(layout, d, extent - extent % width)
-    if swizzle and (1 << swizzle.base) % width:
-        offsets = np.moveaxis(_listed(layout), d, -1)
-        place = np.arange(extent) % width
-        wrong = offsets != offsets[..., np.arange(extent) - place] // width * width + place
-        return _first(np.moveaxis(wrong, -1, d))
+    if swizzle and not swizzled.keeps_runs(links_of(layout)[1], width):
+        return swizzled.broken_vector(layout, width, d)
     run, step = merged(strided.dims[d])[-1]
     if strided.base % width or step != 1:
         return _along(layout, d, 0 if strided.base % width else 1)
@@ -117,16 +110,3 @@ def _parting(one: Dim, other: Dim) -> int | None:
 
 def _along(layout: AnyLayout, dim: int, index: int) -> Coordinate:
     return tuple(index if d == dim else 0 for d in range(layout.ndim))
-
-
-def _first(wrong: NDArray[np.bool_]) -> Coordinate | None:
-    return unravel(int(wrong.argmax()), wrong.shape) if wrong.any() else None
-
-
-def _listed(layout: AnyLayout) -> NDArray[np.int64]:
-    if layout.size > MAX_ENUMERATED:
-        raise LayoutError(
-            f"undecided: this swizzle calls for listing the offsets, and shape {layout.shape} "
-            f"has more than {MAX_ENUMERATED}; ask about one tile"
-        )
-    return layout.offsets()

@@ -13,13 +13,34 @@ SCALES = [
 
 def addresses(layout):
     """Every offset, in row-major order: count through each fragment's digits."""
+    if hasattr(layout, "swizzle"):
+        offsets = addresses(layout.layout)
+        for link in getattr(layout.swizzle, "links", [layout.swizzle]):
+            offsets = [through(link, offset) for offset in offsets]
+        return offsets
     pairs = [pair for dim in layout.dims for pair in dim]
     steps = [[digit * stride for digit in range(extent)] for extent, stride in pairs]
     return [layout.base + sum(terms) for terms in itertools.product(*steps)]
 
 
+def through(link, address):
+    """A swizzle flips a bit at a time. A layout takes the address apart into digits."""
+    assert address >= 0
+    if hasattr(link, "dims"):
+        offset = link.base
+        for extent, stride in reversed([pair for dim in link.dims for pair in dim]):
+            address, offset = address // extent, offset + address % extent * stride
+        assert address == 0
+        return offset
+    for bit in range(link.base, link.base + link.bits):
+        source, target = (bit + link.shift, bit) if link.shift > 0 else (bit, bit - link.shift)
+        address ^= (address >> source & 1) << target
+    return address
+
+
 def table(layout):
-    shape = [math.prod(extent for extent, _ in dim) for dim in layout.dims]
+    dims = getattr(layout, "layout", layout).dims
+    shape = [math.prod(extent for extent, _ in dim) for dim in dims]
     return np.array(addresses(layout), np.int64).reshape(shape)
 
 

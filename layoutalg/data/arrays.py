@@ -12,7 +12,8 @@ from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, plain
 from layoutalg.operations.composition import coalesce, merged
-from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
+from layoutalg.proofs.swizzled import stray
+from layoutalg.swizzle import AnyLayout, Swizzled, hull, links_of, taken_apart
 
 _BOX_VALUES = 2**15
 _PASS_BYTES = 2**18
@@ -138,15 +139,19 @@ def span(layout: AnyLayout, name: str, room: int | None = None) -> int:
     strided, swizzle = taken_apart(layout)
     if layout.size == 0:
         return 0
-    low, high = bounds(strided)
-    if low < 0:
-        raise LayoutError(f"{name} reaches offset {low}; give it a base of {strided.base - low}")
-    if swizzle and room is not None and high - high % swizzle.period >= room:
-        return high - high % swizzle.period + 1
-    if swizzle:
-        parts = boxes(layout.shape, _BOX_VALUES)
-        high = max(int(np.max(layout.offset(*coordinates(box)))) for box in parts)
-    return high + 1
+    low, high = hull(*links_of(layout))
+    if low < 0 and (at := stray(layout, high + 1)) is not None:
+        low = layout.offset(*at)
+        mend = "" if swizzle else f"; give it a base of {strided.base - low}"
+        raise LayoutError(f"{name} reaches offset {low}{mend}")
+    if swizzle is None:
+        return bounds(strided)[1] + 1
+    if room is not None and (at := stray(layout, room)) is not None:
+        return int(layout.offset(*at)) + 1
+    if high < layout.size and witness.collision(layout) is None:
+        return high + 1
+    parts = boxes(layout.shape, _BOX_VALUES)
+    return max(int(np.max(layout.offset(*coordinates(box)))) for box in parts) + 1
 
 
 def _common_fragments(src: Layout, dst: Layout) -> list[tuple[int, int, int]] | None:

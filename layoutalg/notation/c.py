@@ -1,14 +1,22 @@
 """Layouts as C."""
 
 import re
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Mapping, Sequence
 from math import gcd
 
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, check_int64, extent_of
 from layoutalg.operations.composition import merged
-from layoutalg.swizzle import AnyLayout, Swizzle, mask_of, taken_apart
+from layoutalg.swizzle import (
+    AnyLayout,
+    Link,
+    Swizzle,
+    links_of,
+    mask_of,
+    only_swizzles,
+    period_of,
+    taken_apart,
+)
 
 _RESERVED = re.compile(
     "__.*|_[A-Z].*|NULL|main|"
@@ -24,35 +32,68 @@ _RESERVED = re.compile(
 
 
 def c_function(
-    layout: AnyLayout, name: str, args: Sequence[str] | None = None, *, device: bool = True
+    layout: AnyLayout,
+    name: str,
+    args: Sequence[str] | None = None,
+    *,
+    sizes: Sequence[str | None] | None = None,
+    device: bool = True,
 ) -> str:
     """A function that gives `layout.offset` of coordinates in range: CUDA, or plain C.
 
-    It returns `long long` wherever an offset can pass 2^31, and `int` otherwise.
+    `args` names the coordinates. It returns `long long` wherever an offset can pass 2^31, and
+    `int` otherwise.
 
     >>> print(c_function(Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]]), "at", ["row", "col"]))
     __device__ inline int at(unsigned row, unsigned col) {
       return row / 4 * 48 + row % 4 * 3 + col / 3 * 12 + col % 3;
     }
+
+    `sizes` names the extents that become further arguments, with None for a dim that stays as it
+    is. Such a dim keeps its tile, and has as many tiles as the argument calls for, rounded up. The
+    strides that step over those tiles grow with it. `layout` then stands for all sizes: state it
+    with two tiles or more along those dims, and with no gaps between tiles.
+
+    >>> tiled = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+    >>> print(c_function(tiled, "at", ["row", "col"], sizes=[None, "k"]))
+    __device__ inline long long at(unsigned row, unsigned col, unsigned k) {
+      return row % 4 * 3ll + col / 3 * 12ll + col % 3 * 1ll + row / 4 * 12ll * ((k + 2) / 3);
+    }
     """
-    strided, swizzle = taken_apart(layout)
+    strided, links = links_of(layout)
     check_int64(strided)
     names = [f"i{d}" for d in range(layout.ndim)] if args is None else list(args)
-    for given in (name, *names):
+    extents = [size for size in sizes or () if size is not None]
+    for given in (name, *names, *extents):
         if not isinstance(given, str) or not (given.isascii() and given.isidentifier()):
             raise LayoutError(f"{given!r} is not a C identifier")
         if _RESERVED.fullmatch(given):
             raise LayoutError(f"{given!r} is reserved in C or C++")
-    if len(set(names)) != len(names):
-        raise LayoutError(f"the arguments {names} need different names")
+    if len({*names, *extents}) != len(names + extents):
+        raise LayoutError(f"the arguments {names + extents} need different names")
+    if sizes is not None and (isinstance(sizes, str | Mapping) or len(sizes) != layout.ndim):
+        raise LayoutError(
+            f"sizes lists a name or None for each dim of shape {layout.shape}, not {sizes!r}"
+        )
 
-    wide = _needs_64_bits(strided) or (swizzle is not None and swizzle.period > 2**31)
+    if extents and not only_swizzles(links):
+        raise LayoutError(f"{layout} has a layout after its swizzle, whose size cannot change")
+    if not extents and taken_apart(layout)[1] is None:
+        links = ()
+    layouts = [strided, *(link for link in links if isinstance(link, Layout))]
+    wide = bool(extents) or any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
     result = "long long" if wide else "int"
-    body = c_statements(strided, swizzle, names, result, wide=wide)
+    if sizes and extents:
+        body = _through(links, _sized_expression(strided, names, sizes), result, names + extents)
+    elif len(links) == 1 and isinstance(links[0], Swizzle):
+        body = c_statements(strided, links[0], names, result, wide=wide)
+    else:
+        body = _through(links, c_expression(strided, names, wide=wide), result, names)
     parameters = [
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)
     ]
+    parameters += [f"unsigned {size}" for size in extents]
     return c_definition(
         "__device__ inline" if device else "static inline", result, name, parameters, body
     )
@@ -81,10 +122,8 @@ def c_statements(
     inner, outer = (
         c_expression(part, coordinates, wide=wide) for part in _parted(layout, swizzle.period)
     )
-    at = next(n for n in ("at" + "_" * i for i in count()) if n not in coordinates)
-    shift = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
-    flipped = f"{at} ^ (({at} & {mask_of(swizzle):#x}) {shift})"
-    return [f"const {result} {at} = {inner}", flipped if outer == "0" else f"({flipped}) + {outer}"]
+    statement, flipped = _through([swizzle], inner, result, coordinates)
+    return [statement, flipped if outer == "0" else f"({flipped}) + {outer}"]
 
 
 def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = False) -> str:
@@ -110,6 +149,73 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
             term += f" % {extent}" if level > 0 else ""
             terms.append(term if stride == 1 and not suffix else f"{term} * {stride}{suffix}")
     return " + ".join(terms) or "0"
+
+
+def _through(links: Sequence[Link], value: str, result: str, taken: Sequence[str]) -> list[str]:
+    """The body that passes the value of an expression through each link."""
+    body = []
+    for i, link in enumerate(links):
+        at = f"at{i or ''}"
+        while at in taken:
+            at += "_"
+        body.append(f"const {result} {at} = {value}")
+        if isinstance(link, Layout):
+            wide = result != "int"
+            value = c_expression(link, [at if wide else f"(unsigned){at}"], wide=wide)
+        else:
+            shift = f">> {link.shift}" if link.shift > 0 else f"<< {-link.shift}"
+            value = f"{at} ^ (({at} & {mask_of(link):#x}) {shift})"
+    return [*body, value]
+
+
+def _sized_expression(layout: Layout, names: Sequence[str], sizes: Sequence[str | None]) -> str:
+    """The offset, where each stride that steps over a dim's tiles is multiplied by their number."""
+    places = [(d, i) for d, dim in enumerate(layout.dims) for i in range(len(dim))]
+    strides = {(d, i): layout.dims[d][i][1] for d, i in places}
+    factors = dict.fromkeys(places, "")
+    for d, size in enumerate(sizes):
+        if size is not None:
+            tile = extent_of(layout.dims[d][1:])
+            for place in _stepping_over(layout, d):
+                strides[place] //= layout.dims[d][0][0]
+                factors[place] += (
+                    f" * (({size} + {tile - 1}) / {tile})" if tile > 1 else f" * {size}"
+                )
+    terms = []
+    for factor in sorted({"", *factors.values()}):
+        dims = [
+            [(e, strides[d, i] * (factors[d, i] == factor)) for i, (e, _) in enumerate(dim)]
+            for d, dim in enumerate(layout.dims)
+        ]
+        term = c_expression(Layout(dims, base=0 if factor else layout.base), names, wide=True)
+        terms.append(f"({term}){factor}" if factor and "+" in term else term + factor)
+    return " + ".join(term for term in terms if term != "0") or "0"
+
+
+def _stepping_over(layout: Layout, d: int) -> list[tuple[int, int]]:
+    """The `(dim, fragment)` of each stride that follows from the number of tiles along dim `d`."""
+    tiles, stride = layout.dims[d][0]
+    if tiles < 2 or stride < 0 or layout.size == 0:
+        raise LayoutError(
+            f"dim {d} of {layout} cannot stand for every size: its coarsest fragment must have "
+            "an extent of 2 or more, and a stride that is not negative"
+        )
+    above = sorted(
+        (abs(s), s, e, (o, i))
+        for o, dim in enumerate(layout.dims)
+        for i, (e, s) in enumerate(dim)
+        if e > 1 and abs(s) > stride > 0
+    )
+    covered = tiles * stride
+    for _, signed, extent, _ in above:
+        if signed != covered or not 0 <= layout.base < stride:
+            raise LayoutError(
+                f"cannot tell how stride {signed} and the base of {layout} follow from the size of "
+                f"dim {d}; state it with no gaps, so with a stride of {covered} and no tiles "
+                "skipped, and pass the padded size"
+            )
+        covered *= extent
+    return [place for *_, place in above]
 
 
 def _parted(layout: Layout, period: int) -> tuple[Layout, Layout]:

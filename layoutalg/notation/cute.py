@@ -4,15 +4,18 @@ import re
 from typing import Any
 
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Fragment, Layout
-from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, taken_apart
+from layoutalg.layout import Dim, Fragment, Layout
+from layoutalg.operations.composition import compose
+from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, hull, links_of
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
 
 _NUMBER = r"(?:_\s*)?(-?[0-9]{1,30})(?![0-9])"
-_TOKEN = re.compile(rf"\s*+(?:{_NUMBER}|([(),:])|$)")
-_SWIZZLE = re.compile(rf"\s*Sw\s*<\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*>\s*o")
+_TOKEN = re.compile(rf"\s*+(?:{_NUMBER}|([(),:o])|$)")
+_SWIZZLE = re.compile(
+    rf"\s*(?:Sw?\s*<\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*>|SW{_NUMBER * 3})\s*o"
+)
 _POINTER = re.compile(r"\s*smem_ptr\s*\[\s*([0-9]{1,4})b\s*]\s*\(\s*unset\s*\)\s*o")
 _BASE = re.compile(rf"\s*(?:counting_iter\s*\(\s*{_NUMBER}\s*\)|{_NUMBER})\s*o")
 
@@ -23,7 +26,7 @@ def from_cute(text: str, *, reverse: bool = False, value_bits: int | None = None
     By default `offset(i, j)` is CuTe's `layout(i, j)`. CuTe's flat index runs over the first mode
     fastest and ours over the last, so `reverse=True` reverses the dims to keep the flat index
     instead. Use that for whatever is composed, divided or inverted. `value_bits` gives a swizzle
-    its unit, where the text does not.
+    its unit, where the text does not. A swizzle is `Sw<3,3,3>`, `S<3,3,3>` or `SW_3_3_3`.
 
     >>> from_cute("(4,(2,2)):(2,(1,8))")
     Layout([[(4, 2)], [(2, 8), (2, 1)]])
@@ -35,28 +38,35 @@ def from_cute(text: str, *, reverse: bool = False, value_bits: int | None = None
     if len(text) > MAX_LENGTH:
         raise LayoutError(f"the text has {len(text)} characters, and the limit is {MAX_LENGTH}")
     reader = _Reader(text)
-    swizzle = reader.match(_SWIZZLE)
-    pointer = swizzle and reader.match(_POINTER)
-    (base,) = reader.match(_BASE) or [0]
-    shape = reader.tree(0)
-    reader.expect(":")
-    strides = reader.tree(0)
+    # The text is terms joined by "o", the last of which acts first. Each may have a number added.
+    terms: list[tuple[int, Layout | list[int]]] = []
+    bits = value_bits
+    while True:
+        (base,) = reader.match(_BASE) or [0]
+        if swizzle := reader.match(_SWIZZLE):
+            pointer = reader.match(_POINTER)
+            if pointer and bits not in (None, *pointer):
+                raise LayoutError(f"the text's values have {pointer[0]} bits, not {bits}")
+            bits = pointer[0] if pointer else bits
+            terms.insert(0, (base, swizzle + pointer))
+            continue
+        dims = reader.dims()
+        if not reader.take("o"):
+            break
+        terms.insert(0, (0, Layout(dims[::-1], base=base)))
     reader.expect("")
-    if isinstance(shape, int):
-        shape, strides = [shape], [strides]
-    dims = [_fragments(*mode)[::-1] or [(1, 0)] for mode in _pairs(shape, strides)]
-    layout = Layout(dims[::-1] if reverse else dims, base=base)
-    if not swizzle:
-        return layout
-    bits = pointer[0] if pointer else value_bits
-    if bits is None or value_bits not in (None, bits):
-        raise LayoutError(
-            f"the text's values have {bits} bits, not {value_bits}"
-            if pointer
-            else "the swizzle counts values, so pass their size as value_bits="
-        )
-    # Behind a pointer, CuTe's swizzle acts on byte addresses.
-    return Swizzled(layout, Swizzle(*swizzle, unit_bits=8 if pointer else bits), value_bits=bits)
+    layout: AnyLayout = Layout(dims[::-1] if reverse else dims, base=base)
+    for base, term in terms:
+        if isinstance(term, Layout):
+            layout = _then(layout, term)
+        elif bits is None:
+            raise LayoutError("the swizzle counts values, so pass their size as value_bits=")
+        else:  # behind a pointer, CuTe's swizzle acts on byte addresses
+            unit = 8 if term[3:] else bits
+            layout = Swizzled(layout, Swizzle(*term[:3], unit_bits=unit), value_bits=bits)
+        if base:
+            layout = _then(layout, Layout([[(hull(*links_of(layout))[1] + 1, 1)]], base=base))
+    return layout
 
 
 def to_cute(layout: AnyLayout, *, reverse: bool = False) -> str:
@@ -65,19 +75,29 @@ def to_cute(layout: AnyLayout, *, reverse: bool = False) -> str:
     >>> to_cute(Layout([[(4, 2)], [(2, 8), (2, 1)]]))
     '(4,(2,2)):(2,(1,8))'
     """
-    strided, _ = taken_apart(layout)
-    dims = strided.dims[::-1] if reverse else strided.dims
+    strided, links = links_of(layout)
+    text, base = _text(strided.dims[::-1] if reverse else strided.dims), strided.base
+    for link in links:
+        if isinstance(link, Swizzle):
+            text, base = f"Sw<{link.bits},{link.base},{link.shift}> o {base} o {text}", 0
+        else:
+            text, base = f"{_text(link.dims)} o {base} o {text}", link.base
+    return f"counting_iter({base}) o {text}" if base else text
 
+
+def _text(dims: tuple[Dim, ...]) -> str:
     def side(which: int) -> str:
         modes = [",".join(str(fragment[which]) for fragment in dim[::-1]) for dim in dims]
         text = ",".join(f"({mode})" if "," in mode else mode for mode in modes)
         return text if len(dims) == 1 and "," not in text else f"({text})"
 
-    text = f"{side(0)}:{side(1)}"
-    if isinstance(layout, Swizzled):
-        swizzle = layout.swizzle
-        return f"Sw<{swizzle.bits},{swizzle.base},{swizzle.shift}> o {strided.base} o {text}"
-    return f"counting_iter({strided.base}) o {text}" if strided.base else text
+    return f"{side(0)}:{side(1)}"
+
+
+def _then(first: AnyLayout, second: Layout) -> AnyLayout:
+    if isinstance(first, Swizzled):
+        return Swizzled(first, [second], value_bits=first.value_bits)
+    return compose(second, first)
 
 
 class _Reader:
@@ -103,6 +123,15 @@ class _Reader:
     def expect(self, symbol: str) -> None:
         if not self.take(symbol):
             raise self._error(repr(symbol) if symbol else "the end")
+
+    def dims(self) -> list[list[Fragment]]:
+        """`shape:stride`, with a dim for each mode."""
+        shape = self.tree(0)
+        self.expect(":")
+        strides = self.tree(0)
+        if isinstance(shape, int):
+            shape, strides = [shape], [strides]
+        return [_fragments(*mode)[::-1] or [(1, 0)] for mode in _pairs(shape, strides)]
 
     def tree(self, depth: int) -> Any:
         found = _TOKEN.match(self._text, self._at)

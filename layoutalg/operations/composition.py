@@ -1,13 +1,14 @@
 """Coalescing and composition, on which every other operation is built."""
 
 from collections.abc import Iterable
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Dim, Fragment, Layout, bounds, extent_of, flat, plain, trusted
-from layoutalg.swizzle import L, Swizzled, restated
+from layoutalg.swizzle import AnyLayout, L, Swizzled, restated
 
 MAX_ENUMERATED = 2**20
 """The most elements that are listed to settle a question that the fragments leave open."""
@@ -26,14 +27,22 @@ def coalesce(layout: L) -> L:
     return trusted(tuple(map(merged, plain(layout).dims)), layout.base)
 
 
-def compose(a: L, b: Layout) -> L:
+@overload
+def compose(a: L, b: Layout) -> L: ...
+@overload
+def compose(a: AnyLayout, b: AnyLayout) -> AnyLayout: ...
+def compose(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     """`a` read through `b`: `compose(a, b).offsets() == a.offsets().ravel()[b.offsets()]`.
 
-    Every other column of a column-major matrix:
+    Either may be swizzled. Every other column of a column-major matrix:
 
     >>> compose(Layout([[(4, 1)], [(6, 4)]]), Layout([[(4, 6)], [(3, 2)]]))
     Layout([[(4, 1)], [(3, 8)]])
     """
+    if isinstance(b, Swizzled):
+        from layoutalg.operations.chains import composed  # which is built on this module
+
+        return composed(a, b)
     if isinstance(a, Swizzled):
         return restated(a, lambda inner: compose(inner, b))
     outer = merged(flat(plain(a)))
@@ -45,9 +54,9 @@ def compose(a: L, b: Layout) -> L:
         raise LayoutError(
             f"cannot compose: {b} gives indices {low} to {high}, and {a} has {a.size} elements"
         )
-    composed = _without_carries(outer[::-1], a.base, dims, low)
-    if composed is not None:
-        return composed
+    additive = _without_carries(outer[::-1], a.base, dims, low)
+    if additive is not None:
+        return additive
     # Carries can cancel, so only the offsets themselves can show that there is no layout.
     if b.size > MAX_ENUMERATED:
         raise LayoutError(

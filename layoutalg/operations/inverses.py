@@ -1,19 +1,28 @@
 """Complements and inverses. Each takes a layout as a function of its row-major flat index."""
 
 from collections.abc import Iterator
+from typing import overload
 
 import numpy as np
 
 from layoutalg import witness
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Fragment, Layout, bounds, flat, plain, trusted
+from layoutalg.operations import chains
 from layoutalg.operations.composition import MAX_ENUMERATED, fitted, merged
+from layoutalg.operations.linear import layout_of, linear_of
+from layoutalg.operations.views import merge
+from layoutalg.proofs.properties import coordinate_at
+from layoutalg.proofs.swizzled import stray
+from layoutalg.swizzle import AnyLayout, Link, Swizzle, Swizzled, hull, links_of, taken_apart
 
 LEFT_INVERSE_BUDGET = 2000
 """The most lists of extents that `left_inverse` tries."""
 
+_TRIED_AT_ONCE = 2**12
 
-def complement(a: Layout, size: int = 1) -> Layout:
+
+def complement(a: AnyLayout, size: int = 1) -> Layout:
     """The increasing 1-D layout `c` that fills in around `a`.
 
     The sums `a(i) + c(j)` are the offsets from 0 to N - 1 once each, for the least such N >= size.
@@ -22,6 +31,8 @@ def complement(a: Layout, size: int = 1) -> Layout:
     >>> complement(Layout([[(4, 2)]]), 24)
     Layout([[(3, 8), (2, 1)]])
     """
+    if isinstance(a, Swizzled):
+        a = chains.same_offsets_unswizzled(a)
     covered, low, finest_first = 1, plain(a).base, []
     for stride, extent, signed in sorted(
         [(abs(s), e, s) for e, s in flat(a) if e != 1 and (s or not e)]
@@ -40,7 +51,11 @@ def complement(a: Layout, size: int = 1) -> Layout:
     return trusted((tuple(reversed(finest_first)) or ((1, 0),),), -low)
 
 
-def right_inverse(a: Layout) -> Layout:
+@overload
+def right_inverse(a: Layout) -> Layout: ...
+@overload
+def right_inverse(a: AnyLayout) -> AnyLayout: ...
+def right_inverse(a: AnyLayout) -> AnyLayout:
     """The 1-D layout `r` with `a(r(i)) == i`.
 
     If `a` is injective, `r.size` is the first offset from 0 that `a` does not reach. Otherwise
@@ -49,7 +64,10 @@ def right_inverse(a: Layout) -> Layout:
     >>> right_inverse(Layout([[(2, 1)], [(3, 2)]]))
     Layout([[(3, 1), (2, 3)]])
     """
-    low = bounds(plain(a))[0]
+    if isinstance(a, Swizzled) and a.size:
+        return _swizzled_right_inverse(a)
+    a = taken_apart(a)[0]
+    low = bounds(a)[0]
     if a.size == 0 or low > 0:
         return Layout([[(0, 0)]])
     if low < 0:  # offset 0 may lie anywhere
@@ -73,19 +91,25 @@ def right_inverse(a: Layout) -> Layout:
     return Layout([merged(reversed(finest_first))], base=first)
 
 
-def left_inverse(a: Layout) -> Layout:
+@overload
+def left_inverse(a: Layout) -> Layout: ...
+@overload
+def left_inverse(a: AnyLayout) -> AnyLayout: ...
+def left_inverse(a: AnyLayout) -> AnyLayout:
     """A 1-D layout `r` with `r(a(i)) == i`. Its values in the gaps of `a` mean nothing.
 
     >>> left_inverse(Layout([[(2, 3), (2, 1)]]))
     Layout([[(2, 2), (3, 1)]])
     """
-    low, high = bounds(plain(a))
+    low, high = hull(*links_of(a))
     if a.size == 0:
         return Layout([[(0, 0)]])
-    if low < 0:
-        raise LayoutError(f"{a} has no left inverse: its offset {low} cannot be an index")
+    if low < 0 and (at := stray(a, high + 1)) is not None:
+        raise LayoutError(f"{a} has no left inverse: its offset {a.offset(*at)} cannot be an index")
     if clash := witness.collision(a):
         raise LayoutError(f"{a} has no left inverse: {clash[0]} and {clash[1]} share an offset")
+    if isinstance(a, Swizzled):
+        return _swizzled_left_inverse(a)
     rising, first = _rising(a)
     counts = [extent - 1 for _, extent, _ in rising]
     splits = _splits([stride for stride, _, _ in rising], counts, low)
@@ -98,12 +122,69 @@ def left_inverse(a: Layout) -> Layout:
             for radix, stride in zip([*radices, None], strides, strict=True):
                 fragments.insert(0, (radix or rest + 1, stride))
                 rest //= fragments[0][0]
-            inverse = Layout([merged(fragments)])
-            return Layout(inverse.dims, base=first - inverse.offset(low))
+            from_zero = Layout([merged(fragments)])
+            return Layout(from_zero.dims, base=first - from_zero.offset(low))
     raise LayoutError(
         f"found no left inverse of {a}: under all the extents tried, its strides and base carry "
         "from one digit into the next. coordinate_at inverts one offset at a time"
     )
+
+
+def _swizzled_left_inverse(a: Swizzled) -> AnyLayout:
+    if found := linear_of(a):
+        inverse = found.left_inverse()
+        return layout_of(inverse, [1 << len(inverse.columns)], a.value_bits)
+    try:
+        undone = Swizzled(*chains.backwards(a, left_inverse), value_bits=a.value_bits)
+    except LayoutError as error:
+        raise LayoutError(
+            f"found no left inverse of {a}: underneath the swizzle, {error}"
+        ) from None
+    return chains.simplified(*links_of(undone), a.value_bits)
+
+
+def _swizzled_right_inverse(a: Swizzled) -> AnyLayout:
+    if found := linear_of(a):
+        inverse = found.right_inverse()
+        if inverse is None:
+            return Layout([[(0, 0)]])
+        return layout_of(inverse, [1 << len(inverse.columns)], a.value_bits)
+
+    def undone(part: Layout) -> Layout:
+        try:
+            return left_inverse(part)  # which also reaches offsets that a swizzle moves into gaps
+        except LayoutError:
+            some = right_inverse(part)
+            return some if some.size else Layout([[(1, 0)]])
+
+    # The inverse is sure to be right for the whole periods that the strides reach. Try the rest.
+    strided, links = links_of(a)
+    size = right_inverse(strided).size
+    for link in links:
+        if isinstance(link, Swizzle):
+            size -= size % link.period
+        else:
+            size = right_inverse(link).size if size >= link.size else 0
+    offsets, back = chains.backwards(a, undone)
+    size = _first_lost([*back, merge(strided), *links], size, offsets.size)
+    if witness.collision(a) is None and coordinate_at(a, size) is not None:
+        raise LayoutError(f"found no right inverse of {a} that reaches its offset {size}")
+    return chains.simplified(Layout([[(size, 1)]]), back, a.value_bits)
+
+
+def _first_lost(links: list[Link], start: int, stop: int) -> int:
+    """The first address from `start` on that the links do not bring back to itself, or `stop`."""
+    for first in range(start, stop, _TRIED_AT_ONCE):
+        if first - start >= MAX_ENUMERATED:
+            raise LayoutError(f"undecided: a right inverse calls for trying over {first} offsets")
+        at = wanted = np.arange(first, min(first + _TRIED_AT_ONCE, stop))
+        lost = np.zeros(len(at), bool)
+        for link in links:
+            lost |= at < 0 if isinstance(link, Swizzle) else at // link.size != 0
+            at = link(at * ~lost) if isinstance(link, Swizzle) else link.offset(at * ~lost)
+        if (lost := lost | (at != wanted)).any():
+            return first + int(lost.argmax())
+    return stop
 
 
 def _why_no_complement(a: Layout, stride: int, covered: int) -> str:

@@ -1,16 +1,22 @@
 """Cutting a layout into tiles, and building one from copies of a tile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import overload
 
 from layoutalg.errors import LayoutError, integers
-from layoutalg.layout import Dim, Layout, bounds, extent_of, flat, plain
-from layoutalg.operations.composition import compose, merged
+from layoutalg.layout import Dim, Layout, extent_of, flat, plain
+from layoutalg.operations.chains import added, same_offsets_unswizzled
+from layoutalg.operations.composition import coalesce, compose, merged
 from layoutalg.operations.inverses import complement
-from layoutalg.operations.views import split
-from layoutalg.swizzle import L, restated
+from layoutalg.operations.views import merge, split
+from layoutalg.swizzle import AnyLayout, L, Swizzled, hull, links_of, restated, taken_apart
 
 
-def divide(a: L, tiler: Layout) -> L:
+@overload
+def divide(a: L, tiler: Layout) -> L: ...
+@overload
+def divide(a: AnyLayout, tiler: AnyLayout) -> AnyLayout: ...
+def divide(a: AnyLayout, tiler: AnyLayout) -> AnyLayout:
     """Two dims, (which tile, place in the tile): `divide(a, t)(j, i) == a(t(i) + c(j))`.
 
     `c` is `complement(t, a.size)`, and the tiles must cover `a` exactly.
@@ -18,17 +24,14 @@ def divide(a: L, tiler: Layout) -> L:
     >>> divide(Layout([[(12, 5)]]), Layout([[(3, 2)]]))
     Layout([[(2, 30), (2, 5)], [(3, 10)]])
     """
-
-    def change(inner: Layout) -> Layout:
-        starts = complement(plain(tiler, "the tiler (for a shape, use tile_by)"), inner.size)
-        covered = starts.size * extent_of(f for f in flat(tiler) if f[1])
-        if covered != inner.size:
-            raise LayoutError(
-                f"{tiler} does not divide {inner.size} elements: its copies cover {covered}"
-            )
-        return compose(inner, Layout([flat(starts), flat(tiler)], base=starts.base + tiler.base))
-
-    return restated(a, change)
+    if not isinstance(tiler, Swizzled):
+        plain(tiler, "the tiler (for a shape, use tile_by)")
+    size, offsets = taken_apart(a)[0].size, same_offsets_unswizzled(tiler)
+    starts = complement(offsets, size)
+    covered = starts.size * extent_of(f for f in flat(offsets) if f[1])
+    if covered != size:
+        raise LayoutError(f"{tiler} does not divide {size} elements: its copies cover {covered}")
+    return compose(a, added(starts, merge(tiler)))
 
 
 def tile_by(layout: L, shape: Sequence[int]) -> L:
@@ -51,7 +54,11 @@ def tile_by(layout: L, shape: Sequence[int]) -> L:
     return restated(layout, change)
 
 
-def product(a: Layout, b: Layout) -> Layout:
+@overload
+def product(a: Layout, b: Layout) -> Layout: ...
+@overload
+def product(a: AnyLayout, b: AnyLayout) -> AnyLayout: ...
+def product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     """Two dims, (which copy, place in a): `product(a, b)(j, i) == a(i) + c(b(j)) - c(0)`.
 
     `c` is the complement of `a`, so `b` numbers places for copies that do not overlap.
@@ -59,11 +66,14 @@ def product(a: Layout, b: Layout) -> Layout:
     >>> product(Layout([[(2, 2)]]), Layout([[(4, 1)]]))
     Layout([[(2, 4), (2, 1)], [(2, 2)]])
     """
-    copies = _copies(a, Layout([flat(plain(b))], base=b.base))
-    return Layout([*copies.dims, merged(flat(a))], base=a.base + copies.base)
+    return coalesce(_copies(merge(a), merge(b)))
 
 
-def blocked_product(a: Layout, b: Layout) -> Layout:
+@overload
+def blocked_product(a: Layout, b: Layout) -> Layout: ...
+@overload
+def blocked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout: ...
+def blocked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     """Copies of `a` side by side, arranged as `b`. Along each dim, `a`'s coordinate is the finer.
 
     `blocked_product(a, b)(J * a.shape + I) == product(a, b)(J, I)`, for coordinates J and I.
@@ -72,11 +82,14 @@ def blocked_product(a: Layout, b: Layout) -> Layout:
     array([[0, 1, 4, 5],
            [2, 3, 6, 7]])
     """
-    pairs, base = _paired(a, b)
-    return Layout([merged(copies + own) for own, copies in pairs], base=base)
+    return _dim_by_dim(a, b, lambda own, copies: copies + own)
 
 
-def raked_product(a: Layout, b: Layout) -> Layout:
+@overload
+def raked_product(a: Layout, b: Layout) -> Layout: ...
+@overload
+def raked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout: ...
+def raked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     """Copies of `a` interleaved, arranged as `b`. Along each dim, `b`'s coordinate is the finer.
 
     `raked_product(a, b)(I * b.shape + J) == product(a, b)(J, I)`, for coordinates J and I.
@@ -85,20 +98,32 @@ def raked_product(a: Layout, b: Layout) -> Layout:
     array([[0, 4, 1, 5],
            [2, 6, 3, 7]])
     """
-    pairs, base = _paired(a, b)
-    return Layout([merged(own + copies) for own, copies in pairs], base=base)
+    return _dim_by_dim(a, b, lambda own, copies: own + copies)
 
 
-def _copies(a: Layout, b: Layout) -> Layout:
-    """How far each copy of `a` lies from `a` itself."""
-    places = complement(a, plain(a).size * max(bounds(b)[1] + 1, 0))
-    return compose(Layout(places.dims), b)
+def _copies(a: AnyLayout, b: AnyLayout) -> AnyLayout:
+    """`b`'s dims, which choose a copy, and then `a`'s."""
+    places = complement(a, a.size * max(hull(*links_of(b))[1] + 1, 0))
+    shifts = compose(Layout(places.dims), b)
+    if isinstance(shifts, Layout):
+        return added(shifts, a)
+    if isinstance(a, Layout):
+        own_first = added(a, shifts)
+    else:  # first work out which copy it is, and then the place in it
+        every = added(Layout(places.dims), a).permute(*range(1, a.ndim + 1), 0)
+        indices = Layout(Layout.row_major(every.shape).dims[:-1])
+        own_first = compose(every, added(indices, b))
+    return own_first.permute(*range(a.ndim, own_first.ndim), *range(a.ndim))
 
 
-def _paired(a: Layout, b: Layout) -> tuple[list[tuple[Dim, Dim]], int]:
-    if plain(a).ndim != plain(b).ndim:
+def _dim_by_dim(a: AnyLayout, b: AnyLayout, join: Callable[[Dim, Dim], Dim]) -> AnyLayout:
+    if taken_apart(a)[0].ndim != taken_apart(b)[0].ndim:
         raise LayoutError(
             f"shapes {a.shape} and {b.shape} have different ranks; add a dim with [None]"
         )
-    copies = _copies(a, b)
-    return list(zip(a.dims, copies.dims, strict=True)), a.base + copies.base
+
+    def change(both: Layout) -> Layout:
+        dims = map(join, both.dims[b.ndim :], both.dims[: b.ndim])
+        return Layout(map(merged, dims), base=both.base)
+
+    return restated(_copies(a, b), change)

@@ -11,7 +11,7 @@ from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Dim, Layout, check_int64, extent_of, flat, plain
 from layoutalg.operations.composition import MAX_ENUMERATED, compose, fitted, merged
 from layoutalg.proofs.properties import widest_vector
-from layoutalg.swizzle import L, Swizzled, restated
+from layoutalg.swizzle import L, Swizzle, Swizzled, links_of, restated
 
 
 def reshape(layout: L, shape: Sequence[int]) -> L:
@@ -117,7 +117,8 @@ def recast(layout: L, from_bits: int, to_bits: int, *, dim: int = -1) -> L:
     if isinstance(layout, Swizzled):
         if layout.value_bits != old:
             raise LayoutError(f"the layout's values have {layout.value_bits} bits, not {old}")
-        return Swizzled(recast(layout.layout, old, new, dim=dim), layout.swizzle, value_bits=new)
+        links = [x if isinstance(x, Swizzle) else recast(x, old, new) for x in links_of(layout)[1]]
+        return Swizzled(recast(layout.layout, old, new, dim=dim), links, value_bits=new)
     d = witness.checked_dim(plain(layout), dim)
     parts, group = old // gcd(old, new), new // gcd(old, new)
     dims = [[(extent, stride * parts) for extent, stride in stated] for stated in layout.dims]

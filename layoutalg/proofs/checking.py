@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.data.arrays import check_buffer, relayout, span
+from layoutalg.data.arrays import relayout, span
 from layoutalg.data.boxes import boxes, coordinates
+from layoutalg.data.packers import MAX_PACKED, packed_by, unpacked, value_type
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Layout, unravel
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
 
 MAX_ONE_BY_ONE = 2**22
-MAX_PACKED = 2**26
 _BOX_VALUES = 2**18
 
 
@@ -101,19 +101,11 @@ def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
 
 def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) -> None:
     """Pack each value's own number, a digit at a time, and read back whose number is where."""
-    if bits not in (1, 2, 4, 8, 16, 32, 64):
-        raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
-    dtype, top = np.dtype(f"u{max(bits // 8, 1)}"), (1 << bits) - 1
+    dtype, top = value_type(bits), (1 << bits) - 1
     numbers = np.arange(1, layout.size + 1, dtype=np.uint32)
 
     def through_packer(values: Any) -> Any:
-        buffer = packer(values.reshape(layout.shape).copy())
-        if not isinstance(buffer, np.ndarray | bytes | bytearray):
-            raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
-        if isinstance(buffer, np.ndarray):
-            check_buffer(buffer, "the packer's result")
-        raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else buffer
-        stored = np.frombuffer(raw, dtype, len(raw) // dtype.itemsize)
+        stored = packed_by(packer, values.reshape(layout.shape).copy())
         highest = span(layout, "the layout") - 1
         if highest >= (held := 8 * stored.nbytes // bits):
             at = unravel(int((layout.offsets() >= held).argmax()), layout.shape)
@@ -122,9 +114,7 @@ def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) ->
                 f"the layout has offset {layout.offset(*at)} and the buffer ends at {held}",
             )
         rows = relayout(stored, layout, Layout.row_major(layout.shape), value_bits=bits)
-        if bits < 8:
-            rows = rows[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
-        return rows.ravel()[: layout.size]
+        return unpacked(rows, bits)[: layout.size]
 
     found = np.zeros_like(numbers)
     for shift in range(0, layout.size.bit_length(), bits):

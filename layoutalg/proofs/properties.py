@@ -9,9 +9,10 @@ from math import gcd
 from layoutalg import witness
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat  # noqa: F401 (the examples use Layout)
-from layoutalg.operations.composition import MAX_ENUMERATED, merged
-from layoutalg.proofs.search import Coordinate, Search
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.operations.composition import merged
+from layoutalg.proofs.search import Coordinate
+from layoutalg.proofs.swizzled import holders
+from layoutalg.swizzle import AnyLayout, Swizzle, links_of, only_swizzles, period_of, taken_apart
 
 
 def same_addresses(a: AnyLayout, b: AnyLayout) -> bool:
@@ -41,8 +42,8 @@ def is_contiguous(layout: AnyLayout) -> bool:
     >>> is_contiguous(Layout([[(2, 1)], [(3, 2)]])), is_contiguous(Layout([[(2, 4)], [(3, 1)]]))
     (True, False)
     """
-    strided, swizzle = taken_apart(layout)
-    if layout.size == 0 or (swizzle and layout.size % swizzle.period):
+    strided, links = links_of(layout)
+    if layout.size == 0 or layout.size % period_of(links) or not only_swizzles(links):
         return witness.not_contiguous(layout) is None
     covered = 1
     for stride, extent in sorted((abs(s), e) for e, s in flat(strided) if e > 1):
@@ -56,8 +57,8 @@ def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
     """The most values along `dim` that one aligned access can take.
 
     The dim is whole runs of that many values. Each run has consecutive offsets and starts at a
-    multiple of its length. Every divisor of the result has the same property. For a swizzled
-    layout too large to list, it is the width that the swizzle is sure to keep.
+    multiple of its length. Every divisor of the result has the same property. Where a swizzle
+    leaves the question undecided, it is the width that the swizzle is sure to keep.
 
     >>> widest_vector(Layout([[(4, 20)], [(16, 1)]]))
     4
@@ -72,12 +73,20 @@ def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
     widest = gcd(run, strided.base, *strides) if step == 1 else 1
     if swizzle is None:
         return widest
-    # A swizzle keeps runs of 2^base whole. Anything wider depends on the offsets themselves.
-    extent = layout.shape[d]
-    if layout.size > MAX_ENUMERATED:
-        return gcd(widest, 1 << swizzle.base)
-    widths = (width for width in range(extent, 0, -1) if extent % width == 0)
-    return next(width for width in widths if witness.broken_vector(layout, width, dim=d) is None)
+    try:
+        return _narrowed(layout, d)
+    except LayoutError:
+        links = links_of(layout)[1]
+        kept = (1 << x.base if isinstance(x, Swizzle) else widest_vector(x) for x in links)
+        return gcd(widest, *kept)
+
+
+def _narrowed(layout: AnyLayout, d: int) -> int:
+    """Start from the whole dim. Each place where a run breaks rules out some widths."""
+    width = layout.shape[d]
+    while (at := witness.broken_vector(layout, width, dim=d)) is not None:
+        width = gcd(width, at[d], layout.offset(*at))
+    return width
 
 
 def coordinate_at(layout: AnyLayout, offset: int) -> Coordinate | None:
@@ -87,12 +96,8 @@ def coordinate_at(layout: AnyLayout, offset: int) -> Coordinate | None:
     >>> coordinate_at(layout, 76), coordinate_at(layout, 96)
     ((5, 7), None)
     """
-    strided, swizzle = taken_apart(layout)
     wanted = integer(offset, "an offset")
-    if layout.size == 0 or (swizzle and wanted < 0):
-        return None
-    distance = (swizzle(wanted) if swizzle else wanted) - bounds(strided)[0]
-    found = sorted(islice(Search(strided).holders(distance), 2))
+    found = sorted(islice(holders(layout, wanted), 2)) if taken_apart(layout)[0].size else []
     if len(found) > 1:
         raise LayoutError(f"offset {wanted} holds more than one coordinate: {found[0]}, {found[1]}")
     return found[0] if found else None

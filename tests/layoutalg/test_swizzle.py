@@ -74,8 +74,9 @@ def test_proofs_at_real_sizes():
     ("call", "message"),
     [
         (lambda: la.fragments(TILE), "not a Swizzled"),
-        (lambda: la.complement(TILE, 2048), "not a Swizzled"),
-        (lambda: la.compose(TILE.layout, TILE), "not a Swizzled"),
+        (lambda: la.Swizzled(TILE, TILE.swizzle, value_bits=8), "have 16 bits, not 8"),
+        (lambda: la.Swizzled(TILE, [TILE.layout[1:]], value_bits=16), "index 967.*has 960"),
+        (lambda: la.Swizzled(TILE, "128B", value_bits=16), "expected a Swizzle"),
         (lambda: la.recast(TILE, 16, 256), "not a power of two of 256-bit units"),
         (lambda: la.recast(TILE, 8, 32), "have 16 bits, not 8"),
         (lambda: la.Swizzle(3, 4, 2, unit_bits=8), "overlap"),

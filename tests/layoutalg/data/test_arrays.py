@@ -9,7 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 import layoutalg as la
 from layoutalg.strategies import layouts, tile_orders
 from refkernels.bench.cpu import scratch_bytes
-from tests.layoutalg.proofs.test_properties import maybe_swizzled, table
+from tests.layoutalg.drawn import maybe_swizzled
+from tests.oracle import table
 
 ROWS = la.Layout.row_major((4, 6))
 HUGE = la.Swizzled(la.Layout.row_major((2**20, 2**20)), la.atoms.SWIZZLE_128B, value_bits=16)

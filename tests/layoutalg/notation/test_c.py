@@ -10,7 +10,7 @@ import refkernels as rk
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.strategies import layouts
 from refkernels.compiler import compile_source
-from tests.layoutalg.proofs.test_properties import maybe_swizzled
+from tests.layoutalg.drawn import maybe_swizzled
 from tests.refkernels.support import needs_nvrtc
 
 
@@ -82,7 +82,9 @@ def test_64_bits_wherever_an_offset_needs_them(layout, result):
 @given(st.sampled_from([20, 32, 96]), st.sampled_from([1, 2, 4, 8, 16]), st.data())
 def test_the_analysis_and_the_emulator_count_alike(threads, width, data):
     vectors = data.draw(
-        maybe_swizzled(layouts((threads, 2)).filter(lambda a: a.offsets().max() < 4096))
+        maybe_swizzled(
+            layouts((threads, 2)).filter(lambda a: a.offsets().max() < 4096), chains=False
+        )
     )
     type_ = {1: "char", 2: "short", 4: "int", 8: "int2", 16: "int4"}[width]
     body = f"""extern __shared__ {type_} s[]; const int t = threadIdx.x;
@@ -132,3 +134,51 @@ def test_names_must_be_identifiers(name):
 def test_other_refusals(layout, args, message):
     with pytest.raises(la.LayoutError, match=message):
         la.c_function(layout, "f", args)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("stated", "sizes"),
+    [
+        (lambda n, k: la.Layout.row_major((n, k)), ["n", "k"]),
+        (lambda n, k: la.tile_order.rows_read(k + -k % 32, n + -n % 3, (32, 3), 4), ["n", "k"]),
+        (lambda n, k: la.assemble([[(n, k + k % 2)], [(-(-k // 2), 2), (2, -1)]], 1), [None, "k"]),
+        (lambda n, k: la.atoms.scales_128x4(n, k), ["n", "k"]),
+        (
+            lambda n, k: la.Swizzled(
+                la.Layout.row_major((k, n)).T, la.atoms.SWIZZLE_64B, value_bits=16
+            ),
+            ["n", None],
+        ),
+    ],
+    ids=["rows", "tiles", "high nibble first", "scales", "swizzled columns"],
+)
+def test_one_function_serves_every_size(stated, sizes):
+    source = la.c_function(stated(256, 64), "at", sizes=sizes)
+    source += f"""extern "C" __global__ void each(long long* out, unsigned n, unsigned k) {{
+      const unsigned t = threadIdx.x;
+      out[t] = at(n - 1 - t % n, k - 1 - t % k, {", ".join(filter(None, sizes))});
+    }}"""
+    ptx, lanes = compile_source(source, "sm_90").ptx, np.arange(64)
+    for n, k in (1, 1), (7, 45), (2**20 + 1, 14336):
+        out = np.zeros(64, np.int64)
+        rk.emulator.run(ptx, (1,), (64,), [out, np.uint32(n), np.uint32(k)])
+        assert np.array_equal(out, stated(n, k).offset(n - 1 - lanes % n, k - 1 - lanes % k))
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes", "message"),
+    [
+        (la.assemble([[(8, 72)], [(64, 1)]]), [None, "k"], "stride 72.*with a stride of 64"),
+        (la.Layout.row_major((3, 8, 4))[2], ["n", "k"], "cannot tell how stride 4 and the base"),
+        (la.tile_order.rows_read(128, 16, (128, 8), 4), ["n", "k"], "extent of 2 or more"),
+        (la.Layout.row_major((8, 4))[::-1], ["n", None], "not negative"),
+        (la.Layout.row_major((8, 4)), ["k"], "for each dim"),
+        (la.Layout.row_major((8, 4)), "nk", "for each dim"),
+        (la.Layout.row_major((8, 4)), ["n", "i1"], "different names"),
+        (la.Layout.row_major((8, 4)), ["n", "k);"], "not a C identifier"),
+    ],
+)
+def test_sizes_are_never_guessed(layout, sizes, message):
+    with pytest.raises(la.LayoutError, match=message):
+        la.c_function(layout, "at", sizes=sizes)

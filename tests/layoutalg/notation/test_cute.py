@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 from layoutalg.strategies import layouts
+from tests.layoutalg.drawn import maybe_swizzled
 
 NESTED = la.assemble([[(4, 2)], [(2, 8), (2, 1)]])
 
@@ -48,11 +49,10 @@ def test_small_ranks(text, dims):
     assert la.from_cute(la.to_cute(la.assemble(dims))) == la.assemble(dims)
 
 
-@given(layouts(), st.booleans(), st.booleans())
-def test_printing_reads_back(layout, reverse, swizzled):
-    layout = la.Swizzled(layout, la.atoms.SWIZZLE_64B, value_bits=16) if swizzled else layout
+@given(maybe_swizzled(layouts()), st.booleans())
+def test_printing_reads_back(layout, reverse):
     assert (
-        la.from_cute(la.to_cute(layout, reverse=reverse), reverse=reverse, value_bits=16) == layout
+        la.from_cute(la.to_cute(layout, reverse=reverse), reverse=reverse, value_bits=8) == layout
     )
 
 
@@ -60,6 +60,14 @@ def test_a_swizzle_behind_a_pointer_counts_bytes():
     expected = la.Swizzled(la.Layout.row_major((8, 64)), la.atoms.SWIZZLE_128B, value_bits=16)
     assert la.from_cute("Sw<3,4,3> o smem_ptr[16b](unset) o (_8,_64):(_64,_1)") == expected
     assert la.from_cute("Sw<3,3,3> o _0 o (_8,_64):(_64,_1)", value_bits=16) == expected
+
+
+def test_swizzles_as_python_prints_them_and_in_a_row():
+    once = la.Swizzled(la.Layout.row_major((8, 64)), la.atoms.SWIZZLE_128B, value_bits=16)
+    for swizzle in ("S<3,3,3>", "S<3, 3, 3>", "SW_3_3_3"):
+        assert la.from_cute(f"{swizzle} o 0 o (8,64):(64,1)", value_bits=16) == once
+    twice = la.from_cute("S<1,0,-2> o 5 o S<3,3,3> o 0 o (8,64):(64,1)", value_bits=16)
+    assert (twice.offsets() == la.Swizzle(1, 0, -2, unit_bits=16)(once.offsets() + 5)).all()
 
 
 @pytest.mark.parametrize(

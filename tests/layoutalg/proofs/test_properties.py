@@ -10,35 +10,15 @@ from hypothesis import strategies as st
 import layoutalg as la
 from layoutalg import witness
 from layoutalg.strategies import layouts, restatements
-from tests import oracle
+from tests.layoutalg.drawn import maybe_swizzled
+from tests.oracle import table
 
-
-@st.composite
-def maybe_swizzled(draw, inner):
-    layout = draw(inner)
-    if draw(st.integers(0, 2)) < 2:
-        return layout
-    bits = draw(st.integers(0, 2))
-    shift = draw(st.integers(bits, 3)) * draw(st.sampled_from([1, -1]))
-    return la.Swizzled(
-        layout, la.Swizzle(bits, draw(st.integers(0, 2)), shift, unit_bits=8), value_bits=8
-    )
-
-
-def table(layout):
-    if isinstance(layout, la.Layout):
-        return oracle.table(layout)
-    offsets, swizzle = oracle.table(layout.layout), layout.swizzle
-    result = offsets.copy()
-    for bit in range(swizzle.base, swizzle.base + swizzle.bits):
-        source, target = (
-            (bit + swizzle.shift, bit) if swizzle.shift > 0 else (bit, bit - swizzle.shift)
-        )
-        result ^= (offsets >> source & 1) << target
-    return result
-
-
-anything = maybe_swizzled(layouts() | layouts(contiguous=True) | layouts((4, 8), injective=True))
+anything = maybe_swizzled(
+    layouts()
+    | layouts(contiguous=True)
+    | layouts((4, 8), injective=True)
+    | layouts((4, 8), contiguous=True)
+)
 
 
 @given(anything)

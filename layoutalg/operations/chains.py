@@ -1,0 +1,162 @@
+"""Operations on swizzled layouts that do more than rename coordinates.
+
+A swizzled layout is a strided one and then a chain of links. Composing joins two chains, and
+inverting runs one backwards. The result is then shortened as far as it will go.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import lcm
+
+import numpy as np
+
+from layoutalg import witness
+from layoutalg.errors import LayoutError
+from layoutalg.layout import Layout, bounds, extent_of, flat
+from layoutalg.operations.composition import MAX_ENUMERATED, coalesce, compose, fitted, merged
+from layoutalg.operations.linear import Linear, Span, layout_of, linear_of
+from layoutalg.operations.views import merge, resize
+from layoutalg.proofs.properties import widest_vector
+from layoutalg.proofs.swizzled import stray
+from layoutalg.swizzle import (
+    AnyLayout,
+    Link,
+    Swizzle,
+    Swizzled,
+    hull,
+    linked,
+    links_of,
+    moves_nothing,
+    only_swizzles,
+    period_of,
+    restated,
+)
+
+
+def composed(a: AnyLayout, b: Swizzled) -> AnyLayout:
+    """`compose`, where the second layout is swizzled."""
+    (outer, after), (inner, before) = links_of(a), links_of(b)
+    if (at := stray(b, a.size)) is not None:
+        raise LayoutError(
+            f"cannot compose: {b} gives the index {b.offset(*at)} at {at}, "
+            f"and {a} has {a.size} elements"
+        )
+    bits = a.value_bits if isinstance(a, Swizzled) else b.value_bits
+    return simplified(inner, [*before, outer, *after], bits)
+
+
+def backwards(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layout, list[Link]]:
+    """All the offsets up to `a`'s highest, and links that undo each of `a`'s in turn.
+
+    An offset that `a` does not have may leave their domains on the way.
+    """
+    strided, links = links_of(a)
+    offsets, undone = Layout([[(max(hull(strided, links)[1] + 1, 0), 1)]]), list[Link]()
+    for link in (*reversed(links), strided):
+        if isinstance(link, Layout):
+            link = _continued(invert(link), hull(offsets, undone)[1] + 1)
+        undone.append(link)
+    return offsets, undone
+
+
+def added(high: Layout, low: AnyLayout) -> AnyLayout:
+    """`high`'s dims and then `low`'s, with the sum of their offsets."""
+    strided, links = links_of(low)
+    if not (isinstance(low, Swizzled) and high.size and low.size):
+        return Layout(high.dims + strided.dims, base=high.base + strided.base)
+    # Carry high's index past the swizzles, in whole periods above all that they see.
+    if isinstance(links[-1], Swizzle):
+        links = (*links, Layout([[(hull(strided, links)[1] + 1, 1)]]))
+    above, room, lifted = high, 0, list[Link]()
+    for link in reversed(links):
+        if isinstance(link, Layout):
+            own = _continued(link, link.size, multiple_of=period_of(links))
+            link, room = Layout([flat(above) + flat(own)], base=above.base + own.base), own.size
+            above = Layout([[(high.size, room)]])
+        lifted.insert(0, link)
+    carried = Layout.row_major((*high.shape, room)).dims[:-1]
+    return simplified(Layout(carried + strided.dims, base=strided.base), lifted, low.value_bits)
+
+
+def simplified(strided: Layout, links: Sequence[Link], value_bits: int) -> AnyLayout:
+    """The same addresses with as few links as can be found. With none, the layout is plain."""
+    if strided.size == 0:
+        return strided
+    kept: list[Link] = []
+    for link in links:
+        strided = _append(strided, kept, link)
+    results = [linked(coalesce(strided), kept, value_bits)]
+    if kept and (found := linear_of(results[0])):
+        with suppress(LayoutError):  # past the bits that a swizzle reaches
+            results.insert(0, layout_of(found, strided.shape, value_bits))
+    return min(results, key=lambda r: (not only_swizzles(links_of(r)[1]), len(links_of(r)[1])))
+
+
+def same_offsets_unswizzled(a: AnyLayout) -> Layout:
+    """A plain layout with the same offsets in some order, which is all that a complement sees."""
+    strided, links = links_of(a)
+    if not (links and a.size):
+        return strided
+    once = restated(a, lambda x: Layout([[(e if s else 1, s) for e, s in flat(x)]], base=x.base))
+    if witness.collision(once):
+        first, second = witness.collision(a) or ()
+        raise LayoutError(f"{a} has no complement: {first} and {second} share an offset")
+    if found := linear_of(once):
+        span = Span(found.columns)
+        vectors = [vector for vector, _ in span.basis]
+        least = tuple(Span(vectors[i + 1 :]).reduced(v)[0] for i, v in enumerate(vectors))
+        if Linear(least).is_additive:
+            rising = Linear(least[::-1], span.reduced(found.constant)[0])
+            return links_of(layout_of(rising, [once.size], 8))[0]
+    low, high = hull(strided, links)
+    if high - low + 1 == once.size:
+        return Layout([[(once.size, 1)]], base=low)
+    if only_swizzles(links) and _whole_periods(links_of(once)[0], period_of(links)):
+        return strided
+    if once.size > MAX_ENUMERATED:
+        raise LayoutError(f"found no complement of {a}, which has too many offsets to list")
+    try:
+        return fitted(np.sort(once.offsets()), "them")
+    except LayoutError:
+        raise LayoutError(f"{a} has no complement: no strides give its offsets") from None
+
+
+def _whole_periods(layout: Layout, period: int) -> bool:
+    """Whether its offsets make up whole, aligned runs of `period`, in any order."""
+    fragments = sorted(((e, abs(s)) for e, s in flat(layout)), key=lambda f: -f[1])
+    return widest_vector(Layout([fragments], base=bounds(layout)[0])) % period == 0
+
+
+def _append(strided: Layout, kept: list[Link], link: Link) -> Layout:
+    """Put a link after those kept, or fold it into them. Returns the strided part."""
+    if isinstance(link, Swizzle):
+        last = kept[-1] if kept else None
+        if isinstance(last, Swizzle) and _numbers(last) == _numbers(link):
+            kept.pop()
+        elif not moves_nothing(link, hull(strided, kept)[1]):
+            kept.append(link)
+        return strided
+    link = coalesce(merge(link))
+    if link.base == 0 and link.dims[0][0] in ((link.size, 1), (1, 0)):
+        return strided
+    with suppress(LayoutError):
+        if kept and isinstance(kept[-1], Layout):
+            both = compose(link, kept[-1])
+            del kept[-1]
+            return _append(strided, kept, both)
+        # A layout that only moves whole periods can act before the swizzles as well as after.
+        moves_periods = widest_vector(link) % period_of(kept) == 0 and bounds(link)[0] >= 0
+        if not kept or (only_swizzles(kept) and moves_periods):
+            return compose(link, strided)
+    kept.append(link)
+    return strided
+
+
+def _numbers(swizzle: Swizzle) -> tuple[int, int, int]:
+    return swizzle.bits, swizzle.base, swizzle.shift
+
+
+def _continued(line: Layout, size: int, *, multiple_of: int = 1) -> Layout:
+    """A 1-D layout with its coarsest fragment continued to at least `size` elements."""
+    step = lcm(extent_of(merged(flat(line))[1:]), multiple_of)
+    return resize(line, [-(-max(size, line.size) // step) * step])

@@ -1,0 +1,1 @@
+"""Finding the layout that a table of offsets, or a packer, follows."""

@@ -1,0 +1,87 @@
+"""`infer`: the layout that a packer follows, found by packing each value's own number."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.data.packers import MAX_PACKED, packed_by, unpacked, value_type
+from layoutalg.errors import LayoutError, integer, integers
+from layoutalg.layout import unravel
+from layoutalg.recovery.tables import from_offsets
+from layoutalg.swizzle import AnyLayout
+
+_ITEMS_AT_ONCE = 2**15
+
+
+def infer(packer: Callable[[Any], Any], shape: Sequence[int], *, value_bits: int) -> AnyLayout:
+    """The layout in which `packer` stores values of this shape, swizzled if need be.
+
+    The packer is called as `strategies.check` calls it: it gets unsigned integers under
+    `2 ** value_bits`, and returns the buffer that stores them. Values of under 8 bits lie in its
+    integers with the first in the lowest bits. The answer is checked at every coordinate. A packer
+    that changes, drops or repeats a value, or that follows no layout, is refused.
+
+    >>> infer(lambda codes: codes[:, 0::2] << 4 | codes[:, 1::2], (4, 32), value_bits=4)
+    Layout([[(4, 32)], [(16, 2), (2, -1)]], base=1)
+    """
+    extents, bits = integers(shape, "an extent", least=0), integer(value_bits, "value_bits")
+    size, dtype = prod(extents), value_type(bits)
+    if size > MAX_PACKED:
+        raise LayoutError(
+            f"shape {extents} has more than {MAX_PACKED} elements; infer a smaller one"
+        )
+    if size == 0:
+        return from_offsets(np.zeros(extents, int))
+    # A value has too few bits for its own number, so each call packs one digit of it. A last call
+    # packs the first digit's complement, which tells values from padding and from constants.
+    shifts = range(0, max(size - 1, 1).bit_length(), bits)
+    buffers = [packed_by(packer, _digits(size, s, bits, dtype).reshape(extents)) for s in shifts]
+    inverted = _digits(size, 0, bits, dtype) ^ dtype.type((1 << bits) - 1)
+    buffers.append(packed_by(packer, inverted.reshape(extents)))
+    del inverted
+    if len(lengths := {buffer.nbytes for buffer in buffers}) > 1:
+        raise LayoutError(
+            f"the packer gave {min(lengths)} bytes for some values and {max(lengths)} for others"
+        )
+    return from_offsets(_offsets(buffers, extents, bits), value_bits=bits)
+
+
+def _digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`bits` bits of each number from 0 to `size - 1`, from bit `shift` up."""
+    cycle = np.arange(min(1 << bits, (size - 1 >> shift) + 1), dtype=dtype).repeat(1 << shift)
+    return np.tile(cycle, -(-size // len(cycle)))[:size]
+
+
+def _offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> NDArray[Any]:
+    """Read whose number each place of the buffers holds, and note that place under the number."""
+    size, per_item = prod(shape), max(8 // bits, 1)
+    places = len(buffers[0]) * per_item
+    table = np.full(size, -1, np.int32 if places < 2**31 else np.int64)
+    twice: NDArray[Any] | None = None
+    for start in range(0, len(buffers[0]), _ITEMS_AT_ONCE):
+        *digits, inverted = (unpacked(b[start : start + _ITEMS_AT_ONCE], bits) for b in buffers)
+        numbers = digits[-1].astype(np.uint64 if bits == 64 else np.uint32)
+        for digit in reversed(digits[:-1]):
+            numbers <<= bits
+            numbers |= digit
+        (held,) = np.nonzero((digits[0] ^ inverted == (1 << bits) - 1) & (numbers < size))
+        numbers = (numbers if len(held) == len(numbers) else numbers[held]).astype(np.intp)
+        held += start * per_item
+        earlier = table.take(numbers)
+        table.put(numbers, held)
+        if twice is None and (again := (earlier >= 0) | (table.take(numbers) != held)).any():
+            twice = numbers[again]
+    if table.min() < 0:
+        raise LayoutError(
+            f"the packer's buffer does not hold the value of {unravel(int(table.argmin()), shape)} "
+            f"as {bits} bits together: it must move values and not change them"
+        )
+    if twice is not None:
+        raise LayoutError(
+            f"the packer stores the value of {unravel(int(twice[0]), shape)} more than once, "
+            "and a layout gives it one offset"
+        )
+    return table.reshape(shape)

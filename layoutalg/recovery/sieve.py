@@ -1,0 +1,160 @@
+"""Which swizzles leave a table plain once they are undone.
+
+A table is plain when its flat index splits into digits of prime extents, each of which always
+steps by the same stride. The sieve tests that at a few entries for all the swizzles at once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from math import isqrt, prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layoutalg.layout import Layout, bounds, flat
+from layoutalg.swizzle import AnyLayout, Swizzle, linked
+
+PAIR_BITS = 14
+"""Two swizzles in a row are sought among this many of an offset's lowest bits."""
+
+_SAMPLED = 32
+_MAX_BIT = 62
+_CELLS = 2**14  # swizzles times entries, in one step of the sieve
+
+Indices = NDArray[np.int64]
+
+
+def strides_of(shape: Sequence[int], offset: Callable[[int], int]) -> Layout:
+    """The shortest layout with these offsets, if there is any. Otherwise some layout of the shape.
+
+    A fragment ends where its stride first fails, and that is at a divisor of its dim.
+    """
+    base, unit, dims = offset(0), 1, []
+    for left in reversed(shape):
+        dim: list[tuple[int, int]] = []
+        while left > 1:
+            stride = offset(unit) - base
+            ends = (n for n in _divisors(left)[1:-1] if offset(unit * n) != base + n * stride)
+            dim.insert(0, (next(ends, left), stride))
+            unit, left = unit * dim[0][0], left // dim[0][0]
+        dims.append(dim or [(1, 0)])
+    return Layout(reversed(dims), base=base)
+
+
+class Sieve:
+    """Guesses for a table with no negative entry. They agree with it near those in `doubted`."""
+
+    def __init__(self, offsets: NDArray[Any], doubted: list[int], value_bits: int) -> None:
+        self._offsets, self._doubted, self._bits = offsets, doubted, value_bits
+        self._width = int(offsets.max()).bit_length()
+        sample = np.random.default_rng(0).choice(offsets.size, min(offsets.size, _SAMPLED), False)
+        self._sample = sample.tolist()
+
+    def under_one_swizzle(self) -> Iterator[AnyLayout]:
+        """The fewest fragments first. A flip far above the highest offset cannot hide a stride."""
+        each = _swizzles(min(2 * self._width + 1, _MAX_BIT))
+        bits, source, target = each
+        each = each[:, (source + bits <= self._width) & (target < self._width + 2)]
+        yield from self._guesses([each], np.arange(each.shape[1])[None], batch=each.shape[1])
+
+    def under_two_swizzles(self) -> Iterator[AnyLayout]:
+        inner = _swizzles(min(max(self._width + 3, 8), PAIR_BITS))
+        outer = inner[:, inner[0] + inner[1] <= self._width]
+        pairs = np.indices((outer.shape[1], inner.shape[1])).reshape(2, -1)
+        yield from self._guesses([outer, inner], pairs, batch=_SAMPLED)
+
+    def _guesses(self, kinds: list[Indices], alive: Indices, batch: int) -> Iterator[AnyLayout]:
+        """`alive` has a column for each candidate: which swizzle of each kind it undoes, in turn.
+
+        Of each batch of survivors, the shortest statement is guessed first.
+        """
+        doubts = 0
+        while alive.size:
+            if doubts < len(self._doubted):
+                doubts = len(self._doubted)
+                alive = self._survivors(kinds, alive, self._doubted + self._sample)
+            guesses = [self._guess(kinds, candidate) for candidate in alive.T[:batch]]
+            for strided, swizzles in sorted(guesses, key=lambda guess: _length(guess[0])):
+                low, high = bounds(strided)
+                if low >= 0 and high < 2**63:
+                    yield linked(strided, swizzles, self._bits)
+            alive = alive[:, batch:]
+
+    def _guess(self, kinds: list[Indices], candidate: Indices) -> tuple[Layout, list[Swizzle]]:
+        swizzles = []
+        for kind, which in zip(kinds, candidate, strict=True):
+            bits, source, target = kind[:, which].tolist()
+            swizzles.append(
+                Swizzle(bits, min(source, target), source - target, unit_bits=self._bits)
+            )
+
+        def undone(index: int) -> int:
+            offset = int(self._offsets.flat[index])
+            for swizzle in swizzles:
+                offset = swizzle(offset)
+            return offset
+
+        return strides_of(self._offsets.shape, undone), swizzles[::-1]
+
+    def _survivors(self, kinds: list[Indices], alive: Indices, points: list[int]) -> Indices:
+        """Those for which some order of the prime digits passes at all these flat indices."""
+        shape, at = self._offsets.shape, np.array(points, np.int64)
+        passing = np.arange(alive.shape[1])
+        for d in reversed(range(len(shape))):
+            below, reached = prod(shape[d + 1 :]), {1: passing}
+            for done in _divisors(shape[d]):
+                passing = reached.pop(done, passing[:0])
+                for prime in _primes(shape[d] // done) if len(passing) else ():
+                    unit = below * done
+                    digits = at // unit % prime
+                    kept = self._stepping(kinds, alive, passing, at[digits > 0], unit, prime)
+                    others = reached.get(done * prime)
+                    reached[done * prime] = kept if others is None else np.union1d(others, kept)
+        return alive[:, passing]
+
+    def _stepping(
+        self,
+        kinds: list[Indices],
+        alive: Indices,
+        passing: Indices,
+        at: Indices,
+        unit: int,
+        prime: int,
+    ) -> Indices:
+        """Those under which this digit adds the same stride at each of these entries as at 0."""
+        while len(at) and len(passing):
+            some, at = np.split(at, [max(_CELLS // len(passing), 1)])
+            digits = some // unit % prime
+            wanted = np.concatenate([[0, unit], some, some - digits * unit])
+            offsets = self._offsets.flat[wanted].astype(np.int64)[:, None]
+            for kind, which in zip(kinds, alive.take(passing, axis=1), strict=True):
+                bits, source, target = kind.take(which, axis=1)
+                offsets = offsets ^ (offsets >> source & (1 << bits) - 1) << target
+            ends, starts = np.split(offsets[2:], 2)
+            passing = passing[(ends - starts == digits[:, None] * (offsets[1] - offsets[0])).all(0)]
+        return passing
+
+
+def _length(layout: Layout) -> tuple[int, int]:
+    """Among statements with as few fragments, the one that spans least is the likeliest."""
+    return len(flat(layout)), bounds(layout)[1]
+
+
+def _swizzles(width: int) -> Indices:
+    """Rows of `bits`, the lowest bit read and the lowest bit flipped, for all within `width`."""
+    bits, source, target = each = np.indices((width // 2 + 1, width, width)).reshape(3, -1)
+    fits = (
+        (bits > 0) & (abs(source - target) >= bits) & (np.maximum(source, target) + bits <= width)
+    )
+    return each[:, fits][:, np.argsort(source[fits] < target[fits], kind="stable")]
+
+
+@lru_cache(maxsize=2**12)
+def _divisors(number: int) -> tuple[int, ...]:
+    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return tuple(sorted({*small, *(number // n for n in small)}))
+
+
+def _primes(number: int) -> list[int]:
+    return [n for n in _divisors(number) if len(_divisors(n)) == 2]

@@ -1,0 +1,149 @@
+"""`from_offsets`: the layout that has a given table of offsets.
+
+Each way of guessing reads only a few entries. A guess counts once all the entries agree with it.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from layoutalg.data.boxes import boxes, coordinates
+from layoutalg.errors import LayoutError, integer
+from layoutalg.layout import MAX_LISTED, Layout, extent_of, flat, unravel
+from layoutalg.operations.chains import simplified
+from layoutalg.operations.linear import Linear, layout_of, swizzles_of
+from layoutalg.recovery.sieve import Sieve, strides_of
+from layoutalg.swizzle import AnyLayout, linked, links_of
+
+_BOX_VALUES = 2**16
+_MAX_DIMS = 32
+_LINEAR_BITS = 34  # with a spare bit for each of the index's, as many as a swizzle reaches
+
+
+def from_offsets(table: ArrayLike, *, value_bits: int = 8) -> AnyLayout:
+    """The layout with these offsets, in the fewest fragments: `layout.offsets() == table`.
+
+    It is plain if any plain layout has them. Otherwise it is swizzled, with values of `value_bits`.
+    The answer is checked at every coordinate, and a table that is no layout is refused with the
+    coordinates that show it.
+
+    >>> from_offsets([[7, 8, 4, 5, 1, 2], [17, 18, 14, 15, 11, 12]])
+    Layout([[(2, 10)], [(3, -3), (2, 1)]], base=7)
+    >>> from_offsets([[0, 1, 2, 3], [5, 4, 7, 6]]).swizzle
+    Swizzle(bits=1, base=0, shift=2, unit_bits=8)
+    """
+    offsets, bits = _checked(table), integer(value_bits, "value_bits", least=1)
+    if offsets.size == 0:
+        return Layout([[(extent, 0)] for extent in offsets.shape])
+    doubted: list[int] = []
+    nearest: tuple[int, AnyLayout] | None = None
+    for guess in _guesses(offsets, doubted, bits):
+        wrong = _first_wrong(guess, offsets, doubted)
+        if wrong is None:
+            return guess
+        if wrong not in doubted:
+            doubted.append(wrong)
+            nearest = (wrong, guess) if nearest is None or wrong > nearest[0] else nearest
+    assert nearest is not None
+    raise LayoutError(
+        f"found no layout, plain or swizzled, for the table: {_why(offsets, *nearest)}"
+    )
+
+
+def _checked(table: ArrayLike) -> NDArray[Any]:
+    try:
+        offsets = np.asarray(table)
+    except ValueError as error:
+        raise LayoutError(f"a table of offsets is an array of integers: {error}") from None
+    if offsets.size > MAX_LISTED or offsets.ndim > _MAX_DIMS:
+        raise LayoutError(
+            f"a table has at most {MAX_LISTED} entries and {_MAX_DIMS} dims, not {offsets.shape}"
+        )
+    if offsets.size and offsets.dtype.kind not in "iu":
+        raise LayoutError(
+            f"a table of offsets holds integers of up to 64 bits, not {offsets.dtype}"
+        )
+    if offsets.size and int(offsets.max()) - min(int(offsets.min()), 0) >= 2**63:
+        raise LayoutError(f"offsets from {offsets.min()} to {offsets.max()} do not fit in int64")
+    return offsets
+
+
+def _guesses(offsets: NDArray[Any], doubted: list[int], bits: int) -> Iterator[AnyLayout]:
+    """From the simplest on. `doubted` grows meanwhile, by where each guess went wrong."""
+    yield strides_of(offsets.shape, lambda index: int(offsets.flat[index]))
+    sieve = Sieve(offsets, doubted, bits) if offsets.min() >= 0 else None
+    if sieve:
+        yield from sieve.under_one_swizzle()
+        if offsets.size.bit_count() == 1 and offsets.max() < 2**_LINEAR_BITS:
+            first, units = int(offsets.flat[0]), 1 << np.arange(offsets.size.bit_length() - 1)
+            columns = tuple(first ^ offset for offset in offsets.flat[units].tolist())
+            yield layout_of(Linear(columns, first), offsets.shape, bits)
+    yield from _with_flipped_coordinates(offsets, bits)
+    if sieve:
+        yield from sieve.under_two_swizzles()
+
+
+def _with_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
+    """Strides that follow an XOR of the coordinates, as in `row * pitch + (col ^ row % 8)`."""
+    shape = offsets.shape
+    padded = Layout.row_major([1 << (extent - 1).bit_length() for extent in shape])
+    steps = [dim[0][1] for dim in padded.dims]
+    indices = Layout([[fragment] for fragment in zip(shape, steps, strict=True)])
+
+    def at(index: int) -> int:
+        return int(offsets[unravel(index, padded.shape)])
+
+    # Bit t is flipped by bit s if t steps backwards once s is set. It must not leave its dim.
+    targets = [
+        bit
+        for extent, step in zip(shape, steps, strict=True)
+        for bit in range(step.bit_length() - 1, (step * (extent & -extent)).bit_length() - 1)
+    ]
+    flips = [
+        (s, t)
+        for s in range(padded.size.bit_length() - 1)
+        for t in targets
+        if s != t
+        and all(map(int.__lt__, unravel(1 << s | 1 << t, padded.shape), shape))
+        and at(1 << s | 1 << t) - at(1 << s) == at(0) - at(1 << t) != 0
+    ]
+    if not flips or {s for s, _ in flips} & {t for _, t in flips}:
+        return
+    flipped = linked(indices, swizzles_of(flips, bits), bits)
+    stored = strides_of(shape, lambda index: at(flipped.offset(*unravel(index, shape))))
+    dims = []
+    for ((_, stride), *tile), extent in zip(stored.dims, padded.shape, strict=True):
+        if dims and extent % extent_of(tile):
+            return
+        dims.append([(-(-extent // extent_of(tile)), stride), *tile])
+    yield simplified(indices, [*links_of(flipped)[1], Layout(dims, base=stored.base)], bits)
+
+
+def _first_wrong(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) -> int | None:
+    """A flat index at which the guess is wrong: one already in doubt, or else the first."""
+    for index in doubted:
+        if guess.offset(*unravel(index, offsets.shape)) != int(offsets.flat[index]):
+            return index
+    done = 0
+    for box in boxes(offsets.shape, _BOX_VALUES):
+        wrong = np.asarray(guess.offset(*coordinates(box)) != offsets[box])
+        if wrong.any():
+            return done + int(wrong.argmax())
+        done += wrong.size
+    return None
+
+
+def _why(offsets: NDArray[Any], index: int, nearest: AnyLayout) -> str:
+    """The guess is right before `index`, so two earlier entries say what belongs there."""
+    strided, links = links_of(nearest)
+    at, fragments = unravel(index, offsets.shape), flat(strided)
+    units = (extent_of(fragments[i + 1 :]) for i in range(len(fragments)))
+    unit = next(unit for unit in units if unit < index)
+    origin, step, before = (unravel(i, offsets.shape) for i in (0, unit, index - unit))
+    return (
+        f"{at} has offset {offsets[at]}, but {origin} has {offsets[origin]} and {step} has "
+        f"{offsets[step]}, and the same step from {before}, which has {offsets[before]}, leads to "
+        f"{nearest.offset(*at)}" + (f" under the swizzle of {nearest}" if links else "")
+    )
