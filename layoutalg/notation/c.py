@@ -84,11 +84,10 @@ def c_function(
     wide = bool(extents) or any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
     result = "long long" if wide else "int"
     if sizes and extents:
-        body = _through(links, _sized_expression(strided, names, sizes), result, names + extents)
-    elif len(links) == 1 and isinstance(links[0], Swizzle):
-        body = c_statements(strided, links[0], names, result, wide=wide)
+        offset = _sized_expression(strided, names, sizes)
     else:
-        body = _through(links, c_expression(strided, names, wide=wide), result, names)
+        offset = c_expression(strided, names, wide=wide)
+    body = _through(links, offset, result, names + extents)
     parameters = [
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)
