@@ -47,8 +47,27 @@ TIED_HEADS = {
     "lm_head.additional_fc": "idefics",
     "ctc_head": "granite_speech5",
     "lm_head": "kosmos-2 speecht5",
+    "router": "phimoe",
 }
-"""An output head that may share the embedding's weight, and so be in no file, by model type."""
+"""Linear layers that may have no weight of their name in a file, and the model types with each.
+
+Most are output heads that share the embedding's weight. The router is stored as `gate`.
+"""
+
+_AS_FLOATS = "load it with quantization_config=CompressedTensorsConfig(dequantize=True)"
+TRANSFORMERS_FAULTS = {
+    f"its code reads a layer's `weight`, which a packed layer lacks; {_AS_FLOATS}": (
+        "t5 mt5 umt5 longt5 switch_transformers pop2piano falcon mamba falcon_mamba rwkv nanochat "
+        "gpt_bigcode modernbert modernbert-decoder modernvbert ultravbert neomme"
+    ),
+    f"it renames layers, which the config's names then miss; {_AS_FLOATS}": (
+        "granite_speech granite_speech_plus axk2 ergo"
+    ),
+    "it splits fused layers, and cannot split their one tensor scale; use the scheme mxfp4": (
+        "gte nomic_bert jina_embeddings_v3 hrm_text"
+    ),
+}
+"""Each with a way round it, and the model types that have it."""
 
 TOWERS = ("vision_tower", "visual", "vision_model", "audio_tower", "multi_modal_projector")
 EMBEDDING = re.compile(

@@ -29,7 +29,7 @@ def other_files(source: Checkpoint) -> list[str]:
     is_indexed = bool(source._found.promised)
     return [
         name
-        for name in dict.fromkeys(names)
+        for name in sorted(set(names))
         if name not in read and not (is_indexed and name.endswith("safetensors.index.json"))
     ]
 

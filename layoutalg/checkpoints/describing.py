@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,6 @@ from layoutalg.checkpoints.tools import COMPRESSED, HOLDS_ALL, MODELOPT, Descrip
 from layoutalg.errors import CheckpointError
 
 _INPUT_SCALES = (MODELOPT.input_scale, COMPRESSED.input_scale)
-_NOT_LOADED = {"falcon", "t5", "mt5", "umt5", "mamba", "mamba2", "falcon_mamba"}
 
 
 def described(
@@ -40,7 +40,7 @@ def described(
     for name, layer in layers.items():
         modules[layer][_module(entries[name])] = None
     cache = source.cache if source.cache in tool.caches else None
-    floats = _floats(entries, layers, source, types)
+    floats = _floats(entries, layers, source, types, renames=tool is COMPRESSED)
     config = tool.config(Description({k: list(v) for k, v in modules.items()}, floats, cache))
     if source.method == tool.name:
         config |= {key: v for key, v in source.settings.items() if key != "kv_cache_quant_algo"}
@@ -114,16 +114,27 @@ def _layer(
 
 
 def _floats(
-    entries: dict[str, Entry], layers: dict[str, Layer], source: Stated, types: set[str]
+    entries: dict[str, Entry],
+    layers: dict[str, Layer],
+    source: Stated,
+    types: set[str],
+    *,
+    renames: bool,
 ) -> list[str]:
-    """The layers that stay floats, as a reader that builds the model will name them."""
+    """The layers that stay floats, as a reader that builds the model will name them.
+
+    A reader that `renames` modules, as transformers does, keeps the ends of their names.
+    """
     quantized = {holder for name in layers for holder in lineage(_module(entries[name]))}
+    ends = {end for module in quantized for end in _ends(module)} if renames else set()
     floats = set(architectures.tied_heads(entries, types))
     for name, entry in entries.items():
         if name in layers or len(entry.shape) < 2 or (entry.doubt and not entry.unapplied):
             continue
         if len(entry.shape) == 2 and name.endswith(".weight"):
-            floats.add(_module(entry))
+            floats.add(module := _module(entry))
+            if renames and not module.endswith((".embed_tokens", "lm_head")):
+                floats.update(islice((f"*.{e}" for e in _ends(module) if e not in ends), 1))
         elif len(entry.shape) == 3 and re.search("expert|moe", name) and "scale" not in name:
             # Servers ask after the module of a stack, or after each expert in it.
             floats |= {_module(entry), f"{_module(entry)}.*"}
@@ -137,6 +148,12 @@ def _floats(
         for name in floats - quantized
         if "*" not in name or not fnmatch.filter(quantized, name.replace("[", "[[]"))
     )
+
+
+def _ends(module: str) -> Iterator[str]:
+    """What follows each dot, shortest first, and then the whole name."""
+    parts = module.split(".")
+    return (".".join(parts[start:]) for start in reversed(range(len(parts))))
 
 
 def _what_servers_miss(entries: dict[str, Entry], layers: dict[str, Layer]) -> Iterator[str]:
@@ -179,8 +196,7 @@ def _what_transformers_misses(
             f"transformers 5.27 ignores the tensor scale of experts such as {scaled[0]!r}, "
             "and so loads them wrongly; it loads mxfp4 rightly"
         )
-    if failing := types & _NOT_LOADED:
-        yield (
-            f"transformers 5.27 fails on a compressed {min(failing)} model, whose code reads "
-            "`weight` directly; load it with CompressedTensorsConfig(dequantize=True)"
-        )
+    for fault, users in architectures.TRANSFORMERS_FAULTS.items():
+        is_avoided = fault.endswith("mxfp4") and all(k.weights != "nvfp4" for k in layers.values())
+        if (failing := types.intersection(users.split())) and not is_avoided:
+            yield f"transformers 5.27 does not load a compressed {min(failing)} model: {fault}"

@@ -25,7 +25,7 @@ from layoutalg.quant.tensor import QuantizedTensor
 Arrays = dict[str, NDArray[Any]]
 
 _FP8_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_weight")
-_CACHE_SCALE = re.compile(r"(?P<attention>.*\.)(?P<layer>[kv]_proj\.)?(?P<which>[kv])_scale")
+_CACHE_SCALE = re.compile(r"(?P<attention>.*?\.)([kv]_proj\.)?(?P<which>[kv])_scale")
 _WARNINGS = {
     "inexact": "the conversion is not exact: {convention} stores the reciprocal of the tensor "
     "scale, which changes values of {names} by up to 3e-7 of their size",

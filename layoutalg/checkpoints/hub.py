@@ -39,9 +39,9 @@ def download(at: Address) -> Found:
 
     with _explained(at):
         try:
-            info = hub.model_info(at.repository, revision=at.revision)
+            info = hub.HfApi().model_info(at.repository, revision=at.revision)
             listing = [file.rfilename for file in info.siblings or ()]
-            listing = listing or hub.list_repo_files(at.repository, revision=info.sha)
+            listing = listing or hub.HfApi().list_repo_files(at.repository, revision=info.sha)
         except hub.errors.RevisionNotFoundError:
             raise
         except Exception:
@@ -139,4 +139,6 @@ def _cause(error: BaseException, at: Address) -> str:
         return f"Hugging Face refused to send {name}"
     if type(error).__name__.startswith(("Connect", "Proxy")):
         return f"{missing} or cached model, and Hugging Face cannot be reached; if offline, retry"
+    if isinstance(error, OSError) and error.filename:
+        return f"{name} cannot be stored in Hugging Face's cache"
     return f"the download of {name} was cut off; retry, and the finished files are kept"

@@ -111,7 +111,7 @@ def _is_of_activations(rest: str, scale: Entry, weight: Entry) -> bool:
     if _OF_THE_CACHE.fullmatch(rest):
         return True
     experts = prod(weight.shape[:-2])
-    is_small = scale.size <= 2 * experts  # a stack of gate and up may have one for each
+    is_small = scale.size <= 8 * experts  # layers that were fused may keep one each
     return is_small and bool(_OF_ACTIVATIONS.search(rest))
 
 
@@ -126,7 +126,9 @@ def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
     if scales := tuple(name for name, rest in beside.items() if _SCALE.search(rest)):
         is_its_own = is_linear or any(name.startswith(weight.name) for name in scales)
         doubt = f"{_listed(scales)} beside it may be a scale, and is not applied{_RAW}"
-        is_withheld = is_its_own and not is_ours
+        # The largest magnitude is what a stored tensor scale was made from.
+        is_spent = len(weight.parts) == 3 and all(name.endswith("amax") for name in scales)
+        is_withheld = is_its_own and not is_ours and not is_spent
         return replace(weight, unapplied=scales, doubt=doubt, is_withheld=is_withheld)
     if is_linear and not is_ours:
         doubt = f"{_listed(tuple(beside))} beside it is no part of {weight.convention}'s weights"

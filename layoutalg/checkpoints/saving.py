@@ -125,7 +125,7 @@ def _copied(stage: Path, source: Checkpoint | None, encoder: Encoder) -> bool:
     names = {file.name for file in source.files if file.parent == source.folder}
     if len(names) < len(source.files) or names != targets.earlier_weights(source.folder):
         return False
-    for name in names | ({INDEX} if source._found.promised else set()):
+    for name in names | ({INDEX} if finding.listed_by_index(source.folder) == names else set()):
         shutil.copyfile(source.folder / name, stage / name)
     return True
 
@@ -182,4 +182,7 @@ def _about_neighbours(
         carrying.NOT_READ: [name for name in unread if name.endswith(finding.READABLE)],
         carrying.IN_THE_WAY: [name for name, why in left.items() if why == carrying.IN_THE_WAY],
     }
-    return [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]
+    said = [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]
+    if strays := sorted(filter(targets.OUR_NAMES.fullmatch, {*os.listdir(folder)} - stale)):
+        said.append(f"{some(strays)} stays in the target, and a server may load it with the model")
+    return said

@@ -99,7 +99,7 @@ class Stated:
         """The key-value cache's format: "FP8" for one stored scale, or some other name."""
         scheme = self.fields.get("kv_cache_quant_algo") or self.fields.get("kv_cache_scheme")
         if not isinstance(scheme, dict):
-            return str(scheme).upper() if scheme else None
+            return None if not scheme or str(scheme).lower() == "none" else str(scheme).upper()
         is_plain = scheme.get("strategy") in (None, "tensor") and not scheme.get("dynamic")
         if is_plain and scheme.get("type", "float") == "float":
             return "FP8" if scheme.get("num_bits", 8) == 8 else "NVFP4"

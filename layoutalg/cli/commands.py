@@ -26,7 +26,11 @@ app = typer.Typer(
 )
 
 Source = Annotated[
-    str, typer.Argument(help="A .safetensors or .gguf file, a folder, or a Hugging Face model id.")
+    str,
+    typer.Argument(
+        help="A .safetensors or .gguf file, a folder, or a Hugging Face model id.",
+        callback=printing.quiet_if_downloaded,
+    ),
 ]
 Target = Annotated[Path, typer.Argument(help="A folder, or a .safetensors file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model at TARGET.")]

@@ -1,5 +1,8 @@
 """What the commands print."""
 
+import logging
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from math import prod
@@ -8,8 +11,20 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
+from layoutalg.checkpoints import hub
 from layoutalg.checkpoints.checkpoint import readable_size
 from layoutalg.display import printable
+
+
+def quiet_if_downloaded(source: str) -> str:
+    """The Hub's client logs each retry, and draws its progress bars into a pipe too."""
+    if hub.address(source, None) and not os.path.exists(source):
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        logging.getLogger("huggingface_hub.file_download").setLevel(logging.ERROR)
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+    return source
 
 
 def kept(reasons: Mapping[str, str | None]) -> Iterator[str]:

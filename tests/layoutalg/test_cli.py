@@ -2,23 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import layoutalg as la
-from layoutalg.cli import app
-from tests.layoutalg.checkpoints.files import BF16, NORM, Weight, contents, f32, write
+from tests.layoutalg.checkpoints.files import BF16, NORM, Weight, contents, f32, run, succeed, write
 
 ODD = "[red]\x1b[2J:smile:\n<b>"
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-
-
-def succeed(*arguments):
-    result = run(*arguments)
-    assert result.exit_code == 0, result.output
-    return result
 
 
 @pytest.fixture

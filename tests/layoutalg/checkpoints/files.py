@@ -6,6 +6,9 @@ import gguf
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from layoutalg.cli import app
 
 E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
 VALUES = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -81,9 +84,20 @@ def write_shards(folder, *shards):
     return folder
 
 
-def write_gguf(path, tensors):
+def write_model(folder, tensors, config=None, metadata=None, **files):
+    """A double underscore in a keyword stands for the dot in its file's name."""
+    write(folder / "model.safetensors", tensors, metadata)
+    files["config__json"] = {"model_type": "llama"} | (config or {})
+    for name, content in files.items():
+        text = content if isinstance(content, str) else json.dumps(content)
+        (folder / name.replace("__", ".")).write_text(text)
+    return folder
+
+
+def write_gguf(path, tensors, add_keys=lambda _: None):
     """Each tensor is an array, or raw bytes and the name of their type."""
     writer = gguf.GGUFWriter(path, "llama")
+    add_keys(writer)
     writer.add_token_list(["a", "bc", "def"])
     writer.add_token_scores([1.0, 2.0, 3.0])
     for name, tensor in tensors.items():
@@ -94,6 +108,20 @@ def write_gguf(path, tensors):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def floats(*shape, size=1):
+    return (size * np.random.default_rng(shape).standard_normal(shape)).astype(BF16)
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def succeed(*arguments):
+    result = run(*arguments)
+    assert result.exit_code == 0, result.output
+    return result
 
 
 def contents(folder):

@@ -10,6 +10,7 @@ import layoutalg as la
 from tests.layoutalg.checkpoints.files import (
     BF16,
     E4M3,
+    E8M0,
     NORM,
     Weight,
     f32,
@@ -68,6 +69,33 @@ def test_modelopt_experts(load):
     assert_decodes(found[name], w.values(0.3))
 
 
+def test_modelopt_experts_in_rows(load):
+    w, name = Weight(2, 64, 32), "mlp.experts.down_proj"
+    tensors = {name: w.packed, f"{name}_weight_scale": w.scales}
+    found = load(tensors | {f"{name}_weight_scale_2": f32([0.5, 0.25])})
+    assert_decodes(found[name], w.values([[[0.5]], [[0.25]]]))
+
+
+@pytest.mark.parametrize(
+    ("convention", "block", "codes", "name", "scales"),
+    [
+        ("deepseek", 32, "i1", "scale", E8M0),
+        ("deepseek", 32, "i1", "weight_scale_inv", E8M0),
+        ("mlx", 16, "<u4", "scales", "u1"),
+        ("mlx", 32, "<u4", "scales", "u1"),
+        ("quark", 32, "u1", "weight_scale", "u1"),
+        ("quark", 32, "u1", "weight_scale", E8M0),
+    ],
+)
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_codes_in_other_types(load, convention, block, codes, name, scales, experts):
+    w = Weight(*experts, 8, 64, block=block)
+    found = load({"a.weight": w.packed.view(codes), f"a.{name}": w.bytes.view(scales)})
+    assert (list(found), found.convention) == (["a.weight"], convention)
+    assert_decodes(found["a.weight"], w.values())
+    assert np.shares_memory(found["a.weight"].packed, found.stored("a.weight"))
+
+
 def test_compressed_tensors_beside_fp8_and_integer_layers(load):
     nv, mx = Weight(8, 48), Weight(8, 64, block=32)
     others = {
@@ -83,7 +111,8 @@ def test_compressed_tensors_beside_fp8_and_integer_layers(load):
     assert {*found} == {"nv.weight", "mx.weight", *others}
     assert_decodes(found["nv.weight"], nv.values(over=3.3))
     assert_decodes(found["mx.weight"], mx.values())
-    assert all(found[name].dtype == array.dtype for name, array in others.items())
+    with pytest.warns(UserWarning, match="'(fp8|int).weight_scale'"):
+        assert all(found[name].dtype == array.dtype for name, array in others.items())
 
 
 @pytest.mark.parametrize("swizzled", [False, True])
@@ -130,7 +159,8 @@ def test_comfy_kitchen_is_right_when_named_or_marked(load):
     tensors = comfy(w, (128, 4))
     assert_decodes(load(tensors, "comfy-kitchen")["a.weight"], w.values(0.3))
     assert_decodes(load(tensors | {"a.comfy_quant": np.uint8([1])})["a.weight"], w.values(0.3))
-    assert load(tensors).convention == "modelopt"  # the file cannot tell
+    with pytest.warns(UserWarning, match="nothing says which tool wrote 'a.weight'"):
+        assert load(tensors).convention == "modelopt"
 
 
 def test_swizzled_scales_are_padded(load):

@@ -3,12 +3,24 @@
 import json
 import pickle
 import struct
+from argparse import Namespace
+from functools import reduce
 
+import gguf
 import numpy as np
 import pytest
+from gguf.scripts.gguf_convert_endian import convert_byteorder
 
 import layoutalg as la
-from tests.layoutalg.checkpoints.files import NORM, Weight, f32, write, write_gguf, write_shards
+from tests.layoutalg.checkpoints.files import (
+    BF16,
+    NORM,
+    Weight,
+    f32,
+    write,
+    write_gguf,
+    write_shards,
+)
 
 INDEX = "model.safetensors.index.json"
 
@@ -111,3 +123,64 @@ def test_nothing_is_unpickled(tmp_path):
 def test_names_come_in_the_order_of_their_numbers(tmp_path):
     names = ["h.2.w", "h.10.w", "norm"]
     assert list(la.load(write(tmp_path / "a.safetensors", dict.fromkeys(names, f32(1))))) == names
+
+
+def test_a_big_endian_gguf(tmp_path, monkeypatch):
+    w = Weight(4, 64)
+    tensors = {
+        "bf16": (f32([1, 2, 3]).astype(BF16).view("u1"), "BF16"),
+        "f16": np.float16([1, 2, 3]),
+        "a.weight": (w.ggml(4), "NVFP4"),
+        "a.scale": f32([2]),
+        "q8": (gguf.quantize(np.ones((1, 32), "f4"), gguf.GGMLQuantizationType.Q8_0), "Q8_0"),
+    }
+    path = write_gguf(tmp_path / "a.gguf", tensors)
+    monkeypatch.setattr("builtins.input", lambda _: "YES")
+    convert_byteorder(gguf.GGUFReader(path, "r+"), Namespace(order="big", dry_run=False))
+    found = la.load(path)
+    assert found["bf16"].tolist() == found["f16"].tolist() == [1, 2, 3]
+    assert (found["a.weight"].dequantize() == w.values(2)).all()
+    with pytest.raises(la.CheckpointError, match="big-endian Q8_0"):
+        found["q8"]
+
+
+def test_a_renamed_part_of_a_split_gguf(tmp_path):
+    w = Weight(4, 64)
+
+    def write_part(name, number, tensors):
+        def add_keys(writer):
+            writer.add_uint16("split.no", number)
+            writer.add_uint16("split.count", 2)
+
+        return write_gguf(tmp_path / name, tensors, add_keys)
+
+    first = write_part("model.gguf", 0, {"a.weight": (w.ggml(4), "NVFP4")})
+    refused(first, "part 2 is missing.*-00002-of-00002.gguf")
+    refused(write_part("rest.gguf", 1, {"a.scale": f32([2])}), "part 1 is missing")
+    assert (la.load(tmp_path)["a.weight"].dequantize() == w.values(2)).all()
+
+
+def test_nested_arrays_in_a_gguf_header(tmp_path):
+    def holding(value):
+        return write_gguf(tmp_path / "a.gguf", {"a": f32([7])}, lambda w: w.add_array("k", value))
+
+    assert la.load(holding([[1, 2], [3]]))["a"] == la.load(holding([[["x"], ["yz"]]]))["a"] == 7
+    refused(holding(reduce(lambda inner, _: [inner], range(40), [1])), "the limit is 32")
+
+
+def test_second_copies_of_the_weights_are_not_read(tmp_path):
+    for name in ("unet", "unet.fp16", "consolidated"):
+        write(tmp_path / f"{name}.safetensors", {"a": NORM})
+    assert [file.name for file in la.load(tmp_path).files] == ["unet.safetensors"]
+
+
+def test_weights_in_subfolders_are_listed(tmp_path):
+    for name in ("unet", "vae"):
+        write(tmp_path / name / "model.safetensors", {"a": NORM})
+    refused(tmp_path, "only in subfolders: unet, vae; name one")
+
+
+def test_only_a_model_id_is_looked_for_on_the_hub(tmp_path):
+    for path in ("out/model.safetensors", "./out/model", "model", tmp_path / "gone"):
+        with pytest.raises(FileNotFoundError, match=r"there is no file or folder '[^']*'$"):
+            la.load(path)

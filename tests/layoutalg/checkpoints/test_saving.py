@@ -123,7 +123,8 @@ def test_fp8_layers_keep_their_config_or_are_refused(tmp_path):
     [("k_proj", "key-value cache"), ("embed_tokens", "an embedding"), ("a.experts.0.w1", "mxfp4")],
 )
 def test_what_other_readers_will_miss_is_warned_of(tmp_path, name, caution):
-    tensors = {f"{name}.weight": replace(Q, divides=True), f"{name}.{name[0]}_scale": f32(1)}
+    tensors = {f"{name}.weight": replace(Q, divides=True)}
+    tensors |= {"k_proj.k_scale": f32(1)} if name == "k_proj" else {}
     with pytest.warns(UserWarning, match=caution):
         la.save(tmp_path, tensors, "compressed-tensors")
 

@@ -1,0 +1,139 @@
+"""The commands lose no file of the target's, and none of the source's."""
+
+import json
+
+import pytest
+
+import layoutalg as la
+from tests.layoutalg.checkpoints.files import (
+    NORM,
+    Weight,
+    contents,
+    floats,
+    run,
+    succeed,
+    write,
+    write_model,
+    write_shards,
+)
+
+FLOATS = {"a.weight": floats(4, 16)}
+MINE = ("LICENSE", "vocabulary.ipynb", "tokenizer_notes.md", "processing_data.py", "w2v.model")
+
+
+def refused(root, cause, *arguments):
+    before = contents(root)
+    result = run(*arguments, "--overwrite")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert cause in result.stderr
+    assert contents(root) == before
+
+
+def test_a_folder_that_is_no_model_is_refused(tmp_path):
+    source, target = write_model(tmp_path / "source", FLOATS), tmp_path / "project"
+    write(target / "my_adapter.safetensors", FLOATS)
+    (target / "config.json").write_text('{"my": "app"}')
+    refused(tmp_path, "no model to replace", "quantize", source, target)
+    with pytest.raises(la.CheckpointError, match="no model's config"):
+        la.save(target, la.load(source))
+
+
+def test_only_the_earlier_models_files_go(tmp_path):
+    source = write_model(tmp_path / "source", FLOATS, LICENSE="new", vocab__json="{}")
+    target = write_shards(tmp_path / "target", {"old": NORM}, {"older": NORM})
+    (target / "config.json").write_text('{"auto_map": {"AutoModel": "old_code.Model"}}')
+    (target / "old_code.py").write_text("from .helper import x\nimport processing_data")
+    for name in ("helper.py", "tokenizer.json", "vocab.json", *MINE):
+        (target / name).write_text("mine")
+    write(target / "model-00009-of-00009.safetensors", FLOATS)
+    result = succeed("quantize", source, target, "--overwrite")
+    found = contents(target)
+    new = {"config.json", "model.safetensors", "vocab.json"}
+    assert {*found} == {*new, *MINE, "model-00009-of-00009.safetensors"}
+    assert {found[name] for name in MINE} == {b"mine"}
+    assert found["vocab.json"] == b"{}"
+    assert "'LICENSE' is left behind: the target has a file of its own" in result.stderr
+    assert "00009.safetensors' stays in the target" in result.stderr
+
+
+def test_an_index_cannot_condemn_other_files(tmp_path):
+    target = write_model(tmp_path / "target", FLOATS, notes__txt="mine")
+    index = {"weight_map": {"a.weight": "model.safetensors", "b": "notes.txt"}}
+    (target / "model.safetensors.index.json").write_text(json.dumps(index))
+    succeed("quantize", write_model(tmp_path / "source", FLOATS), target, "--overwrite")
+    assert (target / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", [["quantize"], ["convert", "--to", "layoutalg"]])
+def test_a_target_that_is_holds_or_hides_the_source(tmp_path, command):
+    real = write_model(tmp_path / "real", FLOATS | Weight(4, 16).modelopt("b"))
+    inner = write_shards(real / "inner", FLOATS, {"b": NORM})
+    named = write(tmp_path / "named" / "weights.safetensors", FLOATS).parent
+    for name, link in (("soft", "symlink_to"), ("hard", "hardlink_to")):
+        (tmp_path / name).mkdir()
+        getattr(tmp_path / name / "model.safetensors", link)(real / "model.safetensors")
+    (tmp_path / "alias").symlink_to(real)
+    borrower = write(tmp_path / "borrower" / "model.safetensors", FLOATS).parent
+    (borrower / "config.json").symlink_to(real / "config.json")
+    for source, target, cause in [
+        (real, real, "is the source"),
+        (real, tmp_path / "alias", "is the source"),
+        (real, tmp_path / "soft", "is the source"),
+        (tmp_path / "soft", real, "is the source"),
+        (tmp_path / "soft", real / "model.safetensors", "is the source"),
+        (tmp_path / "hard", real, "is the source"),
+        (inner, real, "holds the source"),
+        (borrower, real, "holds the source"),
+        (inner, inner / "model.safetensors", "would hide the source"),
+        (named, named / "small.safetensors", "be loaded with it"),
+    ]:
+        refused(tmp_path, cause, *command, source, target)
+
+
+def test_one_file_does_not_hide_another_models_shards(tmp_path):
+    with pytest.raises(la.CheckpointError, match="would hide the model"):
+        la.save(write_shards(tmp_path, FLOATS, {"b": NORM}) / "model.safetensors", FLOATS)
+
+
+def test_a_target_inside_the_source(tmp_path):
+    write_model(tmp_path, FLOATS)
+    for _ in range(2):
+        assert "left" not in succeed("quantize", tmp_path, tmp_path / "out", "--overwrite").output
+
+
+def test_a_shard_that_the_index_adds_is_read(tmp_path):
+    write_model(tmp_path, FLOATS)
+    write(tmp_path / "model_mtp.safetensors", {"mtp": NORM})
+    index = {"weight_map": {"a.weight": "model.safetensors", "mtp": "model_mtp.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert list(la.load(tmp_path)) == ["a.weight", "mtp"]
+
+
+def test_weights_that_the_index_omits_are_carried_or_warned_of(tmp_path):
+    source, target = write_shards(tmp_path / "source", FLOATS, {"b": NORM}), tmp_path / "out"
+    write(source / "mtp.safetensors", {"mtp.fc.weight": floats(4, 16)})
+    write(source / "model.fp16.safetensors", FLOATS)
+    assert "'mtp.safetensors' holds weights" in succeed("inspect", source).stdout
+    result = succeed("quantize", source, target)
+    assert contents(target)["mtp.safetensors"] == contents(source)["mtp.safetensors"]
+    assert "mtp.fc" in la.load(target).config["quantization_config"]["ignore"]
+    assert "warning: 'model.fp16.safetensors' is left behind" in result.stderr
+
+
+def test_a_models_own_code_is_carried_and_the_rest_is_listed(tmp_path):
+    source = write_model(
+        tmp_path / "source",
+        FLOATS,
+        preprocessor_config__json={"auto_map": {"AutoProcessor": ["owner/name--vision.P", None]}},
+        vision__py="from .parts.resize import resize",
+        other__py="",
+        README__md="",
+    )
+    for name in ("parts/resize.py", "runs/log.txt", ".git/HEAD"):
+        (source / name).parent.mkdir()
+        (source / name).write_text("")
+    said = succeed("quantize", source, tmp_path / "out").stdout
+    assert {"vision.py", "other.py", "parts/resize.py"} < {*contents(tmp_path / "out")}
+    assert "left behind .git/, README.md, runs/log.txt: not known" in said
+    said = succeed("quantize", source, tmp_path / "out.safetensors").stdout
+    assert "README.md, config.json, other.py" in said
