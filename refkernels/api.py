@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 from layoutalg import QuantizedTensor
 from refkernels import calls
 from refkernels.errors import MatmulError
+from refkernels.foreign import is_tensor
 from refkernels.kernels.routine import Strategy
 from refkernels.planning.plan import Plan
 from refkernels.semirings import SUM_PRODUCT
@@ -38,7 +39,7 @@ def matmul(
     array([[32., 32., 32.]], dtype=float16)
     """
     options = out_dtype, accumulate, strategy, device, ("a", "b"), semiring
-    return calls.multiply(a, b, None, out, options)
+    return (_operators() if is_tensor(a, b, out) else calls).multiply(a, b, None, out, options)
 
 
 def contract(
@@ -66,7 +67,7 @@ def contract(
     if pattern is None:
         raise MatmulError("contract needs a pattern, such as 'M K, K N -> M N'")
     options = out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern
-    return calls.multiply(a, b, None, out, options)
+    return (_operators() if is_tensor(a, b, out) else calls).multiply(a, b, None, out, options)
 
 
 def linear(
@@ -88,7 +89,10 @@ def linear(
         raise MatmulError(
             f"x has shape {x.shape}, and a weight of shape {q.shape} needs k={q.shape[1]}"
         )
-    return calls.multiply(x, q.T, bias, out, (out_dtype, False, strategy, device, ("x", "q")))
+    options = out_dtype, False, strategy, device, ("x", "q")
+    if is_tensor(x, bias, out):
+        return _operators().multiply(x, q, bias, out, options, transposed=True)
+    return calls.multiply(x, q.T, bias, out, options)
 
 
 def grouped_linear(
@@ -125,8 +129,10 @@ def grouped_linear(
             f"grouped_linear takes an [experts, n, k] QuantizedTensor, not {calls.what(q)}; "
             "see layoutalg.stack"
         )
-    options = out_dtype, False, strategy, device, ("x", "q")
-    return calls.multiply(x, q.T, bias, out, options, (experts, offsets, mix))
+    options, routed = (out_dtype, False, strategy, device, ("x", "q")), (experts, offsets, mix)
+    if is_tensor(x, bias, out, *routed):
+        return _operators().multiply(x, q, bias, out, options, routed, transposed=True)
+    return calls.multiply(x, q.T, bias, out, options, routed)
 
 
 def plan(
@@ -158,3 +164,9 @@ def plan(
     if accumulate or semiring != SUM_PRODUCT or pattern is not None:
         raise MatmulError("a grouped product takes no accumulate, no semiring and no pattern")
     return calls.plan(a, b, bias, out, options, routed)
+
+
+def _operators() -> Any:
+    from refkernels import operators  # which imports torch
+
+    return operators

@@ -62,8 +62,6 @@ def multiply(
     except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
         key = found = None
     if found is None or not found[1].is_current():
-        if any(map(foreign.is_tensor, (a, b, bias, out, *(routed or ())))):
-            return _multiply_tensors(a, b, bias, out, options, routed)
         found = _planned(a, b, bias, out, Options(*options), routed)
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
@@ -176,23 +174,6 @@ def _planned(
         forget_plans()  # calls that choose for themselves now take the winner too
         plan = make_plan(product, device.name, device.hardware, None, winner)
     return plan, device
-
-
-def _multiply_tensors(
-    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], routed: Any
-) -> Any:
-    like = next(filter(foreign.is_tensor, (a, b, bias, out, *(routed or ()))))
-
-    def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        nonlocal out
-        out = foreign.empty(like, shape, dtype)
-        return foreign.as_array(out)
-
-    with foreign.on_stream_of(like):
-        a, b, bias, target = map(foreign.as_array, (a, b, bias, out))
-        routed = routed and tuple(map(foreign.as_array, routed))
-        multiply(a, b, bias, target, options, routed, empty)
-    return out
 
 
 def _check_out(

@@ -39,6 +39,25 @@ def demo(
 
 
 @app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A model's folder, or its Hugging Face id.")],
+    prompt: Annotated[str, typer.Argument(help="What to ask, or the text to continue.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The answer's greatest length.")] = 128,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. By default the config's.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda. By default a GPU, if there is one.")
+    ] = None,
+) -> None:
+    """Stream a model's answer, with its weights left packed. It needs the torch extra."""
+    with one_line_errors(CompileError, ImportError):
+        from refkernels.nn import generation
+
+        generation.run(model, prompt, max_tokens, dtype, device)
+
+
+@app.command()
 def bench(
     gpu_only: Annotated[
         bool, typer.Option("--gpu", help="Time the GPU alone, and fail if there is none.")

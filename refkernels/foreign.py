@@ -1,8 +1,9 @@
-"""PyTorch tensors as operands: shared through DLPack with no copy, on PyTorch's current stream."""
+"""PyTorch tensors as arrays: the same memory, on PyTorch's current stream. It imports no torch."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,36 +13,55 @@ import numpy as np
 from layoutalg.quant.placement import cupy_with_gpu
 from refkernels.errors import MatmulError
 
+_DTYPES = {
+    np.dtype(item).name: np.dtype(item)
+    for item in (ml_dtypes.bfloat16, *np.typecodes["AllInteger"], *"?efd")
+}
 
-def is_tensor(x: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(x, torch.Tensor)
+
+def is_tensor(*operands: Any) -> bool:
+    """Whether any of them is. None can be before the caller has imported torch."""
+    if "torch" in sys.modules:
+        tensor = sys.modules["torch"].Tensor
+        for x in operands:
+            if isinstance(x, tensor):
+                return True
+    return False
 
 
 def as_array(x: Any) -> Any:
     """A CuPy or NumPy view of a tensor. Anything else is returned as it is."""
-    if not is_tensor(x):
-        return x
-    torch = sys.modules["torch"]
-    if x.requires_grad and torch.is_grad_enabled():
-        raise MatmulError("no gradient flows through this product; call it under torch.no_grad()")
-    library = cupy_with_gpu() if x.is_cuda else np
-    try:
-        if x.dtype == torch.bfloat16:  # which not every importer takes through DLPack
-            return library.from_dlpack(x.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-        return library.from_dlpack(x.detach())
-    except (BufferError, RuntimeError, TypeError) as error:
-        raise MatmulError(f"a {x.dtype} tensor on {x.device} cannot be shared: {error}") from error
+    return _view(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, x) if is_tensor(x) else x
+
+
+def borrowed(x: Any) -> Any:
+    """A view that the tensor must outlive. It serves whichever tensor next has that memory."""
+    return _remembered(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
+
+
+def _view(pointer: int, shape: Any, steps: Any, dtype: Any, device: Any, owner: Any = None) -> Any:
+    item = _DTYPES.get(as_dtype(dtype))
+    if item is None or device.type not in ("cpu", "cuda"):
+        raise MatmulError(f"a {dtype} tensor on {device} cannot be an operand")
+    shape, strides = tuple(shape), tuple(step * item.itemsize for step in steps)
+    if device.type == "cpu":
+        stated = {"shape": shape, "strides": strides, "typestr": f"|V{item.itemsize}"}
+        interface = {"version": 3, "data": (pointer or 16, False), **stated}  # 0 if it is empty
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(item)
+    cupy = cupy_with_gpu()
+    span = item.itemsize + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+    memory = cupy.cuda.UnownedMemory(pointer, span if all(shape) else 0, owner, device.index)
+    return cupy.ndarray(
+        shape, dtype=item, memptr=cupy.cuda.MemoryPointer(memory, 0), strides=strides
+    )
+
+
+_remembered = lru_cache(maxsize=4096)(_view)
 
 
 def as_dtype(given: Any) -> Any:
     """A PyTorch dtype as NumPy names it. Anything else is returned as it is."""
     return str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
-
-
-def empty(like: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """PyTorch allocates its own result, so that its allocator knows the stream."""
-    return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
 
 
 @contextmanager
@@ -50,13 +70,14 @@ def on_stream_of(tensor: Any) -> Iterator[None]:
     if not tensor.is_cuda:
         yield
         return
-    cuda, pointer = (
-        cupy_with_gpu().cuda,
-        sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream,
-    )
+    cuda, index = cupy_with_gpu().cuda, tensor.device.index
+    with cuda.Device(index):
+        pointer = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream
+        with _stream(cuda.Stream, index, pointer):
+            yield
+
+
+@lru_cache(maxsize=256)
+def _stream(kind: Any, index: int, pointer: int) -> Any:
     stream = SimpleNamespace(__cuda_stream__=lambda: (0, pointer))
-    with (
-        cuda.Device(tensor.device.index),
-        cuda.Stream.from_external(stream) if pointer else cuda.Stream.null,
-    ):
-        yield
+    return kind.from_external(stream) if pointer else kind.null

@@ -32,6 +32,7 @@ LEVELS = [
     "refkernels.devices",
     "refkernels.autotune refkernels.foreign",
     "refkernels.calls",
+    "refkernels.operators",
     "refkernels.api refkernels.conversion",
     "refkernels",
 ]

@@ -86,7 +86,7 @@ def shared_scales(
     group_of = {name: group for group in groups if len(group) > 1 for name in group}
 
     def peak(name: str) -> np.float32:
-        with _blaming(name):
+        with blaming(name):
             return largest_magnitude(model[name], -1, scheme)
 
     @cache
@@ -112,7 +112,7 @@ def quantized_tensors(
 
     def read(name: str) -> QuantizedTensor:
         scale = shared(name)
-        with _blaming(name):
+        with blaming(name):
             q = quantizer(name, scale)
         return inverted(q) if divides and scheme.tensor_scale else q
 
@@ -157,7 +157,7 @@ def _columns(stack: Entry, expert: int, columns: slice) -> NDArray[Any]:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
     try:
         yield
     except QuantizationError as error:

@@ -11,7 +11,7 @@ import typer
 from layoutalg.checkpoints import conventions, inspection, models
 from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened
 from layoutalg.checkpoints.tools import COMPRESSED, WRITABLE
-from layoutalg.cli import printing, writing
+from layoutalg.cli import calibrating, printing, writing
 from layoutalg.cli.terminal import one_line_errors
 from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
@@ -66,7 +66,9 @@ def quantize(
     scheme: Annotated[
         str, typer.Option(help="nvfp4, mxfp4, int4, int8, or such as int4-block128, int8-tensor.")
     ] = "nvfp4",
-    method: Annotated[str, typer.Option(help="absmax, or search for less error.")] = "absmax",
+    method: Annotated[
+        str, typer.Option(help="absmax, search for less error, or gptq for the least.")
+    ] = "absmax",
     convention: Annotated[
         str | None,
         typer.Option(
@@ -89,10 +91,18 @@ def quantize(
         ),
     ] = None,
     overwrite: Overwrite = False,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(help="For gptq: a UTF-8 text to run the model on. It needs the torch extra."),
+    ] = None,
+    tokens: Annotated[
+        int, typer.Option(min=2, help="For gptq: how many tokens of that text to use, at most.")
+    ] = 32768,
 ) -> None:
     """Quantize a model's linear layers. Its config and tokenizer are carried over."""
     with one_line_errors():
         kind = Scheme.named(scheme)
+        calibrating.check_options(method, calibration)
         convention = convention or ("compressed-tensors" if kind.value == "e2m1" else "layoutalg")
         original = writing.source_for(target, source, None, overwrite)
         model, notes = writing.arranged(original, convention)
@@ -100,6 +110,9 @@ def quantize(
         chosen = [name for name, reason in reasons.items() if reason is None]
         weights = {} if importance is None else load(importance)
         quantizer = models.rounding(model, kind, method, weights)
+        if calibration:
+            quantizer, unreached = calibrating.by_gptq(model, chosen, kind, calibration, tokens)
+            notes += unreached
         divides = convention == COMPRESSED.name
         tensors = models.quantized_tensors(model, chosen, kind, quantizer, divides=divides)
         notes += [f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}"]

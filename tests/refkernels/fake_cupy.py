@@ -5,6 +5,7 @@ synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's
 `state.mishaps` makes the kernels that it names "hang", "fault", "crash", or "idle" and do nothing.
 """
 
+import ctypes
 import os
 import re
 import time
@@ -53,9 +54,15 @@ def _enqueue(what, work):
         work()
 
 
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self._array = np.frombuffer((ctypes.c_char * size).from_address(ptr), np.uint8)
+
+
 class MemoryPointer:
-    def __init__(self, array):
-        self._array, self.ptr = array, array.ctypes.data
+    def __init__(self, mem, offset=None):
+        self._array = mem if offset is None else mem._array[offset:]
+        self.ptr = self._array.ctypes.data
 
     device_id = 0
 
@@ -67,7 +74,9 @@ class MemoryPointer:
 
 
 class ndarray:
-    def __init__(self, array, device=None):
+    def __init__(self, array, device=None, *, dtype=None, memptr=None, strides=None):
+        if memptr:  # as the packages call it, with a shape first
+            array = np.ndarray(array, dtype, memptr._array, strides=strides)
         self._array, self.device = array, Device(device)
 
     def __getattr__(self, name):
@@ -116,11 +125,6 @@ def empty(shape, dtype=float):
     array = np.empty(shape, dtype)
     array.reshape(-1).view(np.uint8)[: 2**24] = 0xFF
     return ndarray(array)
-
-
-def from_dlpack(array):
-    log.append(("from_dlpack", state.streams[-1]))
-    return ndarray(np.from_dlpack(array))
 
 
 def asarray(a, dtype=None, order=None, *, blocking=False):
@@ -267,6 +271,7 @@ cuda = SimpleNamespace(
     Graph=Graph,
     MemoryPointer=MemoryPointer,
     Stream=Stream,
+    UnownedMemory=UnownedMemory,
     is_available=lambda: state.available,
     runtime=SimpleNamespace(
         driverGetVersion=lambda: state.driver,

@@ -243,4 +243,4 @@ def test_the_stand_in_has_cupys_signatures():
 
 
 MADE_BY_CUPY = ("ndarray", "cuda.Graph", "cuda.MemoryPointer")
-"""The packages never construct these."""
+"""The stand-in constructs these from host arrays, in a way of its own."""

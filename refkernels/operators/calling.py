@@ -1,0 +1,121 @@
+"""Turns a call of `matmul` and its kin into an operator's. `torch.compile` traces this file."""
+
+import json
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+from weakref import finalize
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layoutalg import QuantizedTensor
+from layoutalg.quant.placement import is_on_gpu
+from refkernels import calls, devices, foreign
+from refkernels.errors import MatmulError
+from refkernels.kernels import registry
+from refkernels.operators import library, weights
+from refkernels.problem.product import float_type
+from refkernels.semirings import SUM_PRODUCT
+
+_Function = TypeVar("_Function")
+_held = SimpleNamespace()
+"""The compiler reads an object's attributes as they are, where it would copy a dict."""
+
+
+def _constant(function: _Function) -> _Function:
+    """The compiler runs it once, and compiles again for other arguments."""
+    return cast(_Function, torch.compiler.assume_constant_result(function))
+
+
+def multiply(
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    options: tuple[Any, ...],
+    routed: Any = None,
+    *,
+    transposed: bool = False,
+) -> Any:
+    """`calls.multiply`. With `transposed` it takes `b.T`, which a compiler could not trace."""
+    out_dtype, accumulate, strategy, device, names, semiring, pattern = calls.Options(*options)
+    if not isinstance(device, str | None):
+        devices.resolve(device, {})  # which names the mistake
+    dtype = None if out_dtype is None else _dtype(out_dtype)
+    strategy = None if strategy is None else _strategy(strategy)
+    left, bias = _flat(a, names[0], False), _tensor(bias, "bias")
+    experts, offsets, mix = routed or (None, None, None)
+    routing = _tensor(experts, "experts"), _tensor(offsets, "offsets"), _tensor(mix, "mix")
+
+    plain = out is None and not accumulate and semiring == SUM_PRODUCT and pattern is None
+    if plain and isinstance(b, QuantizedTensor) and not isinstance(a, QuantizedTensor):
+        weight = _flat(b, names[1], not transposed)
+        if routed:
+            return library.grouped_linear(left[0], *weight, bias, *routing, dtype, strategy, device)
+        if len(b.shape) == 2:
+            return library.linear(left[0], *weight, bias, dtype, strategy, device)
+
+    right = _flat(b, names[1], transposed)
+    operands, target = [*left[:3], *right[:3], bias, *routing], _tensor(out, "out")
+    learned = [x for x in (*operands, target) if x is not None and x.requires_grad]
+    if learned and torch.is_grad_enabled():
+        raise MatmulError(
+            "a gradient flows only through x by a quantized matrix or by experts, with no out=; "
+            "call this product under torch.no_grad()"
+        )
+    rest = dtype, bool(accumulate), strategy, device, names, semiring, pattern
+    call = _call(left[3], right[3], routed is not None, rest)
+    if target is None:
+        return library.product(operands, call)
+    library.product_into(target, operands, call)
+    if not isinstance(out, Tensor) and min(out.strides, default=0) < 0:
+        out[...] = foreign.as_array(target)  # which was a copy
+    return out
+
+
+def _flat(x: Any, name: str, transposed: bool) -> tuple[Any, ...]:
+    """Three tensors and a statement, of which floats need only the first."""
+    if isinstance(x, QuantizedTensor):
+        return tuple(getattr(_held, _hold(x, transposed)))
+    if x is None:
+        raise MatmulError(f"{name} must be a tensor or a QuantizedTensor, not None")
+    return _tensor(x, name), None, None, None
+
+
+def _tensor(x: Any, name: str) -> Any:
+    if x is None or isinstance(x, Tensor):
+        return x
+    if not (isinstance(x, np.ndarray) or is_on_gpu(x)):
+        raise MatmulError(f"{name} must be a tensor, or a NumPy or CuPy array, not {calls.what(x)}")
+    return weights.as_tensor(x)
+
+
+@_constant
+def _hold(q: QuantizedTensor, transposed: bool) -> str:
+    """The name in `_held` of the tensors that share the buffers, for as long as `q` lives."""
+    q = q.T if transposed else q
+    if not hasattr(_held, name := f"q{id(q)}"):
+        tensors = map(weights.as_tensor, (q.packed, q.scales, q.tensor_scale))
+        setattr(_held, name, (*tensors, weights.written(q)))
+        finalize(q, vars(_held).pop, name, None)
+    return name
+
+
+@_constant
+def _dtype(given: Any) -> Any:
+    return getattr(torch, float_type(foreign.as_dtype(given), "out_dtype").name)
+
+
+@_constant
+def _strategy(given: Any) -> str:
+    if not isinstance(given, str):
+        library.blueprints[repr(given)] = registry.find(given)[1]
+    return given if isinstance(given, str) else repr(given)
+
+
+@_constant
+def _call(a: str | None, b: str | None, grouped: bool, options: tuple[Any, ...]) -> str:
+    return json.dumps(
+        [a, b, grouped, [foreign.as_dtype(options[0]), *options[1:]]], default=lambda _: 0
+    )

@@ -1,0 +1,38 @@
+"""Run by torchrun: saves what a rank computes with each model, and with one split layer."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from refkernels import nn
+from tests.refkernels.nn import tiny
+from tests.refkernels.support import weights
+
+
+def logits_and_gradient(model):
+    embedded = model.get_input_embeddings()(tiny.TOKENS.to(model.device)).detach().requires_grad_()
+    logits = model(inputs_embeds=embedded).logits
+    return logits.detach().cpu(), torch.autograd.grad(logits.square().sum(), embedded)[0].cpu()
+
+
+def layers():
+    return (weights(40, 48, None), torch.arange(40.0)), (weights(7, 40), torch.arange(7.0))
+
+
+if __name__ == "__main__":
+    device, out, *folders = sys.argv[1:]
+    mesh, found = init_device_mesh(device, (2,)), {}
+    for folder in folders:
+        model = nn.from_pretrained(folder, dtype=torch.float32, mesh=mesh)
+        held = sum(b.nbytes for name, b in model.named_buffers() if name.endswith("packed"))
+        found[folder] = *logits_and_gradient(model), held
+    up, down = (
+        nn.split_linear(*layer, mesh=mesh, along=along)
+        for layer, along in zip(layers(), ("lines", "k"), strict=True)
+    )
+    ones = torch.ones(48, device=device)
+    found["layers"] = down(up(ones)).cpu(), down(ones[:40]).cpu(), (up.part.start, up.part.stop)
+    torch.save(found, Path(out, f"{mesh.get_local_rank()}.pt"))
+    torch.distributed.destroy_process_group()
