@@ -11,12 +11,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from layoutalg.checkpoints import conventions, finding, grouping, hub, safetensors_file
+from layoutalg.checkpoints import conventions, finding, grouping, hub, leftovers, safetensors_file
 from layoutalg.checkpoints.json_file import read_object
 from layoutalg.checkpoints.stated import MODELOPT_FILE, Stated
 from layoutalg.checkpoints.stored import Entry, File, Tensor
 from layoutalg.display import drawn
 from layoutalg.errors import CheckpointError
+
+_DIGITS = re.compile("([0-9]+)")
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -37,7 +39,7 @@ class Checkpoint(Mapping[str, Any]):
         modelopt_file = read_object(found.folder / MODELOPT_FILE)
         self._stated = Stated(self.config, modelopt_file, header, self._tensors).before_conversion()
         entries, self._assumptions = grouping.grouped(files, self._stated, convention)
-        self._entries = _in_order(entries)
+        self._entries = _in_order(leftovers.accounted(entries, self._stated, _apart(found)))
 
     @property
     def convention(self) -> str | None:
@@ -60,7 +62,7 @@ class Checkpoint(Mapping[str, Any]):
         if entry.unapplied and not entry.doubt:
             scales = " and ".join(map(repr, entry.unapplied))
             warnings.warn(f"{name!r} is given as stored: {scales} is not applied", stacklevel=2)
-        elif entry.doubt and (entry.convention or entry.unapplied or name.endswith("weight")):
+        elif entry.is_a_doubtful_weight:
             warnings.warn(f"{name!r} may not be the weight's values: {entry.doubt}", stacklevel=2)
         return tensor
 
@@ -189,10 +191,20 @@ def _whole(files: list[File], found: finding.Found) -> list[File]:
     return files
 
 
+def _apart(found: finding.Found) -> list[str]:
+    """The tensors in the other shards of a model, when only one was named."""
+    promised = {} if found.is_whole else finding.weight_map_if_any(found.folder / finding.INDEX)
+    here = {file.name for file in found.files}
+    is_a_shard = here <= set(promised.values())
+    return [name for name, file in promised.items() if is_a_shard and file not in here]
+
+
 def _in_order(entries: dict[str, Entry]) -> dict[str, Entry]:
     """Layer 2 before layer 10."""
 
     def padded(name: str) -> str:
-        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(8), name)
+        parts = _DIGITS.split(name)
+        parts[1::2] = [digits.zfill(8) for digits in parts[1::2]]
+        return "".join(parts)
 
     return {name: entries[name] for name in sorted(entries, key=padded)}

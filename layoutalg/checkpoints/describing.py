@@ -61,7 +61,7 @@ def described(
 def doubts(written: Checkpoint) -> Iterator[str]:
     """What anyone who loads the files should know, whatever their config."""
     entries = written._entries.values()
-    if names := [entry.name for entry in entries if entry.problem or _is_in_doubt(entry)]:
+    if names := [entry.name for entry in entries if entry.problem or entry.is_a_doubtful_weight]:
         first = written._entries[names[0]]
         yield f"{some(names)} may not be read as meant: {first.problem or first.doubt}"
     if names := [entry.name for entry in entries if is_unusable_scale(entry)]:
@@ -74,10 +74,6 @@ def is_unusable_scale(entry: Entry) -> bool:
         return False
     scale = np.asarray(entry.read(), np.float32)
     return not (np.isfinite(scale) & (scale > 0)).all()
-
-
-def _is_in_doubt(entry: Entry) -> bool:
-    return bool(entry.doubt and (entry.convention or entry.unapplied or "weight" in entry.name))
 
 
 def _module(entry: Entry) -> str:

@@ -67,7 +67,7 @@ def chosen(
     names = sorted(name for name in listing if not name.startswith("."))
     if WEIGHTS in names:
         # Loaders prefer it to an index of shards. An index that lists it adds files to it.
-        promised = _weight_map_if_any(fetch(INDEX)) if INDEX in names else {}
+        promised = weight_map_if_any(fetch(INDEX)) if INDEX in names else {}
         is_listed = WEIGHTS in promised.values()
         return (promised, sorted(set(promised.values()))) if is_listed else ({}, [WEIGHTS])
     # Mistral's consolidated files, and a variant such as x.fp16.safetensors, are second copies.
@@ -125,7 +125,7 @@ def weight_map(index: Path) -> dict[str, str]:
     return {tensor: name.removeprefix("./") for tensor, name in promised.items()}
 
 
-def _weight_map_if_any(index: Path) -> dict[str, str]:
+def weight_map_if_any(index: Path) -> dict[str, str]:
     """A damaged index beside whole weights is a file like any other."""
     try:
         return weight_map(index)
@@ -134,7 +134,7 @@ def _weight_map_if_any(index: Path) -> dict[str, str]:
 
 
 def listed_by_index(folder: Path) -> set[str]:
-    return set(_weight_map_if_any(folder / INDEX).values())
+    return set(weight_map_if_any(folder / INDEX).values())
 
 
 def present(folder: Path, names: Iterable[str]) -> list[Path]:

@@ -4,7 +4,7 @@ Reading and writing are the same for all of them: restate each buffer between it
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from math import prod
@@ -71,7 +71,7 @@ UNMARKED, POSSIBLE, MARKED = range(3)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Form:
-    """In each name, `{module}` is the weight's name up to its last dot, and `{weight}` the rest."""
+    """A name starts with `{module}`, the weight's name to its last dot. `{weight}` is the rest."""
 
     convention: str
     scheme: Scheme
@@ -94,19 +94,22 @@ class Form:
     def names(self, weight: str) -> tuple[str, ...]:
         """Of the codes, the scales, and the tensor scale if there is one."""
         module, dot, last = weight.rpartition(".")
-        templates = filter(None, (self.codes, self.scales, self.tensor_scale))
-        return tuple(template.format(module=module + dot, weight=last) for template in templates)
+        return tuple([module + dot + end for end in _in_module(self, last)])
 
 
-def weight_named(template: str, name: str) -> str | None:
-    """The weight for which the template gives this name."""
-    match = _pattern(template).fullmatch(name) if name.endswith(_suffix(template)) else None
-    return match and (match["module"] or "") + match.groupdict().get("weight", "weight")
+@lru_cache(maxsize=1024)
+def _in_module(form: Form, weight: str) -> list[str]:
+    templates = filter(None, (form.codes, form.scales, form.tensor_scale))
+    return [template.format(module="", weight=weight) for template in templates]
 
 
-@cache
-def _suffix(template: str) -> str:
-    return template.rpartition("}")[2]
+def weights_named(template: str, names: Iterable[str]) -> list[str]:
+    """The weights for which the template gives one of these names."""
+    suffix, pattern = template.rpartition("}")[2], _pattern(template)
+    matches = filter(None, (pattern.fullmatch(name) for name in names if name.endswith(suffix)))
+    if "{weight}" not in template:
+        return [(match["module"] or "") + "weight" for match in matches]
+    return [(match["module"] or "") + match["weight"] for match in matches]
 
 
 @cache
@@ -125,15 +128,20 @@ def entry(form: Form, weight: str, tensors: dict[str, Stored]) -> Entry:
             if name not in tensors:
                 raise CheckpointError(f"its tensor {name!r} is missing")
         codes, scales, *factor = (tensors[name] for name in names if name in tensors)
-        shape, scale_layout = _fitted(
-            form, codes.type_name, codes.shape, scales.type_name, scales.shape
-        )
+        if isinstance(fitted := _fitted(form, *_outline(codes, scales)), str):
+            raise CheckpointError(fitted)
+        shape, scale_layout = fitted
         if factor:
             _check_tensor_scale(factor[0], shape)
     except CheckpointError as error:
         return Entry.broken(weight, parts, form.convention, str(error))
     read = partial(_read, form, shape, scale_layout, codes, scales, *factor)
     return Entry(weight, form.scheme.name, shape, parts, read, form.convention)
+
+
+def fits(form: Form, codes: Stored, scales: Stored) -> bool:
+    """Whether these have the types and shapes of one weight's codes and block scales."""
+    return not isinstance(_fitted(form, *_outline(codes, scales)), str)
 
 
 def written(form: Form, weight: str, q: QuantizedTensor) -> dict[str, NDArray[Any]]:
@@ -149,26 +157,30 @@ def written(form: Form, weight: str, q: QuantizedTensor) -> dict[str, NDArray[An
     return dict(zip(form.names(weight), arrays, strict=False))
 
 
+def _outline(codes: Stored, scales: Stored) -> tuple[str, Shape, str, Shape]:
+    return codes.type_name, codes.shape, scales.type_name, scales.shape
+
+
 @lru_cache(maxsize=1024)  # a model repeats a few shapes thousands of times
 def _fitted(
     form: Form, codes_type: str, codes: Shape, scale_type: str, scales: Shape
-) -> tuple[Shape, Layout]:
-    """The weight's shape and its scales' layout, given the types and shapes in the file."""
+) -> tuple[Shape, Layout] | str:
+    """The weight's shape and its scales' layout, or why the file's tensors cannot be those."""
     order, block = form.code_order, form.scheme.block_size
     is_codes = codes_type == form.codes_type and len(codes) in order.ranks
     shape = order.weight_shape(codes) if is_codes else ()
     if not is_codes or shape[-1] % block or order.arrange(shape).shape != codes:
-        raise CheckpointError(
+        return (
             f"its codes are {codes_type} of shape {codes}, which is not lines of whole "
             f"{block}-value blocks as {form.convention} packs them in {form.codes_type}"
         )
     if scale_type != form.scale_type:
-        raise CheckpointError(f"its block scales are {scale_type}, not {form.scale_type}")
+        return f"its block scales are {scale_type}, not {form.scale_type}"
     options = [arrange(in_blocks(shape, form.scheme)) for arrange in form.scale_orders]
     for option in options:
         if option.shape == scales:
             return shape, option.layout
-    raise CheckpointError(
+    return (
         f"its block scales have shape {scales}, and {form.scheme} values of shape {shape} need "
         + " or ".join(dict.fromkeys(str(option.shape) for option in options))
     )

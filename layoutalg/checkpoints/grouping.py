@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
-from layoutalg.checkpoints import conventions, forms, leftovers
+from layoutalg.checkpoints import conventions, forms
 from layoutalg.checkpoints.conventions import native, torchao
-from layoutalg.checkpoints.forms import UNMARKED, Form, weight_named
+from layoutalg.checkpoints.forms import UNMARKED, Form, weights_named
 from layoutalg.checkpoints.stated import Stated
 from layoutalg.checkpoints.stored import Entry, File, Stored
 from layoutalg.errors import CheckpointError
@@ -30,9 +31,12 @@ def grouped(files: list[File], stated: Stated, named: str | None) -> Grouped:
     weights = [entry for file in files for entry in native.entries(file)]
     left, assumptions = _without(tensors, weights), []
     for readings in _readings(left, stated):
-        chosen, assumption = _chosen(readings, stated, named or stated.header.get(SIGNATURE))
-        weights += chosen
-        assumptions += assumption
+        choice = _chosen(readings, stated, named or stated.header.get(SIGNATURE))
+        found = [_entry(form, w, left, stated) for w, form in choice.reading.weights.items()]
+        if problem := choice.problem:
+            found = [Entry.broken(e.name, e.parts, e.convention or "", problem) for e in found]
+        weights += found
+        assumptions += [choice.assumption] if choice.assumption else []
     left = _without(left, weights)
     for form in conventions.FORMS:
         amiss = [
@@ -48,7 +52,7 @@ def grouped(files: list[File], stated: Stated, named: str | None) -> Grouped:
         if entry.name in entries:
             raise CheckpointError(f"the checkpoint holds {entry.name!r} twice, in two forms")
         entries[entry.name] = entry
-    return Grouped(leftovers.accounted(entries, stated), assumptions)
+    return Grouped(entries, assumptions)
 
 
 def merged(files: list[File]) -> dict[str, Stored]:
@@ -69,60 +73,68 @@ def _without(tensors: dict[str, Stored], weights: list[Entry]) -> dict[str, Stor
     return {name: part for name, part in tensors.items() if name not in taken} if taken else tensors
 
 
-class _Reading(NamedTuple):
+@dataclass
+class _Reading:
     """Some weights, as one convention would read them."""
 
     form: Form
-    entries: list[Entry]
+    """That of the first weight."""
+    weights: dict[str, Form] = field(default_factory=dict)
+    fits: int = 0
+    """How many have the shapes that their form needs."""
 
-    @property
-    def fits(self) -> int:
-        return sum(entry.problem is None for entry in self.entries)
+
+class _Choice(NamedTuple):
+    reading: _Reading
+    assumption: str | None = None
+    problem: str | None = None
 
 
 def _readings(tensors: dict[str, Stored], stated: Stated) -> list[list[_Reading]]:
     """The weights, in sets that the same conventions could have written."""
-    claims: dict[tuple[str, str], dict[str, tuple[Form, Entry]]] = defaultdict(dict)
+    by_type = defaultdict(list)
+    for name, part in tensors.items():
+        by_type[part.type_name].append(name)
+    named = cache(lambda template, type_name: weights_named(template, by_type[type_name]))
+    claims: dict[tuple[str, str], dict[str, tuple[Form, bool]]] = defaultdict(dict)
     for form in conventions.FORMS:
-        for entry in _claimed(form, tensors, stated):
-            rivals = claims[entry.name, entry.parts[0].name]
-            if form.convention not in rivals or not entry.problem:
-                rivals[form.convention] = form, entry
+        # An FP8 or an integer layer may have the same names, so the types count too.
+        scaled = set(named(form.scales, form.scale_type))
+        codes_named = named(form.codes, form.codes_type) if scaled else []
+        for weight in filter(scaled.__contains__, codes_named):
+            codes, scales = (tensors[name] for name in form.names(weight)[:2])
+            fits = forms.fits(form, codes, scales)
+            if (fits or not form.must_fit) and not torchao.is_another_type(weight, stated.header):
+                rivals = claims[weight, codes.name]
+                if fits or form.convention not in rivals:
+                    rivals[form.convention] = form, fits
     sets: dict[tuple[str, ...], dict[str, _Reading]] = defaultdict(dict)
-    for rivals in claims.values():
-        for name, (form, entry) in rivals.items():
-            sets[tuple(rivals)].setdefault(name, _Reading(form, [])).entries.append(entry)
+    for (weight, _), rivals in claims.items():
+        readings = sets[tuple(rivals)]
+        for name, (form, fits) in rivals.items():
+            reading = readings.get(name) or readings.setdefault(name, _Reading(form))
+            reading.weights[weight] = form
+            reading.fits += fits
     return [list(readings.values()) for readings in sets.values()]
 
 
-def _claimed(form: Form, tensors: dict[str, Stored], stated: Stated) -> Iterator[Entry]:
-    """An FP8 or an integer layer may have the same names, so the types count too."""
-    for weight in _named(form.codes, form.codes_type, tensors):
-        _, scales, *factor = form.names(weight)
-        if scales not in tensors or tensors[scales].type_name != form.scale_type:
-            continue
-        if torchao.is_another_type(weight, stated.header):
-            continue
-        entry = forms.entry(form, weight, tensors)
-        is_gone = factor and factor[0] not in tensors
-        if is_gone and torchao.has_a_tensor_scale(weight, stated.header):
-            problem = f"its tensor {factor[0]!r} is missing"
-            entry = Entry.broken(weight, entry.parts, form.convention, problem)
-        if not (form.must_fit and entry.problem):
-            yield entry
+def _entry(form: Form, weight: str, tensors: dict[str, Stored], stated: Stated) -> Entry:
+    entry = forms.entry(form, weight, tensors)
+    if len(entry.parts) < 3 and torchao.has_a_tensor_scale(weight, stated.header):
+        problem = entry.problem or f"its tensor {form.names(weight)[-1]!r} is missing"
+        return Entry.broken(weight, entry.parts, form.convention, problem)
+    return entry
 
 
-def _chosen(
-    readings: list[_Reading], stated: Stated, named: str | None
-) -> tuple[list[Entry], list[str]]:
+def _chosen(readings: list[_Reading], stated: Stated, named: str | None) -> _Choice:
     """The reading that the user names, or else that the shapes allow and the evidence favours."""
     first = readings[0]
     for reading in readings:
         if reading.form.convention == named:
-            return reading.entries, []
+            return _Choice(reading)
     most = max(reading.fits for reading in readings)
     if most == 0 or len(readings) == 1:
-        return first.entries, []
+        return _Choice(first)
     evidence = {reading.form: reading.form.evidence(stated) for reading in readings}
     fitting = [reading for reading in readings if reading.fits == most]
     strongest = max(evidence[reading.form] for reading in fitting)
@@ -133,36 +145,30 @@ def _chosen(
         marked = max(evidence, key=evidence.__getitem__).convention
         cause = f"the file is marked as {marked}, whose shapes it does not have"
     elif are_alike:
-        return best[0].entries, []
+        return _Choice(best[0])
     elif strongest == UNMARKED and best[0] is first:
-        return first.entries, [
-            f"nothing says which tool wrote {first.entries[0].name!r}, so it is read as "
-            f"{first.form.convention}, which is wrong if another did; {_how_to_name(names)}"
-        ]
+        return _Choice(
+            first,
+            assumption=f"nothing says which tool wrote {min(first.weights)!r}, so it is read as "
+            f"{first.form.convention}, which is wrong if another did; {_how_to_name(names)}",
+        )
     else:
         cause = "the file does not record the order of its codes and scales"
-    problem = f"{cause}; {_how_to_name(names)}"
-    return [Entry.broken(e.name, e.parts, " or ".join(names), problem) for e in first.entries], []
+    return _Choice(best[0], problem=f"{cause}; {_how_to_name(names)}")
 
 
 def _how_to_name(choices: list[str]) -> str:
     return f"name the convention {' or '.join(map(repr, choices))}, with convention= or --from"
 
 
-def _named(template: str, type_name: str | None, tensors: dict[str, Stored]) -> Iterator[str]:
-    """The weights that have a tensor of this name and type."""
-    for name, part in tensors.items():
-        if type_name in (None, part.type_name) and (weight := weight_named(template, name)):
-            yield weight
-
-
 def _with_a_part_amiss(form: Form, tensors: dict[str, Stored]) -> list[str]:
     """The weights of which a tensor is left over that has one of the form's telling names."""
     if form.must_fit or form.codes == form.scales:
         return []
-    found = list(_named(form.tensor_scale, None, tensors)) if form.tensor_scale else []
+    found = weights_named(form.tensor_scale, tensors) if form.tensor_scale else []
     if form.codes != "{module}{weight}":
-        found += _named(form.codes, form.codes_type, tensors)
+        typed = (name for name, part in tensors.items() if part.type_name == form.codes_type)
+        found += weights_named(form.codes, typed)
 
     def is_a_weight(names: tuple[str, ...]) -> bool:
         """`input_global_scale`, or a user's `mask_packed`, has such a name by chance."""

@@ -61,8 +61,9 @@ def download(at: Address) -> Found:
         prefix = f"hf://{at.repository}{revision}/{start}"
         if not held:
             raise finding.one_of(prefix.removesuffix(start), f"has no {folder!r}; it has", listing)
+        promised: dict[str, str] = {}
         if is_file:
-            promised, weights = {}, _with_its_fellows(PurePosixPath(at.inside).name)
+            weights = _with_its_fellows(PurePosixPath(at.inside).name)
         else:
             promised, weights = finding.chosen([n for n in held if "/" not in n], fetch)
             _check_one_model(prefix, weights, held)

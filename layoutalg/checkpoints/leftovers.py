@@ -7,6 +7,7 @@ or puts that weight in doubt. So does a tensor of integers that looks like codes
 import re
 from collections import defaultdict
 from dataclasses import replace
+from functools import lru_cache
 from math import prod
 
 from layoutalg.checkpoints.conventions import compressed_tensors, native
@@ -29,7 +30,7 @@ _OF_ACTIVATIONS = re.compile(
     r"(^|[_.])((input|output|act|activation)(_global|_per_tensor|_quantizer\._?)?_?"
     r"(scale|amax|zero_point)|scale_input|qscale_act)$"
 )
-_HARMLESS = re.compile(r"(bias|weight_shape|comfy_quant)$")
+_HARMLESS = ("bias", "weight_shape", "comfy_quant")
 _OF_A_KNOWN_LAYER = re.compile(r"(^|[_.])(scale(_inv|_weight)?|zero_point|SCB|qscale_weight)$")
 _SAYS_PACKED = re.compile("packed|qweight|qdata|blocks")
 _CODE_TYPES = re.compile(r"u?int(8|16|32)|F[46].*")
@@ -37,8 +38,11 @@ _NOT_CODES = re.compile("mask|ids?$|idx|index|indices|position|bias|token|table|
 _RAW = "; `stored` gives the file's own tensors"
 
 
-def accounted(entries: dict[str, Entry], stated: Stated) -> dict[str, Entry]:
-    """The same entries, each saying what lies beside it unapplied."""
+def accounted(entries: dict[str, Entry], stated: Stated, apart: list[str]) -> dict[str, Entry]:
+    """The same entries, each saying what lies beside it unapplied.
+
+    `apart` are the tensors of the model's shards that were not opened.
+    """
     weights = {name: entry for name, entry in entries.items() if _is_a_weight(entry)}
     mains = defaultdict(list)
     for name, entry in weights.items():
@@ -47,23 +51,34 @@ def accounted(entries: dict[str, Entry], stated: Stated) -> dict[str, Entry]:
     beside: dict[str, dict[str, str]] = defaultdict(dict)
     result = dict(entries)
     for name, entry in entries.items():
-        if entry.convention or _HARMLESS.search(name):
+        if entry.convention or name.endswith(_HARMLESS):
             continue
         owners, rest = _owners(name, weights, mains)
         for owner in owners:
             if not _is_of_activations(rest, entry, weights[owner]):
                 beside[owner][name] = rest
-        if not owners and _SCALE.search(rest) and "weight" in rest:
+        if not owners and _is_a_scale(rest) and "weight" in rest:
             result[name] = replace(
                 entry, doubt="it is named as a scale, and no weight is beside it"
             )
     for name, entry in weights.items():
         if not entry.convention:
-            scales = [entries[other] for other, rest in beside[name].items() if _SCALE.search(rest)]
+            scales = [entries[other] for other, rest in beside[name].items() if _is_a_scale(rest)]
             result[name] = _passed_through(entry, scales, stated)
         elif beside[name] and not entry.problem:
             result[name] = _decoded(entry, beside[name])
+    for name in apart:
+        owners, rest = _owners(name, weights, mains)
+        is_of_activations = _OF_THE_CACHE.fullmatch(rest) or _OF_ACTIVATIONS.search(rest)
+        for owner in owners if _is_a_scale(rest) and not is_of_activations else ():
+            doubt = f"its scale {name!r} is in another shard; name the model's folder"
+            result[owner] = replace(result[owner], doubt=doubt)
     return result
+
+
+@lru_cache(maxsize=1024)  # a model repeats a few names in each layer
+def _is_a_scale(name_in_module: str) -> bool:
+    return bool(_SCALE.search(name_in_module))
 
 
 def _leaf(name: str) -> str:
@@ -82,7 +97,7 @@ def _holds_codes(entry: Entry) -> bool:
 
 def _is_a_weight(entry: Entry) -> bool:
     is_shaped = len(entry.shape) > 1 or _holds_codes(entry)
-    return bool(entry.convention) or (is_shaped and not _SCALE.search(_leaf(entry.name)))
+    return bool(entry.convention) or (is_shaped and not _is_a_scale(_leaf(entry.name)))
 
 
 def _owners(
@@ -93,15 +108,16 @@ def _owners(
     `up_proj_scale` and `weight.absmax` begin with their weight's name. `scales` and
     `weight_quantizer._amax` belong to whatever their module holds.
     """
-    for cut in reversed([match.start() for match in re.finditer("[_.]", name)]):
+    cut = len(name)
+    while (cut := max(name.rfind("_", 0, cut), name.rfind(".", 0, cut))) > 0:
         if name[:cut] in weights:
             rest = name[name.rfind(".", 0, cut) + 1 :]
             if name[cut] == "." or "." not in rest:
                 return [name[:cut]], rest
-    nested = re.search(r"[^.]*quantizer\.[^.]*$", name)
+    nested = re.search(r"[^.]*quantizer\.[^.]*$", name) if "quantizer" in name else None
     rest = nested[0] if nested else _leaf(name)
     module = name.removesuffix(rest)
-    if module and _SCALE.search(rest):
+    if module and _is_a_scale(rest):
         return [owner for owner in mains.get(module, ()) if owner != name], rest
     return [f"{module}weight"] if f"{module}weight" in weights and rest != "weight" else [], rest
 
@@ -123,7 +139,7 @@ def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
             broken = Entry.broken(weight.name, weight.parts, weight.convention or "", problem)
             return replace(broken, kind=weight.kind, shape=weight.shape)
     is_ours, is_linear = weight.convention == native.NAME, _leaf(weight.name) == "weight"
-    if scales := tuple(name for name, rest in beside.items() if _SCALE.search(rest)):
+    if scales := tuple(name for name, rest in beside.items() if _is_a_scale(rest)):
         is_its_own = is_linear or any(name.startswith(weight.name) for name in scales)
         doubt = f"{_listed(scales)} beside it may be a scale, and is not applied{_RAW}"
         # The largest magnitude is what a stored tensor scale was made from.

@@ -99,6 +99,8 @@ def write(
         outcome.warnings = [*encoder.warnings(), *describing.doubts(written)]
         if is_one_file:
             outcome.left_behind = carrying.left_by_one_file(source, path) if source else {}
+            if stated.in_header and not encoder.is_as_stored:
+                outcome.notes.append(f"left behind the header's {KEY}: only a folder has a config")
             del written  # Windows renames no file that is mapped
             (stage / WEIGHTS).rename(stage / path.name)
         else:

@@ -82,6 +82,11 @@ class Entry:
         return cls(name, "?", (), parts, refuse, convention, problem)
 
     @property
+    def is_a_doubtful_weight(self) -> bool:
+        """A table of integers that merely looks like codes is left to `inspect`."""
+        return bool(self.doubt and (self.convention or self.unapplied or "weight" in self.name))
+
+    @property
     def size(self) -> int:
         return prod(self.shape)
 

@@ -33,7 +33,7 @@ class Tool(NamedTuple):
     config: Callable[[Description], dict[str, Any]]
 
 
-def _numbers(bits: int, dynamic: bool | str = False, **more: Any) -> dict[str, Any]:
+def _numbers(bits: int, dynamic: bool | str = False, /, **more: Any) -> dict[str, Any]:
     return {"dynamic": dynamic, "num_bits": bits, "type": "float", **more}
 
 

@@ -18,6 +18,7 @@ from tests.layoutalg.checkpoints.files import (
     run,
     write,
     write_model,
+    write_shards,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -164,3 +165,9 @@ def test_floats_with_a_scale_and_parts_on_their_own_are_reported(tmp_path):
         la.load(folder)["a.weight"]
     with warnings.catch_warnings(action="default"):
         assert "kept a.weight: beside a scale" in run("quantize", folder, tmp_path / "out").stdout
+
+
+def test_a_lone_shard_says_that_a_scale_is_in_another(tmp_path):
+    write_shards(tmp_path, {"a.weight": np.ones((4, 16), E4M3)}, {"a.weight_scale_inv": f32(2)})
+    with pytest.warns(UserWarning, match="'a.weight_scale_inv' is in another shard"):
+        la.load(tmp_path / "model-00001-of-00002.safetensors")["a.weight"]
