@@ -10,7 +10,7 @@ from layoutalg.quant.placement import has_gpu
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import checkpoints as checkpoints_bench
-from refkernels.bench import cpu, gpu, pictures, static, warm_call
+from refkernels.bench import cpu, cpu_products, gpu, pictures, static, warm_call
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
 
@@ -62,6 +62,9 @@ def bench(
     gpu_only: Annotated[
         bool, typer.Option("--gpu", help="Time the GPU alone, and fail if there is none.")
     ] = False,
+    cpu_only: Annotated[
+        bool, typer.Option("--cpu", help="Time only the products on the CPU.")
+    ] = False,
     quick: Annotated[
         bool, typer.Option("--quick", help="On a GPU, leave out most layers of real models.")
     ] = False,
@@ -89,6 +92,9 @@ def bench(
 ) -> None:
     """Time the kernels beside their peers. With no GPU, count their work instead."""
     with one_line_errors(CompileError):
+        if cpu_only:
+            cpu_products.report()
+            return
         if algebra:
             algebra_bench.report()
             return
@@ -113,6 +119,7 @@ def bench(
                 print("There are no timings to write, so --json and --plot are ignored.")
         else:
             print("There is no GPU and no NVRTC here, so the kernels are left out.")
+        cpu_products.report()
         cpu.report()
         pictures.report()
         if can_compile():

@@ -1,7 +1,10 @@
-"""`refkernels demo`: from a float weight to a checked product."""
+"""`refkernels demo`: from a float weight to a checked and timed product."""
 
 import json
 import re
+import time
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -17,52 +20,74 @@ from refkernels.accuracy import relative_error, tolerance
 from refkernels.api import linear, plan
 from refkernels.compiler import can_compile
 
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EMULATED_LINES = 512
 _EMBEDDING = re.compile("embed|lm_head|wte|wpe|shared")
+_TIMING_SECONDS = 0.2
 
 
 def run(model: str | None, layer: str | None, rows: int) -> None:
-    random = np.random.default_rng(0)
-    if model is not None:
-        name, w = read_layer(model, layer)
-    elif layer is None:
-        name, w = "random", random.standard_normal((2048, 4096), np.float32) / 64
-    else:
-        raise ValueError("--layer names a tensor of a model, and no model is given")
+    name, w = _weight(model, layer)
     print(f"weight    {name!r}, {w.dtype}{list(w.shape)}")
-
-    if has_gpu():
-        device, why = "cuda", "the GPU"
-    elif can_compile():
-        w = w[:_EMULATED_LINES]
-        device, why = (
-            "emulator:sm_90",
-            f"no GPU found, so the emulator, on the first {len(w)} lines",
-        )
-    else:
-        device, why = "cpu", "no GPU and no NVRTC found, so the CPU"
-    print(f"device    {why}")
-
     q = la.quantize(w, pad=True).to_tile_order()
     print(f"packed    {q}, {8 * q.nbytes / w.size:.2f} bits a weight")
     print(f"layout    {la.coalesce(q.layout)}")
+    x = np.random.default_rng(0).standard_normal((rows, w.shape[1])).astype(ml_dtypes.bfloat16)
 
-    x = random.standard_normal((rows, w.shape[1])).astype(ml_dtypes.bfloat16)
+    on_gpu = has_gpu()
+    print(f"device    {'the GPU' if on_gpu else 'no GPU found, so the CPU'}")
+    y, product = _checked(x, q, "cuda" if on_gpu else "cpu")
+    lost = relative_error(y, x.astype(np.float64) @ w.astype(np.float64).T)
+    print(f"          {lost:.1e} against that of the original weights: the cost of 4 bits")
+    ours = _seconds(product, cupy_with_gpu().cuda.Device().synchronize if on_gpu else lambda: None)
+    dense = _seconds(partial(np.matmul, x.astype(np.float32), w.astype(np.float32).T), lambda: None)
+    print(
+        f"time      {1e6 * ours:,.0f} us, and {1e6 * dense:,.0f} us in dense float32 NumPy: "
+        f"{dense / ours:.1f} times its speed"
+    )
+
+    if not on_gpu and can_compile():
+        q = q[:_EMULATED_LINES]
+        print(f"\nThe CUDA kernel, on the emulator and the first {q.shape[0]} lines:")
+        _checked(x, q, "emulator:sm_90")
+
+
+def _weight(model: str | None, layer: str | None) -> tuple[str, Any]:
+    if model is not None:
+        return read_layer(model, layer)
+    if layer is not None:
+        raise ValueError("--layer names a tensor of a model, and no model is given")
+    print(f"model     {_DEFAULT_MODEL}, which is 270 MB to download the first time", flush=True)
+    try:
+        return read_layer(_DEFAULT_MODEL, None)
+    except OSError:
+        print("          it could not be downloaded, so the weight is random")
+        return "random", np.random.default_rng(0).standard_normal((2048, 4096), np.float32) / 64
+
+
+def _checked(x: Any, q: la.QuantizedTensor, device: str) -> tuple[Any, Callable[[], Any]]:
+    """Print the plan and the error. Gives the result, and a function that computes it again."""
     inputs, weights = (cupy_with_gpu().asarray(x), q.to("cuda")) if device == "cuda" else (x, q)
+    product = partial(linear, inputs, weights, out_dtype=np.float32, device=device)
+    y = product().get() if device == "cuda" else product()
     chosen = plan(inputs, weights.T, out_dtype=np.float32, device=device)
     print("plan     ", str(chosen).replace("\n", "\n" + " " * 8))
-    y = linear(inputs, weights, out_dtype=np.float32, device=device)
-    y = y.get() if device == "cuda" else y
-
-    exact = x.astype(np.float64)
-    error = relative_error(y, exact @ q.dequantize().T)
+    error = relative_error(y, x.astype(np.float64) @ q.dequantize().T)
     print(f"error     {error:.1e} against the float64 product of the dequantized weights")
-    lost = relative_error(y, exact @ w.astype(np.float64).T)
-    print(f"          {lost:.1e} against that of the original weights: the cost of 4 bits")
-    if not error <= tolerance(w.shape[1], device):
-        raise ValueError(
-            f"the product is wrong: its error should be under {tolerance(w.shape[1], device):.1e}"
-        )
+    if not error <= (allowed := tolerance(q.shape[1], device)):
+        raise ValueError(f"the product is wrong: its error should be under {allowed:.1e}")
+    return y, product
+
+
+def _seconds(product: Callable[[], Any], wait: Callable[[], None]) -> float:
+    """The median of as many runs as fit in a moment."""
+    times: list[float] = []
+    end = time.perf_counter() + _TIMING_SECONDS
+    while (start := time.perf_counter()) < end or not times:
+        product()
+        wait()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
 
 
 def read_layer(model: str, layer: str | None) -> tuple[str, Any]:

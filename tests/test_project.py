@@ -86,7 +86,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    env = os.environ | {"PYTHONPATH": str(site)}
+    env = os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
     assert python(
         "-c", "import refkernels; print(refkernels.__file__)", cwd=site.parent, env=env
     ).startswith(str(site))

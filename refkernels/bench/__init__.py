@@ -20,14 +20,18 @@ def random_weights(n: int, k: int, scheme: str = "nvfp4") -> QuantizedTensor:
     return QuantizedTensor.from_packed(codes, scales, factor, scheme=scheme).to_tile_order()
 
 
-def median_seconds(jobs: Sequence[Callable[[], object]], repeats: int) -> list[float]:
+def median_seconds(
+    jobs: Sequence[Callable[[], object]],
+    repeats: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Each job's median time. They run in turn, so that a busy moment costs them all alike."""
     times = np.zeros((repeats, len(jobs)))
     for repeat in range(repeats):
         for i, job in enumerate(jobs):
-            start = time.perf_counter()
+            start = clock()
             job()
-            times[repeat, i] = time.perf_counter() - start
+            times[repeat, i] = clock() - start
     return [float(median) for median in np.median(times, axis=0)]
 
 

@@ -62,10 +62,8 @@ def blocks_of(q: QuantizedTensor) -> Any:
 
 
 @contextmanager
-def product(
-    ggml: ctypes.CDLL, blocks: Any, x: Any, threads: int, calls: int
-) -> Iterator[Callable[[], Any]]:
-    """A function that gives `x @ w.T` without the tensor scale, and may run `calls` times."""
+def product(ggml: ctypes.CDLL, blocks: Any, x: Any, calls: int) -> Iterator[Callable[[], Any]]:
+    """A function that gives `x @ w.T` on one thread, with no tensor scale, up to `calls` times."""
     (m, k), n = x.shape, len(blocks) * 64 // x.shape[1]
     # Each call takes new room from the context for its 8-bit copy of x.
     size = blocks.nbytes + 4 * m * (n + k) + calls * (x.nbytes + 2**16) + 2**22
@@ -84,7 +82,7 @@ def product(
         )
 
         def run() -> Any:
-            ggml.ggml_graph_compute_with_ctx(context, graph, threads)
+            ggml.ggml_graph_compute_with_ctx(context, graph, 1)
             return y
 
         yield run

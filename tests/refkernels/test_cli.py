@@ -33,12 +33,23 @@ def model(tmp_path):
 
 
 @needs_nvrtc
-def test_the_demo_says_that_it_emulates(monkeypatch):
+def test_the_demo_times_the_cpu_and_checks_the_cuda_kernel(monkeypatch, model):
     monkeypatch.setattr(demo, "has_gpu", lambda: False)
+    monkeypatch.setattr(demo, "_DEFAULT_MODEL", str(model))
     result = run("demo")
     assert error_in(result) < 1e-5
-    for fact in ("so the emulator, on the first 512 lines", "Layout([[", "few_rows for sm_90"):
+    assert result.output.count("against the float64 product") == 2
+    for fact in ("so the CPU", "Layout([[", "in dense float32 NumPy", "emulator", "for sm_90"):
         assert fact in result.output
+
+
+def test_the_demo_takes_a_random_weight_if_it_has_no_model(monkeypatch, tmp_path):
+    monkeypatch.setattr(demo, "has_gpu", lambda: False)
+    monkeypatch.setattr(demo, "can_compile", lambda: False)
+    monkeypatch.setattr(demo, "_DEFAULT_MODEL", str(tmp_path / "gone"))
+    result = run("demo")
+    assert error_in(result) < 1e-5
+    assert "so the weight is random" in result.output
 
 
 def test_the_demo_uses_a_gpu(gpu, model):

@@ -2,11 +2,9 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,7 +173,8 @@ def test_the_gil_is_released():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_starts_its_own_workers(monkeypatch):
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads from /proc")
+def test_a_forked_child_starts_workers_that_follow_its_affinity(monkeypatch):
     monkeypatch.setattr(cpu, "usable_threads", lambda: 3)
     x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
     expected = rk.linear(x, q)
@@ -183,29 +182,14 @@ def test_a_forked_child_starts_its_own_workers(monkeypatch):
         signal.alarm(60)
         try:
             same = (rk.linear(x, q) == expected).all()
-            started = sys.platform != "linux" or len(os.listdir("/proc/self/task")) == 3
-            os._exit(0 if same and started else 1)
+            os.sched_setaffinity(0, one := {max(os.sched_getaffinity(0))})
+            rk.linear(x, q)
+            found = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
+            os._exit(0 if same and found == [one] * 3 else 1)
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
     assert (rk.linear(x, q) == expected).all()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinities")
-def test_workers_follow_a_change_of_affinity():
-    code = """if 1:
-        import os, numpy as np, layoutalg as la, refkernels as rk
-        from refkernels.devices import cpu
-        cpu.usable_threads = lambda: 3
-        x, q = np.ones((8, 1024), "f"), la.quantize(np.ones((1024, 1024)))
-        rk.linear(x, q)
-        os.sched_setaffinity(0, one := {max(os.sched_getaffinity(0))})
-        rk.linear(x, q)
-        assert [os.sched_getaffinity(int(t)) for t in os.listdir("/proc/self/task")] == [one] * 3
-    """
-    rk.linear(X, Q)
-    root, env = Path(rk.__file__).parents[1], os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=root, env=env)
 
 
 def test_scratch_grows_with_neither_n_nor_many_rows():

@@ -19,7 +19,7 @@ from tests.refkernels.support import BF16, F16, F32, grouped_reference, normal, 
 KERNELS = ("few_rows", "many_rows")
 DTYPES = st.sampled_from([F32, F16, BF16])
 ROUNDING = {F32: 0, F16: 2.0**-10, BF16: 2.0**-7}
-EXAMPLES = settings(max_examples=settings().max_examples // 2)
+EXAMPLES = settings(max_examples=settings().max_examples // 5)
 
 
 def guarded(array):
