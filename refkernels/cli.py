@@ -87,13 +87,22 @@ def bench(
             "--checkpoints", help="Time the quantizers and 4 GB checkpoints instead. Needs Linux."
         ),
     ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(help="Time this model of floats instead, quantized, beside transformers."),
+    ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the GPU's timings to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png or .svg file.")] = None,
 ) -> None:
     """Time the kernels beside their peers. With no GPU, count their work instead."""
-    with one_line_errors(CompileError):
+    with one_line_errors(CompileError, ImportError):
         if cpu_only:
             cpu_products.report()
+            return
+        if model:
+            from refkernels.bench.model import report  # which needs Unix
+
+            report(model)
             return
         if algebra:
             algebra_bench.report()
