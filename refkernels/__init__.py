@@ -8,6 +8,7 @@ from refkernels.api import contract, grouped_linear, linear, matmul, plan
 from refkernels.compiler import compile_source
 from refkernels.conversion import dequantize, quantize
 from refkernels.errors import CompileError, MatmulError
+from refkernels.kernels.block_scaled.choices import BlockScaled
 from refkernels.kernels.few_rows.choices import FewRows
 from refkernels.kernels.many_rows.choices import ManyRows
 from refkernels.kernels.registry import strategy_names
@@ -15,6 +16,7 @@ from refkernels.kernels.staged.blueprint import Staged
 from refkernels.problem.product import placeholder
 
 __all__ = [
+    "BlockScaled",
     "CompileError",
     "DeviceError",
     "FewRows",

@@ -8,15 +8,18 @@ from refkernels.codegen.scope import Scope
 from refkernels.problem import Factor, Operand
 
 
-def batch_expression(operand: Operand, batch: tuple[int, ...], matrix: str) -> str:
-    """C for where matrix number `matrix` starts, in values. Its own dims may be padded."""
+def batch_coordinates(batch: tuple[int, ...], matrix: str) -> list[str]:
+    """C for each coordinate of matrix number `matrix`."""
     digits = [
         Layout([[(extent, int(d == dim)) for d, extent in enumerate(batch)]])
         for dim in range(len(batch))
     ]
-    return c_expression(
-        operand.batch, [f"({c_expression(digit, [matrix])})" for digit in digits], wide=True
-    )
+    return [f"({c_expression(digit, [matrix])})" for digit in digits]
+
+
+def batch_expression(operand: Operand, batch: tuple[int, ...], matrix: str) -> str:
+    """C for where matrix number `matrix` starts, in values. Its own dims may be padded."""
+    return c_expression(operand.batch, batch_coordinates(batch, matrix), wide=True)
 
 
 def state_matrix(out: Scope, name: str, factor: Factor, batch: tuple[int, ...]) -> None:

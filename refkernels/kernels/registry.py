@@ -2,8 +2,10 @@
 
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
+from refkernels.kernels.block_scaled.choices import BlockScaledRoutine
 from refkernels.kernels.cpu.choices import CpuFewRows, CpuFloor, CpuManyRows
 from refkernels.kernels.decode_first.choices import DecodeFirst
+from refkernels.kernels.decode_first.smaller import with_smaller_decoded
 from refkernels.kernels.few_rows.choices import FewRowsRoutine
 from refkernels.kernels.grouped.floor import GroupedFloor
 from refkernels.kernels.many_rows.choices import ManyRowsRoutine
@@ -15,6 +17,7 @@ ROUTINES: tuple[Routine, ...] = (
     FewRowsRoutine(),
     ManyRowsRoutine(),
     DecodeFirst(),
+    BlockScaledRoutine(),
     StagedRoutine(),
     GroupedFloor(),
     CpuFewRows(),
@@ -57,5 +60,7 @@ def route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy) 
             except Declined as refusal:
                 refusals.append(refusal)
                 continue
+            if routine.weight_only and problem.x.quantized:
+                return with_smaller_decoded(routine, problem, hardware, strategy)
             return routine.route(problem, hardware, strategy)
     raise refusals[0] if refusals else Declined("it needs a GPU; try device='emulator:sm_90'")

@@ -65,6 +65,8 @@ class Routine(ABC):
     """What its methods are given as `hardware`: a card's `Hardware`, or a `Processor`."""
     takes_semirings: ClassVar[bool] = False
     takes_routing: ClassVar[bool] = False
+    weight_only: ClassVar[bool] = False
+    """Whether a quantized x is decoded for it first, to floats that keep their tensor scale."""
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from refkernels.hardware import Hardware, Processor
 from refkernels.kernels.cpu.layouts import TILINGS
+from refkernels.kernels.decode_first.smaller import smaller_first
 from refkernels.problem import Problem
 from refkernels.semirings import SUM_PRODUCT
 
@@ -32,11 +33,21 @@ def table_for(problem: Problem, hardware: Hardware | Processor) -> Table:
         return Table("grouped", (*("many_rows",) * (not few), "few_rows", "floor"))
     if not problem.w.quantized:
         return Table("float", ("decode_first", "staged", "floor"))
+    if not problem.x.quantized:
+        return _by_rows(problem)
+    table = _by_rows(smaller_first(problem))
+    if hardware.capability in (120, 121):
+        return Table("block-scaled", ("block_scaled", *table.names))
+    return table
+
+
+def _by_rows(problem: Problem) -> Table:
     if problem.m <= _FEW_ROWS:
         return Table("few-rows", ("few_rows", "decode_first", "staged", "floor"))
     if problem.m <= _SLICED_ROWS:
         return Table("many-rows", ("many_rows", "few_rows", "staged", "decode_first", "floor"))
-    if problem.m >= _CUBLAS_ROWS and problem.bias is None and not problem.accumulate:
+    needs_last_pass = problem.bias or problem.accumulate or problem.x.quantized
+    if problem.m >= _CUBLAS_ROWS and not needs_last_pass:
         return Table("many-rows", ("decode_first", "many_rows", "staged", "floor"))
     return Table("many-rows", ("many_rows", "staged", "decode_first", "floor"))
 

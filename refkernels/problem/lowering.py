@@ -1,5 +1,6 @@
 """Restates a product as a `Problem`. No data moves: only the layouts change."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import gcd, prod
 from typing import cast
@@ -64,7 +65,9 @@ def _batched(product: Product) -> tuple[Problem, bool]:
         if contraction
         else prod((a if transposed else b).shape[:-2]) == 1
     )
-    if prod(batch) == 1 or (one_w and not x.quantized):
+    rows = *x.values.batch.shape, x.values.layout.shape[0]
+    unpadded = x.block_dim == 1 and rows == (*batch, problem.m)
+    if prod(batch) == 1 or (one_w and (unpadded or not x.quantized)):
         problem = _batch_as_rows(problem)
     return problem, transposed
 
@@ -181,18 +184,17 @@ def _batch_as_rows(problem: Problem) -> Problem:
         whole = Layout(operand.batch.dims + operand.layout.dims, base=operand.layout.base)
         return replace(operand, layout=merge(whole, 0, -2), batch=Layout([]))
 
-    def alone(factor: Factor) -> Factor:
-        parts = {name: getattr(factor, name) for name in ("values", "scales", "tensor_scale")}
-        return replace(
-            factor,
-            **{name: replace(part, batch=Layout([])) for name, part in parts.items() if part},
-        )
+    def alone(operand: Operand) -> Operand:
+        return replace(operand, batch=Layout([]))
 
-    x = alone(problem.x) if problem.x.quantized else Factor(folded(problem.x.values))
+    def each_part(change: Callable[[Operand], Operand], factor: Factor) -> Factor:
+        parts = {name: getattr(factor, name) for name in ("values", "scales", "tensor_scale")}
+        return replace(factor, **{name: change(part) for name, part in parts.items() if part})
+
     return replace(
         problem,
-        x=x,
-        w=alone(problem.w),
+        x=each_part(folded if problem.matrices > 1 else alone, problem.x),
+        w=each_part(alone, problem.w),
         y=folded(problem.y),
         bias=problem.bias and folded(problem.bias),
     )

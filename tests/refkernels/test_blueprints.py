@@ -29,6 +29,7 @@ def inferred(strategy, a=X, b=X, card="H100"):
             for leaf in ("cmma", "mma")
             for suffix in ("", "_multi_rows")
         ),
+        ("matmul_simple_tma_wgmma", "wgmma", "tma"),
         ("matmul_interleaved", "interleaved", "sync_cyclic"),
         ("matmul_interleaved_multi_rows", "interleaved", "sync_cyclic"),
     ],
@@ -47,8 +48,8 @@ def test_the_names_are_stable(name, leaf, loader):
 @pytest.mark.parametrize(
     "name", [n for n in rk.strategy_names() if n.startswith(("matmul", "staged"))]
 )
-@pytest.mark.parametrize("card", ["RTX 4090", "H100"])
-def test_an_inferred_blueprint_fits_and_gives_the_same_kernel_when_forced(name, card):
+def test_an_inferred_blueprint_fits_and_gives_the_same_kernel_when_forced(name):
+    card = "H100" if "wgmma" in name else "RTX 5090"  # which has the least shared memory
     plan = rk.plan(X, Q.T, strategy=name, device=card)
     again = rk.plan(X, Q.T, strategy=eval(repr(plan.strategy), vars(rk)), device=card)
     assert again.strategy == plan.strategy
@@ -98,7 +99,19 @@ def test_the_tiling_order_and_the_loader_are_only_layouts():
     assert all(prelude != first[0] and code == first[1] for prelude, code in others)
 
 
+def test_each_operand_has_its_own_loader_and_tiling_order():
+    asked = rk.Staged(leaf="mma", loader=["tma", "sync_cyclic"], tiling_order=("row_major", None))
+    assert asked.name == "matmul_simple_tma_and_cyclic_mma_forced"
+    plan = rk.plan(X, X, strategy=asked, device="H100")
+    assert plan.strategy.tiling_order == ("row_major", "row_major")
+    _, left, right = plan.kernels[0].notes
+    assert left.startswith("left: copied by TMA")
+    assert right.startswith("right: copied through registers")
+    assert rk.Staged(loader=("tma", "tma")) == rk.Staged(loader="tma")
+
+
 MMA = {"leaf": "mma", "tile": (16, 16, 16), "partition": (1, 1, 1), "stage": (2, 2)}
+WGMMA = {"leaf": "wgmma", "tile": (64, 16, 16)}
 
 
 @pytest.mark.parametrize(
@@ -116,7 +129,19 @@ MMA = {"leaf": "mma", "tile": (16, 16, 16), "partition": (1, 1, 1), "stage": (2,
         ({"loader": "async_cyclic", "decode": "leaf"}, "a tile's rows of the right operand have 8"),
         ({"leaf": "cmma", "swizzle": True}, "cannot read a swizzled stage"),
         ({"swizzle": la.Swizzle(2, 2, 3, unit_bits=8)}, "whole runs of 16 bytes"),
-        ({"leaf": "wgmma"}, "leaf must be one of"),
+        ({"leaf": "wmma"}, "leaf must be one of"),
+        ({"loader": ("tma", "async")}, "loader must be one of .* not 'async'"),
+        ({"loader": ("tma", "tma", "tma")}, "loader must be one of"),
+        ({"leaf": "wgmma"}, r"not whole steps of the wgmma leaf, \(64, 16, 16\)"),
+        (WGMMA | {"tile": (64, 16, 128)}, "rows of 32, 64 or 128 bytes, .* have 256"),
+        (WGMMA | {"swizzle": False}, "swizzled tiles, and swizzle=False has none"),
+        (
+            WGMMA | {"swizzle": la.atoms.SWIZZLE_128B},
+            "rows of 32 bytes, wgmma knows Swizzle.bits=1",
+        ),
+        (WGMMA | {"loader": "async_cooperative"}, "async_cooperative has none"),
+        (WGMMA | {"decode": "leaf"}, "pass decode='stage'"),
+        ({"loader": "tma", "decode": "leaf"}, "have 128 in rows of 8"),
         ({"tile": (16, 48, 16)}, "3 powers of two up to 1024"),
         ({"stage": (2, 2, 1)}, "2 powers of two"),
         ({"stages": 0}, "from 1 to 8"),
@@ -133,6 +158,9 @@ def test_an_invalid_blueprint_is_refused_with_the_numbers(change, cause):
     [
         ("staged", X, X, "T4", "needs sm_80"),
         ("matmul_simple_barrier_cyclic_unit", X, X, "T4", "async_cyclic needs sm_80"),
+        ("matmul_simple_tma_mma", X, X, "A100", "tma needs sm_90"),
+        ("matmul_simple_tma_wgmma", X, X, "B200", "wgmma needs sm_90, and this card is sm_100"),
+        ("matmul_simple_tma_mma", X, rk.placeholder((256, 20), F16), "H100", "strides of whole 16"),
         ("staged", FLOATS, X, "H100", "no one type holds float32 and float16"),
         ("block_scaled", X, Q.T, "RTX 5090", "two nvfp4 operands"),
         (

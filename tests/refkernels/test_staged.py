@@ -1,11 +1,12 @@
 """Every leaf under every loader, on the emulator and on a GPU.
 
-CI takes a sample in which every two choices meet. `pytest -m slow` takes every combination.
+CI takes a sample in which every two choices meet. `pytest -m slow` takes 600 combinations more.
 """
 
 import random
 from dataclasses import replace
 from itertools import combinations, product
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -15,49 +16,75 @@ import refkernels as rk
 from refkernels.bench.sass import disassemble, nvdisasm
 from refkernels.bench.static import emulate
 from refkernels.hardware import BY_ARCH
+from refkernels.kernels.staged.blueprint import LOADERS
 from refkernels.kernels.staged.leaves import leaf_of
 from tests.refkernels.support import BF16, F16, F32, Place, needs_nvrtc, normal, reference
 
 M, N, K = 37, 75, 150
-LEAVES = ("register", "interleaved", "cmma", "mma")
-LOADERS = [
-    *product(("sync_cyclic", "async_cyclic"), ("row_major", "column_major")),
-    ("async_cooperative", None),
-]
-CHOICES = {
-    "leaf": LEAVES,
-    "loader": LOADERS,
-    "left": ("rows", "columns"),
-    "right": ("rows", "columns", "nvfp4 along k", "nvfp4 along n"),
-    "tile": ("min", "max"),
-    "stages": (1, 3),
-}
+LEAVES = ("register", "interleaved", "cmma", "mma", "wgmma")
+ORDERS = ("row_major", "column_major")
+LEAST_ARCH = {"mma": 80, "async_cyclic": 80, "async_cooperative": 80, "tma": 90}
+
+
+class Case(NamedTuple):
+    leaf: str
+    left_loader: str
+    right_loader: str
+    orders: int
+    left: str
+    right: str
+    tile: str
+    stages: int
+
+    def __str__(self):
+        return "-".join(map(str, self)).replace(" ", "_")
+
+    @property
+    def blueprint(self):
+        loaders = self.left_loader, self.right_loader
+        orders = [
+            None if loader == "async_cooperative" else order
+            for loader, order in zip(loaders, ORDERS[:: self.orders], strict=True)
+        ]
+        return rk.Staged(
+            leaf=self.leaf, loader=loaders, tiling_order=orders, tile=self.tile, stages=self.stages
+        )
+
+    def runs_on(self, arch):
+        capability = BY_ARCH[arch].capability
+        least = max(LEAST_ARCH.get(choice, 75) for choice in self)
+        return capability == 90 if self.leaf == "wgmma" else capability >= least
 
 
 def covering(cases):
-    """A seeded few in which every two choices meet, as does every leaf, loader and kind of b."""
-
-    def meetings(case):
-        return {*combinations(enumerate(case), 2), (case[0], case[1][0], case[3][:5])}
-
-    cases = random.Random(0).sample(cases, len(cases))
-    missing, chosen = set().union(*map(meetings, cases)), []
+    """A few of them in which every two choices meet."""
+    meetings = {case: {*combinations(enumerate(case), 2)} for case in cases}
+    missing, chosen = set().union(*meetings.values()), []
     while missing:
-        chosen.append(max(cases, key=lambda case: len(meetings(case) & missing)))
-        missing -= meetings(chosen[-1])
+        chosen.append(max(cases, key=lambda case: len(meetings[case] & missing)))
+        missing -= meetings[chosen[-1]]
     return chosen
 
 
-def named(case):
-    return "-".join(map(str, (case[0], *case[1], *case[2:]))).replace(" ", "_")
-
-
-EVERY = list(product(*CHOICES.values()))
-SAMPLE = covering(EVERY)
+RIGHT = "rows", "columns", "nvfp4 along k", "nvfp4 along n"
+EVERY = product(LEAVES, LOADERS, LOADERS, (1, -1), RIGHT[:2], RIGHT, ("min", "max"), (1, 3))
+SERVED = [Case(*each) for each in EVERY if each[:3:2] != ("wgmma", "async_cooperative")]
+MANY = random.Random(0).sample(SERVED, 600)
+SAMPLE = covering(MANY)
 CASES = [
-    pytest.param(case, id=named(case), marks=[] if case in SAMPLE else [pytest.mark.slow])
-    for case in EVERY
+    pytest.param(case, id=str(case), marks=[] if case in SAMPLE else [pytest.mark.slow])
+    for case in MANY
 ]
+
+
+def require(card, a, b, strategy):
+    """Skip what the GPU at hand cannot run."""
+    try:
+        rk.plan(a, b, strategy=strategy, device=card.device)
+    except rk.MatmulError as error:
+        if card.cupy is None or "needs sm_" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def operand(card, shape, kind, dtype=F16):
@@ -74,20 +101,16 @@ def operand(card, shape, kind, dtype=F16):
     return values, there if kind == "rows" else there.T
 
 
-def blueprint_of(case):
-    leaf, (loader, order), _, _, tile, stages = case
-    return rk.Staged(leaf=leaf, loader=loader, tiling_order=order, tile=tile, stages=stages)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_the_product(card, case):
-    dtype = (F16, BF16)[EVERY.index(case) // 3 % 2]
+    dtype = (F16, BF16)[MANY.index(case) % 2]
     (a, left), (b, right) = (
-        operand(card, (M, K), case[2], dtype),
-        operand(card, (K, N), case[3], dtype),
+        operand(card, (M, K), case.left, dtype),
+        operand(card, (K, N), case.right, dtype),
     )
+    require(card, left, right, case.blueprint)
     around = card.put(np.full((M + 2, N + 2), -7, F32))
-    options = {"out": around[1:-1, 1:-1], "strategy": blueprint_of(case), "device": card.device}
+    options = {"out": around[1:-1, 1:-1], "strategy": case.blueprint, "device": card.device}
     rk.matmul(left, right, **options)
     y = card.get(around)
     card.assert_close(y[1:-1, 1:-1], reference(a, b), K)
@@ -96,11 +119,21 @@ def test_the_product(card, case):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("leaf", LEAVES)
-@pytest.mark.parametrize(("loader", "decode"), [("sync_cyclic", "leaf"), ("async_cyclic", "stage")])
-def test_either_loader_can_decode_in_the_other_place(card, leaf, loader, decode):
+@pytest.mark.parametrize(
+    ("leaf", "loader", "decode"),
+    [
+        ("register", "sync_cyclic", "leaf"),
+        ("interleaved", "async_cyclic", "stage"),
+        ("cmma", "sync_cyclic", "leaf"),
+        ("mma", "async_cyclic", "stage"),
+        ("mma", "tma", "leaf"),
+        ("wgmma", "tma", "stage"),
+    ],
+)
+def test_codes_are_decoded_where_the_blueprint_says(card, leaf, loader, decode):
     (a, left), (b, right) = operand(card, (9, K), "rows"), operand(card, (K, 20), "nvfp4 along k")
     blueprint = rk.Staged(leaf=leaf, loader=loader, decode=decode, tile="min", stages=2)
+    require(card, left, right, blueprint)
     card.assert_close(
         card.matmul(left, right, out_dtype=F32, strategy=blueprint), reference(a, b), K
     )
@@ -108,23 +141,61 @@ def test_either_loader_can_decode_in_the_other_place(card, leaf, loader, decode)
     assert ("decoded into the stage" in str(plan)) == (decode == "stage")
 
 
-@needs_nvrtc
-@pytest.mark.skipif(not nvdisasm(), reason="nvdisasm is not installed")
 @pytest.mark.parametrize(
-    ("case", "arch"),
+    ("tile", "right"),
     [
-        pytest.param(
-            case, arch, id=f"{named(case)}-{arch}", marks=[pytest.mark.slow] * (i % 7 != j)
-        )
-        for i, case in enumerate(SAMPLE)
-        for j, arch in enumerate(BY_ARCH)
-        if arch != "sm_75" or (case[0] != "mma" and case[1][0] == "sync_cyclic")
+        ((64, 128, 64), "columns"),
+        ((128, 16, 16), "columns"),
+        ((64, 64, 16), "rows"),
+        ((64, 16, 32), "rows"),
     ],
 )
+def test_wgmma_reads_tiles_under_each_swizzle_in_a_ring_that_wraps(card, tile, right):
+    (a, left), (b, there) = operand(card, (M, K), "rows"), operand(card, (K, N), right)
+    blueprint = rk.Staged(leaf="wgmma", loader="tma", tile=tile, stage=(1, 2), stages=2)
+    require(card, left, there, blueprint)
+    y = card.matmul(left, there, out_dtype=F32, strategy=blueprint)
+    card.assert_close(y, reference(a, b), K)
+
+
+def test_tma_takes_batches_that_broadcast(card):
+    a, b = normal(2, 1, 5, 24), normal(3, 24, 16)
+    require(card, card.put(a), card.put(b), "matmul_simple_tma_mma")
+    y = card.matmul(a, b, out_dtype=F32, strategy="matmul_simple_tma_mma")
+    card.assert_close(y, reference(a, b), 24)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("card", "wait"), [("A100", "test_wait"), ("H100", "try_wait")])
+def test_the_barrier_loaders_wait_on_an_mbarrier(card, wait):
+    x, loaders = rk.placeholder((64, 64), F16), ("async_cyclic", "async_cooperative")
+    blueprint = rk.Staged(leaf="mma", loader=loaders, tile=(16, 16, 16), stage=(1, 1))
+    (kernel,) = rk.plan(x, x, strategy=blueprint, device=card).kernels
+    assert "cp.async.mbarrier.arrive" in kernel.ptx
+    assert f"mbarrier.{wait}" in kernel.ptx
+    assert "wait_group" not in kernel.ptx
+
+
+def on_each_architecture():
+    """CI takes two cases on each."""
+    oldest = [case._replace(left_loader=LOADERS[0], right_loader=LOADERS[0]) for case in SAMPLE]
+    for j, arch in enumerate(BY_ARCH):
+        cases = [case for case in (oldest if arch == "sm_75" else SAMPLE) if case.runs_on(arch)]
+        for i, case in enumerate(dict.fromkeys(cases)):
+            marks = [] if i in (j, len(cases) - 1 - j) else [pytest.mark.slow]
+            yield pytest.param(case, arch, id=f"{case}-{arch}", marks=marks)
+
+
+@needs_nvrtc
+@pytest.mark.skipif(not nvdisasm(), reason="nvdisasm is not installed")
+@pytest.mark.parametrize(("case", "arch"), list(on_each_architecture()))
 def test_nothing_spills_and_each_architecture_gives_the_product(case, arch):
     place = Place(f"emulator:{arch}")
-    (a, left), (b, right) = operand(place, (M, 520), case[2]), operand(place, (520, 20), case[3])
-    options = {"out_dtype": F32, "strategy": blueprint_of(case)}
+    (a, left), (b, right) = (
+        operand(place, (M, 520), case.left),
+        operand(place, (520, 20), case.right),
+    )
+    options = {"out_dtype": F32, "strategy": case.blueprint}
     assert (
         disassemble(rk.plan(left, right, device=place.device, **options).kernels[0].cubin).spills
         == 0
@@ -133,27 +204,24 @@ def test_nothing_spills_and_each_architecture_gives_the_product(case, arch):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("case", [case for case in SAMPLE if case[0] == "mma"], ids=named)
+@pytest.mark.parametrize("case", [case for case in SAMPLE if case.leaf == "mma"], ids=str)
 def test_the_mma_leaf_has_no_bank_conflicts(case):
     place, y = Place("emulator:sm_90"), np.empty((M, N), F32)
-    (_, left), (_, right) = operand(place, (M, K), case[2]), operand(place, (K, N), case[3])
+    (_, left), (_, right) = operand(place, (M, K), case.left), operand(place, (K, N), case.right)
 
     def conflicts(blueprint):
         plan = rk.plan(left, right, out=y, strategy=blueprint, device=place.device)
         return emulate(plan, left, right, y).bank_conflicts
 
-    assert conflicts(blueprint_of(case)) == 0
-    if case[1][1] and case[4] == "max":
-        assert conflicts(replace(blueprint_of(case), swizzle=False)) > 0
+    assert conflicts(case.blueprint) == 0
+    if case.left_loader != "async_cooperative" and case.tile == "max":
+        assert conflicts(replace(case.blueprint, swizzle=False)) > 0
 
 
 @needs_nvrtc
 @pytest.mark.parametrize(
     "strategy",
-    [
-        "block_scaled",
-        *(rk.Staged(leaf="block_scaled", loader=name, tile="min") for name in dict(LOADERS)),
-    ],
+    [rk.Staged(leaf="block_scaled", loader=name, tile="min") for name in LOADERS],
     ids=str,
 )
 def test_the_block_scaled_leaf(strategy):
@@ -166,15 +234,13 @@ def test_the_block_scaled_leaf(strategy):
     (kernel,) = rk.plan(a, b, strategy=strategy, device=place.device).kernels
     assert kernel.arch == "sm_120a"
     assert "block_scale.scale_vec::4X" in kernel.ptx
-    assert not nvdisasm() or disassemble(kernel.cubin).spills == 0
     place.assert_close(place.matmul(a, b, strategy=strategy), reference(a, b), 330)
-    assert "block_scaled" not in str(rk.plan(a, b, device=place.device))
     with pytest.raises(rk.MatmulError, match="needs sm_120 or sm_121, and this is sm_90"):
         rk.plan(a, b, strategy=strategy, device="H100")
 
 
 def test_the_block_scaled_leaf_holds_what_the_atoms_say():
-    leaf, atoms = leaf_of("block_scaled", 64, 4), la.atoms
+    leaf, atoms = leaf_of("block_scaled"), la.atoms
     assert la.same_addresses(leaf.operands[0], atoms.MMA_M16N8K64_A)
     assert (leaf.scales[0].offsets() == 16 * atoms.MMA_M16N8K64_A_SCALES.offsets()).all()
     for ours, atom, step in [

@@ -27,7 +27,7 @@ def _route(problem: Problem, hardware: Hardware) -> Route:
     factors = problem.x, problem.w
     if "float64" in (problem.y.dtype, *(factor.values.dtype for factor in factors)):
         raise Declined("it sums in float32, and float64 is never narrowed silently")
-    dtype = _common_type(problem, hardware)
+    dtype = common_type(problem, hardware)
     # Where a code times its block scale is exact in 16 bits, it is not times the tensor scale too.
     # That is applied to the float32 sums.
     scaled = dtype == "float32"
@@ -40,7 +40,7 @@ def _route(problem: Problem, hardware: Hardware) -> Route:
             return direct
         across = factor.block_dim == 0  # decode along the blocks, whichever way they run
         source, shape = (factor.T, (problem.k, lines)) if across else (factor, (lines, problem.k))
-        for batch in (_unrepeated(factor, problem.batch), problem.batch):
+        for batch in (unrepeated(factor, problem.batch), problem.batch):
             copy = Operand.dense(name, batch, shape, dtype)
             seen = replace(copy.T if across else copy, batch=broadcast(copy.batch, problem.batch))
             if strided := _strided(seen):
@@ -76,7 +76,7 @@ def _route(problem: Problem, hardware: Hardware) -> Route:
     return Route(DecodeFirst.name, tuple(steps), tuple(scratch), copies_floats=copies)
 
 
-def _common_type(problem: Problem, hardware: Hardware) -> str:
+def common_type(problem: Problem, hardware: Hardware) -> str:
     """A 16-bit type if it holds both factors exactly, and otherwise float32."""
     factors = problem.x, problem.w
     if any(factor.tensor_scale_varies_along_k for factor in factors):
@@ -85,7 +85,7 @@ def _common_type(problem: Problem, hardware: Hardware) -> str:
     return next((t for t in usable if all(t in f.exact_in for f in factors)), "float32")
 
 
-def _unrepeated(factor: Factor, batch: tuple[int, ...]) -> tuple[int, ...]:
+def unrepeated(factor: Factor, batch: tuple[int, ...]) -> tuple[int, ...]:
     """The batch, with 1 wherever the factor is broadcast."""
     dims = factor.values.batch.dims
     return tuple(

@@ -50,6 +50,10 @@ struct alignas(64) TensorMap {
   char opaque[128];
 };
 
+// What to load from, for a parameter that may be either. A map must stay where the launch put it.
+__device__ const TensorMap* source_in(const TensorMap& map) { return &map; }
+__device__ const char* source_in(const char* buffer) { return buffer; }
+
 // Where a box starts, innermost dim first.
 template <unsigned DIMS>
 struct Corner {

@@ -9,13 +9,15 @@ from layoutalg import Swizzle
 from refkernels.errors import MatmulError
 from refkernels.kernels.routine import Blueprint
 
-LEAVES = ("register", "interleaved", "cmma", "mma", "block_scaled")
-LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative")
+LEAVES = ("register", "interleaved", "cmma", "mma", "wgmma", "block_scaled")
+LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative", "tma")
 ORDERS = ("row_major", "column_major")
 MAX_STAGES = 8
 MAX_EXTENT = 1024
 
-_LOADER_NAMES = dict(zip(LOADERS, ("cyclic", "barrier_cyclic", "barrier_cooperative"), strict=True))
+_LOADER_NAMES = dict(
+    zip(LOADERS, ("cyclic", "barrier_cyclic", "barrier_cooperative", "tma"), strict=True)
+)
 _OWN_NAMES = {"register": "matmul_simple_unit", "interleaved": "matmul_interleaved"}
 
 
@@ -30,19 +32,19 @@ class Staged(Blueprint):
     """
 
     leaf: str = "register"
-    """The innermost step: "register", "interleaved", "cmma", "mma" or "block_scaled"."""
+    """The innermost step: "register", "interleaved", "cmma", "mma", "wgmma" or "block_scaled"."""
     tile: tuple[int, ...] | str = "max"
     """The values that lie together in a stage. "min" and "max" infer a small or a large one."""
     partition: tuple[int, ...] | None = None
-    """The tiles of one worker: a thread under the register leaf, and otherwise a warp."""
+    """The tiles of one worker: a warp, but a thread under register and a warpgroup under wgmma."""
     stage: tuple[int, ...] | None = None
     """The `(m, n)` workers of a block."""
     stages: int | None = None
     """The steps along k that shared memory holds at once."""
-    loader: str = "sync_cyclic"
-    """"sync_cyclic", "async_cyclic" or "async_cooperative"."""
-    tiling_order: tuple[str, ...] | str | None = None
-    """How a cyclic loader orders tiles: "row_major", "column_major", or one for each operand."""
+    loader: tuple[str, ...] | str = "sync_cyclic"
+    """"sync_cyclic", "async_cyclic", "async_cooperative" or "tma", or one for each operand."""
+    tiling_order: tuple[str | None, ...] | str | None = None
+    """How a stage orders tiles: "row_major" or "column_major", or one for each operand."""
     swizzle: bool | Swizzle | None = None
     """True takes the one with the fewest bank conflicts."""
     decode: str | None = None
@@ -53,7 +55,8 @@ class Staged(Blueprint):
             object.__setattr__(self, name, value)
 
         _check_choice("leaf", self.leaf, LEAVES)
-        _check_choice("loader", self.loader, LOADERS)
+        left, right = _pair("loader", self.loader, LOADERS)
+        keep("loader", left if left == right else (left, right))
         _check_choice("decode", self.decode, (None, "stage", "leaf"))
         if isinstance(self.tile, str):
             _check_choice("tile", self.tile, ("min", "max"))
@@ -66,15 +69,8 @@ class Staged(Blueprint):
             if not (_is_integer(self.stages) and 1 <= self.stages <= MAX_STAGES):
                 raise MatmulError(f"stages must be from 1 to {MAX_STAGES}, not {self.stages!r}")
             keep("stages", int(self.stages))
-        if (order := self.tiling_order) is not None:
-            pair = (
-                tuple(order)
-                if isinstance(order, tuple | list) and len(order) == 2
-                else (order,) * 2
-            )
-            for each in pair:
-                _check_choice("tiling_order", each, ORDERS)
-            keep("tiling_order", pair)
+        orders = _pair("tiling_order", self.tiling_order, (None, *ORDERS))
+        keep("tiling_order", orders if any(orders) else None)
         if not isinstance(self.swizzle, bool | Swizzle | None):
             raise MatmulError(f"swizzle must be True, False or a Swizzle, not {self.swizzle!r}")
 
@@ -88,10 +84,23 @@ class Staged(Blueprint):
         return f"Staged({', '.join(f'{n}={value!r}' for n, value in given if value is not None)})"
 
 
-def base_name(leaf: str, loader: str) -> str:
+def base_name(leaf: str, loader: tuple[str, ...] | str) -> str:
     if loader == "sync_cyclic" and leaf in _OWN_NAMES:
         return _OWN_NAMES[leaf]
-    return f"matmul_simple_{_LOADER_NAMES[loader]}_{'unit' if leaf == 'register' else leaf}"
+    loads = "_and_".join(_LOADER_NAMES[each] for each in dict.fromkeys(by_side(loader)))
+    return f"matmul_simple_{loads}_{'unit' if leaf == 'register' else leaf}"
+
+
+def by_side(choice: Any) -> tuple[Any, Any]:
+    """The left operand's and the right operand's, from a pair or from one for both."""
+    is_pair = isinstance(choice, tuple | list) and len(choice) == 2
+    return (choice[0], choice[1]) if is_pair else (choice, choice)
+
+
+def _pair(name: str, given: object, allowed: tuple[str | None, ...]) -> tuple[Any, Any]:
+    for each in by_side(given):
+        _check_choice(name, each, allowed)
+    return by_side(given)
 
 
 def _check_choice(name: str, value: object, allowed: tuple[str | None, ...]) -> None:

@@ -27,7 +27,9 @@ class Preset(NamedTuple):
 
 
 def _presets() -> Iterator[tuple[str, Preset]]:
-    for leaf, loader in product(LEAVES[:-1], LOADERS):
+    for leaf, loader in product(LEAVES, LOADERS):
+        if leaf == "block_scaled" or (leaf, loader) == ("wgmma", "async_cooperative"):
+            continue
         base, small = base_name(leaf, loader), Staged(leaf=leaf, loader=loader, tile="min")
         if leaf == "register":
             yield f"{base}_max_tile_size", Preset(replace(small, tile="max"))
@@ -44,10 +46,21 @@ def _pipelined(problem: Problem) -> Preset:
     return Preset(Staged(leaf="mma", loader=loader, stages=stages, decode="stage"), snug=True)
 
 
-def _block_scaled(problem: Problem) -> Preset:
+def block_scaled_leaf(problem: Problem, hardware: Hardware) -> Route:
+    """What the name "block_scaled" comes to for operands that TMA cannot read."""
     aligned = all(map(_comes_in_vectors, (problem.x, problem.w)))
     loader = "async_cyclic" if aligned else "sync_cyclic"
-    return Preset(Staged(leaf="block_scaled", loader=loader, stages=2))
+    preset = Preset(Staged(leaf="block_scaled", loader=loader, stages=2))
+    return _route("block_scaled", preset, problem, hardware)
+
+
+def _route(name: str, preset: Preset, problem: Problem, hardware: Hardware) -> Route:
+    asked, multi_rows, snug = preset
+    design = completed(asked, problem, hardware, multi_rows=multi_rows, snug=snug)
+    steps = (layouts.generate(design, hardware),)
+    if name == FLOOR:
+        return Route(FLOOR, steps)
+    return Route(design.blueprint, steps, title=f"{name}, as {design.blueprint}")
 
 
 def _comes_in_vectors(factor: Factor) -> bool:
@@ -58,7 +71,6 @@ _PRESETS = dict(_presets())
 _FITTED = {
     FLOOR: lambda problem: Preset(Staged(), snug=True),
     "staged": _pipelined,
-    "block_scaled": _block_scaled,
 }
 
 
@@ -77,13 +89,6 @@ class StagedRoutine(Routine):
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
         if isinstance(strategy, Staged):
-            name, preset = strategy.name, Preset(strategy)
-        else:
-            name = str(strategy)
-            preset = _PRESETS.get(name) or _FITTED[name](problem)
-        asked, multi_rows, snug = preset
-        design = completed(asked, problem, hardware, multi_rows=multi_rows, snug=snug)
-        steps = (layouts.generate(design, hardware),)
-        if name == FLOOR:
-            return Route(FLOOR, steps)
-        return Route(design.blueprint, steps, title=f"{name}, as {design.blueprint}")
+            return _route(strategy.name, Preset(strategy), problem, hardware)
+        name = str(strategy)
+        return _route(name, _PRESETS.get(name) or _FITTED[name](problem), problem, hardware)

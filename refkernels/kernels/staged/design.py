@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from math import prod
 from typing import cast
 
 from refkernels.codegen.digits import LANES
 from refkernels.kernels.staged import loaders
-from refkernels.kernels.staged.blueprint import Staged
-from refkernels.kernels.staged.leaves import Leaf, leaf_of
+from refkernels.kernels.staged.blueprint import Staged, by_side
+from refkernels.kernels.staged.leaves import Leaf, Workers, leaf_of
 from refkernels.kernels.staged.loaders import Stream
-from refkernels.problem import VECTOR_BYTES, Problem
+from refkernels.problem import VECTOR_BYTES, Problem, ceil_div
 
 _SCRATCH_BYTES = 16 * 16 * 4
 """Each warp's tile for wmma, which takes and gives values only through memory."""
 _OTHER_REGISTERS = 32
+_MBARRIER_BYTES = 8
+_SWIZZLE_PERIOD = 1024
 
 
 @dataclass(frozen=True)
@@ -34,28 +37,26 @@ class Design:
 
     @cached_property
     def leaf(self) -> Leaf:
-        return leaf_of(self.blueprint.leaf, self.sizes[0][2], 4 * self.sum_words)
+        return leaf_of(self.blueprint.leaf, self.sizes[0], 4 * self.sum_words)
 
     @property
     def sum_words(self) -> int:
         return 2 if self.dtype == "float64" else 1
 
+    @cached_property
+    def workers(self) -> Workers:
+        tile, partition, stage = self.sizes
+        by_dim = zip(tile, partition, self.leaf.shape, strict=True)
+        return Workers(self.leaf, stage, tuple(t * p // step for t, p, step in by_dim))
+
     @property
     def block(self) -> tuple[int, ...]:
         """The `(m, n, k)` that a block multiplies in one step."""
-        return tuple(map(prod, zip(*self.sizes, strict=True)))
-
-    @property
-    def fragments(self) -> tuple[int, ...]:
-        """The `(m, n, k)` steps of the leaf that a worker takes in that time."""
-        tile, partition, _ = self.sizes
-        return tuple(
-            t * p // step for t, p, step in zip(tile, partition, self.leaf.shape, strict=True)
-        )
+        return self.workers.block
 
     @property
     def threads(self) -> int:
-        return prod(self.sizes[2]) * self.leaf.lanes
+        return self.workers.threads
 
     @cached_property
     def streams(self) -> dict[str, Stream]:
@@ -64,14 +65,14 @@ class Design:
         for side, (name, factor) in enumerate((("X", self.problem.x), ("W", self.problem.w))):
             shape, packed = (self.block[side], self.block[2]), factor.quantized
             decodes = packed and blueprint.decode == "stage"
-            order = blueprint.tiling_order[side] if blueprint.tiling_order else "row_major"
+            order = by_side(blueprint.tiling_order)[side] or "row_major"
             streams[name] = loaders.values_stream(
                 ("the left operand", "the right operand")[side],
                 factor,
                 shape=shape,
                 tile=(tile[side], tile[2]),
                 lines_first=(order == "row_major") == (side == 0),  # w is [k, n] to the user
-                loader=blueprint.loader,
+                loader=by_side(blueprint.loader)[side],
                 threads=self.threads,
                 decoded_to=self.dtype.replace("64", "32") if decodes else None,
                 row_alignment=32 if blueprint.leaf == "cmma" else VECTOR_BYTES,
@@ -83,18 +84,44 @@ class Design:
                 )
         return streams
 
+    def moves(self, move: str) -> int:
+        """How many streams move so."""
+        return sum(stream.move == move for stream in self.streams.values())
+
     @property
-    def stage_bytes(self) -> int:
-        return sum(stream.nbytes for stream in self.streams.values())
+    def arrivals(self) -> int:
+        """What a stage's mbarrier waits for: each thread's copies, and each stream of TMA's."""
+        return self.threads * bool(self.moves("async_copy")) + self.moves("tma")
+
+    @property
+    def uses_async_proxy(self) -> bool:
+        """Whether TMA or wgmma reaches the stages."""
+        return self.blueprint.leaf == "wgmma" or self.moves("tma") > 0
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The byte of a stage at which each stream starts, and then its end.
+
+        TMA and wgmma swizzle whole addresses, so for them a stream starts where the pattern does.
+        """
+        unit = _SWIZZLE_PERIOD if self.uses_async_proxy else loaders.BANK_ROW_BYTES
+        sizes = (ceil_div(stream.nbytes, unit) * unit for stream in self.streams.values())
+        return [0, *accumulate(sizes)]
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The stages, and what the leaf needs beside them. The mbarriers come next."""
+        scratch = _SCRATCH_BYTES * self.threads // LANES * (self.blueprint.leaf == "cmma")
+        return (self.blueprint.stages or 1) * self.starts[-1] + scratch
 
     @property
     def shared_bytes(self) -> int:
-        scratch = _SCRATCH_BYTES * self.threads // LANES * (self.blueprint.leaf == "cmma")
-        return (self.blueprint.stages or 1) * self.stage_bytes + scratch
+        mbarriers = (self.blueprint.stages or 1) if self.arrivals else 0
+        return self.buffer_bytes + mbarriers * _MBARRIER_BYTES
 
     @property
     def sum_registers(self) -> int:
-        return prod(self.fragments[:2]) * self.leaf.sums.shape[1] * self.sum_words
+        return prod(self.workers.steps[:2]) * self.leaf.sums.shape[1] * self.sum_words
 
     @property
     def registers(self) -> int:
@@ -103,4 +130,4 @@ class Design:
         fragment = leaf.operands[0].shape[1] * self.sum_words
         fragment = fragment if not leaf.uses_tensor_cores or self.blueprint.leaf == "cmma" else 4
         held = sum(stream.registers for stream in self.streams.values())
-        return self.sum_registers + (self.fragments[0] + 1) * fragment + held + _OTHER_REGISTERS
+        return self.sum_registers + (self.workers.steps[0] + 1) * fragment + held + _OTHER_REGISTERS

@@ -7,9 +7,9 @@ from refkernels.codegen.digits import LANES
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
 from refkernels.kernels.staged import loaders
-from refkernels.kernels.staged.blueprint import Staged
+from refkernels.kernels.staged.blueprint import Staged, by_side
 from refkernels.kernels.staged.design import Design
-from refkernels.kernels.staged.leaves import leaf_of
+from refkernels.kernels.staged.leaves import WGMMA_MAX_N, leaf_of
 from refkernels.problem import (
     HALVES,
     VECTOR_BYTES,
@@ -28,13 +28,15 @@ _REGISTERS_PER_BLOCK = 2**16
 _INFERRED_SUMS = {False: 64, True: 128}
 """Registers for sums without tensor cores, and with them. The compiler needs the rest."""
 _INFERRED_REGISTERS = {False: 160, True: 208}
+_LEAST_CAPABILITY = {"sync_cyclic": 75, "async_cyclic": 80, "async_cooperative": 80, "tma": 90}
+_COOPERATIVE = "async_cooperative"
 
 
 def completed(
     asked: Staged, problem: Problem, hardware: Hardware, *, multi_rows: bool, snug: bool
 ) -> Design:
     """`multi_rows` doubles a warp's rows, and `snug` shrinks the block to a small product."""
-    dtype = _leaf_type(asked.leaf, problem, hardware)
+    dtype = leaf_type(asked.leaf, problem, hardware)
     blueprint = _with_choices(asked, problem, hardware)
     tile, partition, stage = _first_sizes(asked, problem, hardware)
     least = _least_tile(blueprint, problem, asked.stage or stage)
@@ -69,7 +71,7 @@ def completed(
         sizes[name] = tuple(size // 2 if i == d else size for i, size in enumerate(sizes[name]))
 
 
-def _leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
+def leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
     """Declines what the leaf cannot multiply on this card."""
     factors = problem.x, problem.w
     if leaf in ("register", "interleaved"):
@@ -87,6 +89,8 @@ def _leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
         if not all(str(f.scheme) == "nvfp4" and f.block_dim == 1 for f in factors):
             raise Declined("it takes two nvfp4 operands whose blocks run along k")
         return HALVES[0]
+    if leaf == "wgmma" and hardware.capability != 90:
+        raise Declined(f"wgmma needs sm_90, and this card is {hardware.arch}")
     if leaf == "mma" and hardware.capability < 80:
         raise Declined(f"mma.m16n8k16 needs sm_80 or later, and this card is {hardware.arch}")
     usable = HALVES if hardware.capability >= 80 else HALVES[:1]
@@ -102,45 +106,61 @@ def _leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
 
 def _with_choices(asked: Staged, problem: Problem, hardware: Hardware) -> Staged:
     """With all but the sizes filled in."""
-    leaf, loader = asked.leaf, asked.loader
-    cooperative = loader == "async_cooperative"
-    if loader != "sync_cyclic" and hardware.capability < 80:
-        raise Declined(f"{loader} needs sm_80 or later, and this card is {hardware.arch}")
-    if cooperative and (asked.tiling_order or asked.swizzle):
-        raise Declined(f"{loader} fills a plain stage; pass tiling_order=None and swizzle=None")
+    leaf, loads = asked.leaf, by_side(asked.loader)
+    all_plain, orders = asked.loader == _COOPERATIVE, []
+    for side, (loader, order) in enumerate(zip(loads, by_side(asked.tiling_order), strict=True)):
+        if hardware.capability < (least := _LEAST_CAPABILITY[loader]):
+            raise Declined(f"{loader} needs sm_{least} or later, and this card is {hardware.arch}")
+        if loader == _COOPERATIVE and (order or (all_plain and asked.swizzle)):
+            raise Declined(f"{loader} fills a plain stage, with no tiling_order and no swizzle")
+        usual = "row_major" if side == 1 and loader == "sync_cyclic" else "column_major"
+        orders.append(None if loader == _COOPERATIVE else order or usual)
     if leaf == "cmma" and asked.swizzle:
         raise Declined("wmma takes an address and a stride, so it cannot read a swizzled stage")
-
-    packed = [factor for factor in (problem.x, problem.w) if factor.quantized]
-    stays_packed = leaf == "block_scaled" or cooperative
-    stays_packed |= loader == "async_cyclic" and all(f.block_dim == 1 for f in packed)
-    decode = asked.decode or ("leaf" if stays_packed else "stage")
-    if decode == "stage" and (leaf == "block_scaled" or (packed and cooperative)):
-        culprit = loader if cooperative else leaf
-        raise Declined(f"{culprit} keeps codes as they are stored; pass decode='leaf'")
-    if decode == "leaf" and any(factor.block_dim is None for factor in packed):
-        raise Declined("a leaf decodes only blocks that lie within one matrix")
-
-    order = ("column_major", "row_major" if loader == "sync_cyclic" else "column_major")
+    if leaf == "wgmma" and (loads[1] == _COOPERATIVE or asked.swizzle is False):
+        culprit = _COOPERATIVE if loads[1] == _COOPERATIVE else "swizzle=False"
+        raise Declined(f"wgmma reads the right operand in swizzled tiles, and {culprit} has none")
     return replace(
         asked,
         stages=asked.stages or 1,
-        tiling_order=None if cooperative else asked.tiling_order or order,
-        swizzle=not (cooperative or leaf == "cmma") if asked.swizzle is None else asked.swizzle,
-        decode=decode if packed else asked.decode,
+        tiling_order=tuple(orders),
+        swizzle=not (all_plain or leaf == "cmma") if asked.swizzle is None else asked.swizzle,
+        decode=_decode(asked, problem),
     )
+
+
+def _decode(asked: Staged, problem: Problem) -> str | None:
+    sides = zip((problem.x, problem.w), by_side(asked.loader), strict=True)
+    packed = [(factor, loader) for factor, loader in sides if factor.quantized]
+    if not packed:
+        return asked.decode
+    if asked.leaf == "wgmma" and asked.decode == "leaf":
+        raise Declined("wgmma reads floats from the stage by itself; pass decode='stage'")
+    keepers = {asked.leaf, *(loader for _, loader in packed)} & {"block_scaled", _COOPERATIVE}
+    streams = all(loader != "sync_cyclic" and factor.block_dim == 1 for factor, loader in packed)
+    decode = asked.decode or ("leaf" if (keepers or streams) and asked.leaf != "wgmma" else "stage")
+    if decode == "stage" and keepers:
+        way_out = "take another loader" if asked.leaf == "wgmma" else "pass decode='leaf'"
+        raise Declined(f"{min(keepers)} keeps codes as they are stored; {way_out}")
+    if decode == "leaf" and any(factor.block_dim is None for factor, _ in packed):
+        raise Declined("a leaf decodes only blocks that lie within one matrix")
+    return decode
 
 
 def _least_tile(blueprint: Staged, problem: Problem, stage: Sizes) -> Sizes:
     """One step of the leaf, with rows that are whole copies."""
-    least = list(leaf_of(blueprint.leaf, 1, 4).shape)
+    least = list(leaf_of(blueprint.leaf).shape)
     for side, factor in enumerate((problem.x, problem.w)):
-        if not (factor.quantized and blueprint.decode == "stage"):
-            row_bits = 8 * (1 if blueprint.loader == "sync_cyclic" else VECTOR_BYTES)
-            dim = 2 if loaders.is_k_major(factor) else side
-            # A cooperative stage has no tiles, so a row spans all the workers.
-            sharing = (*stage, 1)[dim] if blueprint.loader == "async_cooperative" else 1
-            least[dim] = max(least[dim], row_bits // factor.values.bits // sharing)
+        if factor.quantized and blueprint.decode == "stage":
+            continue
+        loader = by_side(blueprint.loader)[side]
+        row_bits = 8 * (1 if loader == "sync_cyclic" else VECTOR_BYTES)
+        along, down = (2, side) if loaders.is_k_major(factor) else (side, 2)
+        # A cooperative stage has no tiles, so a row spans all the workers.
+        sharing = (*stage, 1)[along] if loader == _COOPERATIVE else 1
+        least[along] = max(least[along], row_bits // factor.values.bits // sharing)
+        if loader == "tma":
+            least[down] = max(least[down], loaders.BANK_ROW_BYTES // VECTOR_BYTES)
     return tuple(least)
 
 
@@ -151,6 +171,8 @@ def _first_sizes(asked: Staged, problem: Problem, hardware: Hardware) -> tuple[S
         return _register_sizes(problem, small)
     if asked.leaf == "interleaved":
         return (4, 4, LANES) if small else (8, 8, 2 * LANES), (1, 1, 2 if small else 1), (2, 4)
+    if small and asked.leaf == "wgmma":
+        return (64, 32, 32), (1, 2, 1), (1, 1)
     if small:
         return (16, 16, 16), (1, 4, 2), (4, 1)
     if asked.leaf == "cmma":  # a wider tile would only lengthen its rows' stride, and the conflicts
@@ -158,6 +180,9 @@ def _first_sizes(asked: Staged, problem: Problem, hardware: Hardware) -> tuple[S
     # The widest block reads least, if there are enough of them to fill the card.
     blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 256) * problem.matrices
     wide = blocks >= hardware.multiprocessors and not problem.w.quantized
+    if asked.leaf == "wgmma":  # a tile's rows are at most 64 values, whichever way they run
+        n = WGMMA_MAX_N if loaders.is_k_major(problem.w) else 64
+        return (64, n, 64), (1, (256 if wide else 128) // n, 1), (2, 1)
     return (64, 64 if wide else 32, 256 if asked.leaf == "block_scaled" else 64), (1, 1, 1), (2, 4)
 
 
@@ -206,10 +231,12 @@ def _dims_too_large(design: Design, hardware: Hardware) -> tuple[int, ...]:
 
 def _check_resources(design: Design, hardware: Hardware) -> None:
     if design.shared_bytes > hardware.shared_per_block:
+        mbarriers = design.shared_bytes - design.buffer_bytes
+        decisive = design.buffer_bytes <= hardware.shared_per_block
         raise Declined(
             f"{design.blueprint.stages} stages of {' x '.join(map(str, design.block))} need "
-            f"{design.shared_bytes} bytes of shared memory, and a block of {hardware.arch} has "
-            f"{hardware.shared_per_block}"
+            f"{design.buffer_bytes + mbarriers * decisive} bytes of shared memory, and a block of "
+            f"{hardware.arch} has {hardware.shared_per_block}"
         )
     if design.registers > _register_limit(design):
         raise Declined(

@@ -16,8 +16,8 @@ __device__ Fragment load_fragment(unsigned stage, unsigned i, unsigned k) {
 __device__ void multiply(Sum (&sum)[1], const Fragment& a, const Fragment& b, unsigned first_k) {
 #pragma unroll
   for (unsigned v = 0; v < LEAF_DEPTH / LANES; ++v) {
-    if (Ring::ZEROS_ARE_IDLE || K % DEPTH == 0 || int(v) < int(K - first_k)) {
-      sum[0] = Ring::step(sum[0], a.value[v], b.value[v]);
+    if (Semiring::ZEROS_ARE_IDLE || K % DEPTH == 0 || int(v) < int(K - first_k)) {
+      sum[0] = Semiring::step(sum[0], a.value[v], b.value[v]);
     }
   }
 }
@@ -25,7 +25,7 @@ __device__ void multiply(Sum (&sum)[1], const Fragment& a, const Fragment& b, un
 __device__ void gather(Sum (&sum)[1]) {
 #pragma unroll
   for (unsigned lanes = LANES / 2; lanes > 0; lanes /= 2) {
-    sum[0] = Ring::fold(sum[0], __shfl_xor_sync(~0u, sum[0], lanes));
+    sum[0] = Semiring::fold(sum[0], __shfl_xor_sync(~0u, sum[0], lanes));
   }
 }
 

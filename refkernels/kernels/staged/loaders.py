@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
 
-from layoutalg import Layout
+from layoutalg import Layout, atoms
 from layoutalg.layout import bounds
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.digits import Digits, Index
@@ -22,7 +22,9 @@ from refkernels.errors import Declined
 from refkernels.problem import BITS, VECTOR_BYTES, Factor, Operand, ceil_div, vector_width
 
 _LINE, _K = "line_tile line", "k_tile k_block k"
-_BANK_ROW_BYTES = 128
+BANK_ROW_BYTES = 128
+SWIZZLES_BY_ROW = {32: atoms.SWIZZLE_32B, 64: atoms.SWIZZLE_64B, 128: atoms.SWIZZLE_128B}
+"""Those that TMA and wgmma know, by the bytes of the rows that each is for."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Stream:
     order: str
     """The digits as the stage has them."""
     width: int
-    """The items that one thread moves at once."""
+    """The items that one thread moves at once: under TMA, a whole tile."""
     together: int
     """The items that the threads move in one turn, at most."""
     pad: int = 0
@@ -58,6 +60,10 @@ class Stream:
         """Inside a tile."""
         return self.digits.size(self.order.split()[-1]) + self.pad
 
+    @property
+    def row_bytes(self) -> int:
+        return self.row_stride * self.bits // 8
+
     @cached_property
     def stored(self) -> Layout:
         """From `[line, k]` to an item of the stage."""
@@ -67,8 +73,7 @@ class Stream:
 
     @property
     def nbytes(self) -> int:
-        bits = (bounds(self.stored)[1] + 1) * self.bits
-        return ceil_div(bits, 8 * _BANK_ROW_BYTES) * _BANK_ROW_BYTES
+        return ceil_div((bounds(self.stored)[1] + 1) * self.bits, 8)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -86,7 +91,7 @@ class Stream:
     @property
     def registers(self) -> int:
         """What a thread holds between asking for a slice and storing it."""
-        words = {"async_copy": 0, "decode": 2, "copy": -(-self.width * self.bits // 32)}
+        words = {"async_copy": 0, "tma": 0, "decode": 2, "copy": -(-self.width * self.bits // 32)}
         return self.shape[0] * words.get(self.move, 1)
 
 
@@ -144,6 +149,14 @@ def values_stream(
         width = gcd(vector_width(_in_rows(factor), widest), row, 32 // bits if decoded_to else 0)
         if width * BITS[dtype] < 8:
             raise Declined(f"a tile's rows hold one code of {name}, and a copy moves whole bytes")
+    elif loader == "tma":
+        width = tile[0] * tile[1]
+        if row < widest or width * bits % (8 * BANK_ROW_BYTES):
+            raise Declined(
+                f"TMA copies tiles of whole {BANK_ROW_BYTES} bytes in rows of whole 16, and those "
+                f"of {name} have {width * bits / 8:g} in rows of {row * bits / 8:g}"
+            )
+        return Stream("tma", dtype, digits, order, width, width)
     else:
         move, width = "async_copy", widest
         if (run := aligned_run(factor)) < width:

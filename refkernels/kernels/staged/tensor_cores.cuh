@@ -1,4 +1,4 @@
-// The inline PTX that only the staged kernel's leaves use.
+// The inline PTX that only the staged kernel's leaves and the block-scaled kernel use.
 
 // Four 8 x 8 matrices of 16-bit values. Each lane gives the address of one row.
 template <bool TRANSPOSED>
@@ -13,15 +13,16 @@ __device__ Vector load_matrices(unsigned from) {
 }
 
 // sum[16 x 8] += a[16 x 64] * b[64 x 8] on e2m1 codes, with a word of four ue4m3 scales for each.
-template <typename = void>
+// Of every four lanes, pair number A_GIVER gives a's scales, and lane number B_GIVER gives b's.
+template <unsigned A_GIVER = 0, unsigned B_GIVER = 0>
 __device__ void mma_block_scaled(float* sum, const Vector& a, unsigned a_scales, const unsigned* b,
                                  unsigned b_scales) {
   asm("mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
       ".f32.e2m1.e2m1.f32.ue4m3 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "
-      "%10, {0, 0}, %11, {0, 0};"
+      "%10, {0, %12}, %11, {0, %13};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b[0]), "r"(b[1]),
-        "r"(a_scales), "r"(b_scales));
+        "r"(a_scales), "r"(b_scales), "n"(A_GIVER), "n"(B_GIVER));
 }
 
 // ---- wmma on 16 x 16 x 16. A float16 operand takes eight registers, and a bfloat16 one four. ----

@@ -1,0 +1,55 @@
+"""Boxes of an operand's matrices, for TMA to copy. See `matrix.cuh` for `Element`."""
+
+from layoutalg import Layout, LayoutError, recast
+from layoutalg.notation.c import c_expression
+from refkernels.codegen.matrices import batch_coordinates
+from refkernels.codegen.scope import Scope
+from refkernels.codegen.tensor_maps import TensorMap, tensor_map
+from refkernels.errors import Declined
+from refkernels.problem import VECTOR_BYTES, Operand, varies
+
+
+def state_boxes(
+    out: Scope,
+    name: str,
+    operand: Operand,
+    batch: tuple[int, ...],
+    box: tuple[int, int],
+    *,
+    transposed: bool = False,
+    swizzle: int = 0,
+) -> TensorMap:
+    """Define `name`, which gives the map's coordinates of the box that starts at an element.
+
+    A box lands row-major, or column-major if `transposed`, under the swizzle of that many bytes.
+    """
+    if operand.alignment < VECTOR_BYTES:
+        raise Declined(f"TMA needs an address that is a multiple of 16, not of {operand.alignment}")
+    operand, (rows, row) = (operand.T, box[::-1]) if transposed else (operand, box)
+    down, along = ("e.j", "e.i") if transposed else ("e.i", "e.j")
+    item_bits = max(operand.bits, 8)
+    per_item = item_bits // operand.bits
+
+    # A broadcast dim of the batch is left out, since a map has so few.
+    by_dim = zip(operand.batch.dims, batch_coordinates(batch, "e.matrix"), strict=True)
+    stacked = [(dim, coordinate) for dim, coordinate in by_dim if varies(Layout([dim]))]
+    whole = Layout([*(dim for dim, _ in stacked), *operand.layout.dims], base=operand.layout.base)
+    try:
+        items = recast(whole, operand.bits, item_bits)
+    except LayoutError as error:
+        raise Declined(str(error)) from None
+    sides = *(1,) * len(stacked), rows, row // per_item
+    boxes = tensor_map(operand.buffer, items, item_bits // 8, sides, swizzle)
+    if swizzle and boxes.box[0] * boxes.item_bytes != swizzle:
+        raise Declined(f"TMA swizzles runs of {swizzle} bytes, and those of {items} are shorter")
+
+    coordinates = [*(each for _, each in stacked), down, f"({along} / {per_item})"]
+    corner = ", ".join(c_expression(digit, coordinates) for digit in boxes.corner)
+    out.define(f"Corner<{len(boxes.box)}>", name, ["Element e"], f"{{{{{corner}}}}}")
+    return boxes
+
+
+def state_source(struct: Scope, macro: str, *, by_tma: bool) -> None:
+    """Define `macro`, the type of a buffer's kernel parameter, and the `Source` behind that."""
+    struct.text(f"#define {macro} const {'__grid_constant__ TensorMap' if by_tma else 'char*'}")
+    struct.text(f"using Source = {'TensorMap' if by_tma else 'char'};")
