@@ -44,33 +44,50 @@ def _mma_b(k: int) -> Layout:
     return Layout([[(8, 1), (4, 8 * packed)], [(2, 4 * k), (packed, 8)]])
 
 
-# With tf32, 16-bit, 8-bit and 4-bit values, in that order.
-MMA_M16N8K8_A, MMA_M16N8K8_B = _mma_a(8), _mma_b(8)
-MMA_M16N8K16_A, MMA_M16N8K16_B = _mma_a(16), _mma_b(16)
-MMA_M16N8K32_A, MMA_M16N8K32_B = _mma_a(32), _mma_b(32)
-MMA_M16N8K64_A, MMA_M16N8K64_B = _mma_a(64), _mma_b(64)
+MMA_M16N8K8_A = _mma_a(8)
+"""The left operand of `mma.m16n8k8` on tf32 values, over `[m=16, k=8]`."""
+MMA_M16N8K8_B = _mma_b(8)
+"""The right operand of `mma.m16n8k8`, over `[k=8, n=8]`."""
+
+MMA_M16N8K16_A = _mma_a(16)
+"""The left operand of `mma.m16n8k16` on 16-bit values, over `[m=16, k=16]`."""
+MMA_M16N8K16_B = _mma_b(16)
+"""The right operand of `mma.m16n8k16`, over `[k=16, n=8]`."""
+
+MMA_M16N8K32_A = _mma_a(32)
+"""The left operand of `mma.m16n8k32` on 8-bit values, over `[m=16, k=32]`."""
+MMA_M16N8K32_B = _mma_b(32)
+"""The right operand of `mma.m16n8k32`, over `[k=32, n=8]`."""
+
+MMA_M16N8K64_A = _mma_a(64)
+"""The left operand of `mma.m16n8k64` on 4-bit values, over `[m=16, k=64]`."""
+MMA_M16N8K64_B = _mma_b(64)
+"""The right operand of `mma.m16n8k64`, over `[k=64, n=8]`."""
 
 MMA_M16N8_C = Layout([[(8, 8), (4, 2)], [(2, 64), (2, 1)]])
-"""The accumulator of all four."""
+"""The accumulator of every `mma.m16n8`, over `[m=16, n=8]`."""
 
 MMA_M16N8K64_A_SCALES = Layout([[(8, 4), (2, 0), (2, 32)], [(4, 1)]])
-"""The block-scaled form's scales, over `[m=16, block=4]`. Two lanes hold each."""
+"""The left scales of the block-scaled `mma.m16n8k64`, over `[m=16, block=4]`. Two lanes hold each."""
 
 MMA_M16N8K64_B_SCALES = Layout([[(8, 1), (4, 0)], [(4, 8)]])
-"""Over `[block=4, n=8]`. Four lanes hold each."""
+"""The right scales of that instruction, over `[block=4, n=8]`. Four lanes hold each."""
 
 LDMATRIX_X4 = Layout([[(32, 2)], [(4, 64), (2, 1)]])
-"""Over `[32, 8]`: the row whose address each lane gives, and its eight 16-bit elements."""
+"""What `ldmatrix.x4` loads, over `[32, 8]`: the row that each lane names, of 16-bit values."""
 
 LDMATRIX_X4_TRANS = Layout([[(8, 1), (4, 16)], [(4, 64), (2, 8)]])
+"""What `ldmatrix.x4.trans` loads, over the same `[32, 8]`."""
 
 WGMMA_A = Layout([[(4, 256), *MMA_M16N8K16_A.dims[0]], MMA_M16N8K16_A.dims[1]])
-"""A in the registers of a warpgroup, over `[m=64, k=16]`, for any n."""
+"""The left operand of `wgmma` in the registers of a warpgroup, over `[m=64, k=16]`, for any n."""
 
-# The shared-memory swizzles of TMA and wgmma. A tile starts at a multiple of the period.
 SWIZZLE_32B = Swizzle(1, 4, 3, unit_bits=8)
+"""The swizzle of TMA and wgmma for rows of 32 bytes. A tile starts at a multiple of 256 bytes."""
 SWIZZLE_64B = Swizzle(2, 4, 3, unit_bits=8)
+"""The swizzle of TMA and wgmma for rows of 64 bytes. A tile starts at a multiple of 512 bytes."""
 SWIZZLE_128B = Swizzle(3, 4, 3, unit_bits=8)
+"""The swizzle of TMA and wgmma for rows of 128 bytes. A tile starts at a multiple of 1024 bytes."""
 
 
 def wgmma_accumulator(n: int) -> Layout:

@@ -45,7 +45,9 @@ class Layout:
     """
 
     dims: tuple[Dim, ...]
+    """For each logical dim, its `(extent, stride)` fragments, coarsest first."""
     base: int
+    """The offset of the first coordinate."""
 
     def __init__(self, dims: Iterable[Iterable[Sequence[int]]], *, base: int = 0) -> None:
         try:

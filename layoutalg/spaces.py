@@ -43,6 +43,7 @@ class Space:
 
     @property
     def size(self) -> int:
+        """The product of the extents."""
         return prod(self.shape)
 
     def only(self, axes: Iterable[str]) -> Space:

@@ -45,7 +45,7 @@ class Swizzle:
 
     @property
     def period(self) -> int:
-        """It permutes each aligned run of this many units."""
+        """The swizzle permutes each aligned run of this many units."""
         return 1 << self.bits + self.base + abs(self.shift) if self.bits else 1
 
     def __call__(self, address: Any) -> Any:
@@ -133,7 +133,7 @@ class Swizzled:
 
     @property
     def value_bits(self) -> int:
-        """The size of what an offset counts."""
+        """The bits of one value, which is what an offset counts."""
         return self.swizzle.unit_bits
 
     @property

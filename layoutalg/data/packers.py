@@ -29,13 +29,3 @@ def packed_by(packer: Callable[[Any], Any], values: NDArray[Any]) -> NDArray[Any
         check_buffer(buffer, "the packer's result")
     raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
     return np.frombuffer(raw, values.dtype, len(raw) // values.itemsize)
-
-
-def unpacked(stored: NDArray[Any], bits: int) -> NDArray[Any]:
-    """A flat buffer's values, one in each item. A byte's first value is in its lowest bits."""
-    if bits >= 8:
-        return stored
-    values = np.empty((len(stored), 8 // bits), np.uint8)
-    for place in range(8 // bits):
-        np.bitwise_and(stored >> place * bits, (1 << bits) - 1, out=values[:, place])
-    return values.reshape(-1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from layoutalg.data.arrays import relayout, span
 from layoutalg.data.boxes import boxes, coordinates
-from layoutalg.data.packers import MAX_PACKED, packed_by, unpacked, value_type
+from layoutalg.data.packers import MAX_PACKED, packed_by, value_type
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Layout, unravel
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
@@ -114,7 +114,9 @@ def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) ->
                 f"the layout has offset {layout.offset(*at)} and the buffer ends at {held}",
             )
         rows = relayout(stored, layout, Layout.row_major(layout.shape), value_bits=bits)
-        return unpacked(rows, bits)[: layout.size]
+        if bits < 8:
+            rows = rows[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
+        return rows.ravel()[: layout.size]
 
     found = np.zeros_like(numbers)
     for shift in range(0, layout.size.bit_length(), bits):

@@ -54,7 +54,7 @@ class Hessian:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(k, k)`."""
+        """The shape of the matrix: `(k, k)`, for a layer of k inputs."""
         return self._matrix.shape
 
     def __repr__(self) -> str:

@@ -64,17 +64,23 @@ class QuantizedTensor:
     """
 
     shape: tuple[int, ...]
+    """The extents of the values, without any padding."""
     axis: int
     """The dim along which the blocks run."""
     packed: Any
+    """The uint8 buffer of codes, in NumPy or CuPy."""
     layout: Layout
+    """Where each value's code lies in the flattened `packed`, counted in codes."""
     scales: Any
+    """The buffer of block scales: bytes, or float32 in the integer schemes."""
     scale_layout: Layout
+    """Where each block's scale lies in the flattened `scales`."""
     tensor_scale: Any
     """A float32 array: one number, or one that broadcasts to `shape` and is 1 long on `axis`."""
     divides: bool = False
     """Whether the tensor scale divides the block scales. Otherwise it multiplies them."""
     scheme_name: str = "nvfp4"
+    """The name of the format, which `scheme` describes."""
 
     __array_ufunc__ = None  # so that NumPy's and CuPy's `@` defer to `__rmatmul__`
 

@@ -1,13 +1,14 @@
 """`infer`: the layout that a packer follows, found by packing each value's own number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.data.packers import MAX_PACKED, packed_by, unpacked, value_type
+from layoutalg.data.packers import MAX_PACKED, packed_by, value_type
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import unravel
 from layoutalg.recovery.tables import from_offsets
@@ -56,32 +57,38 @@ def _digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDArray[A
 
 
 def _offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> NDArray[Any]:
-    """Read whose number each place of the buffers holds, and note that place under the number."""
-    size, per_item = prod(shape), max(8 // bits, 1)
-    places = len(buffers[0]) * per_item
-    table = np.full(size, -1, np.int32 if places < 2**31 else np.int64)
-    twice: NDArray[Any] | None = None
-    for start in range(0, len(buffers[0]), _ITEMS_AT_ONCE):
-        *digits, inverted = (unpacked(b[start : start + _ITEMS_AT_ONCE], bits) for b in buffers)
-        numbers = digits[-1].astype(np.uint64 if bits == 64 else np.uint32)
-        for digit in reversed(digits[:-1]):
-            numbers <<= bits
-            numbers |= digit
-        (held,) = np.nonzero((digits[0] ^ inverted == (1 << bits) - 1) & (numbers < size))
-        numbers = (numbers if len(held) == len(numbers) else numbers[held]).astype(np.intp)
-        held += start * per_item
-        earlier = table.take(numbers)
-        table.put(numbers, held)
-        if twice is None and (again := (earlier >= 0) | (table.take(numbers) != held)).any():
-            twice = numbers[again]
+    """The table of offsets: under each value's number, the place that holds it."""
+    size, stored = prod(shape), 0
+    table = np.full(size, -1, np.int32 if 8 * buffers[0].nbytes < bits << 31 else np.int64)
+    for places, numbers in _held(buffers, size, bits):
+        table[numbers] = places
+        stored += len(places)
     if table.min() < 0:
         raise LayoutError(
             f"the packer's buffer does not hold the value of {unravel(int(table.argmin()), shape)} "
             f"as {bits} bits together: it must move values and not change them"
         )
-    if twice is not None:
+    if stored > size:
+        twice = (n for at, some in _held(buffers, size, bits) for n in some[table[some] != at])
         raise LayoutError(
-            f"the packer stores the value of {unravel(int(twice[0]), shape)} more than once, "
+            f"the packer stores the value of {unravel(int(next(twice)), shape)} more than once, "
             "and a layout gives it one offset"
         )
     return table.reshape(shape)
+
+
+def _held(
+    buffers: list[NDArray[Any]], size: int, bits: int
+) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """Some of the places that hold a value, and the numbers of those values."""
+    per_item, top = max(8 // bits, 1), (1 << bits) - 1
+    for start, within in product(range(0, len(buffers[0]), _ITEMS_AT_ONCE), range(per_item)):
+        items = np.stack([buffer[start : start + _ITEMS_AT_ONCE] for buffer in buffers])
+        *digits, inverted = items >> within * bits & top
+        numbers = digits[-1].astype(np.uint64 if bits == 64 else np.uint32)
+        for digit in reversed(digits[:-1]):
+            numbers <<= bits
+            numbers |= digit
+        places = np.arange(start * per_item + within, (start + len(numbers)) * per_item, per_item)
+        held = (digits[0] ^ inverted == top) & (numbers < size)
+        yield (places, numbers) if held.all() else (places[held], numbers[held])

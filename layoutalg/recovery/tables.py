@@ -15,9 +15,9 @@ from layoutalg.layout import MAX_LISTED, Layout, extent_of, flat, unravel
 from layoutalg.operations.chains import simplified
 from layoutalg.operations.linear import Linear, layout_of, swizzles_of
 from layoutalg.recovery.sieve import Sieve, strides_of
-from layoutalg.swizzle import AnyLayout, linked, links_of
+from layoutalg.swizzle import AnyLayout, Swizzled, linked, links_of
 
-_BOX_VALUES = 2**16
+_BOX_VALUES = 2**18
 _MAX_DIMS = 32
 _LINEAR_BITS = 34  # with a spare bit for each of the index's, as many as a swizzle reaches
 
@@ -137,13 +137,13 @@ def _first_wrong(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) ->
 
 def _why(offsets: NDArray[Any], index: int, nearest: AnyLayout) -> str:
     """The guess is right before `index`, so two earlier entries say what belongs there."""
-    strided, links = links_of(nearest)
-    at, fragments = unravel(index, offsets.shape), flat(strided)
+    at, fragments = unravel(index, offsets.shape), flat(links_of(nearest)[0])
     units = (extent_of(fragments[i + 1 :]) for i in range(len(fragments)))
     unit = next(unit for unit in units if unit < index)
     origin, step, before = (unravel(i, offsets.shape) for i in (0, unit, index - unit))
+    under = f" under {nearest.swizzle}" if isinstance(nearest, Swizzled) else ""
     return (
         f"{at} has offset {offsets[at]}, but {origin} has {offsets[origin]} and {step} has "
         f"{offsets[step]}, and the same step from {before}, which has {offsets[before]}, leads to "
-        f"{nearest.offset(*at)}" + (f" under the swizzle of {nearest}" if links else "")
+        f"{nearest.offset(*at)}{under}. If the last tile is partial, try a shape of whole tiles"
     )

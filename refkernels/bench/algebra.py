@@ -86,6 +86,11 @@ def _each(operation: Callable[[Any, Any, Any], object], library: Any, pairs: lis
         operation(library, a, b)
 
 
+def _pack_tiles(codes: Any) -> Any:
+    pairs = codes[:, 0::2] | codes[:, 1::2] << 4
+    return pairs.reshape(len(codes) // 8, 8, -1, 64).swapaxes(1, 2).copy()
+
+
 def _at_real_sizes(lines: int, k: int) -> None:
     rows = []
     for n in (lines, 10 * lines):
@@ -93,6 +98,20 @@ def _at_real_sizes(lines: int, k: int) -> None:
         times = median_seconds([partial(la.same_addresses, a, b), partial(la.is_injective, a)], 999)
         rows.append([f"{n} x {k}", *(f"{1e6 * t:.0f}" for t in times)])
     show("Proofs about tile order:", ["", "same_addresses us", "is_injective us"], rows)
+
+    swizzled = la.Swizzled(
+        la.tile_order.rows_read(k, lines, (128, 8), 4), la.atoms.SWIZZLE_128B, value_bits=4
+    )
+    inverse = la.left_inverse(swizzled)
+    times = median_seconds(
+        [partial(la.left_inverse, swizzled), partial(la.compose, inverse, swizzled)], 99
+    )
+    (inferred,) = median_seconds([partial(la.infer, _pack_tiles, (lines, k), value_bits=4)], 1)
+    show(
+        f"Swizzled tile order, and a packer of tiles, {lines} x {k}:",
+        ["left_inverse us", "compose with it us", "infer s"],
+        [[*(f"{1e6 * t:.0f}" for t in times), f"{inferred:.1f}"]],
+    )
 
     tiled = random_weights(lines, k)
     q = tiled.to_rows()

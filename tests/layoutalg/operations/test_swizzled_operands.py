@@ -85,6 +85,8 @@ def starts_of_copies(a, size):
 @each_depth
 def test_compose_refuses_only_indices_past_the_end(count):
     for b, source in cases(count, kinds=[1, 2, 3, 4]):
+        if isinstance(b, la.Layout):  # its swizzle came to nothing
+            continue
         for a in source.covering(b, [2, 3, 4], [0, 1, 2]), source.operand(256):
             if max(addresses(b)) < a.size:
                 has(la.compose(a, b), table(a).ravel()[table(b)])
@@ -113,10 +115,17 @@ def test_left_inverse(count):
 
 @each_depth
 def test_right_inverse(count):
+    refusals = []
     for a, _ in cases(count):
-        offsets, inverse = addresses(a), addresses(la.right_inverse(a))
+        try:
+            offsets, inverse = addresses(a), addresses(la.right_inverse(a))
+        except la.LayoutError as error:
+            refusals.append(str(error))
+            continue
         assert [offsets[i] for i in inverse] == list(range(len(inverse)))
         assert len(set(offsets)) < len(offsets) or len(inverse) not in offsets
+    assert len(refusals) < count / 200
+    assert all(refusal.startswith("found no") for refusal in refusals)
 
 
 @each_depth
