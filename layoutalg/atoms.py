@@ -74,7 +74,7 @@ MMA_M16N8K64_B_SCALES = Layout([[(8, 1), (4, 0)], [(4, 8)]])
 """The right scales of that instruction, over `[block=4, n=8]`. Four lanes hold each."""
 
 LDMATRIX_X4 = Layout([[(32, 2)], [(4, 64), (2, 1)]])
-"""What `ldmatrix.x4` loads, over `[32, 8]`: the row that each lane names, of 16-bit values."""
+"""What `ldmatrix.x4` loads, over `[32, 8]`: the 16-bit row that each lane names."""
 
 LDMATRIX_X4_TRANS = Layout([[(8, 1), (4, 16)], [(4, 64), (2, 8)]])
 """What `ldmatrix.x4.trans` loads, over the same `[32, 8]`."""
