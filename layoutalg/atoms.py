@@ -68,10 +68,10 @@ MMA_M16N8_C = Layout([[(8, 8), (4, 2)], [(2, 64), (2, 1)]])
 """The accumulator of every `mma.m16n8`, over `[m=16, n=8]`."""
 
 MMA_M16N8K64_A_SCALES = Layout([[(8, 4), (2, 0), (2, 32)], [(4, 1)]])
-"""The left scales of the block-scaled `mma.m16n8k64`, over `[m=16, block=4]`. Two lanes hold each."""
+"""The left operand's scales in `mma.m16n8k64`, over `[m=16, block=4]`. Two lanes hold each."""
 
 MMA_M16N8K64_B_SCALES = Layout([[(8, 1), (4, 0)], [(4, 8)]])
-"""The right scales of that instruction, over `[block=4, n=8]`. Four lanes hold each."""
+"""The right operand's scales in `mma.m16n8k64`, over `[block=4, n=8]`. Four lanes hold each."""
 
 LDMATRIX_X4 = Layout([[(32, 2)], [(4, 64), (2, 1)]])
 """What `ldmatrix.x4` loads, over `[32, 8]`: the 16-bit row that each lane names."""

@@ -181,7 +181,7 @@ class Swizzled:
 
 
 AnyLayout = Layout | Swizzled
-L = TypeVar("L", Layout, Swizzled)
+L = TypeVar("L", Layout, Swizzled, AnyLayout)
 
 
 def mask_of(swizzle: Swizzle) -> int:

@@ -99,8 +99,7 @@ def same_offsets_unswizzled(a: AnyLayout) -> Layout:
         return strided
     once = restated(a, lambda x: Layout([[(e if s else 1, s) for e, s in flat(x)]], base=x.base))
     if witness.collision(once):
-        first, second = witness.collision(a) or ()
-        raise LayoutError(f"{a} has no complement: {first} and {second} share an offset")
+        raise LayoutError(f"{a} has no complement: it overlaps itself, and not by a stride of 0")
     if found := linear_of(once):
         span = Span(found.columns)
         vectors = [vector for vector, _ in span.basis]

@@ -1,6 +1,5 @@
 """The Hessian of a layer's output error, checked and factorized for GPTQ."""
 
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +44,9 @@ class Hessian:
     """
 
     def __init__(self, matrix: ArrayLike, *, damping: float = 0.05) -> None:
-        if not (isinstance(damping, Real) and _LEAST_DAMPING <= damping < np.inf):
+        if not (
+            isinstance(damping, int | float | np.floating) and _LEAST_DAMPING <= damping < np.inf
+        ):
             raise QuantizationError(
                 f"damping must be a finite number of at least {_LEAST_DAMPING}, not {damping!r}"
             )

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import MAX_LISTED, Layout, extent_of, flat, unravel
+from layoutalg.layout import MAX_LISTED, Fragment, Layout, extent_of, flat, unravel
 from layoutalg.operations.chains import simplified
 from layoutalg.operations.linear import Linear, layout_of, swizzles_of
 from layoutalg.recovery.sieve import Sieve, strides_of
@@ -113,7 +113,7 @@ def _with_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyL
         return
     flipped = linked(indices, swizzles_of(flips, bits), bits)
     stored = strides_of(shape, lambda index: at(flipped.offset(*unravel(index, shape))))
-    dims = []
+    dims: list[list[Fragment]] = []
     for ((_, stride), *tile), extent in zip(stored.dims, padded.shape, strict=True):
         if dims and extent % extent_of(tile):
             return
