@@ -18,6 +18,7 @@ from refkernels.kernels import registry
 from refkernels.kernels.routine import Enumerated, Strategy
 from refkernels.planning.plan import Plan, candidates, make_plan
 from refkernels.planning.tables import table_for
+from refkernels.problem import ceil_div
 from refkernels.problem.lowering import lower
 from refkernels.problem.product import Product
 
@@ -85,7 +86,11 @@ def _key(product: Product, device: Device) -> str:
     """Products that differ only a little in their rows or their batch share a winner."""
     problem = lower(product)[0]
     x, w = problem.x.values, problem.w.values
-    sizes = (problem.m - 1).bit_length(), (problem.matrices - 1).bit_length(), problem.n, problem.k
+    # Up to 256 rows a tile fits m in steps of 16. Outside that, a doubling makes a new product.
+    rows = (
+        ceil_div(problem.m, 16) * 16 if 16 < problem.m <= 256 else 1 << (problem.m - 1).bit_length()
+    )
+    sizes = rows, (problem.matrices - 1).bit_length(), problem.n, problem.k
     kinds = (
         x.dtype,
         x.layout.dims[1],

@@ -96,7 +96,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.name
 )
 def test_the_examples_in_the_docs(page):
     text = page.read_text("utf-8").replace("\n```", "\n\n```")
@@ -107,7 +107,7 @@ def test_the_examples_in_the_docs(page):
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
         prose = re.sub(r"`[^`\n]+`", "code", page.read_text("utf-8"))
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
             target = page.parent / file if file else page
