@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refkernels.emulator.operands import Action, Array, Form, Mask
-from refkernels.emulator.warp import LANES, ballot
+from refkernels.emulator.instructions.warp import LANES, ballot
+from refkernels.emulator.operands import Action, Array, Form, Mask, distinct
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -38,7 +38,10 @@ class Barriers:
     def gather_warps(self, mask: Array, members: Array) -> Array:
         """Those of `mask` whose partners are all here. The others stay at this instruction."""
         early = mask & (members & ~ballot(mask | ~self._m.alive) != 0)
-        self.park(np.flatnonzero(early), _WARP_INSTRUCTION, self._m.of(early, members))
+        if not early.any():
+            return mask
+        threads = np.flatnonzero(early)
+        self.park(threads, _WARP_INSTRUCTION, self._m.of(threads, members))
         self._m.pcs[early] = self._m.pc
         return np.asarray(mask & ~early)
 
@@ -58,27 +61,27 @@ class Barriers:
     def arrive_at_block(self, threads: Array, numbers: Array) -> None:
         m = self._m
         keys = threads // m.per_block << 32 | numbers
-        for key in np.unique(keys).tolist():
-            for warp in np.unique(threads[keys == key] // LANES):
+        for key in distinct(keys):
+            for warp in distinct(threads[keys == key] // LANES):
                 given = m.clocks.given_by(threads[threads // LANES == warp], m.now)
                 self._arrived.setdefault(divmod(key, 2**32), []).append(given)
 
     def release(self) -> None:
         """Let every group that is complete go on."""
         m = self._m
-        for kind in np.unique(self.waiting[m.alive]).tolist():
+        for kind in distinct(self.waiting[m.alive]):
             here = self.waiting == kind
             if kind in (RUNNING, POLLING):
                 continue
             if kind == _WARP_INSTRUCTION:
-                for pc in np.unique(m.pcs[here]):
+                for pc in distinct(m.pcs[here]):
                     self.waiting[self._with_partners(here & (m.pcs == pc))] = RUNNING
             elif kind == _MBARRIER:
                 self.waiting[m.mbarriers.have_passed(here)] = RUNNING
             elif kind == _WARP:
                 threads = np.flatnonzero(self._with_partners(here))
                 groups = threads // LANES << 32 | self._needs[threads]
-                for group in np.unique(groups):
+                for group in distinct(groups):
                     m.clocks.meet(threads[groups == group], m.now)
                 self.waiting[threads] = RUNNING
             elif kind == _CLUSTER:
@@ -141,7 +144,7 @@ class Barriers:
 
     def _by_phase(self, threads: Array, phases: Array) -> list[tuple[tuple[int, int], Array]]:
         keys = threads // self._m.per_cluster << 32 | phases[threads]
-        return [(divmod(key, 2**32), threads[keys == key]) for key in np.unique(keys).tolist()]
+        return [(divmod(key, 2**32), threads[keys == key]) for key in distinct(keys)]
 
 
 def _barrier(form: Form) -> Action:

@@ -3,42 +3,50 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from refkernels.emulator import (
-    arithmetic,
+from refkernels.emulator import barriers, mbarriers
+from refkernels.emulator.faults import PtxError
+from refkernels.emulator.instructions import (
     atomics,
-    barriers,
+    bits,
     bulk,
+    comparisons,
+    control,
     conversions,
-    mbarriers,
+    floats,
+    integers,
     mma,
+    runtime,
     transfers,
     warp,
     warpgroup,
     wmma,
 )
-from refkernels.emulator.faults import PtxError
-from refkernels.emulator.operands import Action, Array, Form, Reader
+from refkernels.emulator.instructions.handlers import Decoder
+from refkernels.emulator.operands import Action, Array, Form, Reader, blank_registers
 from refkernels.emulator.parser import Program, parse
 from refkernels.emulator.semantics import semantics_of
 
 _COLLECTIVE = warp.DECODERS | mma.DECODERS | wmma.DECODERS | warpgroup.DECODERS
-_DECODERS = {
-    **arithmetic.DECODERS,
+_DECODERS: dict[str, Decoder] = {
+    **bits.DECODERS,
+    **integers.DECODERS,
+    **comparisons.DECODERS,
     **conversions.DECODERS,
     **transfers.DECODERS,
     **atomics.DECODERS,
     **barriers.DECODERS,
     **mbarriers.DECODERS,
+    **runtime.DECODERS,
     **_COLLECTIVE,
     "activemask": warp.active_mask,
+    "call": runtime.external,
 }
 _NAME_THEIR_LANES = ("shfl", "elect", "vote", "match", "redux")
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     guard: Reader | None = None
     action: Action | None = None
     members: Reader | None = None
@@ -47,6 +55,7 @@ class Step:
     """Gives those of the threads that may run it now, and parks the others."""
     target: int | None = None
     """Where a branch goes. Leaving the kernel is a branch past its last step."""
+    jump: control.Jump | None = None
     parks: bool = False
     registers: tuple[str, ...] = ()
     """Those that no wgmma may own while it runs."""
@@ -57,12 +66,15 @@ class Step:
 class Code:
     program: Program
     steps: list[Step]
+    plain: list[Action | None]
+    """The action of each step that needs nothing else done, and None past the last step."""
     joins: frozenset[int]
     """The steps at which threads that took different paths may meet again."""
     polls: frozenset[int]
     """The branches that close a loop in which a thread may wait for another's write."""
     cell: int
     """The bytes of the narrowest store to shared memory."""
+    registers: dict[str, Array]
 
 
 @lru_cache(maxsize=64)
@@ -70,47 +82,65 @@ def decode(ptx: str, kernel: str | None) -> Code:
     """Every instruction is checked here, so an unknown one is refused before anything runs."""
     program = parse(ptx, kernel)
     forms = [Form(instruction, program) for instruction in program.instructions]
+    has_wgmma = "wgmma" in ptx
     steps = []
     for form in forms:
         try:
-            steps.append(_step(form))
+            steps.append(_step(form, has_wgmma))
         except PtxError:
             raise
-        except (ValueError, LookupError) as error:
+        except (ValueError, LookupError, TypeError, StopIteration) as error:
             raise form.unknown("its types or operands are not a form that is known") from error
-    widths = filter(None, map(transfers.shared_store_width, forms))
-    watching = [i for i, form in enumerate(forms) if _may_watch(form)]
-    polls = frozenset(
-        i
-        for i, step in enumerate(steps)
-        if step.target is not None and any(step.target <= j < i for j in watching)
-    )
-    return Code(program, steps, frozenset(program.labels.values()), polls, min([16, *widths]))
+    plain = [None if s.guard or s.members or s.gate or s.parks else s.action for s in steps]
+    joins = frozenset(program.labels.values())
+    cell = min([16, *filter(None, map(transfers.shared_store_width, forms))])
+    polls = _polls(forms, steps)
+    return Code(program, steps, [*plain, None], joins, polls, cell, blank_registers(program))
 
 
-def _may_watch(form: Form) -> bool:
-    return form.name in ("ld", "atom") and semantics_of(form).scope > 0
+def _polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:
+    polls, last_look = set(), -1
+    for i, (form, step) in enumerate(zip(forms, steps, strict=True)):
+        if form.name == "call" or (form.name in ("ld", "atom") and semantics_of(form).scope):
+            last_look = i
+        if step.target is not None and step.target <= last_look:
+            polls.add(i)
+    return frozenset(polls)
 
 
-def _step(form: Form) -> Step:
+def _step(form: Form, has_wgmma: bool) -> Step:
+    name, program = form.name, form.program
     guard = form.reader(form.instruction.guard, "pred") if form.instruction.guard else None
-    if form.name in ("bra", "ret", "exit"):
+    if name in ("bra", "exit") or (
+        name == "ret" and form.instruction.function.name == program.name
+    ):
         form.allow("uni")
-        end = len(form.program.instructions)
-        return Step(guard, target=form.label(form.operands[0]) if form.name == "bra" else end)
-    if form.name not in _DECODERS:
-        raise form.unknown(f"it does not know the instruction {form.name}")
-    in_bulk = form.name == "cp" and "bulk" in form.modifiers
-    action, members = (bulk.bulk_copy if in_bulk else _DECODERS[form.name])(form), None
-    if form.name in _COLLECTIVE:
-        members = form.reader(form.operands[-1] if form.name in _NAME_THEIR_LANES else "-1", "u32")
-    registers = () if form.name == "wgmma" else tuple(form.registers(" ".join(form.operands)))
+        end = len(program.instructions)
+        return Step(guard, target=form.label(form.operands[0]) if name == "bra" else end)
+    if name in control.JUMPS and (name != "call" or form.registers(control.call_parts(form)[0])):
+        form.allow("uni idx")
+        return Step(guard, jump=control.JUMPS[name](form))
+    action, members = _decoder(form)(form), None
+    if name in _COLLECTIVE:
+        members = form.reader(form.operands[-1] if name in _NAME_THEIR_LANES else "-1", "u32")
+    watched = has_wgmma and name != "wgmma"
+    registers = tuple(form.registers(" ".join(form.operands))) if watched else ()
     return Step(
         guard,
         action,
         members,
         mbarriers.gate(form),
-        parks=form.name in ("bar", "barrier"),
+        parks=name in ("bar", "barrier"),
         registers=registers,
-        is_move=form.name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands),
+        is_move=name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands),
     )
+
+
+def _decoder(form: Form) -> Decoder:
+    if form.name in floats.DECODERS and not floats.TYPES.isdisjoint(form.types):
+        return floats.DECODERS[form.name]
+    if form.name == "cp" and "bulk" in form.modifiers:
+        return bulk.bulk_copy
+    if form.name not in _DECODERS:
+        raise form.unknown(f"it does not know the instruction {form.name}")
+    return _DECODERS[form.name]

@@ -9,8 +9,8 @@ class KernelFault(RuntimeError):
     """The kernel did something that is wrong on a GPU, even if it would go unnoticed there.
 
     `kind` is "out-of-bounds", "misaligned", "read-only", "race", "uninitialized", "async",
-    "undefined" or "deadlock". `block` and `thread` are flat indices, x fastest. `line` is the
-    kernel's `file:line` if the PTX has line information, and otherwise the line of the PTX.
+    "undefined", "trap" or "deadlock". `block` and `thread` are flat indices, x fastest. `line` is
+    the kernel's `file:line` if the PTX has line information, and otherwise the line of the PTX.
     """
 
     def __init__(self, kind: str, detail: str, block: int, thread: int, line: str) -> None:

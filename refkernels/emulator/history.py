@@ -26,8 +26,8 @@ class History:
     never written, so reads are only listed until a write needs them filed by cell.
     """
 
-    def __init__(self, argument: int, start: int, size: int) -> None:
-        self._argument, self._start = argument, start
+    def __init__(self, name: str, start: int, size: int) -> None:
+        self._name, self._start = name, start
         self._origin, self._end = start - start % 16, start + size
         self._cell = 16
         self._stamps: dict[int, Array] = {}
@@ -120,7 +120,7 @@ class History:
         if seen.all():
             return
         at, other = i[seen.argmin()], stamps[seen.argmin() :][:1]
-        what = f"{does} byte {addresses[at] - self._start} of argument {self._argument}"
+        what = f"{does} byte {addresses[at] - self._start} of {self._name}"
         if other[0] >> 32 == IN_FLIGHT:
             raise Violation("async", threads[at], f"{what} before the bulk store to it has ended")
         if distance[suspect][seen.argmin()] == BLOCK:

@@ -36,10 +36,11 @@ class InFlight:
         return data
 
     def own(self, registers: list[str], running: Array) -> None:
-        for name in registers:
-            self.registers[name] = np.where(
-                running, self.committed + 1, self.registers.get(name, 0)
-            )
+        made: dict[int, Array] = {}  # registers with one past share one array
+        for name, old in [(name, self.registers.get(name, 0)) for name in registers]:
+            if id(old) not in made:
+                made[id(old)] = np.where(running, self.committed + 1, old)
+            self.registers[name] = made[id(old)]
 
     def commit(self, threads: Array) -> None:
         self.committed[threads] += 1
@@ -55,9 +56,9 @@ class InFlight:
                 self._m.shared.note_read(read.threads[done], read.cells[done])
             if not done.all():
                 self.reads.append(Read(*(part[~done] for part in read)))
-        self.registers = {
-            n: until for n, until in self.registers.items() if (until > self._finished).any()
-        }
+        arrays = {id(until): until for until in self.registers.values()}
+        owned = {key for key, until in arrays.items() if (until > self._finished).any()}
+        self.registers = {n: until for n, until in self.registers.items() if id(until) in owned}
 
     def touch(self, registers: tuple[str, ...], is_move: bool, running: Array) -> None:
         """Fault an instruction that names a register in flight.

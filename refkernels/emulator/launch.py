@@ -1,6 +1,7 @@
 """`run`: checks a launch as the driver would, and runs its blocks a batch at a time."""
 
 import operator
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from refkernels.emulator.arguments import bind
 from refkernels.emulator.decoder import decode
 from refkernels.emulator.faults import KernelFault, PtxError
-from refkernels.emulator.machine import PARAMETER_PITCH, Launch, Machine
+from refkernels.emulator.machine import Launch, Machine
 from refkernels.emulator.memory import Buffer
 from refkernels.emulator.operands import Array
 from refkernels.emulator.parser import Program
 from refkernels.emulator.report import Report
 from refkernels.emulator.signals import Signals
-from refkernels.emulator.tensor_map import TensorMap
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -56,6 +57,8 @@ def run(
     max_steps: int = 500_000,
     one_warp_at_a_time: bool = False,
     unfenced_copies: bool = False,
+    cooperative: bool = False,
+    variables: dict[str, Array] | None = None,
 ) -> Report:
     """Run a kernel as a CuPy `RawKernel` is called, and raise `KernelFault` if it misbehaves.
 
@@ -69,6 +72,10 @@ def run(
     `one_warp_at_a_time` always runs the last warp that can run, which pairs a pipeline's arrivals
     and waits in another order. `unfenced_copies` lets wgmma read what `cp.async` wrote with no
     proxy fence, as Triton 3.6 does against the PTX ISA.
+
+    `cooperative` keeps all blocks running at once, so that they can wait for one another.
+    `variables` holds the bytes of the `__device__` and `__constant__` variables by name, and gains
+    those that it lacks. Give the same dict to the next launch to keep their values.
     """
     if np.float32(2.0**-126) * np.float32(0.5) == 0:
         raise RuntimeError(
@@ -79,42 +86,51 @@ def run(
     code = decode(ptx, kernel)
     grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
     cluster = _check_shape(code.program, grid, block, shared_mem)
-    parameters, buffers = _bind(code.program, args)
-    maps = {
-        PARAMETER_PITCH * b.argument: (args[b.argument], b.pointer)
-        for b in buffers
-        if isinstance(args[b.argument], TensorMap)
-    }
+    bound = bind(code.program, args, {} if variables is None else variables)
+    if cooperative:
+        slot = len(args) + len(code.program.variables)
+        bound.buffers.append(Buffer(np.zeros(2, np.uint32), slot, "the grid's barrier"))
+    barrier = bound.buffers[-1].pointer if cooperative else 0
     options = max_steps, one_warp_at_a_time, unfenced_copies
-    launch = Launch(code, grid, block, cluster, shared_mem, parameters, buffers, maps, *options)
+    launch = Launch(code, grid, block, cluster, shared_mem, bound, barrier, *options)
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    batches = _batches(launch, np.unique(chosen // cluster))
-    junk = dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
+    return _run_checked(launch, _batches(launch, np.unique(chosen // cluster)))
+
+
+def _run_checked(launch: Launch, batches: list[Array]) -> Report:
+    """To read padding is harmless, so see whether other junk in it changes anything."""
+    buffers, junk = launch.bound.buffers, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
+
+    def blank() -> Report:
+        arguments = len(launch.bound.parameters)
+        return Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * arguments)
+
+    def results(report: Report) -> tuple[str, dict[int, bytes]]:
+        return report.printed, {
+            b.slot: b.bytes.tobytes() for b in buffers if b.original is not None
+        }
+
+    def undo() -> None:
+        for buffer in buffers:
+            buffer.undo()
+
+    report = blank()
     try:
-        report, suspects = _run_batches(launch, batches, junk)
-        # Reading padding is harmless, so see whether other contents change anything.
-        for kind, suspect in suspects.items():
-            first = _results(buffers)
+        for kind, suspect in _run_batches(launch, batches, junk, report).items():
+            first = results(report)
             for other in _JUNK[1:]:
-                _undo(buffers)
-                _run_batches(launch, batches, junk | {kind: other})
-                if _results(buffers) != first:
+                undo()
+                _run_batches(launch, batches, junk | {kind: other}, again := blank())
+                if results(again) != first:
                     raise suspect
     except KernelFault:
-        _undo(buffers)
+        undo()
         raise
+    finally:
+        sys.stdout.write(report.printed)
     return report
-
-
-def _results(buffers: list[Buffer]) -> dict[int, bytes]:
-    return {b.start: b.bytes.tobytes() for b in buffers if b.original is not None}
-
-
-def _undo(buffers: list[Buffer]) -> None:
-    for buffer in buffers:
-        buffer.undo()
 
 
 def _batches(launch: Launch, clusters: Array) -> list[Array]:
@@ -125,20 +141,21 @@ def _batches(launch: Launch, clusters: Array) -> list[Array]:
         # Blocks that run together keep step, so only several batches let any block finish last.
         clusters = np.random.default_rng(seed).permutation(clusters)
         together = min(together, max(len(clusters) // 4, 1))
+    if launch.grid_barrier:
+        together = len(clusters)
     ids = clusters[:, None] * launch.cluster + np.arange(launch.cluster)
     return [ids[first : first + together].reshape(-1) for first in range(0, len(ids), together)]
 
 
 def _run_batches(
-    launch: Launch, batches: list[Array], junk: dict[str, bytes]
-) -> tuple[Report, dict[str, KernelFault]]:
-    report = Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * len(launch.parameters))
+    launch: Launch, batches: list[Array], junk: dict[str, bytes], report: Report
+) -> dict[str, KernelFault]:
     signals = Signals(launch.per_block, launch.per_block * launch.cluster)
     suspects: dict[str, KernelFault] = {}
     with np.errstate(all="ignore"):
         for block_ids in batches:
             suspects = Machine(launch, block_ids, junk, signals, report).run() | suspects
-    return report, suspects
+    return suspects
 
 
 def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:
@@ -171,28 +188,3 @@ def _check_shape(
     if grid[0] % cluster:
         raise PtxError(f"a grid of {grid[0]} blocks is not whole clusters of {cluster}")
     return cluster
-
-
-def _bind(program: Program, args: Sequence[Any]) -> tuple[dict[str, bytes], list[Buffer]]:
-    """The bytes of each parameter, and the arrays behind the pointers."""
-    if len(args) != len(program.parameters):
-        raise PtxError(f"{program.name} takes {len(program.parameters)} arguments, not {len(args)}")
-    parameters, buffers = {}, []
-    for i, (parameter, arg) in enumerate(zip(program.parameters, args, strict=True)):
-        if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
-            buffers.append(Buffer(arg, i))
-            value = np.array(buffers[-1].pointer, np.uint64)
-        elif isinstance(arg, TensorMap):
-            buffers.append(Buffer(arg.array, i))
-            value = np.zeros(128, np.uint8)
-        elif arg is None or isinstance(arg, np.generic | int | float):
-            value = np.array(0 if arg is None else arg)
-        else:
-            raise PtxError(f"argument {i} is a {type(arg).__name__}; pass a NumPy array or scalar")
-        if value.nbytes != parameter.size:
-            raise PtxError(
-                f"argument {i} has {value.nbytes} bytes and its parameter has {parameter.size}; "
-                "pass an array for a pointer, and a sized scalar such as numpy.int32 for a number"
-            )
-        parameters[parameter.name] = value.tobytes()
-    return parameters, buffers

@@ -5,22 +5,24 @@ from math import prod
 
 import numpy as np
 
+from refkernels.emulator.arguments import Bound
 from refkernels.emulator.barriers import POLLING, RUNNING, Barriers
-from refkernels.emulator.decoder import Code
+from refkernels.emulator.decoder import Code, Step
 from refkernels.emulator.faults import KernelFault, Violation
 from refkernels.emulator.in_flight import InFlight
+from refkernels.emulator.instructions.control import Calls
+from refkernels.emulator.instructions.warp import LANES
+from refkernels.emulator.instructions.wmma import Fragments
 from refkernels.emulator.mbarriers import Mbarriers
-from refkernels.emulator.memory import Buffer, GlobalMemory, LocalMemory
-from refkernels.emulator.operands import Array, Mask, blank_registers
+from refkernels.emulator.memory import GlobalMemory, LocalMemory
+from refkernels.emulator.operands import Array, Mask
 from refkernels.emulator.ordering import Clocks
 from refkernels.emulator.report import Report
-from refkernels.emulator.shared_memory import RANK_SHIFT, SharedMemory
+from refkernels.emulator.shared_addresses import RANK_SHIFT
+from refkernels.emulator.shared_memory import SharedMemory
 from refkernels.emulator.signals import Signals
-from refkernels.emulator.tensor_map import TensorMap
-from refkernels.emulator.warp import LANES
-from refkernels.emulator.wmma import Fragments
+from refkernels.emulator.special_registers import Registers
 
-PARAMETER_PITCH = 4096
 _GAP = 1024
 """Shared arrays lie this far from address 0 and one another, so that a stray access shows."""
 
@@ -32,13 +34,16 @@ class Launch:
     block: tuple[int, ...]
     cluster: int
     shared_mem: int
-    parameters: dict[str, bytes]
-    buffers: list[Buffer]
-    tensor_maps: dict[int, tuple[TensorMap, int]]
-    """Each with its array's pointer, by the address of its parameter."""
+    bound: Bound
+    grid_barrier: int
+    """The address of a cooperative launch's barrier, or 0."""
     max_steps: int
     one_warp_at_a_time: bool
     unfenced_copies: bool
+
+    @property
+    def total_shared(self) -> int:
+        return self.shared_mem + sum(variable.size for variable in self.code.program.shared)
 
     @property
     def per_block(self) -> int:
@@ -66,13 +71,16 @@ class Machine:
         self._suspects: dict[str, KernelFault] = {}
         self.per_cluster = self.per_block * self.cluster
         self.size = self.blocks * self.per_block
-        self.alive = np.arange(self.size) % self.per_block < prod(launch.block)
-        self.pcs = np.zeros(self.size, np.intp)
+        self.everyone = np.arange(self.size)
+        self.alive = self.everyone % self.per_block < prod(launch.block)
+        self._living = np.flatnonzero(self.alive)
+        kernel = launch.code.program.functions[launch.code.program.name]
+        self.pcs = np.full(self.size, kernel.start)
         self.pc, self.now = 0, signals.now
-        self.registers = blank_registers(launch.code.program)
-        self._set_special_registers()
+        self.registers = Registers(self, launch.code.registers)
+        self.registers |= {name: np.array([at]) for name, at in launch.bound.symbols.items()}
         self.clocks = Clocks(self.size, self.first, signals)
-        self.memory = GlobalMemory(self, launch.buffers)
+        self.memory = GlobalMemory(self, launch.bound.buffers)
         self.barriers = Barriers(self)
         self.shared = SharedMemory(
             self, self._place_shared(), launch.code.cell, junk["uninitialized"]
@@ -80,14 +88,26 @@ class Machine:
         self.mbarriers = Mbarriers(self)
         self.wgmmas, self.stores = InFlight(self, "wgmma"), InFlight(self, "TMA store")
         self.fragments = Fragments()
-        self.local = LocalMemory(self.size, self._place_local())
+        self.local = LocalMemory(self.size)
+        self.calls = Calls(self, kernel)
 
     def threads(self, mask: Mask) -> Array:
-        return np.flatnonzero(self.alive if mask is None else mask)
+        return self._living if mask is None else mask.nonzero()[0]
 
     def of(self, threads: Array, register: Array) -> Array:
         """These threads' entries of a register."""
-        entries: Array = np.broadcast_to(register, self.size)[threads]
+        if len(register) == 1:
+            return register.repeat(threads.size).reshape(threads.shape)
+        return (
+            register if threads is self._living and len(threads) == self.size else register[threads]
+        )
+
+    def spread(self, threads: Array, values: Array) -> Array:
+        """Some threads' values as an entry for every thread. The others' are zero."""
+        if len(threads) == self.size:
+            return values
+        entries = np.zeros((self.size, *values.shape[1:]), values.dtype)
+        entries[threads] = values
         return entries
 
     def place(self, thread: int) -> tuple[int, int]:
@@ -109,7 +129,7 @@ class Machine:
     def run(self) -> dict[str, KernelFault]:
         """Returns the first such read of each kind, which may yet be harmless."""
         try:
-            while self.alive.any():
+            while len(self._living):
                 ready = self._ready()
                 if self.launch.one_warp_at_a_time:
                     ready[: np.flatnonzero(ready)[-1] // LANES * LANES] = False
@@ -122,85 +142,74 @@ class Machine:
         return self._suspects
 
     def _ready(self) -> Array:
-        if self.launch.one_warp_at_a_time or (self.barriers.waiting[self.alive] != RUNNING).all():
+        waiting = self.barriers.waiting
+        ready: Array = self.alive & (waiting == RUNNING)
+        if self.launch.one_warp_at_a_time or not ready.any():
             self.barriers.release()
-            if not (self.barriers.waiting[self.alive] == RUNNING).any():
-                self.barriers.waiting[self.barriers.waiting == POLLING] = RUNNING
-        ready: Array = self.alive & (self.barriers.waiting == RUNNING)
-        if not ready.any():
-            thread = int(self.alive.argmax())
-            pc = int(self.pcs[thread]) - self.barriers.has_passed(thread)
-            raise Violation("deadlock", thread, self.barriers.describe(thread), pc)
+            if not (waiting[self.alive] == RUNNING).any():
+                waiting[waiting == POLLING] = RUNNING
+            ready = self.alive & (waiting == RUNNING)
+            if not ready.any():
+                thread = int(self.alive.argmax())
+                pc = int(self.pcs[thread]) - self.barriers.has_passed(thread)
+                raise Violation("deadlock", thread, self.barriers.describe(thread), pc)
         if self.now - self.signals.now > self.launch.max_steps:
             thread = int(ready.argmax())
             detail = f"is still running after max_steps={self.launch.max_steps} instructions"
             raise Violation("deadlock", thread, detail, int(self.pcs[thread]))
         return ready
 
+    def _mask(self, running: Array) -> Mask:
+        return None if np.count_nonzero(running) == len(self._living) else running
+
     def _run_straight(self, running: Array) -> None:
-        """Run these threads until they branch, park, or reach a place where others may join."""
-        code = self.launch.code
-        mask: Mask = None if (running == self.alive).all() else running
+        """Run these threads until they part, park, or reach a place where others may join."""
+        code, mask, owner = self.launch.code, self._mask(running), self.wgmmas
         while self.pc < len(code.steps):
-            step = code.steps[self.pc]
             self.now += 1
-            if step.members and mask is not None:
-                mask = running = self.barriers.gather_warps(running, step.members(self))
-            if step.gate:
-                running = step.gate(self, running)
-                mask = None if (running == self.alive).all() else running
-            if (step.members or step.gate) and not running.any():
-                break
-            active = running & step.guard(self) if step.guard else running
-            if step.target is not None:
-                self.pcs[running] = self.pc + 1
-                self.pcs[active] = step.target
-                if self.pc in code.polls:  # let the threads run that it may be waiting for
-                    self.barriers.waiting[active] = POLLING
-                break
-            if self.wgmmas.registers:
-                self.wgmmas.touch(step.registers, step.is_move, active)
-            if step.action and ((mask is None and not step.guard) or active.any()):
-                step.action(self, active if step.guard else mask)
+            step = code.steps[self.pc]
+            if (action := code.plain[self.pc]) and not owner.registers:
+                action(self, mask)
+            else:
+                if step.members and mask is not None:
+                    mask = running = self.barriers.gather_warps(running, step.members(self))
+                if step.gate:
+                    running = step.gate(self, running)
+                    mask = self._mask(running)
+                if (step.members or step.gate) and not running.any():
+                    return
+                active = running & step.guard(self) if step.guard else running
+                if step.guard and not np.count_nonzero(active):
+                    pass
+                elif step.action:
+                    if owner.registers:
+                        owner.touch(step.registers, step.is_move, active)
+                    step.action(self, self._mask(active) if step.guard else mask)
+                else:
+                    self._branch(step, running, active)
+                    return
             self.pc += 1
             if step.parks or (mask is not None and self.pc in code.joins):
-                self.pcs[running] = self.pc
                 break
-        else:
-            self.pcs[running] = self.pc
-        self.alive &= (self.pcs < len(code.steps)) | (self.barriers.waiting != RUNNING)
+        self.pcs[running] = self.pc
+        if self.pc == len(code.steps):
+            self._retire()
 
-    def _set_special_registers(self) -> None:
-        threads = np.arange(self.size)
-        blocks = self.block_ids[threads // self.per_block]
-        lanes, (along, *across) = threads % LANES, self.launch.grid
-        values = {
-            "%laneid": lanes,
-            "%warpid": threads % self.per_block // LANES,
-            "%smid": threads // self.per_block,
-            "%cluster_ctarank": blocks % self.cluster,
-            "%cluster_nctarank": np.array([self.cluster]),
-            "%dynamic_smem_size": np.array([self.launch.shared_mem]),
-            "%lanemask_eq": 1 << lanes,
-            "%lanemask_lt": (1 << lanes) - 1,
-            "%lanemask_le": (2 << lanes) - 1,
-            "%lanemask_gt": -(2 << lanes),
-            "%lanemask_ge": -(1 << lanes),
-        }
-        for index, count, flat, extents in (
-            ("tid", "ntid", threads % self.per_block, self.launch.block),
-            ("ctaid", "nctaid", blocks, self.launch.grid),
-            ("clusterid", "nclusterid", blocks // self.cluster, (along // self.cluster, *across)),
-            ("cluster_ctaid", "cluster_nctaid", blocks, (self.cluster, 1, 1)),
-        ):
-            for i, axis in enumerate("xyz"):
-                values[f"%{index}.{axis}"] = flat // prod(extents[:i]) % extents[i]
-                values[f"%{count}.{axis}"] = np.array([extents[i]])
-        for i, parameter in enumerate(self.launch.code.program.parameters):
-            values[parameter.name] = np.array([PARAMETER_PITCH * i])
-        self.registers |= {name: value.astype(np.uint32) for name, value in values.items()}
+    def _branch(self, step: Step, running: Array, active: Array) -> None:
+        code = self.launch.code
+        self.pcs[running] = self.pc + 1
+        self.pcs[active] = step.jump(self, active)[active] if step.jump else step.target
+        if self.pc in code.polls:  # let the threads run that these may be waiting for
+            self.barriers.waiting[active] = POLLING
+        if len(code.steps) in (step.target, self.pc + 1):
+            self._retire()
 
-    def _place_shared(self) -> Array:
+    def _retire(self) -> None:
+        inside = self.pcs < len(self.launch.code.steps)
+        self.alive &= inside | (self.barriers.waiting != RUNNING)
+        self._living = np.flatnonzero(self.alive)
+
+    def _place_shared(self) -> tuple[tuple[int, int], ...]:
         """Give each shared array its address, and return the `(start, end)` of each."""
         regions: dict[str, tuple[int, int]] = {}
         end = 0
@@ -212,11 +221,4 @@ class Machine:
                 regions[region] = start, end
             own = self.registers["%cluster_ctarank"] << RANK_SHIFT
             self.registers[variable.name] = own | regions[region][0]
-        return np.array(list(regions.values()), np.int64).reshape(-1, 2)
-
-    def _place_local(self) -> int:
-        end = 0
-        for variable in self.launch.code.program.local:
-            start = end + -end % variable.alignment
-            self.registers[variable.name], end = np.array([start], np.uint64), start + variable.size
-        return end
+        return tuple(regions.values())

@@ -10,9 +10,9 @@ import numpy as np
 
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.memory import WINDOWS
-from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader, distinct
 from refkernels.emulator.ordering import AGENTS
-from refkernels.emulator.shared_memory import RANK_SHIFT
+from refkernels.emulator.shared_addresses import RANK_SHIFT
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -82,7 +82,7 @@ class Mbarriers:
     def at(self, threads: Array, addresses: Array) -> Iterator[tuple[Mbarrier, Array]]:
         """Each mbarrier that these threads name, with the threads that name it."""
         keys = self._keys(threads, addresses)
-        for key in np.unique(keys).tolist():
+        for key in distinct(keys):
             group, barrier = threads[keys == key], self._live.get(key)
             if barrier is None:
                 raise Violation(
@@ -122,7 +122,7 @@ class Mbarriers:
         """The parked threads whose phase is now complete."""
         keys, parities = self._awaited
         passed = np.zeros(self._m.size, bool)
-        for key in np.unique(keys[parked]).tolist():
+        for key in distinct(keys[parked]):
             if key in self._live:
                 passed |= parked & (keys == key) & (parities != self._live[key].parity)
         return passed

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.history import History
-from refkernels.emulator.operands import Array
+from refkernels.emulator.operands import Array, distinct
 from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ Update = Callable[[Array, Array, Part], Array]
 SECTOR = 32
 WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
 """Where the other spaces appear among generic addresses."""
+PARAMETER_PITCH = 1 << 16
 _SLOT_SHIFT = 40
 
 
@@ -47,23 +48,23 @@ def check_alignment(threads: Array, addresses: Array, width: int) -> None:
 
 
 class Buffer:
-    """The bytes that an array argument spans, alone in their part of the address space."""
+    """The bytes of an array argument or a variable, alone in their part of the address space."""
 
-    def __init__(self, array: Array, argument: int) -> None:
+    def __init__(self, array: Array, slot: int, name: str) -> None:
         low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
-        self.array, self.argument = array, argument
+        self.array, self.slot, self.name = array, slot, name
         self.bytes = np.asarray((ctypes.c_ubyte * (high - low)).from_address(low))
         # An allocation starts on a sector, and a view keeps its misalignment.
-        self.start = (2 * argument + 3 << _SLOT_SHIFT - 1) + low % 16
+        self.start = (2 * slot + 3 << _SLOT_SHIFT - 1) + low % 16
         self.pointer = self.start + array.ctypes.data - low
         self.original: Array | None = None
-        self.history = History(argument, self.start, len(self.bytes))
+        self.history = History(name, self.start, len(self.bytes))
 
     def undo(self) -> None:
         """Put back what the array held before the run, and forget the run."""
         if self.original is not None:
             self.bytes[:], self.original = self.original, None
-        self.history = History(self.argument, self.start, len(self.bytes))
+        self.history = History(self.name, self.start, len(self.bytes))
 
 
 class GlobalMemory:
@@ -86,9 +87,20 @@ class GlobalMemory:
                 since = buffer.history.stored_at(at)
                 m.clocks.signal(some, m.now, how, at, since, writes=False)
             data[part] = items(buffer.bytes, width)[at - buffer.start]
-            sectors = np.sort(some // 32 << _SLOT_SHIFT | (at & (1 << _SLOT_SHIFT) - 1) // SECTOR)
-            m.report.sectors_by_arg[buffer.argument] += 1 + int(np.count_nonzero(np.diff(sectors)))
+            if buffer.slot < len(m.report.sectors_by_arg):
+                sectors = (some >> 5 << _SLOT_SHIFT) + at // SECTOR
+                sectors.sort()
+                count = 1 + np.count_nonzero(sectors[1:] != sectors[:-1])
+                m.report.sectors_by_arg[buffer.slot] += int(count)
         return data
+
+    def literal(self, address: int) -> bytes | None:
+        """The C string at an address, if it lies in an array that nothing has written."""
+        buffer = self._buffers.get(address >> _SLOT_SHIFT)
+        if buffer is None or buffer.original is not None or address < buffer.start:
+            return None
+        text, ends, _ = buffer.bytes[address - buffer.start :][:4096].tobytes().partition(b"\0")
+        return text if ends else None
 
     def load_padded(
         self, threads: Array, addresses: Array, sizes: Array, width: int, how: Semantics
@@ -98,7 +110,7 @@ class GlobalMemory:
             return self.load(threads, addresses, width, how)
         refuse("out-of-bounds", sizes > width, threads, sizes, f"copies {{}} bytes into {width}")
         data = np.zeros((len(threads), width), np.uint8)
-        for size in np.unique(sizes[sizes > 0]).tolist():
+        for size in filter(None, distinct(sizes)):
             part = sizes == size
             loaded = self.load(threads[part], addresses[part], size, how, width)
             data[part, :size] = loaded.view(np.uint8).reshape(-1, size)
@@ -167,7 +179,7 @@ class GlobalMemory:
     def _writable(self, buffer: Buffer, threads: Array, addresses: Array, width: int) -> Array:
         if buffer.original is None:
             if not buffer.array.flags.writeable:
-                where = f"byte {addresses[0] - buffer.start} of argument {buffer.argument}"
+                where = f"byte {addresses[0] - buffer.start} of {buffer.name}"
                 detail = f"writes {where}, an array that is not writeable"
                 raise Violation("read-only", threads[0], detail)
             buffer.original = buffer.bytes.copy()
@@ -183,7 +195,7 @@ class GlobalMemory:
             yield buffer, slice(None)
             return
         slots = addresses >> _SLOT_SHIFT
-        for slot in np.unique(slots):
+        for slot in distinct(slots):
             part = slots == slot
             buffer = self._buffers.get(int(slot))
             if buffer is None:
@@ -191,7 +203,7 @@ class GlobalMemory:
                 refuse("out-of-bounds", part, threads, addresses, detail)
                 continue
             offsets, size = addresses[part] - buffer.start, len(buffer.bytes)
-            detail = f"accesses {width} bytes at byte {{}} of {size} in argument {buffer.argument}"
+            detail = f"accesses {width} bytes at byte {{}} of {size} in {buffer.name}"
             outside = (offsets < 0) | (offsets + width > size)
             refuse("out-of-bounds", outside, threads[part], offsets, detail)
             check_alignment(threads[part], addresses[part], alignment)
@@ -206,29 +218,43 @@ def _same(a: Array, b: Array) -> Array:
 
 
 class LocalMemory:
-    """Each thread's own stack."""
+    """Each thread's own stack. An address may be generic or local."""
 
-    def __init__(self, threads: int, size: int) -> None:
-        self._size = size
-        self._bytes = np.full(threads * size, 0xFF, np.uint8)
+    def __init__(self, threads: int) -> None:
+        self._size = 0
+        self._stacks = np.zeros((threads, 0), np.uint8)
+
+    def reserve(self, size: int) -> None:
+        self._size = max(self._size, size)
+        if size > self._stacks.shape[1]:
+            more = max(size, 2 * self._stacks.shape[1]) - self._stacks.shape[1]
+            self._stacks = np.pad(self._stacks, ((0, 0), (0, more)), constant_values=0xFF)
 
     def load(self, threads: Array, addresses: Array, width: int) -> Array:
-        return items(self._bytes, width)[self._locate(threads, addresses, width)]
+        return items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)]
 
     def store(self, threads: Array, addresses: Array, data: Array) -> None:
-        items(self._bytes, data.itemsize)[self._locate(threads, addresses, data.itemsize)] = data
-
-    def update(self, threads: Array, *_: object) -> Array:
-        raise Violation("undefined", threads[0], "uses an atomic on local memory")
+        width = data.itemsize
+        items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)] = data
 
     def _locate(self, threads: Array, addresses: Array, width: int) -> Array:
-        detail = f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"
-        refuse(
-            "out-of-bounds",
-            (addresses < 0) | (addresses + width > self._size),
-            threads,
-            addresses,
-            detail,
-        )
-        check_alignment(threads, addresses, width)
-        return np.asarray(threads * self._size + addresses)
+        offsets = addresses.astype(np.int32)
+        if offsets.view(np.uint32).max() > self._size - width:
+            outside = (offsets < 0) | (offsets > self._size - width)
+            detail = (
+                f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"
+            )
+            refuse("out-of-bounds", outside, threads, offsets, detail)
+        check_alignment(threads, offsets, width)
+        return np.asarray(threads * self._stacks.shape[1] + offsets)
+
+
+def load_parameters(parameters: list[Array], threads: Array, addresses: Array, width: int) -> Array:
+    data = np.empty(len(threads), f"V{width}")
+    which, offsets = np.divmod(addresses - WINDOWS["param"], PARAMETER_PITCH)
+    for i in distinct(which):
+        part, size = which == i, len(parameters[i]) if 0 <= i < len(parameters) else 0
+        detail = f"reads {width} bytes at byte {{}} of {size} in parameter {i}"
+        refuse("out-of-bounds", part & (offsets + width > size), threads, offsets, detail)
+        data[part] = items(parameters[i], width)[offsets[part]]
+    return data

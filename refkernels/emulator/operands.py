@@ -1,14 +1,14 @@
 """An instruction's modifiers, types and operands, as functions of the machine's registers.
 
-A register is an array of unsigned integers with one entry for each thread, or a single entry if
-all threads agree. It is replaced, never changed in place.
+A register is an array with one entry for each thread, or a single entry if all threads agree. It
+has the type that was last written to it, and is replaced, never changed in place.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.parser import Instruction, Program
+from refkernels.emulator.special_registers import CLOCKS, SPECIAL
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -41,21 +42,7 @@ TYPES: dict[str, np.dtype[Any]] = {
     **{half: np.dtype("u2") for half in HALVES},
     **{f"{half}x2": np.dtype("u4") for half in HALVES},
 }
-_INDICES = [
-    "tid",
-    "ntid",
-    "ctaid",
-    "nctaid",
-    "clusterid",
-    "nclusterid",
-    "cluster_ctaid",
-    "cluster_nctaid",
-]
-SPECIAL = {
-    *(f"%{name}.{axis}" for name in _INDICES for axis in "xyz"),
-    *(f"%lanemask_{relation}" for relation in ("eq", "lt", "le", "gt", "ge")),
-    *["%laneid", "%warpid", "%smid", "%cluster_ctarank", "%cluster_nctarank", "%dynamic_smem_size"],
-}
+_RAW = {1: TYPES["pred"], **{bits: TYPES[f"b{bits}"] for bits in (8, 16, 32, 64)}}
 
 
 @cache
@@ -65,17 +52,21 @@ def half_values(half: str) -> Array:
         return np.asarray(np.arange(2**16, dtype=np.uint16).view(HALVES[half]), np.float64)
 
 
+@cache
+def _split(opcode: str) -> tuple[str, list[str], list[str], list[str]]:
+    name, *words = opcode.split(".")
+    words = [word for word in words if not word.startswith(("L1::", "L2::"))]  # mere cache hints
+    return name, words, [w for w in words if w in TYPES], [w for w in words if w not in TYPES]
+
+
 class Form:
     """One instruction, taken apart. 16-bit floats are read as float64 and narrowed when written."""
 
     def __init__(self, instruction: Instruction, program: Program) -> None:
         self.instruction, self.program = instruction, program
-        self.name, *all_words = instruction.opcode.split(".")
-        # Cache hints change no result.
-        self.words = words = [word for word in all_words if not word.startswith(("L1::", "L2::"))]
-        self.types = [word for word in words if word in TYPES]
-        self.modifiers = [word for word in words if word not in TYPES]
-        self.operands = instruction.operands[: -1 if "L2::cache_hint" in all_words else None]
+        self.name, self.words, self.types, self.modifiers = _split(instruction.opcode)
+        has_policy = "L2::cache_hint" in instruction.opcode
+        self.operands = instruction.operands[: -1 if has_policy else None]
 
     def unknown(self, why: str) -> PtxError:
         text = f"{self.instruction.opcode} {', '.join(self.operands)}".strip()
@@ -83,81 +74,115 @@ class Form:
 
     def allow(self, modifiers: str) -> None:
         for modifier in self.modifiers:
-            if modifier not in modifiers.split():
+            if f" {modifier} " not in f" {modifiers} ":
                 raise self.unknown(f"it does not know .{modifier} on {self.name}")
 
     def label(self, operand: str) -> int:
-        target = self.program.labels.get(self.instruction.scope.get(operand, ""))
+        target = self.program.labels.get(self.instruction.scope[operand])
         if target is None:
             raise self.unknown(f"there is no label {operand}")
         return target
 
     def registers(self, text: str) -> list[str]:
         """The registers that some operands name."""
-        names = (self.instruction.scope.get(word, "") for word in re.findall(r"[%$\w]+", text))
+        names = (self.instruction.scope[word] for word in re.findall(r"[%$\w]+", text))
         return [name for name in names if name in self.program.register_bits]
 
     def is_predicate(self, operand: str) -> bool:
-        return self._bits(operand) == 1
+        return self.program.register_bits.get(self.instruction.scope[operand]) == 1
 
     def reader(self, operand: str, type_: str) -> Reader:
         """The operand's value for each thread. A pair of 16-bit floats gives two columns."""
-        half = type_.removesuffix("x2")
+        dtype, half = TYPES[type_], type_.removesuffix("x2")
         if half in HALVES:
-            bits, table = self.reader(operand, f"b{8 * TYPES[type_].itemsize}"), half_values(half)
-            columns = (-1,) if half == type_ else (-1, 2)
-            return lambda m: table.take(bits(m).view(np.uint16)).reshape(columns)
-        dtype = TYPES[type_]
-        if operand.startswith("!"):
+            bits, table = self.reader(operand, f"b{8 * dtype.itemsize}"), half_values(half)
+            if half == type_:
+                return lambda m: table.take(bits(m))
+            return lambda m: table.take(bits(m)[:, None].view(np.uint16))
+        if operand[0] in "-0123456789" or operand == "WARP_SZ":
+            constant = immediate(operand.replace("WARP_SZ", "32"), dtype)
+            return lambda m: constant
+        if operand[0] == "!":
             negated = self.reader(operand[1:], type_)
             return lambda m: ~negated(m)
-        if operand[0] in "-0123456789":
-            constant = _immediate(operand, dtype)
-            return lambda m: constant
-        name = self._register(operand)
-        raw = _raw(8 * dtype.itemsize) if type_ != "pred" else dtype
-        return lambda m: m.registers[name].astype(raw, copy=False).view(dtype)
+        if "+" in operand:
+            address = self.address(f"[{operand}]")
+            return lambda m: address(m).astype(dtype)
+        if operand in CLOCKS:
+            return lambda m: np.array([m.now]).astype(dtype)
+        name, raw = self._register(operand)
+        if raw.itemsize != dtype.itemsize:
+            sized = _RAW[8 * dtype.itemsize]
+            return lambda m: m.registers[name].view(raw).astype(sized).view(dtype)
+
+        def read(m: Machine) -> Array:
+            value = m.registers[name]
+            return value if value.dtype is dtype else value.view(dtype)
+
+        return read
 
     def writer(self, operand: str, type_: str) -> Writer:
         """Writes the threads of a mask. A register wider than the type is extended by its sign."""
         if operand == "_":
             return lambda m, mask, value: None
-        name, dtype = self._register(operand), TYPES[type_]
-        raw = _raw(self.program.register_bits[name])
+        (name, raw), dtype = self._register(operand), TYPES[type_]
         half = HALVES.get(type_.removesuffix("x2"))
-        as_bits = _raw(8 * dtype.itemsize) if dtype.kind == "f" or half else dtype
+        if half:
+            bits = self.writer(operand, f"b{8 * dtype.itemsize}")
+            return lambda m, mask, v: bits(m, mask, v.astype(half, "C").reshape(-1).view(dtype))
+        if raw.itemsize != dtype.itemsize:
+            whole = self.writer(operand, f"b{8 * raw.itemsize}")
+            narrow = _RAW[8 * dtype.itemsize] if dtype.kind == "f" else dtype
+            return lambda m, mask, value: whole(m, mask, value.astype(dtype).view(narrow))
 
         def write(m: Machine, mask: Mask, value: Array) -> None:
-            typed = value.astype(half or dtype, order="C", copy=False).reshape(-1)
-            bits = typed.view(as_bits).astype(raw, copy=False)
-            m.registers[name] = bits if mask is None else np.where(mask, bits, m.registers[name])
+            if value.dtype is not dtype:
+                value = value.astype(dtype)
+            if mask is not None:
+                value = np.where(mask, value, m.registers[name].view(dtype))
+            m.registers[name] = value
+
+        return write
+
+    def vector_reader(self, operand: str, type_: str) -> Reader:
+        """The registers of `{a, b, ...}`, as `[thread, register]`."""
+        reads, dtype = [self.reader(part, type_) for part in elements(operand)], TYPES[type_]
+
+        def read(m: Machine) -> Array:
+            values = np.empty((m.size, len(reads)), dtype)
+            for i, each in enumerate(reads):
+                values[:, i] = each(m)
+            return values
+
+        return read
+
+    def vector_writer(self, operand: str, type_: str) -> Writer:
+        writes = [self.writer(part, type_) for part in elements(operand)]
+
+        def write(m: Machine, mask: Mask, values: Array) -> None:
+            for i, each in enumerate(writes):
+                each(m, mask, values[:, i])
 
         return write
 
     def address(self, operand: str) -> Reader:
         """`[base + offset]` as int64."""
-        base, offset = self.split_address(operand)
-        read = self.reader(base, "s64")
-        if self._bits(base) == 32:
-            return lambda m: (read(m) + offset) & 0xFFFFFFFF
-        return lambda m: read(m) + offset
-
-    def split_address(self, operand: str) -> tuple[str, int]:
-        found = re.fullmatch(r"\[([^+\]]+)(?:\+(-?\w+))?\]", operand)
-        if found is None:
+        base, _, number = operand[1:-1].partition("+")
+        if operand[0] != "[":
             raise self.unknown(f"{operand} is not an address")
-        return found[1], int(found[2] or "0", 0)
+        narrow = self.program.register_bits.get(self.instruction.scope[base]) == 32
+        type_ = "u32" if narrow else "s64"
+        read, offset = self.reader(base, type_), immediate(number or "0", TYPES[type_])
+        if narrow:
+            return lambda m: (read(m) + offset).astype(np.int64)
+        return (lambda m: read(m) + offset) if number else read
 
-    def _bits(self, operand: str) -> int | None:
-        return self.program.register_bits.get(self.instruction.scope.get(operand, ""))
-
-    def _register(self, operand: str) -> str:
-        name = self.instruction.scope.get(operand, operand)
-        program = self.program
-        variables = [v.name for v in program.shared + program.local + program.parameters]
-        if name not in self.program.register_bits and name not in SPECIAL and name not in variables:
+    def _register(self, operand: str) -> tuple[str, np.dtype[Any]]:
+        name = self.instruction.scope[operand]
+        bits = self.program.register_bits.get(name) or SPECIAL.get(name)
+        if bits not in _RAW:
             raise self.unknown(f"it does not know {operand}")
-        return name
+        return name, _RAW[bits]
 
 
 def elements(operand: str) -> list[str]:
@@ -165,19 +190,20 @@ def elements(operand: str) -> list[str]:
     return operand.strip("{}").split(",")
 
 
+def distinct(values: Array) -> list[int]:
+    """The different values, in order. There are seldom many, and `np.unique` is slow to start."""
+    changes = values[1:][values[1:] != values[:-1]]
+    return sorted({*values[:1].tolist(), *changes.tolist()})
+
+
 def blank_registers(program: Program) -> dict[str, Array]:
     """Registers as they start: a pattern that no kernel would get right by luck."""
-    blank = {
-        bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(_raw(bits)) for bits in (1, 8, 16, 32, 64)
-    }
+    blank = {bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(raw) for bits, raw in _RAW.items()}
     return {name: blank.get(bits, blank[64]) for name, bits in program.register_bits.items()}
 
 
-def _raw(bits: int) -> np.dtype[Any]:
-    return np.dtype(bool if bits == 1 else f"u{bits // 8}")
-
-
-def _immediate(text: str, dtype: np.dtype[Any]) -> Array:
+@lru_cache(maxsize=4096)
+def immediate(text: str, dtype: np.dtype[Any]) -> Array:
     if text[:2].lower() in ("0f", "0d"):
         size = 4 if text[1] in "fF" else 8
         bits = np.array([int(text[2:], 16)], f"u{size}")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refkernels.emulator.operands import Array
+from refkernels.emulator.operands import Array, distinct
 from refkernels.emulator.semantics import CLUSTER, IN_FLIGHT, Semantics, thread_of
 from refkernels.emulator.signals import Event, Signals
 
@@ -34,6 +34,13 @@ class Clocks:
         self._row_of = np.zeros(threads, np.intp)
         self.settled = np.zeros(threads, np.int32)
         """For each thread, the step up to which it has seen all threads of its own block."""
+        self._floor: int | None = 0
+
+    def settled_for_all(self, alive: Array) -> int:
+        """A step up to which every thread has seen its own block."""
+        if self._floor is None:
+            self._floor = int(self.settled[alive].min())
+        return self._floor
 
     def blank(self) -> Array:
         return np.zeros(2 * self._fenced, np.int32)
@@ -85,7 +92,7 @@ class Clocks:
 
     def given_by(self, threads: Array, now: int) -> Array:
         """All that these threads of one cluster have seen or done."""
-        row: Array = self._rows[np.unique(self._row_of[threads])].max(axis=0)
+        row: Array = self._rows[distinct(self._row_of[threads])].max(axis=0)
         row[threads % self._per_cluster] = now
         return row
 
@@ -140,7 +147,7 @@ class Clocks:
     def _by_clock(self, threads: Array) -> Iterator[tuple[Array, Array]]:
         """The places in `threads` of those that share a cluster and a clock, with that clock."""
         keys = threads // self._per_cluster << 32 | self._row_of[threads]
-        for key in np.unique(keys).tolist():
+        for key in distinct(keys):
             yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._fenced].copy()
 
     def _was_signalled(
@@ -184,7 +191,7 @@ class Clocks:
             self._rows = np.concatenate([self._rows, np.empty_like(self._rows)])
         self._rows[self._used] = row
         self._row_of[threads] = self._used
-        self._used += 1
+        self._used, self._floor = self._used + 1, None
         by_block = row[: self._per_cluster].reshape(-1, self._per_block).min(axis=1)
         self.settled[threads] = by_block[threads % self._per_cluster // self._per_block]
 

@@ -1,147 +1,255 @@
 """PTX text to a list of instructions, with every name resolved to its own `{ }`."""
 
 import re
-from collections import ChainMap
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import PurePath
+from typing import NamedTuple
 
 from refkernels.emulator.faults import PtxError
 
-Scope = ChainMap[str, str]
-
 _NAME = r"[%$A-Za-z_][\w$]*"
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_ENTRY = re.compile(rf"\.entry\s+({_NAME})\s*(?:\(([^)]*)\))?([^{{]*)\{{")
-_VARIABLE = rf"((?:\s*\.\w+(?:\s+\d+)?)+)\s+({_NAME})\s*((?:\[\d*\])*)"
+_HEAD = re.compile(
+    rf"\.(entry|func)\b\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?([^{{;]*)\{{"
+)
+_IN_MODULE = re.compile(r"^(?:\.\w+\s+)?(\.(shared|global|const)\s[^;]*);", re.MULTILINE)
+_VARIABLE = re.compile(rf"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s+({_NAME})\s*((?:\[\d*\])*)")
 _STATEMENT = re.compile(rf"\s*([{{}}]|\.loc\s[^\n]*|{_NAME}\s*:(?!:)|[^;]*;)")
-_INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
-_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s]+")
+_INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
+_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,]+")
+_PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
+
+
+class Scope(dict[str, str]):
+    """From the names as they are written in one `{ }` to names that are unique."""
+
+    def __init__(self, outer: "Scope | None" = None) -> None:
+        self.outer = outer
+
+    def __missing__(self, name: str) -> str:
+        return name if self.outer is None else self.outer[name]
 
 
 @dataclass(frozen=True)
 class Variable:
-    """A parameter, or an array in shared or local memory. Dynamic shared memory has size 0."""
+    """A parameter, or an array in memory. Dynamic shared memory has size 0."""
 
     name: str
     size: int
     alignment: int
+    type: str = "b8"
+    values: tuple[str, ...] = ()
+    """What a global or constant variable starts with."""
+    constant: bool = False
 
 
-@dataclass(frozen=True)
-class Instruction:
+@dataclass(eq=False)
+class Function:
+    """A kernel, or a function that it calls."""
+
+    name: str
+    start: int = 0
+    parameters: list[str] = field(default_factory=list)
+    """A called function's result and parameters. Each holds the address of its caller's copy."""
+    frame: dict[str, int] = field(default_factory=dict)
+    """Where each of its variables lies in its part of the stack."""
+    frame_size: int = 0
+    registers: list[str] = field(default_factory=list)
+
+
+class Instruction(NamedTuple):
     guard: str | None
     opcode: str
     operands: tuple[str, ...]
     scope: Scope
-    """From the registers and labels as they are written here to names that are unique."""
     line: str
+    function: Function
 
 
 @dataclass
 class Program:
-    """One kernel."""
+    """One kernel, and all that it uses of its module."""
 
     name: str
     parameters: list[Variable]
     directives: dict[str, tuple[int, ...]]
-    shared: list[Variable]
-    local: list[Variable] = field(default_factory=list)
+    shared: list[Variable] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
+    """Those in global and constant memory."""
+    functions: dict[str, Function] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    branch_tables: dict[str, list[str]] = field(default_factory=dict)
     register_bits: dict[str, int] = field(default_factory=dict)
 
 
 def parse(ptx: str, name: str | None) -> Program:
     """Read the kernel called `name`, or the only one."""
-    text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
-    entries = {found[1]: found for found in _ENTRY.finditer(text)}
+    text = _without_comments(ptx)
+    heads = {found[3]: found for found in _HEAD.finditer(text)}
+    entries = [key for key, found in heads.items() if found[1] == "entry"]
     if name is None and len(entries) == 1:
         (name,) = entries
-    if name not in entries:
+    if name is None or name not in entries:
         raise PtxError(
-            f"the PTX holds the kernels {list(entries)}; name one with kernel="
+            f"the PTX holds the kernels {entries}; name one with kernel="
             if entries
             else "the text holds no .entry, so it is not the PTX of a kernel"
         )
-    entry = entries[name]
-    program = Program(
-        name=entry[1],
-        parameters=[_variable(part) for part in (entry[2] or "").split(",") if part.strip()],
-        directives={
-            word: tuple(map(int, re.findall(r"\d+", numbers)))
-            for word, numbers in re.findall(r"\.(\w+)([\d,\s]*)", entry[3])
-        },
-        shared=[_variable(v) for v in re.findall(r"^(?:\.\w+\s+)?(\.shared\s[^;]*);", text, re.M)],
-    )
-    _read_body(text, entry.end(), program)
+    directives = {
+        word: tuple(map(int, re.findall(r"\d+", numbers)))
+        for word, numbers in re.findall(r"\.(\w+)([\d,\s]*)", heads[name][5])
+    }
+    program = Program(name, _parameters(heads[name][4]), directives)
+    variables = {v.name: (v, space) for v, space in _in_module(text)}
+    texts = {key: " ".join(variable.values) for key, (variable, _) in variables.items()}
+    starts = [*(found.start() for found in heads.values()), len(text)]
+    for (key, found), end in zip(heads.items(), starts[1:], strict=True):
+        if key == name or found[1] == "func":
+            texts[key] = text[found.end() : end].partition(".section")[0]
+    for used in _used(name, texts, set()):
+        if used in heads:
+            _Body(text, heads[used], program).read()
+        else:
+            variable, space = variables[used]
+            (program.shared if space == "shared" else program.variables).append(variable)
+    if "%reserved_smem_offset_1" in text:  # cooperative groups keep their large tiles' state there
+        program.shared.append(Variable("%reserved_smem_offset_1", 1024, 16))
+    program.register_bits |= {variable.name: 32 for variable in program.shared}
+    program.register_bits |= {v.name: 64 for v in program.parameters + program.variables}
+    program.register_bits |= dict.fromkeys(program.functions, 64)
     return program
 
 
-def _read_body(text: str, position: int, program: Program) -> None:
-    files = {n: PurePath(path).name for n, path in re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text)}
-    scopes: list[Scope] = [ChainMap()]
-    callers: dict[tuple[str, ...], str] = {}
-    source_line = ""
-    ptx_line = text.count("\n", 0, position) + 1
-    while scopes:
-        found = _STATEMENT.match(text, position)
+def module_variables(ptx: str) -> dict[str, Variable]:
+    """Every global and constant variable, whichever kernel uses it."""
+    return {v.name: v for v, space in _in_module(_without_comments(ptx)) if space != "shared"}
+
+
+def _without_comments(ptx: str) -> str:
+    return _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
+
+
+def _in_module(text: str) -> list[tuple[Variable, str]]:
+    found = _IN_MODULE.findall(text)
+    return [(_variable(v), space) for v, space in found if not re.search(r"\.\w+ref\s", v)]
+
+
+def _used(name: str, texts: dict[str, str], met: set[str]) -> list[str]:
+    """All that a function mentions, then itself: the lowest instructions run first, so the
+    threads that skip a call wait for those that make it."""
+    met.add(name)
+    before = []
+    for other in texts:
+        if other not in met and other in texts[name]:
+            before += _used(other, texts, met)
+    return [*before, name]
+
+
+class _Body:
+    """Reads one function into a program."""
+
+    def __init__(self, text: str, head: re.Match[str], program: Program) -> None:
+        self._text, self._position, self._program = text, head.end(), program
+        self._function = program.functions[head[3]] = Function(head[3], len(program.instructions))
+        files = re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text)
+        self._files = {number: PurePath(path).name for number, path in files}
+        self._callers: dict[tuple[str, ...], str] = {}
+        self._scope, self._label, self._source_line = Scope(), "", ""
+        if head[1] == "func":
+            for variable in _parameters(head[2]) + _parameters(head[4]):
+                self._function.parameters.append(self._register(variable.name, 64))
+
+    def read(self) -> None:
+        ptx_line = self._text.count("\n", 0, self._position) + 1
+        while found := _STATEMENT.match(self._text, self._position):
+            statement, self._position = found[1], found.end()
+            ptx_line += found[0].count("\n")
+            if statement == "{":
+                self._scope = Scope(self._scope)
+            elif statement == "}":
+                if self._scope.outer is None:
+                    return
+                self._scope = self._scope.outer
+            elif statement[0] == ".":
+                self._directive(statement)
+            elif statement[-1] == ":":
+                self._label = self._unique(statement[:-1].strip())
+                self._program.labels[self._label] = len(self._program.instructions)
+            elif statement != ";":
+                self._instruction(statement, ptx_line)
+        raise PtxError(f"the kernel {self._program.name} is cut short after line {ptx_line}")
+
+    def _instruction(self, statement: str, ptx_line: int) -> None:
+        parts = _INSTRUCTION.fullmatch(statement)
+        if parts is None:
+            raise PtxError(f"cannot read line {ptx_line} of the PTX: {statement!r}")
+        guard, opcode, rest = parts.groups()
+        operands = tuple(_OPERAND.findall("".join(rest.split())))
+        line = self._source_line or f"PTX line {ptx_line}"
+        instruction = Instruction(guard, opcode, operands, self._scope, line, self._function)
+        self._program.instructions.append(instruction)
+        if opcode.startswith("bar") and ".red." in opcode:  # its result comes after its wait
+            tally = "tally." + opcode.partition(".")[2]
+            self._program.instructions.append(instruction._replace(opcode=tally))
+
+    def _directive(self, statement: str) -> None:
+        word = statement[1:].replace(".", " ").split(maxsplit=1)[0]
+        if word == "loc":
+            here, *inlined_at = _PLACE.findall(statement)
+            self._source_line = f"{self._files.get(here[0], '?')}:{here[1]}"
+            if inlined_at and inlined_at[0] in self._callers:
+                self._source_line += f" < {self._callers[inlined_at[0]]}"
+            self._callers[here] = self._source_line
+        elif word == "reg":
+            self._declare(statement[:-1])
+        elif word == "shared":
+            if (variable := _variable(statement[:-1])) not in self._program.shared:
+                self._program.shared.append(variable)
+        elif word in ("local", "param"):
+            variable, function = _variable(statement[:-1]), self._function
+            start = function.frame_size + -function.frame_size % variable.alignment
+            function.frame[self._register(variable.name, 64)] = start
+            function.frame_size = start + variable.size
+        elif word == "branchtargets":
+            self._program.branch_tables[self._label] = re.findall(_NAME, statement)[1:]
+        elif word not in ("pragma", "callprototype", "calltargets"):
+            raise PtxError(f"the emulator does not know the directive {statement!r}")
+
+    def _declare(self, statement: str) -> None:
+        found = re.fullmatch(r"\.reg\s*\.(pred|[a-z]+(\d+)(x2)?)\s+(.*)", statement, re.DOTALL)
         if found is None:
-            raise PtxError(f"the kernel {program.name} is cut short after line {ptx_line}")
-        statement, position = found[1], found.end()
-        ptx_line += found[0].count("\n")
-        if statement == "{":
-            scopes.append(scopes[-1].new_child())
-        elif statement == "}":
-            scopes.pop()
-        elif re.match(r"\.loc\s", statement):
-            here, *inlined_at = re.findall(
-                r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)", statement
-            )
-            source_line = f"{files.get(here[0], '?')}:{here[1]}"
-            if inlined_at and inlined_at[0] in callers:
-                source_line += f" < {callers[inlined_at[0]]}"
-            callers[here] = source_line
-        elif statement.endswith(":"):
-            label = statement[:-1].strip()
-            scopes[-1][label] = f"{label}@{position}"
-            program.labels[scopes[-1][label]] = len(program.instructions)
-        elif statement.startswith(".reg"):
-            _declare(statement[:-1], position, scopes[-1], program)
-        elif statement.startswith((".shared", ".local")):
-            variable = _variable(statement[:-1])
-            space = program.shared if statement.startswith(".shared") else program.local
-            if variable not in space:
-                space.append(variable)
-        elif not statement.startswith((".pragma", ".param", ";")):
-            parts = _INSTRUCTION.fullmatch(statement[:-1].strip())
-            if parts is None:
-                raise PtxError(f"cannot read line {ptx_line} of the PTX: {statement!r}")
-            operands = tuple("".join(operand.split()) for operand in _OPERAND.findall(parts[3]))
-            line = source_line or f"PTX line {ptx_line}"
-            program.instructions.append(Instruction(parts[1], parts[2], operands, scopes[-1], line))
-            if re.match(r"bar(rier)?(\.cta)?\.red\.", parts[2]):  # its result comes after its wait
-                tally = "tally." + parts[2].partition(".")[2]
-                program.instructions.append(replace(program.instructions[-1], opcode=tally))
+            raise PtxError(f"cannot read the declaration {statement!r}")
+        bits = int(found[2]) * (2 if found[3] else 1) if found[2] else 1
+        for stem, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", found[4]):
+            for register in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
+                self._register(register, bits)
+
+    def _unique(self, name: str) -> str:
+        unique = self._scope[name] = f"{name}@{self._position}"
+        return unique
+
+    def _register(self, name: str, bits: int) -> str:
+        unique = self._unique(name)
+        self._program.register_bits[unique] = bits
+        self._function.registers.append(unique)
+        return unique
 
 
-def _declare(statement: str, position: int, scope: Scope, program: Program) -> None:
-    found = re.fullmatch(r"\.reg\s*\.(pred|[a-z]+(\d+)(x2)?)\s+(.*)", statement, re.DOTALL)
-    if found is None:
-        raise PtxError(f"cannot read the declaration {statement!r}")
-    bits = int(found[2]) * (2 if found[3] else 1) if found[2] else 1
-    for stem, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", found[4]):
-        for register in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
-            scope[register] = f"{register}@{position}"
-            program.register_bits[scope[register]] = bits
+def _parameters(text: str | None) -> list[Variable]:
+    return [_variable(part) for part in (text or "").split(",") if part.strip()]
 
 
 def _variable(declaration: str) -> Variable:
-    found = re.fullmatch(_VARIABLE, declaration.strip())
-    bits = found and re.search(r"\.[busf](\d+)\b", found[1])
-    if not found or not bits:
-        raise PtxError(f"cannot read the declaration {declaration.strip()!r}")
-    item = int(bits[1]) // 8
+    head, _, initial = declaration.partition("=")
+    found = _VARIABLE.fullmatch(head.strip())
+    type_ = found and re.search(r"\.([busf](\d+))\b", found[1])
+    if not found or not type_ or ".reg" in found[1]:
+        raise PtxError(f"cannot read the declaration {head.strip()!r}")
+    item = int(type_[2]) // 8
     alignment = re.search(r"\.align\s+(\d+)", found[1])
-    count = prod(int(extent or 0) for extent in re.findall(r"\[(\d*)\]", found[3]))
-    return Variable(found[2], item * count, int(alignment[1]) if alignment else item)
+    values = tuple(re.findall(r"[^\s{},]+", initial))
+    count = prod(int(extent or len(values)) for extent in re.findall(r"\[(\d*)\]", found[3]))
+    aligned = int(alignment[1]) if alignment else item
+    return Variable(found[2], item * count, aligned, type_[1], values, ".const" in found[1])

@@ -1,6 +1,6 @@
 """What a run counted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(kw_only=True)
@@ -14,6 +14,8 @@ class Report:
     """Extra passes through shared memory, over all of its accesses."""
     bytes_in_flight: int = 0
     """The most bytes of a block's asynchronous copies that stayed in flight past a wait."""
+    printed: str = field(default="", repr=False)
+    """What `printf` wrote."""
 
     @property
     def sectors_read(self) -> int:

@@ -1,4 +1,4 @@
-"""Shared memory, with its checks: bounds, races, copies in flight, unwritten cells and banks."""
+"""Shared memory, with its checks: races, copies in flight and unwritten cells."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.memory import Update, check_alignment, items, refuse
+from refkernels.emulator.memory import Update, items, refuse
 from refkernels.emulator.operands import Array
 from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
+from refkernels.emulator.shared_addresses import Geometry, locate
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
-RANK_SHIFT = 24
-"""A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""
-_BANKS = 32
 _NOTHING, _STORE, _ATOMIC, _COPY, _BULK = range(5)  # what wrote a cell
 
 
@@ -43,9 +41,12 @@ class SharedMemory:
     read. An asynchronous copy lands at once, but its cells stay locked until its wait.
     """
 
-    def __init__(self, machine: Machine, regions: Array, cell: int, fill: bytes) -> None:
-        self._m, self._regions, self._cell = machine, regions, cell
-        self._pitch = -(-int(regions.max(initial=0)) // 128) * 128
+    def __init__(
+        self, machine: Machine, regions: tuple[tuple[int, int], ...], cell: int, fill: bytes
+    ) -> None:
+        self._m, self._cell = machine, cell
+        self._pitch = -(-max([end for _, end in regions], default=0) // 128) * 128
+        self._geometry = Geometry(regions, self._pitch, cell, machine.per_block, machine.cluster)
         size = machine.blocks * self._pitch
         self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
         cells = len(self._bytes) // cell
@@ -118,15 +119,15 @@ class SharedMemory:
         origin: int = _STORE,
     ) -> Array:
         """Returns the cells written."""
-        places, access = self._locate(threads, addresses, data.itemsize, any_block, origin != _BULK)
-        access = access._replace(atomic=bool(how.scope))
+        banked, atomic = origin != _BULK, bool(how.scope)
+        places, access = self._locate(threads, addresses, data.itemsize, any_block, banked, atomic)
         self._check_last_write(access, addresses, "writes")
         self._check_reads(access, addresses)
         memory = items(self._bytes, data.itemsize)
         memory[places] = data
         if how.scope:
             self._signal(threads, places, how, reads=False, writes=True)
-        else:
+        elif memory[places].tobytes() != data.tobytes():
             clash = "writes {:#x} in shared memory while another thread writes something else there"
             refuse("race", memory[places] != data, threads, addresses, clash)
         self._stamp(access, _ATOMIC if how.scope else origin)
@@ -155,14 +156,17 @@ class SharedMemory:
         in_flight = np.zeros(self._m.blocks, np.int64)
         for copy in copies:
             done = copy.groups < finished[copy.threads]
-            self._written_at[copy.cells[done]] = self._m.now
-            if column is not None:
-                self._writer[copy.cells[done]], self._has_agents = column, True
-            if not done.all():
-                left = _Copy(*(part[~done] for part in copy))
+            count = np.count_nonzero(done)
+            if count:
+                cells = copy.cells if count == len(done) else copy.cells[done]
+                self._written_at[cells] = self._m.now
+                if column is not None:
+                    self._writer[cells], self._has_agents = column, True
+            if count < len(done):
+                left = _Copy(*(part[~done] for part in copy)) if count else copy
                 self._copies.append(left)
                 counts = np.bincount(left.threads // self._m.per_block, minlength=self._m.blocks)
-                in_flight += counts * left.cells.shape[1] * self._cell
+                in_flight += counts * (left.cells.shape[1] * self._cell)
         self._m.report.bytes_in_flight = max(self._m.report.bytes_in_flight, int(in_flight.max()))
 
     def check_exit(self) -> None:
@@ -188,10 +192,9 @@ class SharedMemory:
         in_banks: bool,
         atomic: bool = False,
     ) -> tuple[Array, _Access]:
-        places, access = self._locate(threads, addresses, width, any_block, in_banks)
-        access = access._replace(atomic=True) if atomic else access
+        places, access = self._locate(threads, addresses, width, any_block, in_banks, atomic)
         written_at = self._check_last_write(access, addresses, "reads")
-        if not written_at.all():
+        if np.count_nonzero(written_at) < written_at.size:
             i = (written_at == 0).any(axis=1).argmax()
             detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
             self._m.suspect("uninitialized", threads[i], detail)
@@ -210,7 +213,7 @@ class SharedMemory:
         m.clocks.signal(threads, m.now, how, addresses, since, writes)
 
     def _log(self, read: _Access) -> None:
-        settled = self._m.clocks.settled[self._m.alive].min()
+        settled = self._m.clocks.settled_for_all(self._m.alive)
         if settled > self._trimmed_to:
             self._reads = {key: r for key, r in self._reads.items() if r.remote or r.time > settled}
             self._trimmed_to = settled
@@ -218,7 +221,9 @@ class SharedMemory:
         self._reads[read.threads.tobytes() + read.cells.tobytes()] = read
         # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
         stamp = IN_FLIGHT if read.remote else read.time
-        self._read_at[read.cells] = np.maximum(self._read_at[read.cells], stamp)
+        self._read_at[read.cells] = (
+            np.maximum(self._read_at[read.cells], stamp) if self._remote else stamp
+        )
 
     def _owners(self, access: _Access) -> Array:
         """The first thread of the block whose memory each thread accesses."""
@@ -226,50 +231,42 @@ class SharedMemory:
         return first
 
     def _locate(
-        self, threads: Array, addresses: Array, width: int, any_block: bool, in_banks: bool
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool,
+        in_banks: bool,
+        atomic: bool = False,
     ) -> tuple[Array, _Access]:
         m = self._m
-        blocks = threads // m.per_block
-        ranks, offsets = addresses >> RANK_SHIFT, addresses & (1 << RANK_SHIFT) - 1
-        own = blocks % m.cluster
-        inside = np.zeros(len(threads), bool)
-        for start, end in self._regions:
-            inside |= (offsets >= start) & (offsets + width <= end)
-        inside &= (ranks >= 0) & (ranks < m.cluster) if any_block else ranks == own
-        spans = ", ".join(f"{start:#x} to {end:#x}" for start, end in self._regions) or "nothing"
-        detail = f"accesses {width} bytes at {{:#x}}, and its shared memory spans {spans}"
-        refuse("out-of-bounds", ~inside, threads, addresses, detail)
-        check_alignment(threads, addresses, width)
-        places = (blocks - own + ranks) * self._pitch + offsets
-        if in_banks:
-            m.report.bank_conflicts += _bank_conflicts(threads, places, width)
-        cells = places[:, None] // self._cell + np.arange(max(width // self._cell, 1))
-        access = _Access(m.now, m.pc, threads, cells, bool((ranks != own).any()))
-        if access.remote:
+        found = locate(self._geometry, threads, addresses, width, any_block, in_banks)
+        m.report.bank_conflicts += found.conflicts
+        access = _Access(m.now, m.pc, threads, found.cells, found.remote is not None, atomic)
+        if found.remote is not None:
             self._remote.append(access)
-            owners = self._owners(access)
-            early = (ranks != own) & ~m.clocks.has_passed(threads, owners, 1)
-            refuse(
-                "race",
-                early,
-                threads,
-                addresses,
-                "accesses {:#x} in a block that may not have started",
-            )
-        return places, access
+            early = found.remote & ~m.clocks.has_passed(threads, self._owners(access), 1)
+            detail = "accesses {:#x} in a block that may not have started"
+            refuse("race", early, threads, addresses, detail)
+        return found.places, access
 
     def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
         written_at: Array = self._written_at[access.cells]
-        settled = self._m.clocks.settled[access.threads].min()
-        if not (access.remote or self._has_agents) and written_at.max() <= settled:
+        latest, clocks = written_at.max(), self._m.clocks
+        if not latest or (
+            not (access.remote or self._has_agents)
+            and (latest <= self._trimmed_to or latest <= clocks.settled[access.threads].min())
+        ):
+            return written_at
+        writers = self._writer[access.cells]
+        unseen = ~clocks.has_seen_column(access.threads[:, None], writers, written_at)
+        if latest < IN_FLIGHT and not unseen.any():
             return written_at
         locked = (written_at == IN_FLIGHT).any(axis=1)
         detail = (
             f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
         )
         refuse("async", locked, access.threads, addresses, detail)
-        writers = self._writer[access.cells]
-        unseen = ~self._m.clocks.has_seen_column(access.threads[:, None], writers, written_at)
         if access.atomic:
             unseen &= self._origin[access.cells] != _ATOMIC
         if unseen.any():
@@ -315,14 +312,3 @@ class SharedMemory:
             f"{verb} {address:#x} in shared memory, which thread {index} of block {block} {did} "
             "with no barrier in between",
         )
-
-
-def _bank_conflicts(threads: Array, places: Array, width: int) -> int:
-    """128 bytes' worth of lanes are served at a time, and lanes share a word that they want."""
-    unit = max(width, 4)
-    lanes = _BANKS * 4 // unit
-    wanted = np.sort(threads // lanes << 32 | places // unit)
-    wanted = wanted[np.diff(wanted, prepend=-1) != 0]
-    groups = int(wanted[-1] >> 32) + 1
-    counts = np.bincount((wanted >> 32) * lanes + wanted % lanes, minlength=groups * lanes)
-    return int(np.maximum(counts.reshape(groups, lanes).max(axis=1) - 1, 0).sum())

@@ -170,8 +170,10 @@ def test_a_sample_of_blocks_brings_its_clusters():
     ("body", "named"),
     [
         ('if (out[0] == 12345) asm volatile("pmevent 1;");', "pmevent"),
-        ("out[t] = __float_as_int(__fadd_rz(1.0f, out[t]));", r"\.rz"),
-        ("out[t] = clock();", "%clock"),
+        ('asm("prmt.b32.f4e %0, %1, %1, %1;" : "=r"(out[t]) : "r"(t));', r"\.f4e"),
+        ('asm("mov.u32 %0, %%pm0;" : "=r"(out[t]));', "%pm0"),
+        ("out[t] = tex1Dfetch<int>(out[0], t);", "textures"),
+        ("out[t] = (long long)malloc(t);", "malloc"),
     ],
 )
 def test_what_is_unknown_is_named_before_anything_runs(body, named):

@@ -9,7 +9,8 @@ import pytest
 
 import refkernels as rk
 from refkernels.accuracy import relative_error
-from refkernels.emulator import launch, mma
+from refkernels.emulator import launch
+from refkernels.emulator.instructions import mma
 from tests.refkernels.support import BF16, F16, F32, normal, reference
 
 triton = pytest.importorskip("triton", reason="Triton does not exist here")
@@ -239,12 +240,12 @@ MISREADINGS = {
         lambda right: lambda lines: right(lines) ^ 4 * (lines == 8),
     ),
     "A's high nibble first": (
-        "a_operand",
-        lambda right: lambda values: right(values[:, np.arange(32) ^ 1]),
+        "fragment",
+        lambda right: lambda v, lines, n: right(v[:, np.arange(8 * n) ^ (lines == 16)], lines, n),
     ),
     "B's registers exchanged": (
-        "_b_operand",
-        lambda right: lambda values: right(values[:, np.arange(16) ^ 8]),
+        "fragment",
+        lambda right: lambda v, lines, n: right(v[:, np.arange(8 * n) ^ lines & 8], lines, n),
     ),
 }
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refkernels.emulator import semantics, transfers
+from refkernels.emulator import semantics
+from refkernels.emulator.faults import Violation
+from refkernels.emulator.instructions import transfers
 from refkernels.emulator.memory import Update
 from refkernels.emulator.operands import HALVES, TYPES, Action, Array, Form, Mask, elements
 
@@ -66,25 +68,26 @@ def _atomic(form: Form) -> Action:
     returns = form.name == "atom"
     place, *sources = form.operands[returns:]
     bits = f"b{8 * TYPES[form.types[0]].itemsize}"
-    reads = [[form.reader(part, bits) for part in elements(source)] for source in sources]
-    writes = [form.writer(target, bits) for target in elements(form.operands[0]) if returns]
+    reads = [form.vector_reader(source, bits) for source in sources]
+    write = form.vector_writer(form.operands[0] if returns else "_", bits)
     address, space, how = (
         form.address(place),
         transfers.space_of(form),
         semantics.semantics_of(form),
     )
-    bind, width = updater(form), TYPES[bits].itemsize * len(reads[0])
+    bind, width = updater(form), TYPES[bits].itemsize * len(elements(sources[0]))
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        operands = [np.stack([m.of(threads, read(m)) for read in parts], 1) for parts in reads]
+        operands = [read(m)[threads] for read in reads]
         old = np.zeros(m.size, f"V{width}")
         for where, part, at in transfers.by_space(space, m.of(threads, address(m))):
             update = bind([operand[part] for operand in operands])
-            memory = m.memory if where == "global" else m.local if where == "local" else m.shared
+            if where in ("local", "param"):
+                raise Violation("undefined", threads[part][0], "uses an atomic on its own stack")
+            memory = m.memory if where == "global" else m.shared
             old[threads[part]] = memory.update(threads[part], at, width, update, how, returns)
-        for write, column in zip(writes, old.view(TYPES[bits]).reshape(m.size, -1).T, strict=False):
-            write(m, mask, column)
+        write(m, mask, old.view(TYPES[bits]).reshape(m.size, -1))
 
     return transfers.with_fences(run, how)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arithmetic import apply
+from refkernels.emulator.instructions.handlers import apply
+from refkernels.emulator.instructions.rounding import FORMATS, MODES, clamped, narrow, to_odd
 from refkernels.emulator.operands import HALVES, TYPES, Action, Array, Form
-from refkernels.emulator.rounding import FORMATS, MODES, narrow, to_odd
 
 _TO_WHOLE = {f"{mode}i": function for mode, function in MODES.items()}
 _PAIRS = {f"{name}x2": name for name in FORMATS if name not in TYPES and name != "tf32"}
 """The narrow formats, which come two to a register."""
+_MODIFIERS = " ".join([*MODES, *_TO_WHOLE, *_PAIRS, "tf32 ftz sat satfinite relu"])
 
 
 def _code_bits(name: str) -> int:
@@ -77,12 +78,7 @@ def _to_float(form: Form, name: str, source: str) -> Callable[[Array], Array]:
     native = name in TYPES and (name != "bf16" or source == "f32") and mode == "rn"
 
     def convert(value: Array) -> Array:
-        if whole:
-            value = whole(value)
-        if "sat" in words:
-            value = np.where(value > 0, np.minimum(value, 1), 0)
-        if "relu" in words:
-            value = np.where(value <= 0, 0, value)
+        value = clamped(whole(value) if whole else value, words)
         if native and "satfinite" not in words:
             return value
         wide = value.astype(np.float64)
@@ -97,9 +93,25 @@ def _to_float(form: Form, name: str, source: str) -> Callable[[Array], Array]:
     return convert
 
 
+def _pack_integers(form: Form) -> Action:
+    """Two saturated integers, below what fits of a third."""
+    form.allow("pack sat u4 s4 u2 s2")
+    to = form.words[2]
+    bits = int(to[1:])
+    low = -(2 ** (bits - 1)) if to[0] == "s" else 0
+
+    def pack(a: Array, b: Array, *rest: Array) -> Any:
+        a, b = (np.clip(x, low, low + 2**bits - 1) & 2**bits - 1 for x in (a, b))
+        return sum(rest) << 2 * bits | a << bits | b
+
+    return apply(form, pack, "b32", ["s32"] * (len(form.operands) - 1))
+
+
 def _convert(form: Form) -> Action:
-    form.allow(" ".join([*MODES, *_TO_WHOLE, *_PAIRS, "tf32 ftz sat satfinite relu"]))
-    to, source = (word for word in form.words if word in (*TYPES, *_PAIRS, "tf32"))
+    if "pack" in form.modifiers:
+        return _pack_integers(form)
+    form.allow(_MODIFIERS)
+    to, source = (word for word in form.words if word in TYPES or word in (*_PAIRS, "tf32"))
     if source in _PAIRS:
         return _unpack(form, to, _PAIRS[source])
     name = to.removesuffix("x2")

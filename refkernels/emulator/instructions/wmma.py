@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from refkernels.emulator import transfers
 from refkernels.emulator.faults import Violation
+from refkernels.emulator.instructions import transfers
+from refkernels.emulator.instructions.warp import LANES, uniform, whole_warps
 from refkernels.emulator.memory import WINDOWS, refuse
 from refkernels.emulator.operands import (
     HALVES,
@@ -23,7 +24,6 @@ from refkernels.emulator.operands import (
     elements,
     half_values,
 )
-from refkernels.emulator.warp import LANES, gather, uniform, whole_warps
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -120,28 +120,25 @@ def _chunk_addresses(form: Form, operand: str) -> Callable[[Machine, Array], Arr
     return addresses
 
 
-def _held(m: Machine, warps: Array, reads: list[Reader]) -> Array:
-    return gather(m, reads)[warps].reshape(len(warps), -1)
+def _held(m: Machine, warps: Array, read: Reader) -> Array:
+    return read(m)[warps].reshape(len(warps), -1)
 
 
-def _registers(form: Form, operand: str, type_: str) -> list[str]:
+def _checked(form: Form, operand: str, type_: str) -> str:
     if len(elements(operand)) != _REGISTERS[type_]:
         raise form.unknown(f"a fragment of {type_} has {_REGISTERS[type_]} registers")
-    return elements(operand)
+    return operand
 
 
-def _reads(form: Form, operand: str, type_: str) -> list[Reader]:
-    return [form.reader(register, "b32") for register in _registers(form, operand, type_)]
+def _reads(form: Form, operand: str, type_: str) -> Reader:
+    return form.vector_reader(_checked(form, operand, type_), "b32")
 
 
 def _writer(form: Form, type_: str) -> Callable[[Machine, Mask, Array, Array], None]:
-    writes = [form.writer(target, "b32") for target in _registers(form, form.operands[0], type_)]
+    write = form.vector_writer(_checked(form, form.operands[0], type_), "b32")
 
     def deliver(m: Machine, mask: Mask, warps: Array, registers: Array) -> None:
-        words = np.zeros((m.size, len(writes)), np.uint32)
-        words[warps] = registers.reshape(len(warps), LANES, -1)
-        for write, column in zip(writes, words.T, strict=True):
-            write(m, mask, column)
+        write(m, mask, m.spread(warps.ravel(), registers.reshape(warps.size, -1)))
 
     return deliver
 
@@ -171,7 +168,7 @@ def _load(form: Form) -> Action:
         data = np.empty(addresses.shape, f"V{_CHUNK}")
         for chunks in passes:
             loaded = transfers.load(m, space, warps.ravel(), addresses[:, chunks].ravel(), _CHUNK)
-            data[:, chunks] = loaded[warps]
+            data[:, chunks] = loaded.reshape(warps.shape)
         lines = data.view(fragment.bits).reshape(-1, _SIDE, _SIDE)
         registers = fragment.registers(lines.transpose(axes))
         m.fragments.note(fragment, registers)
@@ -209,7 +206,7 @@ def _multiply(form: Form) -> Action:
     ]
     sums, addend, deliver = _fragment("c", "", "f32"), _reads(form, c, "f32"), _writer(form, "f32")
 
-    def factor(m: Machine, warps: Array, fragment: _Fragment, reads: list[Reader]) -> Array:
+    def factor(m: Machine, warps: Array, fragment: _Fragment, reads: Reader) -> Array:
         registers = _held(m, warps, reads)
         m.fragments.check(fragment, warps, registers)
         return half_values(half).take(fragment.matrices(registers))

@@ -8,20 +8,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from refkernels.emulator import semantics
+from refkernels.emulator.faults import Violation
 from refkernels.emulator.mbarriers import arrive_after_copies
-from refkernels.emulator.memory import WINDOWS
-from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
+from refkernels.emulator.memory import WINDOWS, Part, load_parameters
+from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, distinct, elements
 from refkernels.emulator.semantics import CACHED, PLAIN, Semantics, semantics_of
-from refkernels.emulator.shared_memory import RANK_SHIFT
+from refkernels.emulator.shared_addresses import RANK_SHIFT
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
 SPACES = {
     **{space: space for space in ("global", "local", "param", "shared")},
+    "const": "global",
+    "param::entry": "param",
+    "param::func": "param",
     "shared::cta": "shared",
     "shared::cluster": "cluster",
 }
+_WINDOW_NAMES = {at >> 32: name.replace("shared", "cluster") for name, at in WINDOWS.items()}
 _MODIFIERS = " ".join([*SPACES, semantics.MODIFIERS, "v2 v4 v8 nc ca cg cs lu cv wb wt"])
 
 
@@ -40,35 +45,33 @@ def shared_store_width(form: Form) -> int | None:
     return None
 
 
-def by_space(space: str, addresses: Array) -> Iterator[tuple[str, Array | slice, Array]]:
-    """Split generic addresses by the space that they lie in."""
-    if space != "generic":
+def by_space(space: str, addresses: Array) -> Iterator[tuple[str, Part, Array]]:
+    """Split generic addresses by the space that they lie in. A parameter's address is generic."""
+    if space not in ("generic", "param"):
         yield space, slice(None), addresses
         return
-    rest = np.ones(len(addresses), bool)
-    for name in ("shared", "local"):
-        start = WINDOWS[name]
-        part = addresses >> 32 == start >> 32
-        rest &= ~part
-        if part.any():
-            yield "cluster" if name == "shared" else name, part, addresses[part] - start
-    if rest.any():
-        yield "global", rest, addresses[rest]
+    windows = addresses >> 32
+    for window in (found := distinct(windows)):
+        part = slice(None) if len(found) == 1 else windows == window
+        name = _WINDOW_NAMES.get(window, "global")
+        yield name, part, addresses[part] - WINDOWS["shared"] * (name == "cluster")
 
 
 def load(
     m: Machine, space: str, threads: Array, addresses: Array, width: int, how: Semantics = CACHED
 ) -> Array:
-    """An item for every thread of the machine. It is zero for those that do not load."""
-    data = np.zeros(m.size, f"V{width}")
+    """An item for each of the threads."""
+    data = np.empty(len(threads), f"V{width}")
     for where, part, at in by_space(space, addresses):
         some = threads[part]
         if where == "global":
-            data[some] = m.memory.load(some, at, width, how)
+            data[part] = m.memory.load(some, at, width, how)
         elif where == "local":
-            data[some] = m.local.load(some, at, width)
+            data[part] = m.local.load(some, at, width)
+        elif where == "param":
+            data[part] = load_parameters(m.launch.bound.parameters, some, at, width)
         else:
-            data[some] = m.shared.load(some, at, width, where == "cluster", how.in_shared)
+            data[part] = m.shared.load(some, at, width, where == "cluster", how.in_shared)
     return data
 
 
@@ -81,6 +84,8 @@ def store(
             m.memory.store(some, at, data[part], how)
         elif where == "local":
             m.local.store(some, at, data[part])
+        elif where == "param":
+            raise Violation("read-only", some[0], "writes to one of the kernel's parameters")
         else:
             m.shared.store(some, at, data[part], where == "cluster", how.in_shared)
 
@@ -104,44 +109,31 @@ def _load(form: Form) -> Action:
     form.allow(_MODIFIERS)
     (type_,) = form.types
     bits = type_ if type_[0] == "s" else f"b{8 * TYPES[type_].itemsize}"
-    writes = [form.writer(target, bits) for target in elements(form.operands[0])]
-    width = TYPES[type_].itemsize * len(writes)
-
-    def deliver(m: Machine, mask: Mask, data: Array) -> None:
-        for write, column in zip(
-            writes, data.view(TYPES[bits]).reshape(len(data), -1).T, strict=True
-        ):
-            write(m, mask, column)
-
-    if "param" in form.modifiers:
-        name, offset = form.split_address(form.operands[1])
-        if not any(p.name == name and offset + width <= p.size for p in form.program.parameters):
-            raise form.unknown(f"{name} is not a parameter of the kernel")
-        return lambda m, mask: deliver(
-            m, mask, np.frombuffer(m.launch.parameters[name], f"V{width}", 1, offset)
-        )
+    write, dtype = form.vector_writer(form.operands[0], bits), TYPES[bits]
+    width = dtype.itemsize * len(elements(form.operands[0]))
     address, space, how = form.address(form.operands[1]), space_of(form), semantics_of(form)
 
     def run(m: Machine, mask: Mask) -> None:
-        threads = m.threads(mask)
-        deliver(m, mask, load(m, space, threads, m.of(threads, address(m)), width, how))
+        threads, addresses = m.threads(mask), address(m)
+        if space == "param" and len(addresses) == 1:  # all threads agree
+            data = load(m, space, threads[:1], addresses, width)
+        else:
+            data = m.spread(threads, load(m, space, threads, m.of(threads, addresses), width, how))
+        write(m, mask, data.view(dtype).reshape(len(data), -1))
 
     return with_fences(run, how)
 
 
 def _store(form: Form) -> Action:
-    form.allow(_MODIFIERS.replace("param", ""))
-    (type_,) = form.types
+    form.allow(_MODIFIERS)
+    size = TYPES[form.types[0]].itemsize
     address, space, how = form.address(form.operands[0]), space_of(form), semantics_of(form)
-    reads = [
-        form.reader(source, f"b{8 * TYPES[type_].itemsize}")
-        for source in elements(form.operands[1])
-    ]
+    read = form.vector_reader(form.operands[1], f"b{8 * size}")
+    item = np.dtype(f"V{size * len(elements(form.operands[1]))}")
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        columns = np.stack([m.of(threads, read(m)) for read in reads], axis=1)
-        data = columns.view(f"V{columns.itemsize * len(reads)}")[:, 0]
+        data = m.of(threads, read(m).view(item)[:, 0])
         store(m, space, threads, m.of(threads, address(m)), data, how)
 
     return with_fences(run, how)
@@ -176,12 +168,29 @@ def _copy(form: Form) -> Action:
 
 
 def _convert_address(form: Form) -> Action:
+    """A local address or a parameter's is already generic, or else lacks only its window."""
     form.allow(" ".join(["to", *SPACES]))
+    space = space_of(form).replace("cluster", "shared")
     write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
-    shift = WINDOWS.get(space_of(form).replace("cluster", "shared"), 0) * (
-        -1 if "to" in form.modifiers else 1
-    )
+    if space == "local":
+        return lambda m, mask: write(m, mask, read(m) | WINDOWS["local"])
+    shift = WINDOWS["shared"] * (space == "shared") * (-1 if "to" in form.modifiers else 1)
     return lambda m, mask: write(m, mask, read(m) + shift)
+
+
+def _is_in_space(form: Form) -> Action:
+    form.allow(" ".join(SPACES))
+    space = space_of(form).replace("cluster", "shared")
+    write, read = form.writer(form.operands[0], "pred"), form.reader(form.operands[1], "s64")
+    if space == "global":
+        return lambda m, mask: write(m, mask, ~np.isin(read(m) >> 32, list(_WINDOW_NAMES)))
+    return lambda m, mask: write(m, mask, read(m) >> 32 == WINDOWS[space] >> 32)
+
+
+def _rank_of(form: Form) -> Action:
+    form.allow("shared::cluster")
+    write, read = form.writer(form.operands[0], "u32"), form.reader(form.operands[1], "u32")
+    return lambda m, mask: write(m, mask, read(m) >> RANK_SHIFT)
 
 
 def _map_to_block(form: Form) -> Action:
@@ -207,5 +216,7 @@ DECODERS: dict[str, Callable[[Form], Action]] = {
     "st": _store,
     "cp": _copy,
     "cvta": _convert_address,
+    "isspacep": _is_in_space,
+    "getctarank": _rank_of,
     "mapa": _map_to_block,
 }

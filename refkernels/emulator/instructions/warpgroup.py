@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.mma import a_operand
-from refkernels.emulator.operands import HALVES, Action, Array, Form, Mask, elements, half_values
-from refkernels.emulator.shared_memory import RANK_SHIFT
+from refkernels.emulator.instructions import mma
+from refkernels.emulator.instructions.warp import LANES, whole_warps
+from refkernels.emulator.operands import Action, Array, Form, Mask
+from refkernels.emulator.shared_addresses import RANK_SHIFT
 from refkernels.emulator.tensor_map import swizzled
-from refkernels.emulator.warp import LANES, gather, whole_warps
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -22,8 +23,9 @@ _SPANS = (0, 128, 64, 32)
 """A descriptor's swizzle, in bytes, by its top two bits."""
 
 
+@lru_cache(maxsize=1024)
 def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
-    """Each 16 bytes of `count` rows, as `[row, k / 8]`, or `[k, row / 8]` if transposed."""
+    """Each 16 bytes of `count` rows, two to a row, or as `[k, row / 8]` if transposed."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = _SPANS[descriptor >> 62]
     if transposed:
@@ -57,39 +59,28 @@ def _from_shared(
 
 
 def _multiply(form: Form) -> Action:
-    shape = next(
-        filter(None, (re.fullmatch(r"m64n(\d+)k16", word) for word in form.modifiers)), None
-    )
-    half = form.types[-1]
-    if shape is None or form.types != ["f32", half, half] or half not in HALVES:
-        raise form.unknown("it knows m64nNk16 on float16 and bfloat16, with float32 sums")
-    form.allow(f"mma_async sync aligned {shape[0]}")
-    n, values = int(shape[1]), half_values(half)
+    (shape,) = filter(None, (re.fullmatch(r"m64n(\d+)k\d+", word) for word in form.modifiers))
+    form.allow(f"mma_async sync aligned satfinite {shape[0]} {' '.join(mma.FACTORS)}")
+    n, (unpack_a, unpack_b) = int(shape[1]), map(mma.unpacker, mma.types_of(form)[1:])
     targets, a, b, keep, *flags = form.operands
     in_registers = a.startswith("{")
-    sign = int(flags[0]) * int(flags[1])
-    transposed_a, transposed_b = not in_registers and flags[2] != "0", flags[-1] != "0"
-    sums = [form.reader(target, "f32") for target in elements(targets)]
-    writes = [form.writer(target, "f32") for target in elements(targets)]
-    left = [form.reader(part, "b32" if in_registers else "u64") for part in elements(a)]
+    sign = int(flags[0]) * int(flags[1]) if flags else 1
+    transposes = ["0", "0", *flags[2:]]
+    transposed_a, transposed_b = not in_registers and transposes[-2] != "0", transposes[-1] != "0"
+    left = form.vector_reader(a, "b32") if in_registers else form.reader(a, "u64")
     right, keeps = form.reader(b, "u64"), form.reader(keep, "pred")
+    accumulate = mma.accumulator(form, targets)
     owned = form.registers(targets + (a if in_registers else ""))
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         threads = warps.reshape(-1)
         if in_registers:
-            matrix = a_operand(values.take(gather(m, left)[threads].view(np.uint16)))
+            matrix = mma.fragment(unpack_a(left(m)[threads]), 16, 4)
         else:
-            matrix = values.take(
-                _from_shared(m, warps, left[0](m), 16, transposed_a, own_rows=True)
-            )
-        other = values.take(_from_shared(m, warps, right(m), n, transposed_b, own_rows=False))
-        product = (matrix @ other.swapaxes(1, 2)).reshape(-1, 2, 8, n // 8, 4, 2)
-        total = np.where(keeps(m)[:, None], gather(m, sums), np.float32(0))
-        total[threads] += sign * np.einsum("wrgjte->wgtjre", product).reshape(len(threads), -1)
-        for write, column in zip(writes, total.T, strict=True):
-            write(m, mask, column)
+            matrix = unpack_a(_from_shared(m, warps, left(m), 16, transposed_a, own_rows=True))
+        other = unpack_b(_from_shared(m, warps, right(m), n, transposed_b, own_rows=False))
+        accumulate(m, mask, threads, sign * matrix @ other.swapaxes(1, 2), keeps(m))
         m.wgmmas.own(owned, m.alive if mask is None else mask)
 
     return run
@@ -99,9 +90,7 @@ def _wgmma(form: Form) -> Action:
     if "mma_async" in form.modifiers:
         return _multiply(form)
     form.allow("fence commit_group wait_group sync aligned")
-    if (
-        "fence" in form.modifiers
-    ):  # registers are written at once here, so there is nothing to order
+    if "fence" in form.modifiers:  # registers are written at once here, so it has nothing to order
         return lambda m, mask: None
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.wgmmas.commit(m.threads(mask))

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refkernels.emulator import atomics
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.memory import WINDOWS
-from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
+from refkernels.emulator.instructions import atomics
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader, distinct
 from refkernels.emulator.semantics import PLAIN, RELAXED
-from refkernels.emulator.shared_memory import RANK_SHIFT
+from refkernels.emulator.shared_addresses import RANK_SHIFT
 from refkernels.emulator.tensor_map import swizzled
 
 if TYPE_CHECKING:
@@ -36,7 +35,7 @@ def _box(form: Form, shared: Reader, operand: str) -> _Chunks:
     start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
 
     def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
-        found = m.launch.tensor_maps.get(_own(m, thread, handle) - WINDOWS["param"])
+        found = m.launch.bound.tensor_maps.get(_own(m, thread, handle))
         if found is None or len(found[0].shape) != len(start):
             raise Violation("out-of-bounds", thread, f"names no tensor map of {len(start)} dims")
         (tensor, pointer), origin = found, _own(m, thread, shared)
@@ -102,7 +101,7 @@ def _store(form: Form, chunks: _Chunks) -> Action:
             if bind:
                 m.memory.update(threads, targets, 16, bind([data]), RELAXED, False, in_bulk=True)
                 continue
-            for size in np.unique(sizes[sizes > 0]).tolist():
+            for size in distinct(sizes[sizes > 0]):
                 part = sizes == size
                 items = data[part, :size].copy().view(f"V{size}")[:, 0]
                 m.memory.store(threads[part], targets[part], items, in_bulk=True)

@@ -43,6 +43,13 @@ def narrow(value: Array, format_: str, mode: str, saturates: bool = False) -> Ar
     return np.where((held == rounded) | inward, held, rounded * np.inf)
 
 
+def clamped(value: Array, modifiers: list[str]) -> Array:
+    """Under `.sat` a result lies in 0 to 1, and NaN becomes 0. Under `.relu` it is not negative."""
+    if "sat" in modifiers:
+        return np.where(value > 0, np.minimum(value, 1), 0)
+    return np.where(value <= 0, 0, value) if "relu" in modifiers else value
+
+
 def to_odd(value: Array, error: Array) -> Array:
     """A float64 that narrows as the exact `value + error` would, in any mode."""
     even = value.view(np.uint64) & 1 == 0

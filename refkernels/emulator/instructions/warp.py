@@ -23,12 +23,15 @@ def ballot(threads: Array) -> Array:
 
 def whole_warps(m: Machine, mask: Mask) -> Array:
     """The threads that take part, a row for each warp."""
+    threads = m.threads(mask)
+    if len(threads) == m.size:
+        return threads.reshape(-1, LANES)
     present = (m.alive if mask is None else mask).reshape(-1, LANES)
     partial = present.any(axis=1) & ~present.all(axis=1)
     if partial.any():
         thread = partial.argmax() * LANES + present[partial.argmax()].argmax()
         raise Violation("deadlock", thread, "needs all 32 lanes of its warp, and some never come")
-    return m.threads(mask).reshape(-1, LANES)
+    return threads.reshape(-1, LANES)
 
 
 def uniform(m: Machine, warps: Array, operand: Array, name: str) -> Array:
@@ -40,43 +43,43 @@ def uniform(m: Machine, warps: Array, operand: Array, name: str) -> Array:
     return values[:, 0]
 
 
-def gather(m: Machine, reads: list[Reader]) -> Array:
-    """Registers as `[thread, register]`."""
-    values = [read(m) for read in reads]
-    out = np.empty((m.size, len(values)), values[0].dtype)
-    for i, value in enumerate(values):
-        out[:, i] = value
-    return out
-
-
 def _matrices(form: Form) -> Action:
     """`ldmatrix` and `stmatrix`: lane `8 * i + r` gives the address of row r of matrix i."""
     form.allow("sync aligned m8n8 x1 x2 x4 trans shared shared::cta")
     if form.types != ["b16"] or not {"shared", "shared::cta"} & {*form.modifiers}:
         raise form.unknown("it knows 16-bit matrices at shared addresses")
     loads = form.name == "ldmatrix"
-    registers = elements(form.operands[0 if loads else 1])
-    address = form.address(form.operands[1 if loads else 0])
-    reads = [form.reader(register, "b32") for register in registers]
-    writes = [form.writer(register, "b32") for register in registers if loads]
-    count = len(registers)
-    stored, held = "wirc", ("wcri" if "trans" in form.modifiers else "wrci")
+    registers, place = form.operands if loads else form.operands[::-1]
+    address, count = form.address(place), len(elements(registers))
+    read, write = form.vector_reader(registers, "b32"), form.vector_writer(registers, "b32")
+    # Where each half of each lane's registers lies among a warp's rows.
+    matrices = np.arange(64 * count).reshape(count, 8, 8)
+    matrices = matrices.swapaxes(1, 2) if "trans" in form.modifiers else matrices
+    held = matrices.reshape(count, LANES, 2).swapaxes(0, 1).reshape(-1)
+    order = held if loads else held.argsort()
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
-        rows = warps[:, : 8 * count].reshape(-1)
+        threads, rows = warps.reshape(-1), warps[:, : 8 * count].reshape(-1)
         addresses = m.of(rows, address(m))
+        data = m.shared.load(rows, addresses, 16) if loads else read(m)[threads]
+        moved = data.view(np.uint16).reshape(len(warps), -1).take(order, axis=1)
         if loads:
-            data = m.shared.load(rows, addresses, 16).view(np.uint16).reshape(-1, count, 8, 8)
-            pairs = np.einsum(f"{stored}->{held}", data).reshape(-1, 2, count).swapaxes(1, 2)
-            words = np.zeros((m.size, count), np.uint32)
-            words[warps.reshape(-1)] = pairs.copy().view(np.uint32)[..., 0]
-            for write, column in zip(writes, words.T, strict=True):
-                write(m, mask, column)
+            write(m, mask, m.spread(threads, moved.view(np.uint32).reshape(-1, count)))
         else:
-            pairs = gather(m, reads)[warps.reshape(-1)].view(np.uint16).reshape(-1, count, 2)
-            data = np.einsum(f"{held}->{stored}", pairs.swapaxes(1, 2).reshape(-1, 8, 8, count))
-            m.shared.store(rows, addresses, data.copy().reshape(-1).view("V16"))
+            m.shared.store(rows, addresses, moved.reshape(-1).view("V16"))
+
+    return run
+
+
+def _transpose(form: Form) -> Action:
+    form.allow("sync aligned m8n8 trans")
+    write, read = form.writer(form.operands[0], "b32"), form.vector_reader(form.operands[1], "b32")
+
+    def run(m: Machine, mask: Mask) -> None:
+        whole_warps(m, mask)
+        matrices = read(m).view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2)
+        write(m, mask, matrices.reshape(-1).view(np.uint32))
 
     return run
 
@@ -90,7 +93,7 @@ def _shuffle(form: Form) -> Action:
     (mode,) = {*form.modifiers} - {"sync"}
 
     def run(m: Machine, mask: Mask) -> None:
-        threads = np.arange(m.size)
+        threads = m.everyone
         lane, n, segment = threads % LANES, amount(m) & 31, limits(m) >> 8 & 31
         first = lane & segment
         bound = first | limits(m) & 31 & ~segment
@@ -99,7 +102,7 @@ def _shuffle(form: Form) -> Action:
         ]
         valid = source >= bound if mode == "up" else source <= bound
         source = np.where(valid, source, lane)
-        received = m.of(threads - lane + source, value(m))
+        received = m.of(threads, value(m))[threads - lane + source]
         running = m.alive if mask is None else mask
         absent = running & ((ballot(running) & members(m)) >> source & 1 == 0)
         if absent.any():
@@ -206,6 +209,7 @@ def active_mask(form: Form) -> Action:
 DECODERS: dict[str, Callable[[Form], Action]] = {
     "ldmatrix": _matrices,
     "stmatrix": _matrices,
+    "movmatrix": _transpose,
     "elect": _elect,
     "shfl": _shuffle,
     "vote": _vote,

@@ -1,0 +1,1 @@
+"""One small handler for each instruction. Each module lists its own in `DECODERS`."""

@@ -1,0 +1,179 @@
+"""Logic, shifts, bit fields and moves."""
+
+from __future__ import annotations
+
+from functools import cache, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refkernels.emulator.instructions.handlers import Decoder, apply, simple
+from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+_REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
+
+
+def _bits(a: Array) -> int:
+    return 8 * a.itemsize
+
+
+def _count(a: Array, n: Array) -> Array:
+    """A shift's count in the type of what it shifts. NumPy, like PTX, clamps one that is large."""
+    return n if n.dtype is a.dtype else np.minimum(n, _bits(a)).astype(a.dtype)
+
+
+def _shift_left(a: Array, n: Array) -> Any:
+    return a << _count(a, n)
+
+
+def _shift_right(a: Array, n: Array) -> Any:
+    return a >> _count(a, n)
+
+
+def _field(a: Array, start: Array, length: Array) -> Any:
+    start, length = start & 255, length & 255
+    above = _bits(a) - np.minimum(start + length, _bits(a))
+    return np.where(length == 0, 0, _shift_right(_shift_left(a, above), above + start))
+
+
+def _insert(a: Array, b: Array, start: Array, length: Array) -> Any:
+    mask = _shift_left(_shift_left(np.ones(1, a.dtype), length & 255) - 1, start & 255)
+    return b & ~mask | _shift_left(a, start & 255) & mask
+
+
+def _joined(low: Array, high: Array) -> Any:
+    return high.astype(np.uint64) << 32 | low
+
+
+def _permute(a: Array, b: Array, selectors: Array) -> Any:
+    both = np.empty((max(len(a), len(b), len(selectors)), 2), np.uint32)
+    both[:, 0], both[:, 1] = a, b
+    if len(selectors) == 1 and not (fixed := int(selectors[0])) & 0x8888:
+        places = [fixed >> shift & 7 for shift in (0, 4, 8, 12)]
+        return both.view(np.uint8).take(places, axis=1).view(np.uint32)[:, 0]
+    nibbles = selectors[:, None] >> np.arange(0, 16, 4)
+    chosen = np.take_along_axis(both.view(np.uint8), nibbles & 7, axis=1)
+    return np.where(nibbles & 8, (chosen >> 7) * 255, chosen).view(np.uint32)[:, 0]
+
+
+@cache
+def _products(table: int) -> list[list[int]]:
+    """A truth table as the XOR of these ANDs of its inputs."""
+    return [
+        [i for i in range(3) if term & 4 >> i]
+        for term in range(8)
+        if sum(table >> row & 1 for row in range(8) if row & ~term == 0) % 2
+    ]
+
+
+def _logic(a: Array, b: Array, c: Array, table: Array) -> Any:
+    terms = [
+        reduce(np.bitwise_and, [(a, b, c)[i] for i in inputs] or [a | ~a])
+        for inputs in _products(int(table[0]))
+    ]
+    return reduce(np.bitwise_xor, terms or [a ^ a])
+
+
+def _length(a: Array) -> Any:
+    """The bits up to the highest that is set."""
+    for shift in (1, 2, 4, 8, 16, 32):
+        a = a | a >> shift
+    return np.bitwise_count(a).astype(np.int32)
+
+
+def _reverse(a: Array) -> Any:
+    return _REVERSED[a[:, None].view(np.uint8)].view(a.dtype)[:, 0].byteswap()
+
+
+def _find(form: Form) -> Action:
+    form.allow("shiftamt")
+
+    def find(a: Array) -> Any:
+        length = _length(np.where(a < 0, ~a, a))
+        return np.where(length > 0, _bits(a) - length, -1) if form.modifiers else length - 1
+
+    return apply(form, find, "u32", form.types)
+
+
+def _find_nth(mask: Array, base: Array, offset: Array) -> Any:
+    """`fns`: the place of the set bit that is `offset` set bits on from `base`."""
+    mask, base, offset = (a[:, None] for a in np.broadcast_arrays(mask, base, offset))
+    places = base + np.sign(offset) * np.arange(32)
+    is_set = (places >= 0) & (mask >> places & 1 == 1)
+    hit = is_set & (is_set.cumsum(axis=1) == np.maximum(np.abs(offset), 1))
+    return np.where(hit, places, -1).max(axis=1)
+
+
+def _counted(form: Form, n: Array) -> Array:
+    return n & 31 if "wrap" in form.modifiers else np.minimum(n, 32)
+
+
+def _funnel_shift(form: Form) -> Action:
+    form.allow("l r wrap clamp")
+
+    def shift(low: Array, high: Array, n: Array) -> Any:
+        n = _counted(form, n)
+        return _joined(low, high) >> (32 - n if "l" in form.modifiers else n)
+
+    return apply(form, shift, "b32", ["b32"] * 3)
+
+
+def _mask(form: Form) -> Action:
+    form.allow("wrap clamp")
+
+    def mask(start: Array, length: Array) -> Any:
+        return (1 << _counted(form, length)) - 1 << _counted(form, start)
+
+    return apply(form, mask, "b32", ["b32"] * 2)
+
+
+def _extend(form: Form) -> Action:
+    form.allow("wrap clamp")
+    (own,) = form.types
+    return apply(form, lambda a, n: _field(a, n & 0, _counted(form, n)), own, [own, "u32"])
+
+
+def _move(form: Form) -> Action:
+    """`mov`, which also packs `{low, high}` into one register and unpacks it."""
+    form.allow("")
+    (own,) = form.types
+    targets, sources = map(elements, form.operands)
+    if len(targets) == len(sources) == 1:
+        write, read = form.writer(targets[0], own), form.reader(sources[0], own)
+        return lambda m, mask: write(m, mask, read(m))
+    bits = 8 * TYPES[own].itemsize
+    part = f"b{bits // len(targets)}"
+    write = form.vector_writer(form.operands[0], part)
+    read = form.vector_reader(form.operands[1], f"b{bits // len(sources)}")
+
+    def run(m: Machine, mask: Mask) -> None:
+        write(m, mask, read(m).view(TYPES[part]))
+
+    return run
+
+
+DECODERS: dict[str, Decoder] = {
+    "and": simple(np.bitwise_and, "T T"),
+    "or": simple(np.bitwise_or, "T T"),
+    "xor": simple(np.bitwise_xor, "T T"),
+    "not": simple(np.invert, "T"),
+    "cnot": simple(np.logical_not, "T"),
+    "lop3": simple(_logic, "T T T T"),
+    "shl": simple(_shift_left, "T u32"),
+    "shr": simple(_shift_right, "T u32"),
+    "shf": _funnel_shift,
+    "bfe": simple(_field, "T u32 u32"),
+    "bfi": simple(_insert, "T T u32 u32"),
+    "bmsk": _mask,
+    "szext": _extend,
+    "prmt": simple(_permute, "T T T"),
+    "brev": simple(_reverse, "T"),
+    "popc": simple(np.bitwise_count, "T"),
+    "clz": simple(lambda a: _bits(a) - _length(a), "T"),
+    "bfind": _find,
+    "fns": simple(_find_nth, "T u32 s32"),
+    "mov": _move,
+}

@@ -1,0 +1,101 @@
+"""Comparing and selecting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refkernels.emulator.instructions import floats
+from refkernels.emulator.instructions.handlers import Decoder, apply, reader, simple
+from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+_RELATIONS: dict[str, Callable[..., Any]] = {
+    "eq": np.equal,
+    "ne": lambda a, b: (a < b) | (a > b) if a.dtype.kind == "f" else a != b,
+    **dict.fromkeys(["lt", "lo"], np.less),
+    **dict.fromkeys(["le", "ls"], np.less_equal),
+    **dict.fromkeys(["gt", "hi"], np.greater),
+    **dict.fromkeys(["ge", "hs"], np.greater_equal),
+    "nan": lambda a, b: np.isnan(a) | np.isnan(b),
+    "num": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
+    "neu": np.not_equal,
+    "equ": lambda a, b: ~((a < b) | (a > b)),
+    "ltu": lambda a, b: ~(a >= b),
+    "leu": lambda a, b: ~(a > b),
+    "gtu": lambda a, b: ~(a <= b),
+    "geu": lambda a, b: ~(a < b),
+}
+_JOINS = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
+_MODIFIERS = " ".join([*_RELATIONS, *_JOINS, "ftz"])
+_CLASSES: dict[str, Callable[[Array], Any]] = {
+    "finite": np.isfinite,
+    "infinite": np.isinf,
+    "number": lambda a: ~np.isnan(a),
+    "notanumber": np.isnan,
+    "normal": lambda a: np.isfinite(a) & ~_CLASSES["subnormal"](a),
+    "subnormal": lambda a: (a != 0) & (np.abs(a) < np.finfo(a.dtype).smallest_normal),
+}
+
+
+def _join(form: Form) -> Callable[..., Any]:
+    """What combines a comparison with the optional predicate after it."""
+    return next((_JOINS[word] for word in form.modifiers if word in _JOINS), lambda holds: holds)
+
+
+def _set_predicate(form: Form) -> Action:
+    """A second predicate gets the opposite, or the upper half's result for a pair."""
+    form.allow(_MODIFIERS)
+    (own,), relation = form.types, _RELATIONS[form.modifiers[0]]
+    first, _, second = form.operands[0].partition("|")
+    if not second and len(form.operands) == 3:
+        return apply(form, relation, "pred", [own] * 2)
+    writes, join = [form.writer(target, "pred") for target in (first, second or "_")], _join(form)
+    a, b = (reader(form, operand, own) for operand in form.operands[1:3])
+    others = [form.reader(operand, "pred") for operand in form.operands[3:]]
+
+    def run(m: Machine, mask: Mask) -> None:
+        holds, given = relation(a(m), b(m)), [other(m) for other in others]
+        for write, each in zip(writes, holds.T if "x2" in own else (holds, ~holds), strict=True):
+            write(m, mask, join(each, *given))
+
+    return run
+
+
+def _set(form: Form) -> Action:
+    """True is 1.0 in a float, and all ones in an integer or in its half of one."""
+    form.allow(_MODIFIERS)
+    (to, own), relation, join = form.types, _RELATIONS[form.modifiers[0]], _join(form)
+
+    def run(a: Array, b: Array, *given: Array) -> Any:
+        holds = join(relation(a, b).T, *given).T
+        if to in floats.TYPES:
+            return holds.astype(np.float32)
+        ones = -holds.astype(np.int16 if "x2" in own else TYPES[to], "C")
+        return ones.view(TYPES[to]).reshape(-1)
+
+    return apply(form, run, to, [own, own, "pred"][: len(form.operands) - 1])
+
+
+def _select_by_sign(form: Form) -> Action:
+    form.allow("ftz")
+    to, own = form.types
+    return apply(form, lambda a, b, c: np.where(c >= 0, a, b), to, [to, to, own])
+
+
+def _classify(form: Form) -> Action:
+    (name,) = form.modifiers
+    return apply(form, _CLASSES[name], "pred", form.types)
+
+
+DECODERS: dict[str, Decoder] = {
+    "setp": _set_predicate,
+    "set": _set,
+    "selp": simple(lambda a, b, p: np.where(p, a, b), "T T pred"),
+    "slct": _select_by_sign,
+    "testp": _classify,
+}

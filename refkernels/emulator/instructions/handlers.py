@@ -1,0 +1,64 @@
+"""What the handlers of arithmetic share: from a function of arrays to an instruction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
+
+if TYPE_CHECKING:
+    from refkernels.emulator.machine import Machine
+
+Decoder = Callable[[Form], Action]
+_SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
+
+
+def apply(form: Form, function: Callable[..., Any], result: str, inputs: list[str]) -> Action:
+    """The first operand becomes the function of the others, which are read as these types."""
+    write = form.writer(form.operands[0], result)
+    reads = [reader(form, *pair) for pair in zip(form.operands[1:], inputs, strict=True)]
+    function = _flushing(form, function, result)
+    if len(reads) == 1:
+        (a,) = reads
+        return lambda m, mask: write(m, mask, function(a(m)))
+    if len(reads) == 2:
+        a, b = reads
+        return lambda m, mask: write(m, mask, function(a(m), b(m)))
+
+    def run(m: Machine, mask: Mask) -> None:
+        write(m, mask, function(*[read(m) for read in reads]))
+
+    return run
+
+
+def simple(function: Callable[..., Any], inputs: str, modifiers: str = "") -> Decoder:
+    """An instruction with one type, for which "T" stands among its inputs' types."""
+
+    def decode(form: Form) -> Action:
+        form.allow(modifiers)
+        (own,) = form.types
+        return apply(form, function, own, inputs.replace("T", own).split())
+
+    return decode
+
+
+def reader(form: Form, operand: str, type_: str) -> Reader:
+    """An operand, with subnormals flushed if the instruction says so."""
+    return _flushing(form, form.reader(operand, type_), type_)
+
+
+def _flushing(form: Form, function: Callable[..., Any], type_: str) -> Callable[..., Any]:
+    if "ftz" not in form.modifiers or (form.name == "cvt" and type_ != "f32"):
+        return function
+    smallest = _SMALLEST_NORMAL.get(type_.removesuffix("x2"))
+    if smallest is None:
+        return function
+
+    def flushed(*inputs: Any) -> Array:
+        value: Array = function(*inputs)
+        return np.asarray(value * (np.abs(value) >= smallest))
+
+    return flushed
