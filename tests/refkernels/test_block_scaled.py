@@ -1,5 +1,6 @@
 """NVFP4 by NVFP4 on sm_120's own instruction."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.bench.sass import disassemble, nvdisasm
-from refkernels.devices.emulated import Emulated
+from refkernels.bench.block_scaled import loop_of, one_tile
+from refkernels.bench.sass import nvdisasm
 from tests.refkernels.support import BF16, F32, Place, needs_nvrtc, normal, reference, weights
 
 W = rk.placeholder((8192, 8192), "nvfp4", tile=(128, 8))
@@ -118,15 +119,9 @@ def test_it_is_the_default_and_few_rows_split_k(shape, rows):
 @pytest.mark.parametrize(
     "rows", [16, 128, *(pytest.param(rows, marks=pytest.mark.slow) for rows in (32, 64))]
 )
-def test_the_loop_is_lean(rows, monkeypatch):
-    reports = []
-    monkeypatch.setattr(Emulated, "launch", lambda *launch: reports.append(Emulated.run(*launch)))
-    a, b = weights(rows, 512), weights(128, 512)
-    options = {"strategy": rk.BlockScaled(rows=rows), "device": "emulator:sm_120"}
-    rk.matmul(a, b.T, **options)
-    assert reports[0].bank_conflicts == 0
-    (kernel,) = rk.plan(a, b.T, **options).kernels
-    sass = disassemble(kernel.cubin)
-    assert sass.spills == 0
-    assert len(sass.inner_loop) <= 4 * sum("OMMA" in text for text in sass.inner_loop)
-    assert int(kernel.notes[0].split()[-2]) >= 4  # stages
+def test_the_loop_is_lean(rows):
+    kernel, bank_conflicts = one_tile(rows)
+    loop = loop_of(kernel)
+    assert (bank_conflicts, loop.spills) == (0, 0)
+    assert loop.others <= 3 * loop.mmas
+    assert re.search(r"; [468] stages", str(kernel))
