@@ -40,6 +40,17 @@ class Prelude(Scope):
         body = f"({batch_expression(operand, batch, 'matrix')}) * {operand.bits} / 8"
         self.define("long long", f"{name}_start", ["unsigned matrix"], body)
 
+    def row_start(self, name: str, operand: Operand, batch: tuple[int, ...]) -> None:
+        """Define `name_start`, the byte at which a row starts that is known only at run time.
+
+        A lone row is given the pitch of dense ones, so that it needs no source of its own.
+        """
+        (rows, columns), dims = operand.layout.shape, operand.layout.dims
+        pitch = dims[0] if rows > 1 else [(2, columns * dims[1][-1][1])]
+        row = c_expression(Layout([pitch], base=operand.layout.base), ["row"], wide=True)
+        body = f"({batch_expression(operand, batch, 'matrix')} + {row}) * {operand.bits // 8}"
+        self.define("long long", f"{name}_start", ["unsigned matrix", "unsigned row"], body)
+
     def place(self, name: str, index: Index, bits: int, *, start: int | None = 0) -> None:
         """Define `name`, a shared address that no lane accesses by itself.
 

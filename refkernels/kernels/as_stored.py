@@ -125,7 +125,7 @@ def _operands(d: Digits) -> Index:
 
 
 def weight_path(
-    d: Digits, instruction: str, ring: Index, lines: str, k: str, *, start: int = 0, **dims: str
+    d: Digits, instruction: str, ring: Index, lines: str, k: str, /, *, start: int = 0, **dims: str
 ) -> WeightPath:
     """`lines` and `k` are the digits of a block's weights, and `dims` groups all of them."""
     tile, weights = (d.size(lines), d.size(k)), d.index(f"{lines} {k}", **dims)

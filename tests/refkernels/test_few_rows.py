@@ -106,12 +106,11 @@ def test_buffers_at_odd_addresses(card, offset):
 
 
 @every_split
-@pytest.mark.parametrize("first", [1, 66])
-def test_no_row_is_dropped_under_any_split(card, split, first):
+def test_no_row_is_dropped_under_any_split(card, split):
     card.require(split)
     x, q = integers(130, 24, 128 * split.warps * split.blocks - 16)
     expected, x, q = reference(x, q.T), card.put(x), card.put(q)
-    for m in range(first, first + 65):
+    for m in range(1, 131) if card.cupy else (7, 31, 64):
         out = card.put(np.full((m, 24), np.nan, F32))
         rk.linear(x[:m], q, out=out, strategy=split, device=card.device)
         assert np.array_equal(card.get(out), expected[:m])

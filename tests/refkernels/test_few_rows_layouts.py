@@ -46,7 +46,7 @@ def fresh_plans():
 @pytest.mark.parametrize("m", [8, 16, 32])
 def test_the_budgets_on_sm_90(large, m, dtype):
     _, figures = static.figures(large, m, dtype)
-    assert 2 < figures.instructions_per_weight <= {8: 2.6, 16: 2.8, 32: 3.2}[m]
+    assert 2 < figures.instructions_per_weight <= {8: 2.55, 16: 2.76, 32: 3.18}[m]
     assert (figures.spills, figures.copy_bytes, figures.bank_conflicts) == (0, 16, 0)
     assert figures.bytes_in_flight_per_sm >= 32 * 1024
     assert 1 <= figures.sectors_per_stored <= 1.05
@@ -70,11 +70,36 @@ def test_tiles_differ_only_in_the_generated_prelude():
     assert len({source.partition('#line 1 "few_rows.cu"')[2] for source in sources}) == 1
 
 
-def test_a_new_m_reuses_the_source():
-    plans = [
-        rk.plan(normal(m, 512), weights(64, 512).T, device="emulator:sm_90") for m in (2, 5, 8)
-    ]
-    assert len({plan.kernels[0].source for plan in plans}) == 1
+def test_each_size_of_slice_has_one_source():
+    sources = {m: planned(m, 6144, 4096, None).source for m in (1, 2, 8, 9, 16, 17, 24, 25, 32)}
+    assert len(set(sources.values())) == 4
+    assert planned(64, 512, 512, rk.FewRows()).source == planned(999, 512, 512, rk.FewRows()).source
+
+
+@pytest.mark.parametrize("m", [8, 16, 24, 32])
+def test_the_card_is_filled_and_not_with_partial_sums(m):
+    fills = []
+    for n, k in [(4096, 4096), (14336, 4096), (1024, 8192), (5120, 25600), (25600, 5120)]:
+        schedule = planned(m, n, k, None).schedule
+        assert schedule.partial_bytes < n * k * 9 / 16 / 4
+        assert schedule.decodes(m) == 1
+        fills.append(schedule.fill(m * n * k, CARDS["H100"].multiprocessors))
+    assert np.mean(fills) >= 0.9
+
+
+@needs_nvrtc
+@needs_nvdisasm
+@pytest.mark.parametrize(("n", "k"), [(3584, 18944), (3000, 4000)])
+def test_the_largest_slices_do_not_spill(n, k):
+    assert sass.disassemble(planned(32, n, k, None).cubin).spills == 0
+
+
+@needs_nvrtc
+@needs_nvdisasm
+@pytest.mark.parametrize("card", ["B200", "RTX 5090"])
+def test_blackwell_converts_the_codes_itself(card):
+    loop = sass.disassemble(planned(8, 8192, 8192, None, card).cubin).inner_loop
+    assert len(loop) / (8 * sum("MMA" in text for text in loop)) <= 1.7
 
 
 def test_a_corrupted_atom_is_refused(monkeypatch, fresh_plans):
@@ -109,9 +134,9 @@ def test_the_proofs_refuse_bad_accesses():
         Prelude().in_global("x", Operand("a", stored.layout, "float32", 8), [128], lanes(4))
 
 
-def planned(m, n, k, strategy):
+def planned(m, n, k, strategy, card="H100"):
     x, w = rk.placeholder((m, k), F16), rk.placeholder((n, k), "nvfp4", tile=(128, 8))
-    return rk.plan(x, w.T, strategy=strategy, device="H100").kernels[-1]
+    return rk.plan(x, w.T, strategy=strategy, device=card).kernels[-1]
 
 
 @pytest.mark.parametrize("split", SPLITS, ids=str)
@@ -124,15 +149,15 @@ def test_two_blocks_fit_on_a_hopper_multiprocessor(split):
 def test_no_offset_wraps_at_32_bits():
     m, n, k = 16385, 131072, 131072
     kernel = planned(m, n, k, rk.FewRows())
-    probe = f"""
-    extern "C" __global__ void probe(long long* out, unsigned m) {{
-      const Thread t = {{{kernel.grid[0] - 1}, 0, threadIdx.x / 32, threadIdx.x % 32}};
+    probe = """
+    extern "C" __global__ void probe(long long* out, unsigned m) {
+      const Thread t = {GROUPS - 1, 0, threadIdx.x / 32, threadIdx.x % 32};
       long long* mine = out + 4 * threadIdx.x;
       mine[0] = weights_at(t, STEPS - 1, WEIGHT_COPIES - 1);
-      mine[1] = scales_at(t, STEPS / SCALE_STEPS - 1, SCALE_COPIES - 1);
-      mine[2] = x_inside(t, STEPS - 1, 0, 0, m) ? x_at(t, STEPS - 1, 0, 0) : 0;
-      mine[3] = y_inside(t, 0, m) ? y_at(t, 0) : 0;
-    }}"""
+      mine[1] = scales_at(t, STEPS / BATCH - 1, SCALE_COPIES - 1);
+      mine[2] = x_start(0, m - 1) + x_at(t, STEPS - 1, X_COPIES - 1, 0);
+      mine[3] = y_start(0, m - 1) + y_at(t);
+    }"""
     ptx = compile_source(kernel.source + probe, "sm_90").ptx
     out = np.zeros((256, 4), np.int64)
     rk.emulator.run(ptx, (1,), (256,), (out, np.uint32(m)), kernel="probe")

@@ -39,7 +39,8 @@ def test_rows_are_counted_through_the_batch():
     assert names(rk.plan(x(4, 8, 8192), W.T, device="H100")) == ["few_rows"]
     assert names(rk.plan(x(5, 8, 8192), W.T, device="H100"))[-1] == "many_rows"
     experts = rk.placeholder((6, 512, 8192), "nvfp4", tile=(128, 8))
-    assert rk.plan(x(6, 8, 8192), experts.T, device="H100").kernels[0].grid[1] == 6
+    schedule = rk.plan(x(6, 8, 8192), experts.T, device="H100").kernels[0].schedule
+    assert schedule.tiles * schedule.lines == 6 * 512
 
 
 @pytest.mark.parametrize("m", [1, 8, 64])

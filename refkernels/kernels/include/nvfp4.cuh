@@ -6,6 +6,9 @@
 // significant bits, so nothing is rounded. It relies on subnormals: never flush them.
 //
 // MXFP4's scales span all of bfloat16 and leave no room for that, so it takes two multiplications.
+//
+// Blackwell converts NVFP4's codes and scales to float16 itself. That way is called NATIVE. It gives
+// the values in their own order and at their true size.
 
 enum class Code { e2m1, int4, int8 };
 enum class Scale { ue4m3, ue8m0, f32 };
@@ -67,8 +70,25 @@ __device__ Vector in_decoded_order(Vector v) {
            low_halves(v.word[1], v.word[3]), high_halves(v.word[1], v.word[3])}};
 }
 
+// `decode_scales` and `decode_word` on Blackwell.
+__device__ void convert_scales(unsigned bytes, unsigned (&factor)[2]) {
+  unsigned both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"((unsigned short)bytes));
+  repeat_halves(both, factor[0], factor[1]);
+}
+
+__device__ void convert_word(unsigned codes, unsigned factor, unsigned (&pair)[4]) {
+  asm("{ .reg .b8 a, b, c, d; mov.b32 {a, b, c, d}, %4;"
+      "  cvt.rn.f16x2.e2m1x2 %0, a; cvt.rn.f16x2.e2m1x2 %1, b;"
+      "  cvt.rn.f16x2.e2m1x2 %2, c; cvt.rn.f16x2.e2m1x2 %3, d; }"
+      : "=r"(pair[0]), "=r"(pair[1]), "=r"(pair[2]), "=r"(pair[3])
+      : "r"(codes));
+#pragma unroll
+  for (unsigned& values : pair) values = multiply_pairs<Type::float16>(values, factor);
+}
+
 // A lane's codes and scale factors for one step, from the kernel's `weights_from` and `scales_from`.
-template <Type T, Scale S, typename Thread, unsigned TILES>
+template <Type T, Scale S, bool NATIVE = false, typename Thread, unsigned TILES>
 __device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
                              unsigned (&factor)[TILES][2][2]) {
 #pragma unroll
@@ -77,19 +97,22 @@ __device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
     for (unsigned strip = 0; strip < 2; ++strip) {
       codes[tile][strip] = load_shared_vector(weights_from(t, step, tile, strip));
       const unsigned scales = load_shared_bytes<S == Scale::ue4m3 ? 2 : 1>(scales_from(t, step, tile, strip));
-      decode_scales<T, S>(scales, factor[tile][strip]);
+      if constexpr (NATIVE) convert_scales(scales, factor[tile][strip]);
+      else decode_scales<T, S>(scales, factor[tile][strip]);
     }
   }
 }
 
 // The A operands of two tensor-core instructions, from one word of each of a tile's two strips.
-template <Type T, Scale S>
+template <Type T, Scale S, bool NATIVE = false>
 __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2], unsigned word,
                          unsigned (&a)[2][4]) {
 #pragma unroll
   for (unsigned strip = 0; strip < 2; ++strip) {
     unsigned pair[4];
-    decode_word<T, S == Scale::ue8m0>(codes[strip].word[word], factor[strip][word / 2], pair);
+    const unsigned eight = codes[strip].word[word], scale = factor[strip][word / 2];
+    if constexpr (NATIVE) convert_word(eight, scale, pair);
+    else decode_word<T, S == Scale::ue8m0>(eight, scale, pair);
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + strip] = pair[i];
   }
@@ -99,6 +122,11 @@ __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2
 template <Scale S, bool DIVIDES>
 __device__ float undo_scales(float sum, float tensor_scale) {
   return (DIVIDES ? sum / tensor_scale : sum * tensor_scale) * DECODE_FACTOR<S>;
+}
+
+template <bool DIVIDES>
+__device__ float scaled(float value, float tensor_scale) {
+  return DIVIDES ? value / tensor_scale : value * tensor_scale;
 }
 
 // ---- One value at a time, in float32. The same trick: place the bits, then mend the exponent. ----

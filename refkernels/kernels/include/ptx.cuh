@@ -27,6 +27,19 @@ __device__ T at(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
+// The same value, as one that the compiler knows nothing of. It must keep that value in a register,
+// and can work out nothing from it before this point.
+__device__ unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+__device__ const char* opaque(const char* address) {
+  auto global = __cvta_generic_to_global(address);
+  asm volatile("" : "+l"(global));
+  return static_cast<const char*>(__cvta_global_to_generic(global));
+}
+
 // Bytes that move in one instruction.
 template <unsigned BYTES>
 struct alignas(BYTES) Run {
@@ -197,6 +210,11 @@ __device__ void store_shared(unsigned to, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
 
+template <unsigned BYTES>
+__device__ void store_shared_bytes(unsigned to, unsigned bytes) {
+  asm volatile("st.shared.u%2 [%0], %1;" ::"r"(to), "r"(bytes), "n"(8 * BYTES) : "memory");
+}
+
 // Fills piece number `piece` of a vector. Pieces must come in order.
 template <unsigned BYTES>
 __device__ void load_piece(Vector& to, unsigned piece, const char* from) {
@@ -222,22 +240,23 @@ __device__ void start_vector_copy(unsigned to, const char* from, unsigned bytes)
 }
 
 // Copies global to shared memory, or writes zeros and reads nothing. The data may be used after
-// `wait_for_copies`. The hardware has no asynchronous copy of under 4 bytes.
-template <unsigned BYTES>
+// `wait_for_copies`. The hardware has no asynchronous copy of under 4 bytes. PREFETCH asks L2 to
+// fetch the 256 bytes around a vector.
+template <unsigned BYTES, bool PREFETCH = false>
 __device__ void start_copy(unsigned to, const char* from, bool inside) {
-  if constexpr (BYTES == 16) {
-    start_vector_copy(to, from, inside ? 16 : 0);
-  } else if constexpr (BYTES >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to),
-                 "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(inside ? BYTES : 0)
-                 : "memory");
-  } else if constexpr (BYTES == 2) {
-    const unsigned bytes = inside ? at<unsigned short>(from) : 0;
-    asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "r"(bytes) : "memory");
-  } else {
-    const unsigned byte = inside ? at<unsigned char>(from) : 0;
-    asm volatile("st.shared.u8 [%0], %1;" ::"r"(to), "r"(byte) : "memory");
-  }
+#define COPY(cache, hint)                                                                 \
+  asm volatile("cp.async." cache ".shared.global" hint " [%0], [%1], %2, %3;" ::"r"(to),  \
+               "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(inside ? BYTES : 0)   \
+               : "memory")
+  if constexpr (BYTES == 16 && PREFETCH) COPY("cg", ".L2::256B");
+  else if constexpr (BYTES == 16) COPY("cg", "");
+  else if constexpr (BYTES >= 4) COPY("ca", "");
+  else store_shared_bytes<BYTES>(to, inside ? at<Run<BYTES>>(from).word[0] : 0);
+#undef COPY
+}
+
+__device__ void prefetch_to_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
 // Closes a group of this thread's copies. An empty group counts too.
@@ -312,6 +331,14 @@ template <unsigned CLUSTER>
 __device__ void sync_cluster() {
   if constexpr (CLUSTER == 1) __syncthreads();
   cluster_arrive<CLUSTER>();
+  cluster_wait<CLUSTER>();
+}
+
+// The same when there is nothing to publish, and every load's value has been used.
+template <unsigned CLUSTER>
+__device__ void sync_cluster_after_reads() {
+  if constexpr (CLUSTER == 1) __syncthreads();
+  cluster_arrive_relaxed<CLUSTER>();
   cluster_wait<CLUSTER>();
 }
 

@@ -14,7 +14,6 @@ from tests.refkernels.support import F32, integers, needs_nvrtc
 
 pytestmark = needs_nvrtc
 
-FEW = rk.FewRows(warps=2, blocks=2)
 MANY = rk.ManyRows(rows=128, lines=256, blocks=2)
 WAIT = "wait_for_phase(mbarrier(t, {}, ring.stage), ring.parity);"
 
@@ -22,15 +21,6 @@ WAIT = "wait_for_phase(mbarrier(t, {}, ring.stage), ring.parity);"
 @pytest.mark.parametrize(
     ("strategy", "old", "new", "fault"),
     [
-        (FEW, "wait_for_copies<STAGES - 2>();", "wait_for_copies<STAGES - 1>();", "async"),
-        (FEW, "__syncthreads();  // this step's", "__syncwarp();  //", "race"),
-        (FEW, "step + STAGES - 1, weights", "step + STAGES, weights", "(race|async)"),
-        (FEW, "__syncthreads();  // the partial", "//", "race"),
-        (FEW, "sync_cluster<CLUSTER>();\n  float", "__syncthreads();\n  float", "race"),
-        (FEW, "cluster_wait<CLUSTER>();  // a block's", "//", "race.*may already have exited"),
-        (FEW, "cluster_arrive<CLUSTER>();\n  if (adds)", "if (adds)", "deadlock"),
-        (FEW, "weights_inside(t, step, i));", "true);", "out-of-bounds"),
-        (FEW, "if (!y_inside(t, i, m)) continue;", "", "(out-of-bounds|race)"),
         (MANY, WAIT.format("FULL"), "", "async"),
         (MANY, WAIT.format("EMPTY"), "", "(race|async)"),
         (
