@@ -105,12 +105,7 @@ def test_empty_dims_launch_nothing():
             "decode_first",
         ),
         (x(8, 8192), W, "blocks do not run along the contraction", "decode_first"),
-        (
-            rk.placeholder((8, 8192), "nvfp4"),
-            W.T,
-            "one float operand and one quantized",
-            "decode_first",
-        ),
+        (rk.placeholder((8, 8192), "nvfp4"), W.T, "the left operand decoded first", "FewRows"),
         (x(8, 8192, dtype=np.float64), W.T, "float64 is never narrowed", "floor"),
         (x(512, 96), rk.placeholder((9, 96), "nvfp4", tile=(48, 3)).T, "TMA", "staged"),
         (x(512, 160), rk.placeholder((8, 160), "nvfp4").T, "use tile order", "staged"),

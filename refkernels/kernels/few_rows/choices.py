@@ -69,7 +69,8 @@ SPLITS = tuple(
 
 
 class FewRowsRoutine(Routine):
-    name, blueprint, takes_routing = FewRows.name, FewRows, True
+    name, blueprint = FewRows.name, FewRows
+    takes_routing = weight_only = True
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
         """The most promising splits, and the best one with each choice that only a card settles."""
