@@ -8,7 +8,7 @@ import numpy as np
 
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.instructions.control import FUNCTIONS
-from refkernels.emulator.memory import PARAMETER_PITCH, WINDOWS, Buffer
+from refkernels.emulator.memory import PARAMETER_PITCH, WINDOWS, Buffer, slot_start
 from refkernels.emulator.operands import TYPES, Array, immediate
 from refkernels.emulator.parser import Program, Variable
 from refkernels.emulator.tensor_map import TensorMap
@@ -23,23 +23,32 @@ class Bound(NamedTuple):
     tensor_maps: dict[int, tuple[TensorMap, int]]
     """Each with its array's pointer, by the address of its parameter."""
     symbols: dict[str, int]
+
+
+def symbols_of(program: Program) -> dict[str, int]:
     """The address of each parameter, variable and function."""
+    variables = enumerate(program.variables, len(program.parameters))
+    return {
+        **{
+            p.name: WINDOWS["param"] + PARAMETER_PITCH * i for i, p in enumerate(program.parameters)
+        },
+        **{variable.name: slot_start(slot) for slot, variable in variables},
+        **{name: FUNCTIONS + function.start for name, function in program.functions.items()},
+    }
 
 
 def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> Bound:
     """`variables` gains the bytes of those that it lacks."""
     if len(args) != len(program.parameters):
         raise PtxError(f"{program.name} takes {len(program.parameters)} arguments, not {len(args)}")
-    functions = {name: FUNCTIONS + function.start for name, function in program.functions.items()}
-    bound = Bound([], [], {}, functions)
+    bound = Bound([], [], {}, symbols_of(program))
     for i, (parameter, arg) in enumerate(zip(program.parameters, args, strict=True)):
-        address = bound.symbols[parameter.name] = WINDOWS["param"] + PARAMETER_PITCH * i
         if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
             bound.buffers.append(Buffer(arg, i, f"argument {i}"))
             value = np.array(bound.buffers[-1].pointer, np.uint64)
         elif isinstance(arg, TensorMap):
             bound.buffers.append(Buffer(arg.array, i, f"argument {i}"))
-            bound.tensor_maps[address] = arg, bound.buffers[-1].pointer
+            bound.tensor_maps[bound.symbols[parameter.name]] = arg, bound.buffers[-1].pointer
             value = np.zeros(128, np.uint8)
         elif arg is None or isinstance(arg, np.generic | int | float):
             value = np.array(0 if arg is None else arg)
@@ -51,24 +60,19 @@ def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> 
                 "pass an array for a pointer, and a sized scalar such as numpy.int32 for a number"
             )
         bound.parameters.append(np.frombuffer(value.tobytes(), np.uint8))
-    _add_variables(program, variables, bound)
+    for slot, variable in enumerate(program.variables, len(args)):
+        name = variable.name
+        if name not in variables:
+            variables[name] = initial_bytes(variable, bound.symbols)
+        array = variables[name].view()
+        if array.nbytes != variable.size or not array.flags.c_contiguous or array.ctypes.data % 16:
+            raise PtxError(f"the variable {name} needs a whole array of {variable.size} bytes")
+        array.flags.writeable &= not variable.constant
+        bound.buffers.append(Buffer(array, slot, f"the variable {name}"))
     return bound
 
 
-def _add_variables(program: Program, variables: dict[str, Array], bound: Bound) -> None:
-    new = [variable for variable in program.variables if variable.name not in variables]
-    variables |= {variable.name: np.zeros(variable.size, np.uint8) for variable in new}
-    for slot, variable in enumerate(program.variables, len(program.parameters)):
-        array = variables[variable.name].view()
-        array.flags.writeable = not variable.constant
-        bound.buffers.append(Buffer(array, slot, f"the variable {variable.name}"))
-        bound.symbols[variable.name] = bound.buffers[-1].pointer
-    for variable in new:
-        values = _initial_values(variable, bound.symbols).view(np.uint8)
-        variables[variable.name][: len(values)] = values
-
-
-def _initial_values(variable: Variable, symbols: dict[str, int]) -> Array:
+def initial_bytes(variable: Variable, symbols: dict[str, int]) -> Array:
     dtype = TYPES[variable.type]
 
     def value(text: str) -> Array:
@@ -77,4 +81,5 @@ def _initial_values(variable: Variable, symbols: dict[str, int]) -> Array:
             text = str(symbols.get(name, 0) + int(offset or 0) >> 4 * len(mask[2:]))
         return immediate(text, dtype)
 
-    return np.concatenate([np.zeros(0, dtype), *map(value, variable.values)])
+    zeros = np.zeros(variable.size // dtype.itemsize - len(variable.values), dtype)
+    return np.concatenate([*map(value, variable.values), zeros]).view(np.uint8)

@@ -20,6 +20,7 @@ from refkernels.emulator.parser import Program
 from refkernels.emulator.report import Report
 from refkernels.emulator.signals import Signals
 
+MAX_STEPS = 500_000
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
@@ -54,7 +55,7 @@ def run(
     *,
     kernel: str | None = None,
     blocks: Sequence[int] | None = None,
-    max_steps: int = 500_000,
+    max_steps: int = MAX_STEPS,
     one_warp_at_a_time: bool = False,
     unfenced_copies: bool = False,
     cooperative: bool = False,

@@ -47,6 +47,10 @@ def check_alignment(threads: Array, addresses: Array, width: int) -> None:
         refuse("misaligned", addresses % width != 0, threads, addresses, detail)
 
 
+def slot_start(slot: int) -> int:
+    return 2 * slot + 3 << _SLOT_SHIFT - 1
+
+
 class Buffer:
     """The bytes of an array argument or a variable, alone in their part of the address space."""
 
@@ -55,7 +59,7 @@ class Buffer:
         self.array, self.slot, self.name = array, slot, name
         self.bytes = np.asarray((ctypes.c_ubyte * (high - low)).from_address(low))
         # An allocation starts on a sector, and a view keeps its misalignment.
-        self.start = (2 * slot + 3 << _SLOT_SHIFT - 1) + low % 16
+        self.start = slot_start(slot) + low % 16
         self.pointer = self.start + array.ctypes.data - low
         self.original: Array | None = None
         self.history = History(name, self.start, len(self.bytes))

@@ -122,6 +122,10 @@ def parse(ptx: str, name: str | None) -> Program:
     return program
 
 
+def kernel_names(ptx: str) -> list[str]:
+    return [found[3] for found in _HEAD.finditer(_without_comments(ptx)) if found[1] == "entry"]
+
+
 def module_variables(ptx: str) -> dict[str, Variable]:
     """Every global and constant variable, whichever kernel uses it."""
     return {v.name: v for v, space in _in_module(_without_comments(ptx)) if space != "shared"}

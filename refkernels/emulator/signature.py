@@ -1,0 +1,114 @@
+"""Checks a RawKernel's arguments against its C++ parameters, as neither CuPy nor a GPU does."""
+
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refkernels.emulator.faults import PtxError
+from refkernels.emulator.operands import TYPES
+from refkernels.emulator.parser import Program, module_variables
+
+VARIABLE = "refkernels_types"
+_C_NAMES = {"b1": "bool", "f4": "float", "f8": "double"}
+_C_NAMES |= {"i1": "char", "i2": "short", "i4": "int", "i8": "long long"}
+_C_NAMES |= {f"u{key[1]}": f"unsigned {name}" for key, name in _C_NAMES.items() if key[0] == "i"}
+
+
+class Parameter(NamedTuple):
+    size: int
+    number: np.dtype[Any] | None
+    """Its type, or the type that it points to, if that is a plain number."""
+    pointer: bool | None
+    """None if only the PTX is known, where it may be a pointer or a 64-bit integer."""
+
+
+def probe(name: str) -> str:
+    """Source that records the parameters of the kernel called `name`, when it is appended."""
+    return "\n" + (files(__package__) / "signature.cuh").read_text("utf-8").replace("KERNEL", name)
+
+
+def parameters(ptx: str, program: Program) -> list[Parameter]:
+    recorded = module_variables(ptx).get(VARIABLE)
+    if recorded is None:
+        return [
+            Parameter(p.size, TYPES[p.type] if p.type[0] == "f" else None, None)
+            for p in program.parameters
+        ]
+    types = bytes(map(int, recorded.values)).ljust(recorded.size, b"\0")
+    return [
+        Parameter(p.size, np.dtype(f"{chr(kind)}{size}") if kind else None, bool(pointer))
+        for p, kind, size, pointer in zip(
+            program.parameters, types[::3], types[1::3], types[2::3], strict=False
+        )
+    ]
+
+
+def checked(arg: Any, parameter: Parameter, where: str) -> Any:
+    """The argument as `run` takes it. What would arrive on a GPU as other bits is refused."""
+    if not isinstance(arg, np.ndarray | np.generic | int | float | complex | None):
+        return arg  # a tensor map, or something that `run` refuses
+    is_array = isinstance(arg, np.ndarray)
+    if parameter.pointer or (parameter.pointer is None and (is_array or arg is None)):
+        return _pointer(arg, parameter.number, where)
+    value, wanted = np.asarray(arg), parameter.number
+    given = _describe(arg)
+    if wanted is None:  # a struct, such as `half` or `float2`: only its size is known
+        if (
+            parameter.pointer is None
+            and type(arg) is int
+            and abs(arg) < 2 ** (8 * parameter.size - 1)
+        ):
+            return np.dtype(f"i{parameter.size}").type(arg)
+        if value.nbytes != parameter.size or value.dtype.hasobject:
+            raise PtxError(
+                f"{where} has {parameter.size} bytes, and was given {given}; "
+                "pass a NumPy scalar or structured array of that size"
+            )
+        return np.frombuffer(value.tobytes(), f"V{parameter.size}")[0]
+    # A GPU takes the low bytes of a wider integer, which is right if the value fits.
+    fits = value.size == 1 and (
+        value.dtype == wanted
+        or ({value.dtype.kind, wanted.kind} <= {*"biu"} and _fits(value, wanted))
+    )
+    if not fits:
+        name = _C_NAMES[wanted.str[1:]]
+        raise PtxError(f"{where} is `{name}`, and was given {given}; pass an np.{wanted.name}")
+    return value.astype(wanted).reshape(-1)[0]
+
+
+def _fits(value: Any, wanted: np.dtype[Any]) -> bool:
+    if wanted.kind == "b":
+        return value.item() in (0, 1)
+    bits = 8 * wanted.itemsize
+    if value.itemsize <= wanted.itemsize:
+        return bool(value.itemsize == wanted.itemsize)
+    return bool(-(2 ** (bits - 1)) <= value.item() < 2 ** (bits - (wanted.kind == "i")))
+
+
+def _pointer(arg: Any, number: np.dtype[Any] | None, where: str) -> Any:
+    if arg is None or (isinstance(arg, int | np.integer) and arg == 0):
+        return None
+    if not isinstance(arg, np.ndarray):
+        raise PtxError(f"{where} is a pointer, and was given {_describe(arg)}; pass an array")
+    if number is None or 1 in (number.itemsize, arg.itemsize) or arg.dtype.names:
+        return arg  # bytes may stand for anything
+    part = arg.real.dtype
+    if (
+        part != number
+        if number.kind == "f"
+        else part.itemsize > number.itemsize or not part.isnative
+    ):
+        raise PtxError(
+            f"{where} is `{_C_NAMES[number.str[1:]]}*`, and was given {_describe(arg)}; pass "
+            f"array.astype(np.{number.name}), or array.view(np.{number.name}) for the same bytes"
+        )
+    return arg
+
+
+def _describe(arg: Any) -> str:
+    if isinstance(arg, np.ndarray):
+        return f"an array of {arg.dtype}"
+    if arg is None or isinstance(arg, np.generic):
+        return repr(arg)
+    return f"the Python {type(arg).__name__} {arg}, which CuPy passes as {np.asarray(arg).dtype}"
