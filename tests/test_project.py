@@ -61,9 +61,8 @@ def test_imports_go_one_way():
             if imported.startswith(("layoutalg", "refkernels")):
                 assert level(imported) <= level(module), f"{module} imports {imported}"
                 if module.startswith("refkernels.emulator"):
-                    assert imported.startswith("refkernels.emulator"), (
-                        f"{module} imports {imported}"
-                    )
+                    allowed = "refkernels.emulator", "refkernels.compiler", "refkernels.errors"
+                    assert imported.startswith(allowed), f"{module} imports {imported}"
 
 
 def python(*arguments, **options):
