@@ -42,13 +42,13 @@ def described(
     cache = source.cache if source.cache in tool.caches else None
     floats = _floats(entries, layers, source, types, renames=tool is COMPRESSED)
     config = tool.config(Description({k: list(v) for k, v in modules.items()}, floats, cache))
+    others = {k: v for k, v in source.settings.items() if not (cache and "kv_cache" in k)}
     if source.method == tool.name:
-        config |= {key: v for key, v in source.settings.items() if key != "kv_cache_quant_algo"}
+        config |= others
     else:
-        lost = [key for key in source.settings if not (cache and "kv_cache" in key)]
-        warnings += [f"the new config leaves behind the source's setting {key!r}" for key in lost]
+        warnings += [f"the new config leaves behind the source's setting {key!r}" for key in others]
     scales = [name for name in entries if name.endswith((".k_scale", ".v_scale"))]
-    if scales and not config.get("kv_cache_scheme"):
+    if scales and not any("kv_cache" in key for key in config):
         warnings.append(
             f"the new config has no quantized key-value cache, so {some(scales)} goes unused"
         )
