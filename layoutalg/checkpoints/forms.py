@@ -136,7 +136,11 @@ def entry(form: Form, weight: str, tensors: dict[str, Stored]) -> Entry:
     except CheckpointError as error:
         return Entry.broken(weight, parts, form.convention, str(error))
     read = partial(_read, form, shape, scale_layout, codes, scales, *factor)
-    return Entry(weight, form.scheme.name, shape, parts, read, form.convention)
+
+    def layouts() -> tuple[Layout, Layout]:
+        return form.code_order.arrange(shape).layout, scale_layout
+
+    return Entry(weight, form.scheme.name, shape, parts, read, form.convention, layouts=layouts)
 
 
 def fits(form: Form, codes: Stored, scales: Stored) -> bool:

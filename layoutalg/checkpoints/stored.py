@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import CheckpointError
+from layoutalg.layout import Layout
 from layoutalg.quant.tensor import QuantizedTensor
 
 Tensor = QuantizedTensor | NDArray[Any]
@@ -69,6 +70,8 @@ class Entry:
     """Why what `read` gives may not be the weight's values. A layer of a known format has none."""
     is_withheld: bool = False
     """Whether the doubt is so strong that a lookup raises."""
+    layouts: Callable[[], tuple[Layout, Layout]] | None = None
+    """Gives those of its codes and scales in the file. None if it is read with the file's own."""
 
     @classmethod
     def passed_through(cls, part: Stored) -> "Entry":

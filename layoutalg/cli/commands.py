@@ -2,14 +2,13 @@
 
 import json
 import re
-from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from layoutalg.checkpoints import conventions, inspection, models
-from layoutalg.checkpoints.checkpoint import Checkpoint, load, opened
+from layoutalg.checkpoints.checkpoint import load, opened
 from layoutalg.checkpoints.tools import COMPRESSED, WRITABLE
 from layoutalg.cli import calibrating, printing, writing
 from layoutalg.cli.terminal import one_line_errors
@@ -150,15 +149,22 @@ def explore(
     ),
     tile: Annotated[
         str | None,
-        typer.Option(help="k x lines, such as 128x8. By default, the tensor's own order."),
+        typer.Option(
+            help="k x lines, such as 128x8, or 'file' for the order of the checkpoint's file. "
+            "By default, the order in which it is loaded."
+        ),
     ] = None,
     words: Annotated[int, typer.Option(help="The 32-bit words that a lane loads at once.")] = 4,
-    at: Annotated[str | None, typer.Option(help="The value to open at, such as 40,300.")] = None,
+    at: Annotated[str | None, typer.Option(help="The weight to open at, such as 40,300.")] = None,
+    original: Annotated[
+        str | None, typer.Option(help="The checkpoint before quantizing, to show the errors.")
+    ] = None,
     convention: From = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
-    """Write the explorer as one HTML page. Point at a value to see where it lies once loaded."""
-    from layoutalg.viz import explorer
+    """Write the explorer as one HTML page. Point at a weight to see where it lies."""
+    from layoutalg.viz.explorer import page
+    from layoutalg.viz.explorer.source import Source as Given
 
     with one_line_errors():
         output = output.expanduser()
@@ -166,29 +172,14 @@ def explore(
             raise ValueError(f"the output is an .html file, and not {output.name!r}")
         if output.exists() and not overwrite:
             raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
-        name, values = _chosen(load(source, convention), tensor) if source else ("", None)
-        scene = explorer.Scene(values, _numbers(at, "--at", "40,300"), name)
-        page = explorer.page(scene, scene.first_tile(_numbers(tile, "--tile", "128x8")), words)
-        output.write_text(page, encoding="utf-8")
-        print(f"wrote {printable(output)}: {scene.title}")
+        given = Given(load(source, convention) if source else None, original and load(original))
+        scene = given.first(tensor or "")
+        order = scene.first_order(tile if tile == "file" else _numbers(tile, "--tile", "128x8"))
+        note = page.write(output, scene, scene.point(_numbers(at, "--at", "40,300")), order, words)
+        print(f"wrote {printable(output)}: {scene.title}", *filter(None, [note]), sep="\n")
 
 
 def _numbers(text: str | None, option: str, example: str) -> list[int] | None:
     if text is not None and not re.fullmatch(r"[(\[]?\d+([x×, ]+\d+)*[)\]]?", text):
         raise ValueError(f"{option} takes numbers such as {example}, not {text!r}")
     return None if text is None else [int(number) for number in re.findall(r"\d+", text)]
-
-
-def _chosen(model: Checkpoint, name: str | None) -> tuple[str, Any]:
-    """The tensor of that name, or else the first weight: a 4-bit one if there is any."""
-    if name is None:
-        matrices = [entry for entry in model._entries.values() if len(entry.shape) > 1]
-        if not matrices:
-            raise CheckpointError("the checkpoint has no matrix to show")
-        name = min(matrices, key=lambda e: (not e.kind.endswith("fp4"), "embed" in e.name)).name
-    if name not in model:
-        near = "".join(
-            f"; did you mean {n!r}?" for n in get_close_matches(name, list(model), 1, 0.3)
-        )
-        raise CheckpointError(f"the checkpoint has no tensor {name!r}{near}")
-    return name, model[name]

@@ -14,7 +14,7 @@ from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
 from refkernels.kernels import registry
 from refkernels.kernels.routine import Route, Strategy
-from refkernels.kernels.steps import Kernel
+from refkernels.kernels.steps import Kernel, WeightPath
 from refkernels.planning.tables import table_for
 from refkernels.problem import BITS, Problem
 from refkernels.problem.lowering import lower
@@ -52,6 +52,17 @@ class Plan:
     def dtype(self) -> np.dtype[Any]:
         """The dtype of the result."""
         return self._product.dtype
+
+    def _weight_path(self) -> tuple[str, WeightPath, tuple[int, int]]:
+        """For `layoutalg.viz.explore`: a kernel, the path of its weights, and their n and k."""
+        for kernel in self.kernels:
+            if kernel.weight_path:
+                problem = lower(self._product)[0]
+                return kernel.name, kernel.weight_path, (problem.n, problem.k)
+        raise MatmulError(
+            f"{self.strategy or self.device} has no path of 4-bit weights to tensor cores to "
+            "follow; plan nvfp4 or mxfp4 weights by a few rows of bfloat16, with device='H100'"
+        )
 
     def _repr_html_(self) -> str:
         """Each reason and step with its notes under it. Its colours are the page's."""

@@ -1,0 +1,158 @@
+// The two grids of nibbles: a part of the matrix, and a part of its memory.
+
+const ROWS = 16, ROW_HEIGHT = 15, HEADER = 18, CHARACTER = 7.3, LEAST_CELL = 8, MOST_CELL = 14;
+const HEX = "0123456789abcdef";
+
+// A grid tells its listener of `point(nibble or null)`, `select(nibble)` and `key(event)`.
+class Grid {
+  constructor(name, title, help, listener) {
+    this.name = name;
+    this.svg = make("svg", { "aria-hidden": true });
+    this.texts = make("div", { class: "texts", "aria-hidden": true });
+    this.marks = ["kin", "twin", "pointed"].map((each) => make("path", { class: each }));
+    this.cursor = make("div", { class: "cursor" });
+    this.frame = make("div", { class: `grid ${name}`, tabindex: 0, role: "application", "aria-label": `${title} ${help}` }, this.svg, this.texts, this.cursor);
+    this.node = make("section", {}, make("p", { class: "hint" }, make("b", {}, title), ` ${help}`), this.frame);
+    this.frame.addEventListener("pointermove", (event) => event.pointerType !== "touch" && listener.point(this.#under(event)));
+    this.frame.addEventListener("pointerleave", () => listener.point(null));
+    this.frame.addEventListener("click", (event) => this.#under(event) && listener.select(this.#under(event)));
+    this.frame.addEventListener("keydown", (event) => listener.key(event));
+  }
+
+  #under({ clientX, clientY }) {
+    const { left, top } = this.svg.getBoundingClientRect();
+    return this.cells[quotient(clientY - top - HEADER, ROW_HEIGHT)]?.[quotient(clientX - left - this.margin, this.cell)] ?? null;
+  }
+
+  // As many columns as fit in `width` at a legible size, beside row labels of up to `label`. It is a power of two.
+  fit(width, label) {
+    this.margin = Math.ceil(String(label).length * CHARACTER) + 8;
+    const room = width - this.margin - 2;
+    this.columns = 2 ** clamp(Math.floor(Math.log2(Math.max(room, 1) / LEAST_CELL)), 4, 8);
+    this.cell = clamp(Math.floor((2 * room) / this.columns) / 2, LEAST_CELL, MOST_CELL);
+  }
+
+  // Whether this view, which is a list of whatever it depends on, is not the one last drawn.
+  isStale(...view) {
+    const before = this.view;
+    this.view = [this.columns, this.cell, ...view];
+    return this.view.some((each, i) => each !== before?.[i]);
+  }
+
+  // Faint lines stand every `ruled` columns. `edge` says where a strong one parts a cell from the one
+  // before it or above it. Digits stand close together in groups of `grouped`.
+  draw(cells, { rows, colour, rowLabel, columnLabel, ruled, edge, grouped }) {
+    const { margin, cell } = this, fills = new Map(), columns = cells[0].length;
+    let edges = "";
+    cells.forEach((row, i) => {
+      const y = HEADER + i * ROW_HEIGHT;
+      for (const [fill, start, length] of runs(row.map(colour))) {
+        fills.set(fill, (fills.get(fill) ?? "") + box(margin + start * cell, y, length * cell, ROW_HEIGHT));
+      }
+      for (const [isEdge, start, length] of runs(row.map((at, j) => i > 0 && edge(cells[i - 1][j], at, false)))) {
+        if (isEdge) edges += `M${margin + start * cell} ${y}h${length * cell}`;
+      }
+      row.forEach((at, j) => j > 0 && edge(row[j - 1], at, true) && (edges += `M${margin + j * cell} ${y}v${ROW_HEIGHT}`));
+    });
+    const every = (step) => range(Math.ceil(columns / step)).map((j) => j * step);
+    const rules = every(ruled).map((j) => `M${margin + j * cell} ${HEADER}v${cells.filter((row) => j < row.length).length * ROW_HEIGHT}`);
+    const digits = cells.map((row) => row.map((at, j) => (HEX[at.code] ?? "·") + (grouped > 1 && j % grouped === grouped - 1 ? " " : "")).join(""));
+    const spacing = grouped > 1 ? `word-spacing: calc(${grouped * cell}px - ${grouped + 1}ch)` : `letter-spacing: calc(${cell}px - 1ch)`;
+    this.cells = cells;
+    this.frame.style.height = `${HEADER + rows * ROW_HEIGHT + 2}px`;
+    this.svg.replaceChildren(
+      ...[...fills].map(([fill, d]) => make("path", { fill, d })), make("path", { d: rules.join(""), class: "rules" }),
+      make("path", { d: edges, class: "edges" }), ...this.marks);
+    this.texts.replaceChildren(
+      ...every(16).map((j) => make("div", { class: "label", style: `top: 1px; left: ${margin + j * cell}px` }, columnLabel(cells[0][j], j))),
+      make("div", { class: "label", style: `width: ${margin - 6}px; text-align: right` }, cells.map((row) => rowLabel(row[0])).join("\n")),
+      make("div", { style: `left: calc(${margin}px + ${grouped} * (${cell}px - 1ch) / 2); ${spacing}` }, digits.join("\n")));
+    Object.assign(this.frame.dataset, { first: cells[0][0].offset, columns: this.columns, margin, cell });
+  }
+
+  // Shades the load that holds `shown`, outlines its byte, and puts the cursor on `selected`.
+  mark(shown, selected) {
+    const outlines = ["", "", ""];
+    let cursor = null;
+    this.cells.forEach((row, i) => row.forEach(({ offset, run }, j) => {
+      if (offset !== selected && run !== shown.run) return;
+      const [x, y] = [this.margin + j * this.cell, HEADER + i * ROW_HEIGHT];
+      if (offset === selected) cursor = `left: ${x}px; top: ${y}px; width: ${this.cell}px; height: ${ROW_HEIGHT}px`;
+      [run === shown.run, quotient(offset, 2) === shown.byte, offset === shown.offset && offset !== selected].forEach(
+        (is, m) => is && (outlines[m] += box(x, y, this.cell, ROW_HEIGHT)));
+    }));
+    this.cursor.style = cursor ?? "display: none";
+    this.marks.forEach((mark, m) => mark.setAttribute("d", outlines[m]));
+  }
+}
+
+// Each run of equal items, as [item, start, length].
+function runs(items) {
+  const found = [];
+  items.forEach((item, i) => (i > 0 && item === items[i - 1] ? found.at(-1)[2]++ : found.push([item, i, 1])));
+  return found;
+}
+
+function colourer({ scene: { colours }, order }, colouring) {
+  const [tileK, tileLines] = order.tile ?? [Infinity, 1];
+  return (at) => {
+    if (at.kind !== "weight") return colours[at.kind];
+    if (colouring === "code") return colours.code[at.code] ?? colours.absent;
+    const chequer = 2 * quotient(at.line, tileLines) + quotient(at.k, tileK); // neighbours differ
+    return colours.group[(colouring === "lane" ? at.run : chequer) % 4];
+  };
+}
+
+const inOtherTiles = ({ tile }, a, b) => tile && quotient(a.offset, tile[0] * tile[1]) !== quotient(b.offset, tile[0] * tile[1]);
+
+// The part of the matrix that holds `weight`. `edition` changes whenever pieces arrive.
+function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, edition }) {
+  const [n, length] = tensor.scene.shape;
+  grid.fit(width, `line ${n - 1}`);
+  const [top, left] = [roundDown(line, ROWS), roundDown(k, grid.columns)];
+  if (!grid.isStale(tensor, matrix, top, left, colouring, edition)) return;
+  const cells = range(Math.min(ROWS, n - top)).map((i) => range(Math.min(grid.columns, length - left)).map(
+    (j) => tensor.cell(tensor.offsetOf({ matrix, line: top + i, k: left + j }))));
+  grid.draw(cells, {
+    rows: Math.min(ROWS, n), colour: colourer(tensor, colouring), ruled: tensor.scene.block, grouped: 1,
+    rowLabel: (at) => `line ${at.line}`,
+    columnLabel: (at) => `k ${at.k}`,
+    edge: (a, b) => inOtherTiles(tensor.order, a, b),
+  });
+}
+
+// The run of memory that holds `offset`.
+function drawMemory(grid, tensor, offset, { width, colouring, edition }) {
+  const { size } = tensor.order;
+  grid.fit(width, size / 2 - 1);
+  const { columns } = grid, first = roundDown(offset, ROWS * columns);
+  if (!grid.isStale(tensor, first, colouring, edition)) return;
+  const cells = range(Math.min(ROWS, Math.ceil((size - first) / columns))).map((i) => first + i * columns).map(
+    (start) => range(Math.min(columns, size - start)).map((j) => tensor.cell(start + j)));
+  grid.draw(cells, {
+    rows: Math.min(ROWS, Math.ceil(size / columns)), colour: colourer(tensor, colouring), ruled: 2, grouped: 2,
+    rowLabel: (at) => String(at.offset / 2),
+    columnLabel: (_, j) => `+${j / 2}`,
+    edge: (a, b, across) => (across ? a.run !== b.run : inOtherTiles(tensor.order, a, b)),
+  });
+}
+
+// Where a key leads in the matrix, as [line, k]. It may be outside.
+function stepInMatrix({ key, shiftKey, ctrlKey, metaKey }, { line, k }, { shape: [n, length], block }) {
+  const across = shiftKey ? block : 1, toCorner = ctrlKey || metaKey;
+  return {
+    ArrowLeft: [line, k - across], ArrowRight: [line, k + across], ArrowUp: [line - 1, k], ArrowDown: [line + 1, k],
+    PageUp: [line - ROWS, k], PageDown: [line + ROWS, k],
+    Home: [toCorner ? 0 : line, 0], End: [toCorner ? n - 1 : line, length - 1],
+  }[key];
+}
+
+// Where a key leads in memory, as an offset. It may be outside.
+function stepInMemory({ key, shiftKey, ctrlKey, metaKey }, offset, columns, size) {
+  const across = shiftKey ? 1 : 2, start = roundDown(offset, columns), toEnd = ctrlKey || metaKey;
+  return {
+    ArrowLeft: offset - across, ArrowRight: offset + across, ArrowUp: offset - columns, ArrowDown: offset + columns,
+    PageUp: offset - ROWS * columns, PageDown: offset + ROWS * columns,
+    Home: toEnd ? 0 : start, End: Math.min(toEnd ? size : start + columns, size) - 1,
+  }[key];
+}

@@ -1,0 +1,59 @@
+"""What the user gave the explorer: one tensor, or a checkpoint to choose from."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from layoutalg.checkpoints.checkpoint import Checkpoint
+from layoutalg.errors import CheckpointError, QuantizationError
+from layoutalg.viz.explorer.kernel_path import KernelPath
+from layoutalg.viz.explorer.scene import Scene
+from layoutalg.viz.svg import by
+
+_RANDOM_SHAPE = 16, 256
+_SHOWN_KINDS = ("nvfp4", "mxfp4", "int4", "float16", "bfloat16", "float32", "float64")
+
+
+class Source:
+    def __init__(self, tensor: Any = None, original: Any = None, plan: Any = None) -> None:
+        if tensor is None:
+            tensor = np.random.default_rng(0).standard_normal(_RANDOM_SHAPE)
+        self._given, self._original = tensor, original
+        self._path = None if plan is None else KernelPath.of(plan)
+        entries = tensor._entries.values() if isinstance(tensor, Checkpoint) else ()
+        self._matrices = [e for e in entries if len(e.shape) > 1 and e.kind in _SHOWN_KINDS]
+        self.names = [entry.name for entry in self._matrices]
+        """A checkpoint's tensors that can be shown."""
+
+    def first(self, name: str) -> Scene:
+        """The tensor of that name. With none, a checkpoint's first weight: a 4-bit one if any."""
+        if isinstance(self._given, Checkpoint) and not name:
+            if not self._matrices:
+                raise CheckpointError("the checkpoint has no matrix to show")
+            name = min(self._matrices, key=lambda e: (e.convention is None, "embed" in e.name)).name
+        scene = self.scene(name)
+        if self._path and scene.path is None:
+            raise QuantizationError(
+                f"the plan is for weights of {by(self._path.shape)}, and these are "
+                f"{by(scene.q.shape[-2:])}"
+            )
+        return scene
+
+    def scene(self, name: str) -> Scene:
+        """The plan is followed only in tensors of its shape."""
+        tensor, original, entry = self._given, self._original, None
+        if isinstance(tensor, Checkpoint):
+            tensor, entry = _named(tensor, name, "the checkpoint"), tensor._entries[name]
+        if isinstance(original, Mapping):
+            original = _named(original, name, "the original")
+        return Scene(tensor, name, original, entry, self._path)
+
+
+def _named(tensors: Mapping[str, Any], name: str, owner: str) -> Any:
+    if name not in tensors:
+        near = get_close_matches(str(name), list(tensors), 1, 0.3)
+        hint = "".join(f"; did you mean {each!r}?" for each in near)
+        raise CheckpointError(f"{owner} has no tensor {name!r}{hint}")
+    return tensors[name]

@@ -1,0 +1,103 @@
+"""The explorer in a notebook. The browser asks for the pieces that it shows."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import traitlets
+from anywidget import AnyWidget
+
+from layoutalg.layout import Layout
+from layoutalg.viz.explorer import page
+from layoutalg.viz.explorer.orders import Key, checked_key, checked_words
+from layoutalg.viz.explorer.source import Source
+
+
+class Explorer(AnyWidget):
+    """`at`, `name`, `tile` and `words_per_load` follow the controls, and can be set.
+
+    A `tile` of None is rows order, and "file" is the order of a checkpoint's file.
+    """
+
+    _esm = page.script("widget")
+    _css = page.asset("explorer.css")
+    scene = traitlets.Dict().tag(sync=True)
+    names = traitlets.List(traitlets.Unicode()).tag(sync=True)
+    point = traitlets.List(traitlets.Int()).tag(sync=True)
+    tile = traitlets.Any(None).tag(sync=True)
+    words_per_load = traitlets.Any(4).tag(sync=True)
+
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        at: Sequence[int] | None,
+        tile: Sequence[int] | str | None,
+        words_per_load: int,
+    ) -> None:
+        self._source, self._scene = source, source.first(name)
+        first = self._scene.first_order(tile)
+        super().__init__(
+            scene=self._scene.data(first),
+            names=source.names,
+            point=self._scene.point(at),
+            tile=first,
+            words_per_load=checked_words(words_per_load),
+        )
+        self.on_msg(self._answer)
+
+    @property
+    def at(self) -> tuple[int, ...]:
+        """The selected weight's coordinate."""
+        return self._scene.coordinate(self.point)
+
+    @at.setter
+    def at(self, coordinate: Sequence[int]) -> None:
+        self.point = self._scene.point(coordinate)
+
+    @property
+    def name(self) -> str:
+        """Which of a checkpoint's tensors is shown."""
+        return self._scene.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        scene = self._source.scene(name)
+        key = self.tile if self.tile in scene.orders.usual else scene.first_order(None)
+        self._scene, data = scene, scene.data(key)
+        with self.hold_sync():
+            self.scene, self.point, self.tile = data, scene.point(None), key
+
+    @property
+    def statement(self) -> Layout:
+        """The statement that is shown."""
+        return self._scene.orders.statement(self.tile, self.words_per_load)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this tensor and view as one HTML file that needs no server."""
+        page.write(path, self._scene, self.point, self.tile, self.words_per_load)
+
+    def _answer(self, _: Any, request: dict[str, Any], buffers: Any) -> None:
+        try:
+            if "choose" in request:
+                self.name = request["choose"]
+            elif request["scene"] == self._scene.id:
+                self.send(request, [self._scene.piece(name) for name in request["pieces"]])
+        except ValueError as error:
+            self.send({"error": str(error)})
+
+    @traitlets.validate("tile")
+    def _with_its_layouts(self, proposal: Any) -> Key:
+        key = checked_key(proposal.value)
+        if all(order["key"] != key for order in self.scene["orders"]):
+            self.scene = self._scene.data(key)
+        return key
+
+    @traitlets.validate("words_per_load")
+    def _one_of_the_widths(self, proposal: Any) -> int:
+        return checked_words(proposal.value)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Explorer of {self._scene.title}, tile={self.tile}; it shows in a running notebook>"
+        )

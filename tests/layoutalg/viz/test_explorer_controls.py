@@ -1,0 +1,138 @@
+"""The explorer's page under the pointer, the keyboard and a finger, in windows of several sizes."""
+
+import numpy as np
+import pytest
+
+import layoutalg as la
+from layoutalg import viz
+
+W = np.random.default_rng(0).standard_normal((40, 600)).astype(np.float32)
+Q = la.quantize(W, pad=True).to_tile_order()
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("explorer") / "a.html"
+    viz.explore(W, at=(17, 300)).save(path)
+    return path
+
+
+def test_pointing_at_weights_and_at_memory_in_every_order(user, file):
+    user.open(file)
+    user.assert_shows(Q, (17, 300))
+    assert float(user.fields()["original"]) == pytest.approx(W[17, 300], rel=1e-4)
+    for tile, words in [((128, 8), 8), ((64, 1), 1), ((32, 4), 2), ((16, 16), 4), (None, 4)]:
+        q = Q.to_tile_order(tile) if tile else Q.to_rows()
+        user.choose("tile", f"{tile[0]} k × {tile[1]} lines" if tile else "none: rows order")
+        user.choose("words", f"{4 * words} bytes")
+        user.page.mouse.move(*user.in_matrix(29, 371))
+        user.assert_shows(q, (29, 371), words)
+        user.page.mouse.move(*user.in_memory(q.layout.offset(17, 291)))
+        user.assert_shows(q, (17, 291), words)
+        if tile:
+            dims = la.tile_order.kernel_values_read(*q.layout.shape[::-1], tile, words).dims
+            named = zip(("line", "block", "place"), dims, strict=True)
+            assert user.fields()["statement"] == "".join(n + "".join(map(str, d)) for n, d in named)
+
+
+def test_the_view_follows_the_keys(user, file):
+    user.open(file, "#15,255")
+    user.page.mouse.click(*user.in_matrix(15, 255))
+    for keys, at in [
+        (["ArrowDown", "ArrowRight"], (16, 256)),
+        (["Shift+ArrowLeft", "PageDown"], (32, 240)),
+        (["Home", "PageUp"], (16, 0)),
+        (["End"], (16, 599)),
+        (["Control+End", "ArrowDown"], (39, 599)),
+    ]:
+        user.press(*keys)
+        user.assert_shows(Q, at)
+    user.assert_in_view("matrix")
+    assert user.text(".status") == "This is the edge of the matrix."
+    user.page.wait_for_function("location.hash === '#39,599'")
+
+
+def test_memory_takes_the_keys_and_shows_both_weights_of_a_byte(user, file):
+    user.open(file, "#0,0")
+    user.page.mouse.click(*user.in_memory(2 * 63))
+    user.assert_shows(Q, (0, 126))
+    user.press("ArrowRight")
+    user.assert_shows(Q, (1, 0))
+    found = user.fields()
+    assert (found["byte"], found["high"][:21]) == ("64", "high nibble: [1, 1] =")
+    assert float(found["high"].split("= ")[1]) == pytest.approx(Q.locate(1, 1).value, rel=1e-4)
+    assert found["low"] == f"low nibble: [1, 0] = {found['value']}"
+    assert user.page.get_attribute(".memory .rules", "d").count("M") == 64
+    user.press("Shift+ArrowRight", "PageDown")
+    user.assert_shows(Q, (1, 257))
+    user.press("Control+End")
+    assert (user.fields()["at"], user.fields()["product"]) == ("[39, 639]", "padding")
+
+
+def test_a_selection_outlasts_the_pointer_and_the_controls(user, file):
+    user.open(file)
+    user.page.mouse.click(*user.in_matrix(20, 310))
+    user.page.mouse.move(*user.in_matrix(16, 270))
+    assert user.text(".at") == "weight pointed at[16, 270]"
+    user.page.hover("[name=tile]")
+    assert user.text(".at") == "selected weight[20, 310]"
+    user.choose("tile", "64 k × 8 lines")
+    user.assert_shows(Q.to_tile_order((64, 8)), (20, 310))
+
+
+def test_going_to_a_weight_a_byte_or_a_part_of_the_overview(user, file):
+    user.open(file, "#40,0")
+    assert user.text(".status") == "A weight is from 0, 0 to 39, 599."
+    user.enter("weight", "[33, 515]")
+    user.assert_shows(Q, (33, 515))
+    user.enter("byte", hex(Q.locate(2, 140).byte))
+    user.assert_shows(Q, (2, 140))
+    user.enter("byte", "1e3")
+    assert user.text(".status") == "A byte is a number from 0 to 12799."
+    box = user.box("canvas")
+    user.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] * 30.5 / 40)
+    line, k = map(int, user.fields()["at"].strip("[]").split(", "))
+    assert (line, abs(k - 304) < 2) == (30, True)
+
+    starts = np.arange(0, 600, 16)
+    error, norm = (np.add.reduceat(x * x, starts, 1) for x in (Q.dequantize() - W, W))
+    assert float(user.fields()["most"]) == pytest.approx(np.sqrt(error / norm).max(), rel=1e-4)
+    user.choose("measure", "scale")
+    assert float(user.fields()["most"]) == pytest.approx(abs(W).max() / 6, rel=1e-4)
+    user.page.evaluate("location.hash = '#5,6'")
+    user.page.wait_for_function("document.querySelector('.at b').textContent === '[5, 6]'")
+
+
+@pytest.mark.parametrize("width", [400, 700])
+def test_a_narrow_touch_screen(user, file, width):
+    user.open(file, "#31,599", (width, 640))
+    user.assert_in_view("matrix")
+    assert user.page.evaluate(
+        """() => [...document.querySelectorAll("main *:not(option)")].filter((e) => {
+            const isText = [...e.childNodes].some((node) => node.nodeType === Node.TEXT_NODE);
+            const isCut = e.matches(".readout *") && e.scrollWidth > e.clientWidth + 1;
+            const isSmall = isText && parseFloat(getComputedStyle(e).fontSize) < 12;
+            return isCut || isSmall || e.getBoundingClientRect().right > innerWidth;
+        }).map((e) => e.outerHTML)"""
+    ) == []  # fmt: skip
+    user.page.touchscreen.tap(*user.in_matrix(28, 590))
+    assert user.text(".at") == "selected weight[28, 590]"
+    before = user.page.evaluate("scrollY")
+    user.page.eval_on_selector(
+        "[name=tile]", "e => (e.selectedIndex = 2, e.dispatchEvent(new Event('change')))"
+    )
+    user.assert_shows(Q.to_tile_order((64, 8)), (28, 590))
+    assert user.page.evaluate("scrollY") == before > 0
+    user.assert_in_view("matrix")
+
+
+def test_the_readout_stays_in_a_short_window(user, file):
+    user.open(file, "#0,0", (1240, 320))
+    user.assert_in_view("matrix")
+    user.page.evaluate("scrollTo(0, document.body.scrollHeight)")
+    user.page.mouse.click(*user.in_memory(Q.layout.offset(7, 200)))
+    user.assert_shows(Q, (7, 200))
+    user.assert_in_view("memory")
+    user.press(*["ArrowUp"] * 15)
+    user.assert_shows(Q, (0, 72))
+    user.assert_in_view("memory")
