@@ -8,7 +8,7 @@ from layoutalg import access, atoms
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, fragments, plain
 from layoutalg.operations.composition import merged
-from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
+from layoutalg.swizzle import AnyLayout, Chain, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
 from layoutalg.viz.svg import LINE, Canvas, Picture, by, width_of
 
@@ -122,7 +122,7 @@ def banks(
     threads: Layout,
     *,
     value_bits: int,
-    swizzle: Swizzle | None = None,
+    swizzle: Swizzle | Chain | None = None,
     access_bytes: int | None = None,
 ) -> Picture:
     """The banks that a warp's first access touches, without a swizzle and with one.
@@ -138,7 +138,10 @@ def banks(
     }
     swizzle = swizzle or access.find_swizzle(stored, threads, **options)
     panels: list[tuple[str, AnyLayout]] = [("No swizzle", plain(stored))]
-    if swizzle and swizzle.bits:
+    if isinstance(swizzle, Chain):
+        name = f"{len(swizzle.links)} stages in turn"
+        panels.append((name, Swizzled(stored, swizzle, value_bits=value_bits)))
+    elif swizzle and swizzle.bits:
         unit = "bytes" if swizzle.unit_bits == 8 else f"{swizzle.unit_bits}-bit values"
         name = f"Swizzle{swizzle.bits, swizzle.base, swizzle.shift} on {unit}"
         panels.append((name, Swizzled(stored, swizzle, value_bits=value_bits)))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from math import gcd
 
 from layoutalg.layout import Dim, extent_of
 from layoutalg.operations.composition import merged
@@ -72,9 +71,8 @@ class Window:
 
 def _fit(matrix: AnyLayout, d: int, most: int) -> tuple[int, int]:
     """A cell's run along a dim, and the cells: for all of it, or else two tiles, or else one."""
-    strided, swizzle = taken_apart(matrix)
-    extent, tile = matrix.shape[d], extent_of(strided.dims[d][1:])
-    widest = gcd(widest_vector(strided, dim=d), 1 << swizzle.base if swizzle else 0)
+    extent, tile = matrix.shape[d], extent_of(taken_apart(matrix)[0].dims[d][1:])
+    widest = widest_vector(matrix, dim=d)
     runs = [run for run in range(1, min(widest, _LONGEST_RUN) + 1) if widest % run == 0]
     options = [run for run in runs if extent <= most * run and run <= _RUN_TO_SHOW_ALL]
     for wanted in (min(2 * tile, extent), tile):

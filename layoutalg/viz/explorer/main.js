@@ -54,7 +54,7 @@ function explorer(model, fetch, el) {
     if (String(inside) !== String(step)) say(`This is the edge of the ${grid.name}.`);
   }
 
-  // With a grid, its cursor is brought into view, clear of the readout.
+  // With a grid, its cursor is brought into view, clear of the readout, and it takes over the keys.
   function select(offset, grid) {
     const at = tensor.describe(offset);
     [selected, pointed] = [offset, null];
@@ -67,7 +67,8 @@ function explorer(model, fetch, el) {
     if (grid) reveal(grid);
   }
 
-  function reveal({ cursor, name }) {
+  function reveal({ cursor, frame, name }) {
+    if (root.matches(":focus-within")) frame.focus({ preventScroll: true });
     const clear = `${panel.offsetHeight + 2 * ROW_HEIGHT}px`;
     cursor.style.scrollMargin = name === "matrix" ? `${HEADER}px 0 ${clear}` : `${clear} 0 ${HEADER}px`;
     cursor.scrollIntoView({ block: "nearest" });

@@ -75,6 +75,14 @@ def test_an_address_has_one_colour_in_both_statements():
     assert [boxes.count("M") for boxes in fills] == [2] * 12
 
 
+def test_a_chain_of_swizzles_is_drawn():
+    once = la.Swizzled(la.Layout.row_major((32, 64)), la.atoms.SWIZZLE_128B, value_bits=16)
+    twice = la.Swizzled(once, la.Swizzle(1, 5, 4, unit_bits=8), value_bits=16)
+    assert f">{twice.offset(5, 0)}<" in viz.grid(twice).svg
+    threads = la.Layout([[(32, 64)], [(8, 1)]])
+    assert "2 stages in turn" in viz.banks(twice, threads, value_bits=16).svg
+
+
 def test_a_tile_shows_its_codes_in_memory_order_beside_their_scales():
     cells = texts(viz.tile(Q, at=(9, 3)), "11")
     words = [text for text in cells if re.fullmatch("[0-9a-f]{8}", text)]
