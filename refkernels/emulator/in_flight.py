@@ -8,6 +8,7 @@ import numpy as np
 
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.operands import Array
+from refkernels.emulator.shared_addresses import Span
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -17,6 +18,7 @@ class Read(NamedTuple):
     threads: Array
     cells: Array
     groups: Array
+    span: Span
 
 
 class InFlight:
@@ -31,16 +33,15 @@ class InFlight:
         """For each register, and each thread, the first group that does not own it."""
 
     def read(self, threads: Array, addresses: Array) -> Array:
-        data, cells = self._m.shared.load_in_bulk(threads, addresses)
-        self.reads.append(Read(threads, cells, self.committed[threads]))
+        data, cells, span = self._m.shared.load_in_bulk(threads, addresses)
+        self.reads.append(Read(threads, cells, self.committed[threads], span))
         return data
 
     def own(self, registers: list[str], running: Array) -> None:
-        made: dict[int, Array] = {}  # registers with one past share one array
-        for name, old in [(name, self.registers.get(name, 0)) for name in registers]:
-            if id(old) not in made:
-                made[id(old)] = np.where(running, self.committed + 1, old)
-            self.registers[name] = made[id(old)]
+        olds = [self.registers.get(name, 0) for name in registers]
+        pasts = dict(zip(map(id, olds), olds, strict=True))  # those with one past share one array
+        made = {key: np.where(running, self.committed + 1, old) for key, old in pasts.items()}
+        self.registers.update(zip(registers, (made[key] for key in map(id, olds)), strict=True))
 
     def commit(self, threads: Array) -> None:
         self.committed[threads] += 1
@@ -50,12 +51,16 @@ class InFlight:
             self._finished[threads], self.committed[threads] - pending
         )
         reads, self.reads = self.reads, []
-        for read in reads:
-            done = read.groups < self._finished[read.threads]
-            if done.any():
-                self._m.shared.note_read(read.threads[done], read.cells[done])
-            if not done.all():
-                self.reads.append(Read(*(part[~done] for part in read)))
+        for who, cells, groups, span in reads:
+            done = groups < self._finished[who]
+            count = np.count_nonzero(done)
+            if count == len(done):
+                self._m.shared.note_read(who, cells, span)
+            elif count == 0:
+                self.reads.append(Read(who, cells, groups, span))
+            else:
+                self._m.shared.note_read(who[done], cells[done], span)
+                self.reads.append(Read(who[~done], cells[~done], groups[~done], span))
         arrays = {id(until): until for until in self.registers.values()}
         owned = {key for key, until in arrays.items() if (until > self._finished).any()}
         self.registers = {n: until for n, until in self.registers.items() if id(until) in owned}

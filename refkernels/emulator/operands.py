@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache, lru_cache
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -145,10 +146,14 @@ class Form:
         return write
 
     def vector_reader(self, operand: str, type_: str) -> Reader:
-        """The registers of `{a, b, ...}`, as `[thread, register]`."""
+        """The registers of `{a, b, ...}`, as a new array `[thread, register]`."""
         reads, dtype = [self.reader(part, type_) for part in elements(operand)], TYPES[type_]
+        names = self._vector(operand, type_)
 
         def read(m: Machine) -> Array:
+            kept = m.registers.vectors.get(names)
+            if kept and all(map(is_, kept[1], map(m.registers.get, names))):
+                return kept[0].copy().view(dtype)
             values = np.empty((m.size, len(reads)), dtype)
             for i, each in enumerate(reads):
                 values[:, i] = each(m)
@@ -157,13 +162,25 @@ class Form:
         return read
 
     def vector_writer(self, operand: str, type_: str) -> Writer:
-        writes = [self.writer(part, type_) for part in elements(operand)]
+        writes, dtype = [self.writer(part, type_) for part in elements(operand)], TYPES[type_]
+        names = self._vector(operand, type_)
 
         def write(m: Machine, mask: Mask, values: Array) -> None:
-            for i, each in enumerate(writes):
-                each(m, mask, values[:, i])
+            if names and mask is None and values.dtype is dtype and len(values) == m.size:
+                columns = list(values.T)
+                m.registers.update(zip(names, columns, strict=True))
+                m.registers.vectors[names] = values, columns
+            else:
+                for i, each in enumerate(writes):
+                    each(m, mask, values[:, i])
 
         return write
+
+    def _vector(self, operand: str, type_: str) -> tuple[str, ...]:
+        """The names of four or more registers of just this width, which may be kept as one array."""
+        names = tuple(self.instruction.scope[part] for part in elements(operand))
+        widths = set(map(self.program.register_bits.get, names))
+        return names if len(names) >= 4 and widths == {8 * TYPES[type_].itemsize} else ()
 
     def address(self, operand: str) -> Reader:
         """`[base + offset]` as int64."""

@@ -15,9 +15,17 @@ _MOST_REMEMBERED = 512
 """A loop, and the next launch, use the same addresses again. Those of few threads are kept."""
 
 
+Span = tuple[int, int]
+"""The start and end of some bytes of a block's memory."""
+
+
+def overlap(a: Span, b: Span) -> bool:
+    return a[0] < b[1] and b[0] < a[1]
+
+
 class Geometry(NamedTuple):
-    regions: tuple[tuple[int, int], ...]
-    """The start and end of each shared array."""
+    regions: tuple[Span, ...]
+    """The shared arrays."""
     pitch: int
     """The bytes from one block's memory to the next one's."""
     cell: int
@@ -29,6 +37,7 @@ class Located(NamedTuple):
     places: Array
     """Each thread's first byte, in the memory of all the blocks."""
     cells: Array
+    span: Span
     remote: Array | None
     """Which threads reach into another block, if any does."""
     conflicts: int
@@ -60,11 +69,13 @@ def _locate(
         detail = f"accesses {width} bytes at {{:#x}}, and its shared memory spans {spans}"
         refuse("out-of-bounds", ~inside, threads, addresses, detail)
         blocks, remote = blocks + hops, hops != 0 if hops.any() else None
+        low, high = int(offsets.min()), int(offsets.max())
     check_alignment(threads, addresses, width)
     places = blocks * pitch + offsets
     cells = (places // cell)[:, None]
     cells = cells + np.arange(width // cell) if width > cell else cells
-    return Located(places, cells, remote, _bank_conflicts(threads, places, width) if banked else 0)
+    conflicts = _bank_conflicts(threads, places, width) if banked else 0
+    return Located(places, cells, (low, high + width), remote, conflicts)
 
 
 def _bank_conflicts(threads: Array, places: Array, width: int) -> int:

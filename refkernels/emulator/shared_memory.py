@@ -10,7 +10,7 @@ from refkernels.emulator.faults import Violation
 from refkernels.emulator.memory import Update, items, refuse
 from refkernels.emulator.operands import Array
 from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
-from refkernels.emulator.shared_addresses import Geometry, locate
+from refkernels.emulator.shared_addresses import Geometry, Span, locate, overlap
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -23,6 +23,7 @@ class _Access(NamedTuple):
     pc: int
     threads: Array
     cells: Array
+    span: Span
     remote: bool
     atomic: bool = False
 
@@ -88,7 +89,7 @@ class SharedMemory:
         self._signal(threads, places, how, reads=returns, writes=True)
         return update(items(self._bytes, width), places, slice(None))
 
-    def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array]:
+    def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array, Span]:
         """A read of 16-byte chunks by wgmma or TMA, which see a store only past a proxy fence."""
         places, access = self._read(threads, addresses, 16, any_block=False, in_banks=False)
         origin = self._origin[access.cells]
@@ -99,15 +100,15 @@ class SharedMemory:
             exposed &= ~self._m.clocks.has_fenced(threads[:, None], *writes)
             detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
             refuse("async", exposed.any(axis=1), threads, addresses, detail)
-        return items(self._bytes, 16)[places], access.cells
+        return items(self._bytes, 16)[places], access.cells, access.span
 
     def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:
         """An arrival at an mbarrier, whose block must be running."""
         self._locate(threads, addresses, 8, any_block, in_banks=False)
 
-    def note_read(self, threads: Array, cells: Array) -> None:
+    def note_read(self, threads: Array, cells: Array, span: Span) -> None:
         """An asynchronous read has just ended."""
-        self._log(_Access(self._m.now, self._m.pc, threads, cells, remote=False))
+        self._log(_Access(self._m.now, self._m.pc, threads, cells, span, remote=False))
 
     def store(
         self,
@@ -242,7 +243,8 @@ class SharedMemory:
         m = self._m
         found = locate(self._geometry, threads, addresses, width, any_block, in_banks)
         m.report.bank_conflicts += found.conflicts
-        access = _Access(m.now, m.pc, threads, found.cells, found.remote is not None, atomic)
+        remote = found.remote is not None
+        access = _Access(m.now, m.pc, threads, found.cells, found.span, remote, atomic)
         if found.remote is not None:
             self._remote.append(access)
             early = found.remote & ~m.clocks.has_passed(threads, self._owners(access), 1)
@@ -279,30 +281,40 @@ class SharedMemory:
         return written_at
 
     def _check_reads(self, write: _Access, addresses: Array) -> None:
-        settled = 0 if write.remote else self._m.clocks.settled[write.threads, None]
-        owners = [owner for owner in (self._m.wgmmas, self._m.stores) if owner.reads]
-        if not owners and not (self._read_at[write.cells] > settled).any():
+        m = self._m
+        settled = 0 if write.remote else m.clocks.settled[write.threads, None]
+        owned = [
+            (owner.name, read.cells)
+            for owner in (m.wgmmas, m.stores)
+            for read in owner.reads
+            if overlap(read.span, write.span)
+        ]
+        reads = [
+            read
+            for read in (
+                self._reads.values() if (self._read_at[write.cells] > settled).any() else ()
+            )
+            if overlap(read.span, write.span) and not (read.atomic and write.atomic)
+        ]
+        if not owned and not reads:
             return
         written_by = np.full(len(self._read_at), -1, np.int32)
         written_by[write.cells] = np.arange(len(write.threads))[:, None]
-        for owner in owners:
-            for owned in owner.reads:
-                if (i := written_by[owned.cells].max()) >= 0:
-                    detail = (
-                        f"writes {addresses[i]:#x} in shared memory while a {owner.name} reads it"
-                    )
-                    raise Violation("async", write.threads[i], detail)
-        for read in self._reads.values():
-            if read.atomic and write.atomic:
-                continue
-            reader, cell = np.nonzero(written_by[read.cells] >= 0)
-            i = written_by[read.cells[reader, cell]]
-            unseen = ~self._m.clocks.has_passed(write.threads[i], read.threads[reader], read.time)
-            if unseen.any():
-                j = unseen.argmax()
-                raise self._race(
-                    write.threads[i[j]], "writes", addresses[i[j]], read.threads[reader[j]], "read"
-                )
+        for name, cells in owned:
+            if (i := written_by[cells].max()) >= 0:
+                detail = f"writes {addresses[i]:#x} in shared memory while a {name} reads it"
+                raise Violation("async", write.threads[i], detail)
+        if reads:
+            writers = written_by[np.concatenate([read.cells for read in reads], axis=None)]
+            readers = np.concatenate([read.threads.repeat(read.cells.shape[1]) for read in reads])
+            times = np.repeat([read.time for read in reads], [read.cells.size for read in reads])
+            hit = np.flatnonzero(writers >= 0)
+            unseen = hit[
+                ~m.clocks.has_passed(write.threads[writers[hit]], readers[hit], times[hit])
+            ]
+            if len(unseen):
+                i, reader = writers[unseen[0]], readers[unseen[0]]
+                raise self._race(write.threads[i], "writes", addresses[i], reader, "read")
 
     def _race(self, thread: int, verb: str, address: int, other: int, did: str) -> Violation:
         block, index = self._m.place(other)

@@ -76,6 +76,8 @@ class Registers(dict[str, NDArray[Any]]):
     def __init__(self, machine: Machine, initial: dict[str, NDArray[Any]]) -> None:
         super().__init__(initial)
         self._m = machine
+        self.vectors: dict[tuple[str, ...], tuple[NDArray[Any], list[NDArray[Any]]]] = {}
+        """Registers that were written together, such as sums: the array, and its columns."""
 
     def __missing__(self, name: str) -> NDArray[Any]:
         dtype = bool if SPECIAL[name] == 1 else np.uint32

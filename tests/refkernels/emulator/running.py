@@ -1,3 +1,7 @@
+import os
+import tempfile
+from unittest import mock
+
 import refkernels as rk
 from refkernels.compiler import compile_source
 
@@ -10,3 +14,16 @@ def compiled(body, parameters="int* out", attributes="", before="", arch="sm_90"
 
 def launch(body, *args, grid=1, block=64, shared_mem=0, **source):
     return rk.emulator.run(compiled(body, **source), (grid,), (block,), args, shared_mem)
+
+
+def compiled_by_triton(function, signature, constants, aligned, arch, warps, stages):
+    import triton
+
+    signature |= dict.fromkeys(constants, "constexpr")
+    attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
+    with tempfile.TemporaryDirectory() as own, mock.patch.dict(os.environ, TRITON_CACHE_DIR=own):
+        return triton.compile(
+            triton.compiler.ASTSource(function, signature, constants, attributes),
+            target=triton.backends.compiler.GPUTarget("cuda", arch, 32),
+            options={"num_warps": warps, "num_stages": stages},
+        )

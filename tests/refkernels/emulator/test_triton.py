@@ -11,6 +11,7 @@ import refkernels as rk
 from refkernels.accuracy import relative_error
 from refkernels.emulator import launch
 from refkernels.emulator.instructions import mma
+from tests.refkernels.emulator.running import compiled_by_triton as compiled
 from tests.refkernels.support import BF16, F16, F32, normal, reference
 
 triton = pytest.importorskip("triton", reason="Triton does not exist here")
@@ -62,28 +63,16 @@ def block_scaled_matmul(
     tl.store(c + rows * n + columns[None, :], total)
 
 
-M, N, K = 144, 176, 400
+M, N, K = 80, 144, 400
 NO_SCRATCH = (0, 0)
 TOLERANCE = {F32: 1e-6, F16: 3e-4, BF16: 2e-3}
 
 
-@pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-
-def compiled(function, signature, constants, aligned, arch, warps, stages):
-    signature |= dict.fromkeys(constants, "constexpr")
-    attributes = {(i,): [["tt.divisibility", 16]] for i in aligned}
-    return triton.compile(
-        triton.compiler.ASTSource(function, signature, constants, attributes),
-        target=triton.backends.compiler.GPUTarget("cuda", arch, 32),
-        options={"num_warps": warps, "num_stages": stages},
+def run(kernel, tile, args, shape=(M, N), **options):
+    grid, block = (
+        (-(-shape[0] // tile[0]), -(-shape[1] // tile[1])),
+        (32 * kernel.metadata.num_warps,),
     )
-
-
-def run(kernel, tile, args, **options):
-    grid, block = (-(-M // tile[0]), -(-N // tile[1])), (32 * kernel.metadata.num_warps,)
     rk.emulator.run(
         kernel.asm["ptx"], grid, block, (*args, *NO_SCRATCH), kernel.metadata.shared, **options
     )
@@ -176,7 +165,8 @@ def test_tma(tile, warps, serial):
     kernel = compiled(matmul_by_tma, signature | {"k": "i32"}, constants, [], 90, warps, 3)
     assert "cp.async.bulk.tensor" in kernel.asm["ptx"]
 
-    a, b, c, args = normal(M, K), normal(N, K), np.full((M, N), np.nan, F16), []
+    m, n = (40, 24) if serial else (M, N)
+    a, b, c, args = normal(m, K), normal(n, K), np.full((m, n), np.nan, F16), []
     for array, meta in zip((a, b, c), kernel.metadata.tensordesc_meta, strict=True):
         tensor = rk.emulator.TensorMap(
             array=array,
@@ -187,7 +177,7 @@ def test_tma(tile, warps, serial):
             swizzle=(0, 32, 64, 128)[meta["swizzle"]],
         )
         args += [tensor, *np.int32(array.shape), *np.int64([array.shape[1], 1])]
-    run(kernel, tile, (*args, np.int32(K)), one_warp_at_a_time=serial)
+    run(kernel, tile, (*args, np.int32(K)), (m, n), one_warp_at_a_time=serial)
     assert relative_error(c, reference(a, b.T)) < TOLERANCE[F16]
 
 
