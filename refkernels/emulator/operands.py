@@ -177,7 +177,7 @@ class Form:
         return write
 
     def _vector(self, operand: str, type_: str) -> tuple[str, ...]:
-        """The names of four or more registers of just this width, which may be kept as one array."""
+        """The names of four or more registers of this width, which may be kept as one array."""
         names = tuple(self.instruction.scope[part] for part in elements(operand))
         widths = set(map(self.program.register_bits.get, names))
         return names if len(names) >= 4 and widths == {8 * TYPES[type_].itemsize} else ()
