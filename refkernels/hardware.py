@@ -36,9 +36,11 @@ class Hardware:
     def usable(self, cluster: int) -> tuple[int, int]:
         """The fewest and the most multiprocessors that clusters of this size may get.
 
-        A cluster stays inside one group of them, so on some cards large ones leave a few unused.
+        A cluster stays inside one group of them, so on some cards large ones leave a few unused:
+        an H100 has been seen to give them 120 of its 132.
         """
-        return max(self.multiprocessors * (9 if cluster > 2 else 10) // 10, 1), self.multiprocessors
+        unused = self.multiprocessors // 11 if cluster > 2 else 0
+        return self.multiprocessors - unused, self.multiprocessors
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,61 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refkernels.errors import CompileError
+from refkernels.kernels.many_rows.shape import CONSUMER_WARPS
+from refkernels.kernels.scheduler import Schedule
 
+_WEIGHTS_PER_LANE_AND_MMA = 16 * 16 // 32
 _LINE = re.compile(r"^\s*(?:/\*[0-9a-f]+\*/\s+(?:@\S+\s+)?([^;]*);|(\.L\w+):)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Sass:
-    """Instructions without their predicates."""
+    """Instructions without their predicates. A loop includes its branches, however rare."""
 
     registers: int
     instructions: list[str]
-    inner_loop: list[str]
-    """The shortest loop with a tensor-core instruction, branches included; or everything."""
+    loops: list[slice]
+
+    @property
+    def inner_loop(self) -> list[str]:
+        """The shortest loop with a tensor-core instruction, or else everything."""
+        loops = (self.instructions[loop] for loop in self.loops)
+        return min((x for x in loops if _has(x, "MMA")), key=len, default=self.instructions)
+
+    @property
+    def producer_loops(self) -> list[list[str]]:
+        """The shortest loops that wait for a pipeline's stage and fill it."""
+        taken: list[slice] = []
+        for loop in sorted(self.loops, key=lambda loop: loop.stop - loop.start):
+            apart = all(loop.stop <= other.start or other.stop <= loop.start for other in taken)
+            if apart and _has(self.instructions[loop], "TRYWAIT", "ARRIVE"):
+                taken.append(loop)
+        loops = (self.instructions[loop] for loop in taken)
+        return [loop for loop in loops if not _has(loop, "MMA")]
+
+    def per_weight(self, schedule: Schedule) -> float:
+        """The instructions of the main loop and of any producer, for each weight of each lane.
+
+        Each producer's loop runs in one warp, but for the one that reorders x, which runs in two.
+        """
+        mmas = [text for text in self.inner_loop if "MMA" in text.split()[0]]
+        octets = 1 if "GMMA" in mmas[0] else schedule.rows // 8  # wgmma takes all the rows at once
+        producers = sum(len(loop) * (1 + _has(loop, "STS.128")) for loop in self.producer_loops)
+        weights = len(mmas) * _WEIGHTS_PER_LANE_AND_MMA / octets
+        return (len(self.inner_loop) + producers / CONSUMER_WARPS) / weights
 
     @property
     def spills(self) -> int:
         return sum(text.startswith(("STL", "LDL")) for text in self.instructions)
+
+    @property
+    def two_byte_stores(self) -> int:
+        """To global memory."""
+        return sum(bool(re.match(r"STG\S*\.[US]16", text)) for text in self.instructions)
+
+
+def _has(loop: list[str], *parts: str) -> bool:
+    return all(any(part in line for line in loop) for part in parts)
 
 
 def nvdisasm() -> str | None:
@@ -54,10 +93,9 @@ def disassemble(cubin: bytes, name: str = "") -> Sass:
         instructions.append(instruction.strip())
         target = re.match(r"BRA.*\((\.L\w+)\)", instruction)
         if target and target[1] in labels:
-            loops.append(instructions[labels[target[1]] :])
-    with_mma = [loop for loop in loops if any("MMA" in line for line in loop)]
+            loops.append(slice(labels[target[1]], len(instructions)))
     entry = rf"EIATTR_REGCOUNT[^@]*@\({name or '[^)]*'}\)[^@]*?\.word\s+(0x\w+)"
     counted = re.search(entry, text)
     if counted is None:
         raise CompileError("nvdisasm's listing does not give the kernel's registers")
-    return Sass(int(counted[1], 16), instructions, min(with_mma, key=len, default=instructions))
+    return Sass(int(counted[1], 16), instructions, loops)

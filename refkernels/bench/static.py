@@ -1,6 +1,6 @@
 """What can be known of the kernels with no GPU: counts from their SASS, and from the emulator."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -9,28 +9,31 @@ from layoutalg import QuantizedTensor
 from layoutalg.quant.blocks import in_tiles
 from refkernels import conversion
 from refkernels.api import plan
-from refkernels.bench import random_weights, show
+from refkernels.bench import block_scaled, random_weights, scheduling, show
 from refkernels.bench.sass import disassemble
+from refkernels.bench.scheduling import CARD, planned
 from refkernels.devices.base import named
 from refkernels.devices.emulated import Emulated
 from refkernels.emulator import Report
 from refkernels.emulator.memory import SECTOR
-from refkernels.hardware import CARDS
-from refkernels.kernels.few_rows.layouts import BLOCKS_PER_SM
+from refkernels.kernels.routine import Strategy
+from refkernels.kernels.scheduler import Schedule
 from refkernels.kernels.steps import Kernel
 from refkernels.planning.plan import Plan
 from refkernels.problem import ceil_div
 from refkernels.problem.product import placeholder
 
-_CARD = CARDS["H100"]
-_DEVICE = Emulated(_CARD)
-_CASES = (
-    ("nvfp4", ml_dtypes.bfloat16, (8, 16, 32, 64, 512)),
-    ("nvfp4", np.float16, (8, 32, 512)),
-    ("mxfp4", ml_dtypes.bfloat16, (8, 512)),
+_DEVICE = Emulated(CARD)
+_COMPILED = (
+    ("H100", "nvfp4", "bfloat16", (8, 16, 32, 48, 64, 96, 128, 256, 512)),
+    ("H100", "nvfp4", "float16", (8, 512)),
+    ("H100", "mxfp4", "bfloat16", (8, 512)),
+    ("B200", "nvfp4", "float16", (8,)),
+    ("RTX 5090", "nvfp4", "float16", (8,)),
 )
-_SAMPLED_CLUSTERS = 2
-_WEIGHTS_PER_LANE_AND_MMA = 16 * 16 // 32
+_EMULATED = (("nvfp4", 8), ("nvfp4", 32), ("nvfp4", 64), ("nvfp4", 512), ("mxfp4", 64))
+_EMULATED_K = 1024
+"""For the many-rows kernel, whose blocks would take minutes over a long k."""
 _REGISTERS_PER_SM = 2**16
 
 
@@ -49,7 +52,7 @@ class Figures(NamedTuple):
 
 
 def emulate(chosen: Plan, x: Any, q: Any, y: Any, **options: Any) -> Report:
-    """Run only the last kernel of a plan for `x @ q.T`, on whatever its scratch holds."""
+    """Run only the last kernel of a plan for `x @ q.T`, on scratch that holds zeros."""
     buffers = named("a", x) | named("b", q) | {"y": y}
     for operand in chosen._route.scratch if chosen._route else ():
         buffers[operand.buffer] = np.zeros(operand.dense_bytes, np.uint8)
@@ -58,40 +61,39 @@ def emulate(chosen: Plan, x: Any, q: Any, y: Any, **options: Any) -> Report:
     )
 
 
-def figures(q: QuantizedTensor, m: int, dtype: Any) -> tuple[Plan, Figures]:
-    """For a power of two from 8 to 512 rows on an H100. The emulator runs two of the clusters."""
+def figures(
+    q: QuantizedTensor, m: int, dtype: Any, strategy: Strategy | None = None
+) -> tuple[Plan, Figures]:
+    """For weights of whole tiles on an H100. The emulator runs the last block, or its cluster."""
     x = np.random.default_rng(1).standard_normal((m, q.shape[1])).astype(dtype)
     y = np.empty((m, q.shape[0]), dtype)
-    chosen = plan(x, q.T, out=y, device=_DEVICE.name)
+    chosen = plan(x, q.T, out=y, strategy=strategy, device=_DEVICE.name)
     kernel = chosen.kernels[-1]
-    sass, rows = disassemble(kernel.cubin), getattr(chosen.strategy, "rows", m)
-    mmas = sum("MMA" in text.split()[0] for text in sass.inner_loop)
-    weights = mmas * _WEIGHTS_PER_LANE_AND_MMA / (m // 8 if kernel.name == "few_rows" else 1)
+    sass, schedule = disassemble(kernel.cubin), cast(Schedule, kernel.schedule)
     copies = [text.split()[0] for text in sass.instructions if text.startswith("LDGSTS.")]
 
     (blocks,), (threads,) = kernel.grid, kernel.block
-    report = emulate(
-        chosen, x, q, y, blocks=np.linspace(0, blocks - 1, _SAMPLED_CLUSTERS).astype(int).tolist()
-    )
+    report = emulate(chosen, x, q, y, blocks=[blocks - 1])
     _, codes, scales, *_ = report.sectors_by_arg
-    stored = (
-        (q.packed.nbytes + q.scales.nbytes) / SECTOR * ceil_div(m, rows) * report.blocks / blocks
+    k = sum(
+        min(piece.end * schedule.depth, q.shape[1]) - piece.begin * schedule.depth
+        for piece in schedule.pieces(schedule.workers - 1)
     )
+    stored = (q.packed.nbytes + q.scales.nbytes) * schedule.lines * k / np.prod(q.shape) / SECTOR
     resident = min(
-        BLOCKS_PER_SM,
-        _CARD.blocks_that_fit(kernel.shared_mem),
+        CARD.blocks_that_fit(kernel.shared_mem),
         _REGISTERS_PER_SM // (sass.registers * threads),
-        ceil_div(blocks, _CARD.multiprocessors),
+        ceil_div(blocks, CARD.multiprocessors),
     )
     return chosen, Figures(
-        instructions_per_weight=len(sass.inner_loop) / weights,
+        instructions_per_weight=sass.per_weight(schedule),
         registers=sass.registers,
         spills=sass.spills,
         shared_mem=kernel.shared_mem,
         copy_bytes=min(16 if ".128" in c else 8 if ".64" in c else 4 for c in copies),
         bytes_in_flight_per_sm=report.bytes_in_flight * resident,
         bank_conflicts=report.bank_conflicts,
-        sectors_per_stored=(codes + scales) / stored,
+        sectors_per_stored=float((codes + scales) / stored),
     )
 
 
@@ -103,14 +105,36 @@ def other_kernels(size: int) -> list[Kernel]:
     )
 
     def kernels(strategy: str, **options: Any) -> tuple[Kernel, ...]:
-        return plan(dense, q.T, strategy=strategy, device=_CARD.name, **options).kernels
+        return plan(dense, q.T, strategy=strategy, device=CARD.name, **options).kernels
 
     return [
-        kernels("many_rows")[0],
-        *conversion.quantizer_kernels(dense, in_tiles(q.shape, (128, 8)), _CARD),
+        planned(512, size, size).kernels[0],
+        *conversion.quantizer_kernels(dense, in_tiles(q.shape, (128, 8)), CARD),
         *kernels("decode_first", out_dtype=np.float16),
         *kernels("floor"),
     ]
+
+
+def _compiled_row(card: str, scheme: str, dtype: str, m: int, n: int, k: int) -> list[Any]:
+    kernel = planned(m, n, k, scheme, dtype, card).kernels[-1]
+    sass, schedule = disassemble(kernel.cubin), cast(Schedule, kernel.schedule)
+    return [
+        *(card, f"{scheme} {n} x {k}", dtype, m, kernel.name),
+        f"{schedule.rows} x {schedule.lines}",
+        f"{sass.per_weight(schedule):.2f}",
+        *(sass.registers, sass.spills, kernel.shared_mem // 1024),
+        sass.two_byte_stores,
+    ]
+
+
+def _emulated_row(size: int, scheme: str, m: int) -> list[Any]:
+    tiling = planned(m, size, size, scheme).strategy
+    streams = tiling is not None and getattr(tiling, "name", "") == "few_rows"
+    q = random_weights(size, size if streams else min(size, _EMULATED_K), scheme)
+    chosen, f = figures(q, m, ml_dtypes.bfloat16, None if streams else scheduling.unsplit(tiling))
+    in_flight = f.bytes_in_flight_per_sm // 1024 if streams else "-"
+    counts = in_flight, f.bank_conflicts, f"{f.sectors_per_stored:.2f}"
+    return [f"{scheme} {size} x {q.shape[1]}", m, chosen.kernels[-1].name, *counts]
 
 
 def _staged_row(size: int, weights: str, card: str) -> list[Any]:
@@ -128,56 +152,39 @@ def _staged_row(size: int, weights: str, card: str) -> list[Any]:
     ]
 
 
+def _columns(names: str) -> list[str]:
+    return names.split(", ")
+
+
 def report(size: int = 8192) -> None:
-    rows = []
-    for scheme, dtype, ms in _CASES:
-        q = random_weights(size, size, scheme)
-        for m in ms:
-            chosen, f = figures(q, m, dtype)
-            in_flight = f.bytes_in_flight_per_sm // 1024 if len(chosen.kernels) == 1 else "-"
-            rows.append(
-                [
-                    scheme,
-                    np.dtype(dtype),
-                    m,
-                    chosen.strategy,
-                    f"{f.instructions_per_weight:.2f}",
-                    f.registers,
-                    f.spills,
-                    f.shared_mem // 1024,
-                    in_flight,
-                    f.bank_conflicts,
-                    f"{f.sectors_per_stored:.2f}",
-                ]
-            )
+    print("No GPU found. Counts, not timings, for weights in tiles of (128, 8).\n")
+    scheduling.report()
+    cases = [(*case, m, size, size) for *case, ms in _COMPILED for m in ms]
     show(
-        f"No GPU found. Counts, not timings, for {_CARD.arch} at n = k = {size}, tile (128, 8):",
-        [
-            "weights",
-            "x",
-            "m",
-            "strategy",
-            "SASS a weight",
-            "registers",
-            "spills",
-            "shared KB",
-            "KB in flight a SM",
-            "bank conflicts",
-            "sectors read / stored",
-        ],
-        rows,
+        "The machine code of the default plans:",
+        _columns(
+            "card, weights, x, m, kernel, rows x lines, SASS a weight, registers, spills, "
+            "shared KB, two-byte stores"
+        ),
+        (_compiled_row(*case) for case in cases),
+    )
+    show(
+        "One block or cluster on the emulator, in bfloat16:",
+        _columns("weights, m, kernel, KB in flight a SM, bank conflicts, sectors read / stored"),
+        (_emulated_row(size, *case) for case in _EMULATED),
     )
     show(
         f"The staged kernel's mma leaf in bfloat16, at m = n = k = {size // 2}:",
-        ["weights", "card", "tile", "SASS in the loop", "of them HMMA", "registers", "spills"],
+        _columns("weights, card, tile, SASS in the loop, of them HMMA, registers, spills"),
         (_staged_row(size // 2, *each) for each in (("bfloat16", "H100"), ("nvfp4", "A100"))),
     )
+    block_scaled.report(size)
     compiled = {
         kernel.name: disassemble(kernel.cubin, kernel.name) for kernel in other_kernels(size)
     }
     show(
         "The other kernels:",
-        ["kernel", "instructions", "registers", "spills"],
+        _columns("kernel, instructions, registers, spills"),
         (
             [name, len(sass.instructions), sass.registers, sass.spills]
             for name, sass in compiled.items()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from math import prod
 
-from layoutalg import Layout, LayoutError, is_contiguous, recast, widest_vector
+from layoutalg import Layout, LayoutError, Swizzle, Swizzled, is_contiguous, recast, widest_vector
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.layout import bounds
-from layoutalg.notation.c import c_expression
+from layoutalg.notation.c import c_expression, c_statements
 from layoutalg.operations.views import resize
 from refkernels.codegen.digits import Index, prove
 from refkernels.codegen.matrices import batch_expression
@@ -68,14 +68,23 @@ class Prelude(Scope):
         corner = ",\n           ".join(c_expression(digit, coordinates) for digit in boxes.corner)
         self._define(f"Corner<{len(boxes.box)}>", f"{name}_corner", origin[0], f"{{{{{corner}}}}}")
 
-    def in_shared(self, name: str, index: Index, bits: int, *, start: int = 0) -> None:
-        """Define `name`, once its accesses are proved aligned and free of bank conflicts."""
+    def in_shared(
+        self, name: str, index: Index, bits: int, *, start: int = 0, swizzle: Swizzle | None = None
+    ) -> None:
+        """Define `name`, once its accesses are proved aligned and free of bank conflicts.
+
+        A `swizzle` counts bytes from `start`.
+        """
         width = _prove_vectors(name, index)
-        warp = index.only("lane", "value").layout
+        lanes = index.only("lane", "value").layout
+        warp = Swizzled(lanes, swizzle, value_bits=bits) if swizzle else lanes
         conflicts = bank_conflicts(warp, value_bits=bits, access_bytes=width * bits // 8)
         prove(conflicts == 0, f"{name} has {conflicts} bank conflicts", index)
         origin = f"shared_start() + {start}" if start else "shared_start()"
-        self._define("unsigned", name, index, f"{origin} + {_in_bytes(index, bits, wide=False)}")
+        first = Index(recast(index.layout, bits, 8), index.names).first
+        *before, offset = c_statements(first.layout, swizzle, _operands(first), "unsigned")
+        address = f"{origin} + ({offset})" if swizzle else f"{origin} + {offset}"
+        self._define("unsigned", name, index, address, before=before)
 
     def in_global(
         self,
@@ -130,10 +139,17 @@ class Prelude(Scope):
         return f"used of each sector read: {', '.join(shares) or 'not known for this tile'}"
 
     def _define(
-        self, result: str, name: str, index: Index, body: str, more: Sequence[str] = ()
+        self,
+        result: str,
+        name: str,
+        index: Index,
+        body: str,
+        more: Sequence[str] = (),
+        before: Sequence[str] = (),
     ) -> None:
         names = [n for n in index.first.names if n not in _THREAD]
-        self.define(result, name, ["Thread t", *(f"unsigned {n}" for n in [*names, *more])], body)
+        parameters = ["Thread t", *(f"unsigned {n}" for n in [*names, *more])]
+        self.define(result, name, parameters, *before, body)
 
 
 def _prove_vectors(name: str, index: Index) -> int:
@@ -145,9 +161,11 @@ def _prove_vectors(name: str, index: Index) -> int:
 
 def _expression(index: Index, *, wide: bool = False) -> str:
     """C for the offset of an access's first value."""
-    first = index.first
-    operands = [f"t.{name}" if name in _THREAD else name for name in first.names]
-    return c_expression(first.layout, operands, wide=wide)
+    return c_expression(index.first.layout, _operands(index.first), wide=wide)
+
+
+def _operands(index: Index) -> list[str]:
+    return [f"t.{name}" if name in _THREAD else name for name in index.names]
 
 
 def _in_bytes(index: Index, bits: int, *, wide: bool) -> str:

@@ -22,6 +22,8 @@ class TensorMap:
     swizzle: int
     corner: tuple[Layout, ...]
     """For each dim of the map, its coordinate as a function of the layout's."""
+    prefetch: int = 128
+    """The aligned bytes that L2 fetches at a miss."""
 
 
 def tensor_map(

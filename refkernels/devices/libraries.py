@@ -16,7 +16,7 @@ from refkernels.kernels.steps import Gemm, Strided
 # From cuda.h.
 _ITEM_TYPES = {1: 0, 2: 1, 4: 2}  # CU_TENSOR_MAP_DATA_TYPE_UINT8, _UINT16 and _UINT32
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_128B = 2
+_L2_PROMOTIONS = {128: 2, 256: 3}
 _MAP = np.dtype([("opaque", np.uint64, (16,))])
 _MAP_ALIGNMENT = 128
 _CAPTURE_MODE_RELAXED = 2
@@ -75,7 +75,7 @@ def encode_tensor_map(boxes: TensorMap, address: int) -> Any:
         (c_uint32 * rank)(*[1] * rank),
         c_int(0),  # not interleaved
         c_int(_SWIZZLES[boxes.swizzle]),
-        c_int(_L2_PROMOTION_128B),
+        c_int(_L2_PROMOTIONS[boxes.prefetch]),
         c_int(0),  # zeros outside the tensor
     )
     _check("cuTensorMapEncodeTiled", status)

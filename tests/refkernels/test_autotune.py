@@ -25,6 +25,7 @@ def few_candidates(stand_in, monkeypatch):
     monkeypatch.setattr(
         "refkernels.kernels.many_rows.choices.ManyRowsRoutine.candidates", lambda *_: ()
     )
+    monkeypatch.setattr("refkernels.kernels.many_rows.choices._arranges", lambda *_: True)
     monkeypatch.setattr("refkernels.devices.cuda._TIMINGS", 1)
     return stand_in.asarray(X), Q.to("cuda")
 
@@ -38,7 +39,7 @@ def test_the_winner_is_remembered_and_out_is_written_once(stand_in, few_candidat
     assert np.array_equal(out.get(), 1 + reference(X, Q.T))
 
     calls.forget_plans()  # as in a new process
-    for rows in (40, 64):
+    for rows in (40, 48):
         plan = rk.plan(rk.placeholder((rows, 128), np.float16), q.T, out_dtype=F32)
         assert isinstance(plan.strategy, rk.FewRows)
         assert "autotune's winner" in str(plan)

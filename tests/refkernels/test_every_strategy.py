@@ -9,7 +9,6 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.accuracy import relative_error
 from refkernels.kernels.few_rows.choices import SPLITS
-from refkernels.kernels.many_rows.choices import TILINGS
 from tests import oracle
 from tests.refkernels.support import (
     BF16,
@@ -157,9 +156,8 @@ def test_any_product_under_any_strategy(card, data):
     sides = data.draw(st.sampled_from(["b", "b", "b", "a", "ab", ""]))
     a = data.draw(operands(a_shape, dtypes, -1 * ("a" in sides)))
     b = data.draw(operands(b_shape, dtypes, -2 * ("b" in sides)))
-    pinned = data.draw(
-        st.none() | st.sampled_from(rk.strategy_names()) | st.sampled_from(SPLITS + TILINGS)
-    )
+    blueprints = st.sampled_from(SPLITS) | st.sampled_from(rk.ManyRows._every())
+    pinned = data.draw(st.none() | st.sampled_from(rk.strategy_names()) | blueprints)
     try:
         y = card.matmul(a, b, out_dtype=F32, strategy=pinned)
     except rk.MatmulError as error:

@@ -1,112 +1,164 @@
-"""Hopper's many-rows kernel: its results, its machine code, and faults planted in it."""
+"""Hopper's many-rows kernel: its results, dense and grouped, under every kind of split."""
 
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.bench import random_weights, sass, static
-from refkernels.codegen.tensor_maps import tensor_map
-from refkernels.compiler import compile_source
-from refkernels.devices import _HOSTED
+from refkernels import calls, devices
 from refkernels.devices.emulated import Emulated
-from refkernels.hardware import CARDS
-from refkernels.kernels.many_rows.choices import TILINGS
 from tests.refkernels.support import (
     BF16,
     F16,
     F32,
+    grouped_reference,
     integers,
     needs_nvrtc,
     normal,
     reference,
+    stacked,
     weights,
 )
-from tests.refkernels.test_few_rows_layouts import needs_nvdisasm, planned
 
-every_tiling = pytest.mark.parametrize(
-    "tiling", TILINGS, ids=lambda t: f"{t.rows}x{t.lines}x{t.blocks}"
+on_a_gpu = pytest.mark.parametrize(
+    "card", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
+SMALL = rk.ManyRows(rows=16, lines=128)
+TILINGS = [
+    rk.ManyRows(rows=32, lines=128, resident=2, prefetch=256),
+    rk.ManyRows(rows=48, lines=256, blocks=3),
+    rk.ManyRows(rows=64, lines=128, blocks=2),
+    rk.ManyRows(rows=80, lines=256, arrange=True, split=True),
+    rk.ManyRows(rows=96, lines=128, blocks=4, arrange=True),
+    rk.ManyRows(rows=112, lines=128, split=True),
+    rk.ManyRows(),
+]
 
 
-@every_tiling
-def test_every_tiling(card, tiling):
+def named(tiling):
+    return f"{tiling.rows}x{tiling.lines}x{tiling.blocks}"
+
+
+@contextmanager
+def planned_for(card, multiprocessors):
+    """With few of them, a block takes several tiles of a small product."""
+    device = devices.resolve(card.device, {})
+    with patch.object(
+        device, "hardware", replace(device.hardware, multiprocessors=multiprocessors)
+    ):
+        calls.forget_plans()
+        yield
+    calls.forget_plans()
+
+
+def in_two_orders(seed, product):
+    """The result, which has the same bits whichever block finishes last."""
+    with rk.emulator.shuffled(seed):
+        first = product()
+    with rk.emulator.shuffled(seed + 1):
+        assert np.array_equal(product(), first)
+    return first
+
+
+@pytest.mark.parametrize("tiling", TILINGS, ids=named)
+def test_each_kind_of_tiling_rounds_the_exact_product(card, tiling):
+    card.require(tiling)
+    x, q = integers(tiling.rows + 3, 264, 320)
+    bias = np.arange(264, dtype=F16)
+    y = card.linear(x, q, bias, strategy=tiling)
+    assert np.array_equal(y, (reference(x, q.T) + bias).astype(F16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lines", [128, 256])
+@pytest.mark.parametrize("rows", range(16, 129, 16))
+@pytest.mark.parametrize("blocks", [1, 2, 3, 4])
+@pytest.mark.parametrize("arrange", [False, True])
+def test_every_tiling(card, rows, lines, blocks, arrange):
+    tiling = rk.ManyRows(rows=rows, lines=lines, blocks=blocks, arrange=arrange, split=True)
     card.require(tiling)
     card.check(normal(130, 576, dtype=BF16), weights(264, 576), strategy=tiling)
 
 
-@pytest.mark.parametrize("tile", [None, (64, 8), (64, 1), (32, 4), (256, 16), (128, 512)], ids=str)
+@pytest.mark.parametrize("tile", [None, (64, 1), (32, 4), (256, 16), (128, 512)], ids=str)
 def test_the_tensor_map_comes_from_the_matrix(card, tile):
-    card.require("many_rows")
-    card.check(normal(40, 320), weights(300, 320, tile), strategy=rk.ManyRows(rows=64))
+    card.require(SMALL)
+    card.check(normal(9, 320), weights(140, 320, tile), strategy=SMALL)
 
 
-def test_tile_order_gives_the_map_of_words_in_tiles():
-    words = la.recast(la.tile_order.rows_read(512, 1024, (128, 8), 4), 4, 32)
-    boxes, stated = (
-        tensor_map("w", words, 4, (256, 16)),
-        la.tile_order.words_in_tiles(512, 1024, (128, 8)),
-    )
-    assert boxes.box == (16, 1, 8, 32)
-    assert sorted(zip(boxes.shape, (4, *boxes.strides), strict=True)) == sorted(
-        zip(stated.shape, la.to_strides(stated, 4), strict=True)
-    )
+@pytest.mark.parametrize("arrange", [False, True])
+def test_x_at_any_strides_and_y_too(card, arrange):
+    card.require(SMALL)
+    x, q = integers(40, 24, 192)
+    before = np.arange(20 * 24, dtype=F32).reshape(24, 20)
+    out, columns = card.put(before.copy()).T, card.put(x.T.copy())
+    options = {"strategy": replace(SMALL, arrange=arrange), "device": card.device}
+    rk.matmul(columns.T[::2], card.put(q).T, out=out, accumulate=True, **options)
+    assert np.array_equal(card.get(out), reference(x[::2], q.T) + before.T)
 
 
-@pytest.mark.parametrize("blocks", [1, 2, 4])
-def test_no_row_is_dropped_under_any_split(card, blocks):
-    tiling = rk.ManyRows(rows=64, lines=128, blocks=blocks)
-    card.require(tiling)
-    x, q = integers(130, 24, 128 * blocks - 16)
+def test_wide_stores_accumulate_and_leave_their_neighbours_alone(card):
+    card.require(SMALL)
+    x, q = integers(21, 40, 128)
+    whole = card.put(np.full((24, 56), 3, BF16))
+    options = {"accumulate": True, "strategy": SMALL, "device": card.device}
+    rk.matmul(card.put(x), card.put(q).T, out=whole[:21, 8:48], **options)
+    expected = np.full((24, 56), 3.0)
+    expected[:21, 8:48] += reference(x, q.T)
+    assert np.array_equal(card.get(whole), expected.astype(BF16))
+
+
+def test_a_quantized_x_keeps_its_tensor_scale(card):
+    card.require(SMALL)
+    x, q = la.quantize(normal(21, 128) * 50), weights(40, 128)
+    card.check(x, q, strategy=SMALL)
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_any_rows_under_any_split(card, blocks):
+    card.require(SMALL)
+    x, q = normal(170, 1408), weights(136, 1408)
     expected, x, q = reference(x, q.T), card.put(x), card.put(q)
-    for m in range(1, 131):
-        out = card.put(np.full((m, 24), np.nan, F32))
-        rk.linear(x[:m], q, out=out, strategy=tiling, device=card.device)
-        assert np.array_equal(card.get(out), expected[:m])
+
+    @settings(max_examples=4)
+    @given(st.integers(2, 50), st.integers(1, 16), st.booleans(), st.integers(0, 99))
+    @example(40, 5, True, 0).via("runs that span two tiles, and a whole wave")
+    @example(16, 12, True, 0).via("every tile split")
+    def holds(m, multiprocessors, split, seed):
+        tiling = replace(SMALL, blocks=blocks, split=split)
+        with planned_for(card, multiprocessors):
+            y = in_two_orders(seed, lambda: card.linear(x[:m], q, out_dtype=F32, strategy=tiling))
+        card.assert_close(y, expected[:m], 1408)
+
+    holds()
+
+
+def test_more_slices_than_a_band(card):
+    card.require(SMALL)
+    x, q = integers(170, 136, 128)
+    with planned_for(card, 3):
+        assert np.array_equal(card.linear(x, q, out_dtype=F32, strategy=SMALL), reference(x, q.T))
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(
-    "tiling", [rk.ManyRows(), rk.ManyRows(rows=64, lines=128, blocks=2)], ids=str
-)
-def test_no_stage_or_register_is_rewritten_early(card, tiling):
+@pytest.mark.parametrize("arrange", [False, True])
+def test_no_stage_or_slot_is_rewritten_early(card, arrange):
+    tiling = replace(SMALL, split=False, arrange=arrange)
     card.require(tiling)
-    x, q = integers(64, 72, 4096)
-    for _ in range(2):
-        assert np.array_equal(card.linear(x, q, out_dtype=F32, strategy=tiling), reference(x, q.T))
-
-
-@pytest.fixture
-def small_card(monkeypatch):
-    """Two multiprocessors, so that a persistent block takes several tiles of a small product."""
-    monkeypatch.setitem(_HOSTED, "small", Emulated(replace(CARDS["H100"], multiprocessors=2)))
-    return "small"
+    x, q = integers(7, 40, 2560)
+    assert np.array_equal(card.linear(x, q, out_dtype=F32, strategy=tiling), reference(x, q.T))
 
 
 @needs_nvrtc
-def test_persistent_blocks(small_card):
-    (x, q), tiling = integers(250, 300, 384), rk.ManyRows(rows=64, lines=128)
-    assert rk.plan(x, q.T, strategy=tiling, device=small_card).kernels[-1].grid == (2,)
-    assert np.array_equal(
-        rk.linear(x, q, out_dtype=F32, strategy=tiling, device=small_card), reference(x, q.T)
-    )
-
-
-@pytest.mark.parametrize("card", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("m", [64, 1000])
-def test_a_full_size_layer(card, m):
-    card.require("many_rows")
-    card.check(normal(m, 4096, dtype=BF16), weights(8192, 4096), strategy="many_rows")
-
-
-@needs_nvrtc
-@pytest.mark.parametrize(
-    "strategy", [rk.ManyRows(blocks=1), rk.FewRows(warps=2, blocks=2)], ids=str
-)
+@pytest.mark.parametrize("strategy", [SMALL, rk.FewRows(warps=2, blocks=2)], ids=lambda s: s.name)
 def test_another_order_of_the_warps_gives_the_same_bits(monkeypatch, strategy):
-    x, q = normal(7, 640), weights(24, 640)
+    x, q = normal(7, 1408), weights(136, 1408)
     options = {"out_dtype": F32, "strategy": strategy, "device": "emulator:sm_90"}
     together = rk.linear(x, q, **options)
     monkeypatch.setattr(
@@ -115,47 +167,57 @@ def test_another_order_of_the_warps_gives_the_same_bits(monkeypatch, strategy):
     assert np.array_equal(rk.linear(x, q, **options), together)
 
 
-@needs_nvrtc
-@needs_nvdisasm
-@every_tiling
-def test_the_machine_code(tiling):
-    # Compiling fails if the assembler serialises wgmma or ignores setmaxnreg.
-    code = sass.disassemble(planned(1024, 8192, 8192, tiling).cubin)
-    assert sum(text.startswith("HGMMA") for text in code.inner_loop) == tiling.lines // 16
-    assert sum(text.startswith("UTMALDG") for text in code.instructions) == 2
-    assert code.spills == 0
-    assert code.registers * 384 >= 40 * 128 + 232 * 256
+@pytest.mark.sanitize
+def test_any_routing_under_any_split(card):
+    card.require(SMALL)
+    q, x, bias = stacked(4, 136, 384, tile=(128, 8)), normal(12, 384), normal(4, 136)
+    tokens = st.lists(st.tuples(*[st.integers(-1, 4)] * 2), min_size=12, max_size=12)
+
+    @settings(max_examples=4)
+    @given(tokens, st.integers(1, 9), st.booleans(), st.integers(0, 99))
+    @example([(2, 2)] * 12, 3, True, 0).via("all on one expert, and repeated")
+    @example([(-1, 4)] * 12, 3, True, 0).via("no expert at all")
+    def holds(ids, multiprocessors, split, seed):
+        ids, options = np.int32(ids), {"out_dtype": F32, "strategy": replace(SMALL, split=split)}
+        with planned_for(card, multiprocessors):
+            y = in_two_orders(seed, lambda: card.grouped(x, q, ids, bias, **options))
+        assert np.allclose(y, grouped_reference(x, q, ids, bias), rtol=1e-4, atol=1e-3)
+
+    holds()
 
 
-@needs_nvrtc
-@needs_nvdisasm
-def test_the_budgets():
-    _, figures = static.figures(random_weights(1024, 1024), 128, BF16)
-    assert figures.instructions_per_weight < 3.2
-    assert figures.bank_conflicts == 0
+@pytest.mark.parametrize("k", [2880, 96])
+def test_mxfp4_experts_with_scales_at_any_pitch(card, k):
+    """gpt-oss has 90 bytes of scales in a line, and biases."""
+    card.require(SMALL)
+    q, x, bias = stacked(3, 16, k, "mxfp4"), normal(5, 2, k, dtype=BF16), normal(3, 16, dtype=BF16)
+    ids, mix = np.int32([[0, 2], [2, 0], [2, 2], [7, 0], [0, 2]]), normal(5, 2, dtype=F32)
+    mix = mix if k == 96 else None
+    y = card.grouped(x, q, ids, bias, mix=mix, strategy=SMALL).astype(F32)
+    assert np.allclose(y, grouped_reference(x, q, ids, bias, mix), rtol=2**-8, atol=1e-3)
 
 
-@needs_nvrtc
-def test_serialised_wgmma_fails_to_compile():
-    source = planned(128, 256, 256, rk.ManyRows()).source
-    with pytest.raises(rk.CompileError, match="C75"):
-        compile_source(
-            source.replace("    commit_wgmmas();", "commit_wgmmas(); sums[0][0] += 1;"), "sm_90a"
-        )
+@on_a_gpu
+@pytest.mark.parametrize(("n", "k"), [(8192, 4096), (4096, 4096), (5120, 8192)])
+@pytest.mark.parametrize("m", [64, 160, 1000])
+def test_a_full_size_layer(card, m, n, k):
+    card.require("many_rows")
+    card.check(normal(m, k, dtype=BF16), weights(n, k), strategy="many_rows")
 
 
-@needs_nvrtc
-@pytest.mark.parametrize("strategy", [rk.ManyRows(), "floor", "decode_first"], ids=str)
-def test_no_offset_wraps_at_32_bits(strategy):
-    m, n = 16385, 131072
-    x, w = rk.placeholder((m, 128), F16), rk.placeholder((n, 128), "nvfp4", tile=(128, 8))
-    kernel = rk.plan(x, w.T, out_dtype=BF16, strategy=strategy, device="H100").kernels[-1]
-    last = {
-        "many_rows": f"y_at({{{kernel.args[-1] - 1}, 0, 7, 28}}, TILES - 1, 0, 1, 0) / 2",
-        "staged": f"Y::values_at({{0, {m - 1}, {n - 1}}})",
-        "finish": f"Sums::values_at({{0, {m - 1}, {n - 1}}})",
-    }[kernel.name]
-    probe = f'extern "C" __global__ void probe(long long* out) {{ *out = {last}; }}'
-    ptx = compile_source(kernel.source + probe, kernel.arch).ptx
-    rk.emulator.run(ptx, (1,), (1,), (out := np.zeros(1, np.int64),), kernel="probe")
-    assert out[0] == m * n - 1
+@on_a_gpu
+@pytest.mark.parametrize(("n", "k", "scheme"), [(1536, 2048, "nvfp4"), (2880, 2880, "mxfp4")])
+def test_full_size_experts(card, n, k, scheme):
+    card.require("many_rows")
+    q, x = stacked(8, n, k, scheme), normal(100, k, dtype=BF16)
+    ids = np.random.default_rng(0).integers(0, 8, (100, 2), np.int32)
+    y = card.grouped(x, q, ids, out_dtype=F32, strategy="many_rows")
+    card.assert_close(y, grouped_reference(x, q, ids), k)
+
+
+def test_one_expert_is_a_stack_too(card):
+    card.require(SMALL)
+    x, q = integers(5, 24, 128)
+    ids = np.int32([[0], [0], [1], [0], [0]])
+    y = card.grouped(x, la.stack([q]), ids, out_dtype=F32, strategy=SMALL)
+    assert np.array_equal(y[:, 0], reference(x, q.T) * (ids == 0))

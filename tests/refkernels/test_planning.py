@@ -23,7 +23,8 @@ def names(plan):
     [
         ("H100", 1, ["few_rows"]),
         ("H100", 32, ["few_rows"]),
-        ("H100", 33, ["arrange_x", "many_rows"]),
+        ("H100", 33, ["many_rows"]),
+        ("H100", 256, ["many_rows"]),
         ("H200", 1024, ["arrange_x", "many_rows"]),
         ("H100", 4096, ["dequantize"]),
         ("A100", 128, ["few_rows"]),
@@ -108,7 +109,7 @@ def test_empty_dims_launch_nothing():
         (rk.placeholder((8, 8192), "nvfp4"), W.T, "the left operand decoded first", "FewRows"),
         (x(8, 8192, dtype=np.float64), W.T, "float64 is never narrowed", "floor"),
         (x(512, 96), rk.placeholder((9, 96), "nvfp4", tile=(48, 3)).T, "TMA", "staged"),
-        (x(512, 160), rk.placeholder((8, 160), "nvfp4").T, "use tile order", "staged"),
+        (x(512, 48), rk.placeholder((8, 48), "nvfp4").T, "TMA needs runs and strides", "staged"),
         (x(2, 512, 128), rk.placeholder((2, 8, 128), "nvfp4").T, "not a stack", "staged"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -153,7 +154,7 @@ def test_a_product_that_nothing_serves_gives_every_reason():
             lambda: rk.matmul(normal(1, 16), la.quantize(normal(1, 16)).T, device="H100"),
             "unknown device",
         ),
-        (lambda: rk.ManyRows(rows=32), r"rows must be one of the integers \(128, 64\)"),
+        (lambda: rk.ManyRows(rows=24), r"rows must be one of the integers \(16, 32, 48"),
     ],
 )
 def test_mistakes_are_named(call, message):

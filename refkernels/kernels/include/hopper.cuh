@@ -46,6 +46,13 @@ __device__ void wait_for_phase(unsigned mbarrier, unsigned parity) {
 
 // ---- TMA ----
 
+// True in one lane of a whole warp. Unlike a test of the lane, it tells the assembler so.
+__device__ bool elect_one() {
+  unsigned elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xFFFFFFFF; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
 struct alignas(64) TensorMap {
   char opaque[128];
 };
@@ -103,6 +110,7 @@ __device__ void sync_some_threads() {
 
 // Keeps the compiler from moving a register's reads and writes past this point.
 __device__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ void pin(unsigned long long& value) { asm volatile("" : "+l"(value)::"memory"); }
 __device__ void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 template <typename T, unsigned N>
@@ -175,6 +183,27 @@ __device__ void wgmma(float (&sum)[SUMS], const unsigned (&a)[4], unsigned long 
   WGMMA(96, "{%48, %49, %50, %51}, %52")
   WGMMA(112, "{%56, %57, %58, %59}, %60")
   WGMMA(128, "{%64, %65, %66, %67}, %68")
+}
+
+// Two floats, rounded into the halves of a word.
+template <Type T>
+__device__ unsigned round_pair(float low, float high) {
+  unsigned pair;
+  if constexpr (T == Type::float16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Stores the transposes of four 8 x 8 matrices that a warp holds as it holds sums, a word of each
+// in a lane. Lane 8 * i + r gives the address of row r of transpose i.
+__device__ void store_matrices_transposed(unsigned row, Vector matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(matrices.word[0]), "r"(matrices.word[1]), "r"(matrices.word[2]),
+               "r"(matrices.word[3])
+               : "memory");
 }
 
 __device__ Vector load_cluster_vector(unsigned from) {

@@ -87,6 +87,14 @@ __device__ void convert_word(unsigned codes, unsigned factor, unsigned (&pair)[4
   for (unsigned& values : pair) values = multiply_pairs<Type::float16>(values, factor);
 }
 
+// One pair of `decode_word` from each of four vectors of eight consecutive values.
+__device__ Vector same_pair(const Vector (&values)[4], unsigned pair) {
+  Vector pairs;
+#pragma unroll
+  for (unsigned i = 0; i < 4; ++i) pairs.word[i] = in_decoded_order(values[i]).word[pair];
+  return pairs;
+}
+
 // A lane's codes and scale factors for one step, from the kernel's `weights_from` and `scales_from`.
 template <Type T, Scale S, bool NATIVE = false, typename Thread, unsigned TILES>
 __device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
@@ -116,12 +124,6 @@ __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + strip] = pair[i];
   }
-}
-
-// A sum of decoded weights times x, at its true size.
-template <Scale S, bool DIVIDES>
-__device__ float undo_scales(float sum, float tensor_scale) {
-  return (DIVIDES ? sum / tensor_scale : sum * tensor_scale) * DECODE_FACTOR<S>;
 }
 
 template <bool DIVIDES>

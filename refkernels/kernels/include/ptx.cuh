@@ -245,8 +245,9 @@ __device__ void start_vector_copy(unsigned to, const char* from, unsigned bytes)
 template <unsigned BYTES, bool PREFETCH = false>
 __device__ void start_copy(unsigned to, const char* from, bool inside) {
 #define COPY(cache, hint)                                                                 \
-  asm volatile("cp.async." cache ".shared.global" hint " [%0], [%1], %2, %3;" ::"r"(to),  \
-               "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(inside ? BYTES : 0)   \
+  asm volatile("{ .reg .pred outside; setp.eq.u32 outside, %3, 0;"                        \
+               "  cp.async." cache ".shared.global" hint " [%0], [%1], %2, outside; }"    \
+               ::"r"(to), "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(int(inside)) \
                : "memory")
   if constexpr (BYTES == 16 && PREFETCH) COPY("cg", ".L2::256B");
   else if constexpr (BYTES == 16) COPY("cg", "");

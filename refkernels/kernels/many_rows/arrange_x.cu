@@ -1,6 +1,6 @@
 // Copies x, of any strides, into the order in which many_rows decodes the weights, with zeros past
-// k. TMA cannot reorder anything finer than 16 bytes, and doing it here once is cheaper than
-// decoding every weight into natural order.
+// k. TMA cannot reorder anything finer than 16 bytes. With hundreds of rows, doing it here once is
+// cheaper than doing it in every block that needs them.
 
 extern "C" __global__ void __launch_bounds__(256) arrange_x(const char* x, char* arranged, unsigned m) {
   const Thread t = this_thread<1>();
@@ -11,12 +11,9 @@ extern "C" __global__ void __launch_bounds__(256) arrange_x(const char* x, char*
     for (unsigned piece = 0; piece < sizeof(Vector) / X_BYTES; ++piece) {
       if (x_inside(t, quad, piece, m)) load_piece<X_BYTES>(words[quad], piece, x + x_at(t, quad, piece));
     }
-    words[quad] = in_decoded_order(words[quad]);
   }
 #pragma unroll
   for (unsigned pair = 0; pair < 4; ++pair) {
-    if (!arranged_inside(t, pair, m)) continue;
-    at<Vector>(arranged + arranged_at(t, pair)) = {
-        {words[0].word[pair], words[1].word[pair], words[2].word[pair], words[3].word[pair]}};
+    if (arranged_inside(t, pair, m)) at<Vector>(arranged + arranged_at(t, pair)) = same_pair(words, pair);
   }
 }

@@ -1,109 +1,97 @@
-"""The many-rows kernel's layouts, and those of the pass that arranges x for it. See `many_rows.cu`.
+"""The many-rows kernel's layouts: who moves which value, and where it lies. See `many_rows.cu`.
 
-A block multiplies 128 or 256 lines by 64 or 128 rows, 128 k at each step.
+A block multiplies a tile of 128 or 256 lines by up to 128 rows, 128 k at each step.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from math import gcd
+from dataclasses import replace
 
 import numpy as np
 
-from layoutalg import Layout, LayoutError, Swizzled, atoms, recast, split
-from layoutalg.scheme import BLOCK, WORD
+from layoutalg import Layout, LayoutError, atoms, recast, split
+from layoutalg.scheme import WORD
 from refkernels.codegen.digits import LANES, Digits, Index
 from refkernels.codegen.prelude import Prelude
 from refkernels.codegen.tensor_maps import TensorMap, tensor_map
 from refkernels.errors import Declined
-from refkernels.hardware import Hardware
 from refkernels.kernels.as_stored import (
     LINE16,
     LINE_DIGITS,
     MMA,
-    SLOT,
     STEP,
     STEP_DIGITS,
     STEP_K,
     Stored,
     under_one_scale,
     weight_fragments,
+    weight_path,
 )
-from refkernels.kernels.steps import Kernel, source_of
-from refkernels.problem import VECTOR_BYTES, Operand, ceil_div, vector_width
+from refkernels.kernels.grouped.passes import SLICE_COUNT, SLICES, SORTED
+from refkernels.kernels.many_rows.shape import CONSUMER_WARPS, PATCH_BYTES, THREADS, Shape
+from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule
+from refkernels.kernels.steps import Kernel, WeightPath, shipped, source_of
+from refkernels.problem import HALVES, VECTOR_BYTES, Operand, ceil_div, vector_width
 
-ARRANGED = "arranged_x"
-"""The scratch buffer that holds x in the order of the decoder."""
-THREADS = 384
-
-_RING_BYTES = 200 * 1024
-_MAX_STAGES = 8
+_ARRANGED = "arranged_x"
 _BAND = 8
-_SLAB = 64
-"""The k in a row of the 128-byte swizzle."""
-_LINE = f"consumer tile warp {LINE16}"
-_CONSUMER_WARP = "consumer warp"
-_TILE = "band group in_band"
+_NULL = np.uint64(0)
+_REGISTERS = {1: (56, 224), 2: (48, 96)}
+"""Of the producer and of each consumer, by the blocks that share a multiprocessor's 65,536."""
+_LINE = f"warp tile {LINE16}"
+_SLAB, _IN_SLAB = "pair_hi", "block word pair_lo quad half"
+"""A step of x lies in two slabs, each with rows of 64 k for the 128-byte swizzle. Any order of the
+instructions would do. In this one, neighbouring lanes of the producer write different banks."""
 
 
-@dataclass(frozen=True)
-class Shape:
-    """How one product is dealt out."""
-
-    rows: int
-    lines: int
-    cluster: int
-    steps: int
-    slices: int
-    groups: int
-
-    @property
-    def tiles(self) -> int:
-        return self.slices * self.groups
-
-    @property
-    def stage_bytes(self) -> tuple[int, int, int]:
-        """Of x, the weights and their scales."""
-        return self.rows * STEP * 2, self.lines * STEP // 2, self.lines * STEP // BLOCK
-
-    @property
-    def stages(self) -> int:
-        return min(_RING_BYTES // sum(self.stage_bytes), _MAX_STAGES)
-
-    def start(self, region: int) -> int:
-        """Where the ring of x, of the weights or of the scales starts, or then the mbarriers."""
-        return self.stages * sum(self.stage_bytes[:region])
-
-    @cached_property
-    def digits(self) -> Digits:
-        in_band = gcd(self.slices, _BAND)
-        return Digits(
-            band=self.slices // in_band,  # tiles that run together, and so share weights
-            in_band=in_band,  # a tile's rows in its band
-            row=self.rows,  # a row of a tile
-            share=self.cluster,  # the rows that one rank finishes
-            octet=self.rows // 8 // self.cluster,  # eight rows of a share
-            row_lo=2,  # which of the two rows that a thread has in an octet
-            group=self.groups,  # a tile's lines
-            consumer=2,  # a warpgroup's lines among those
-            tile=self.lines // 128,  # the 64 lines that one wgmma takes
-            warp=4,  # a warp's 16 of those
-            rank=self.cluster,  # a block's share of k, by its place in the cluster
-            step=self.steps,  # 128 k of that
-            stage=self.stages,  # a step's place in the ring
-            lane=LANES,
-            **LINE_DIGITS,
-            **STEP_DIGITS,
-        )
-
-
-def arranged_x(stored: Stored) -> Operand:
-    problem = stored.problem
-    return Operand.dense(
-        ARRANGED, (), (problem.m, ceil_div(problem.k, STEP) * STEP), stored.x.dtype
+def _digits(stored: Stored, shape: Shape) -> Digits:
+    steps = ceil_div(stored.problem.k, STEP)
+    return Digits(
+        row=shape.rows,  # a row of a tile. It is also "octet row8", and "turn copier row8"
+        octet=shape.rows // 8,  # the eight rows of one 8 x 8 matrix of sums
+        row8=8,  # a row of an octet
+        row_lo=2,  # which of the two rows that a thread has in an octet
+        turn=shape.rows // 16,  # the 16 rows that the producer copies at once
+        copier=2,  # which of the two warps that copy x
+        group=ceil_div(stored.problem.n, shape.lines),  # a tile's lines
+        warp=CONSUMER_WARPS,  # a consumer warp's lines among those
+        tile=shape.lines // 128,  # the 16 of them that it gives to one wgmma
+        step=steps,  # 128 k. It is also "batch in_batch"
+        batch=ceil_div(steps, shape.scale_steps),  # the steps whose scales are copied at once
+        in_batch=shape.scale_steps,
+        stage=shape.stages,  # a step's place in the ring
+        slot=shape.scale_slots(shape.stages),  # and in the scales' ring
+        lane=LANES,
+        **LINE_DIGITS,
+        **STEP_DIGITS,
     )
 
 
-def _arrange(stored: Stored, hardware: Hardware) -> Kernel:
+def _state_rows(
+    out: Prelude, name: str, operand: Operand, covered: tuple[int, int], index: Index, *dims: str
+) -> None:
+    """Accesses to a tile's rows, each of which may lie anywhere in x or y.
+
+    `name_row` is an access's row of the tile, which depends on `dims`. `name_at` is its offset from
+    that row's start, and `name_inside` guards only that.
+    """
+    any_row = Layout([[(covered[0], 0)], operand.layout.dims[1]])
+    out.in_global(name, replace(operand, layout=any_row), covered, index)
+    rows = index.over(Layout([[(covered[0], 1)], [(covered[1], 0)]]))
+    out.place(f"{name}_row", rows.only(*dims), 8, start=None)
+
+
+def arranged_x(stored: Stored) -> Operand:
+    """The scratch buffer that holds x in the order of the decoder."""
+    problem = stored.problem
+    k = ceil_div(problem.k, STEP) * STEP
+    return Operand.dense(_ARRANGED, (), (problem.m, k), stored.x.dtype)
+
+
+def _in_pieces(words: Index, width: int) -> Index:
+    """A word's eight values of x, `width` at a time."""
+    return words.deal("k", Index.of(Layout.row_major((WORD // width, width)), "piece value"))
+
+
+def arrange(stored: Stored, arch: str) -> Kernel:
     """A thread gathers the same word of four quads, and writes out each pair of all four."""
     target, m = arranged_x(stored), stored.problem.m
     d = Digits(
@@ -113,28 +101,23 @@ def _arrange(stored: Stored, hardware: Hardware) -> Kernel:
         step=target.layout.shape[1] // STEP,
         **STEP_DIGITS,
     )
+    rows = "rows octet row8"
     threads = {"cluster": "rows step", "warp": "octet", "lane": "row8 block word"}
-    covered = d.size("rows octet row8"), d.size(f"step {STEP_K}")
+    covered = d.size(rows), d.size(f"step {STEP_K}")
     width, out = vector_width(stored.x, WORD), Prelude()
-    words = d.index(
-        f"rows octet row8 step {STEP_K}", **threads, quad="quad", k="half pair_hi pair_lo"
-    )
-    loads = words.deal("k", Index.of(Layout.row_major((WORD // width, width)), "piece value"))
+    words = d.index(f"{rows} step {STEP_K}", **threads, quad="quad", k="half pair_hi pair_lo")
     out.constants(X_BYTES=2 * width)
-    out.in_global("x", stored.x, covered, loads, runtime_rows=True)
+    out.in_global("x", stored.x, covered, _in_pieces(words, width), runtime_rows=True)
     stores = d.index(
-        f"rows octet row8 step {MMA} {SLOT}", **threads, pair="pair_hi pair_lo", value="quad half"
+        f"{rows} step {_SLAB} {_IN_SLAB}", **threads, pair="pair_hi pair_lo", value="quad half"
     )
     out.in_global("arranged", target, covered, stores, runtime_rows=True)
-    grid, args = (d.size("rows step"),), (stored.x.buffer, ARRANGED, np.uint32(m))
-    return Kernel(
-        "arrange_x", hardware.arch, source_of("many_rows/arrange_x.cu", out), grid, (256,), args
-    )
+    grid, args = (d.size("rows step"),), (stored.x.buffer, _ARRANGED, np.uint32(m))
+    return Kernel("arrange_x", arch, source_of("many_rows/arrange_x.cu", out), grid, (256,), args)
 
 
-def _origins(d: Digits, *coordinates: str) -> list[Index]:
-    """Where a block's box of a step starts, along each coordinate."""
-    place = {"cluster": _TILE, "rank": "rank", "step": "step"}
+def _origins(d: Digits, place: dict[str, str], *coordinates: str) -> list[Index]:
+    """Where the box at a `place` starts, along each coordinate."""
     digits = " ".join(place.values()).split()
     others = (" ".join(x for x in digits if x not in order.split()) for order in coordinates)
     return [
@@ -143,136 +126,195 @@ def _origins(d: Digits, *coordinates: str) -> list[Index]:
     ]
 
 
-def _state_x(out: Prelude, stored: Stored, shape: Shape) -> TensorMap:
-    d, box = shape.digits, (STEP // _SLAB, shape.rows, _SLAB)
-    slabs = split(arranged_x(stored).layout, 1, (-1, _SLAB)).permute(1, 0, 2)
-    swizzle = atoms.SWIZZLE_128B
-    boxes = tensor_map(ARRANGED, slabs, 2, box, swizzle=swizzle.period // 8)
-    out.corner("x", boxes, _origins(d, "rank step block", "band in_band row", ""))
-
+def _state_x(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> TensorMap | str:
+    """Gives the kernel's argument."""
+    swizzle, ring = atoms.SWIZZLE_128B, d.buffer(f"stage {_SLAB} row {_IN_SLAB}")
     # wgmma swizzles by itself, so a descriptor takes its offsets from the layout underneath.
-    stage = Swizzled(Layout.row_major((shape.stages, *box)), swizzle, value_bits=16).layout
-    by_mma = Index.of(stage, "stage slab row k").deal(
-        "slab k", d.index(f"{MMA} {SLOT}", mma=MMA, slot=SLOT)
+    out.place("x_stage", ring.index(stage="stage"), 16)
+    out.place("x_within_stage", ring.index(mma=MMA), 16, start=None)
+    out.constants(X_OCTET_BYTES=2 * ring.index(row="row").layout.offset(8))
+    if shape.arranged:
+        box = d.size(_SLAB), shape.rows, d.size(_IN_SLAB)
+        slabs = split(arranged_x(stored).layout, 1, (-1, box[2])).permute(1, 0, 2)
+        boxes = tensor_map(_ARRANGED, slabs, 2, box, swizzle=swizzle.period // 8)
+        with_slices = Digits(**d.extents, slice=2)  # the count of slices is not compiled in
+        place = {"slice": "slice", "step": "step"}
+        out.corner("x", boxes, _origins(with_slices, place, f"step {_SLAB}", "slice row", ""))
+        return boxes
+
+    rows, width = "turn copier row8", vector_width(stored.x, WORD)
+    copiers = {"i": "turn", "warp": "copier", "lane": "row8 block word"}
+    words = d.index(
+        f"{rows} step {STEP_K}", step="step", **copiers, quad="quad", k="half pair_hi pair_lo"
     )
-    out.place("x_to", by_mma.only("stage"), 16)
-    out.place("x_within_stage", by_mma.only("mma"), 16, start=None)
-    out.constants(X_OCTET_BYTES=2 * by_mma.only("row").layout.offset(8))
-    return boxes
+    out.constants(X_ROWS=d.size("turn"), X_BYTES=2 * width)
+    covered = d.size(rows), d.size(f"step {STEP_K}")
+    _state_rows(out, "x", stored.x, covered, _in_pieces(words, width), *copiers)
+    out.row_start("x", stored.x, ())
+    stages = d.buffer(f"stage {_SLAB} {rows} {_IN_SLAB}")
+    pairs = stages.index(stage="stage", **copiers, pair="pair_hi pair_lo", value="quad half")
+    out.in_shared("x_to", pairs, 16, swizzle=swizzle)
+    return stored.x.buffer
 
 
-def _state_weights(out: Prelude, stored: Stored, shape: Shape) -> TensorMap:
-    d, start = shape.digits, shape.start(1)
-    if stored.weights.alignment < VECTOR_BYTES:
+def _state_weights(
+    out: Prelude, stored: Stored, shape: Shape, d: Digits
+) -> tuple[TensorMap, WeightPath]:
+    weights, start = stored.weights, shape.starts["weights"]
+    if weights.alignment < VECTOR_BYTES:
         raise Declined("TMA needs the codes at an address that is a multiple of 16")
+    # One map serves a whole stack, with a dim for the experts if there are several.
+    experts = Layout(weights.batch.dims if weights.batch.size > 1 else [])
     try:
-        words = recast(stored.weights.layout, 4, 32)
+        words = recast(Layout(experts.dims + weights.layout.dims, base=weights.layout.base), 4, 32)
     except LayoutError as error:
         raise Declined(str(error)) from None
-    boxes = tensor_map(stored.weights.buffer, words, 4, (shape.lines, STEP // WORD))
-    out.corner("weights", boxes, _origins(d, f"group {_LINE}", "rank step quad block word"))
-    ring = d.index(
-        f"stage {_LINE} {STEP_K}",
-        warp=_CONSUMER_WARP,
-        stage="stage",
-        line=f"tile {LINE16}",
-        k=STEP_K,
+    box = (1, shape.lines, STEP // WORD)[-words.ndim :]
+    boxes = tensor_map(weights.buffer, words, 4, box)
+    origins = _origins(
+        Digits(**d.extents, expert=experts.size),
+        {"expert": "expert", "group": "group", "step": "step"},
+        *("expert", f"group {_LINE}", "step quad block word")[-words.ndim :],
     )
+    out.corner("weights", boxes, origins)
+    by_warp = {"warp": "warp", "line": f"tile {LINE16}", "k": STEP_K}
+    ring = d.index(f"stage {_LINE} {STEP_K}", stage="stage", **by_warp)
     out.place("weights_to", ring.only("stage"), 4, start=start)
     held = weight_fragments(d, "block word half pair_hi pair_lo")
     out.in_shared("weights_from", ring.deal("line k", held), 4, start=start)
-    return boxes
+    instruction = f"wgmma.m64n{shape.rows}k16"
+    return boxes, weight_path(d, instruction, ring, _LINE, STEP_K, start=start, **by_warp)
 
 
-def _state_scales(out: Prelude, stored: Stored, shape: Shape) -> int:
-    """A step has at most 8 scales a line, too few for TMA, so the producer's lanes copy them."""
-    d, start, step = shape.digits, shape.start(2), f"quad {stored.lane_scales}"
-    width = vector_width(stored.scales, d.size(step))
-    if width < 4:
-        raise Declined(
-            f"a line's scales come {width} bytes at a time, and cp.async needs 4; use tile order"
-        )
-    turns = shape.lines * d.size(step) // (4 * LANES * width)
-    copiers = Index.of(Layout.row_major((turns, 4, LANES, width)), "i warp lane value")
-    lines, k, tile = f"group {_LINE}", f"rank step {step}", {"line": _LINE, "k": step}
-    stored_as = d.buffer(f"{lines} {k}", broadcast="band in_band")
-    source = stored_as.index(cluster=_TILE, rank="rank", step="step", **tile)
-    out.constants(SCALE_COPIES=turns, SCALE_BYTES=width)
-    out.in_global(
-        "scales", stored.scales, (d.size(lines), d.size(k)), source.deal("line k", copiers)
+def _state_scales(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
+    """The producer's lanes copy them, since TMA would need a pitch of whole 16 bytes."""
+    start, step = shape.starts["scales"], f"quad {stored.lane_scales}"
+    width, batch = vector_width(stored.scales, shape.step_scales), f"in_batch {step}"
+    lines, k, tile = f"group {_LINE}", f"batch {batch}", {"line": _LINE, "k": batch}
+    source = d.index(f"{lines} {k}", group="group", batch="batch", **tile).cyclic("line k", width)
+    out.constants(SCALE_STEPS=shape.scale_steps, SCALE_SLOTS=d.size("slot"))
+    out.constants(SCALE_COPIES=source.extent("i"), SCALE_BYTES=width)
+    out.constants(LANE_SCALES=d.size(stored.lane_scales))
+    out.in_global("scales", stored.scales, (d.size(lines), d.size(k)), source)
+    steps = d.buffer("in_batch", broadcast=f"{_LINE} {step}").index(**tile).cyclic("line k", width)
+    out.place("scales_step", steps.only("lane"), 8, start=None)
+
+    ring = d.buffer(
+        f"slot {_LINE} {step}",
+        pad={"slot": shape.slot_padding},
+        broadcast=f"in_batch {under_one_scale(stored.lane_scales)}",
     )
-    order = f"stage {_LINE} {step}"
-    out.in_shared(
-        "scales_to", d.index(order, stage="stage", **tile).deal("line k", copiers), 8, start=start
-    )
-    by_code = d.buffer(order, broadcast=under_one_scale(stored.lane_scales))
-    ring = by_code.index(warp=_CONSUMER_WARP, stage="stage", line=f"tile {LINE16}", k=STEP_K)
-    out.in_shared(
-        "scales_from", ring.deal("line k", weight_fragments(d, stored.lane_scales)), 8, start=start
-    )
+    copies = ring.index(slot="slot", **tile).cyclic("line k", width)
+    out.in_shared("scales_to", copies, 8, start=start)
+    by_code = ring.index(warp="warp", slot="slot", line=f"tile {LINE16}", k=STEP_K)
+    held = weight_fragments(d, stored.lane_scales)
+    out.in_shared("scales_from", by_code.deal("line k", held), 8, start=start)
     return width
 
 
-def _state_output(out: Prelude, stored: Stored, shape: Shape) -> None:
-    d = shape.digits
-    rows, lines = "band in_band row", f"group {_LINE}"
-    accumulator = Index.of(atoms.wgmma_accumulator(shape.rows), "thread sum")
+def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
+    """Gives the bytes in one store."""
+    y, lines = stored.problem.y, f"group {_LINE}"
+    covered = shape.rows, d.size(lines)
+    accumulator = Index.of(atoms.wgmma_accumulator(shape.rows)[:LANES], "lane sum")
     registers = d.index(
-        "consumer warp lane share octet strip row_lo",
-        rank="share", warp=_CONSUMER_WARP, lane="lane",
-        octet="octet", strip="strip", row="row_lo", value="",
-    )  # fmt: skip
+        "lane octet strip row_lo", lane="lane", octet="octet", strip="strip", row="row_lo", value=""
+    )
 
-    def outputs(order: str, broadcast: str = "") -> Index:
+    def sums(order: str, broadcast: str = "") -> Index:
         tile = d.buffer(order, broadcast=broadcast).index(
-            cluster=_TILE, consumer="consumer", tile="tile", m=f"warp {LINE16}", n="row"
+            group="group", warp="warp", tile="tile", m=LINE16, n="row"
         )
-        return tile.deal("m n", accumulator).deal("consumer thread sum", registers)
+        held = tile.deal("m n", accumulator).deal("lane sum", registers)
+        return held.only("warp", "lane", "group", "octet", "tile", "strip", "row", "value")
 
-    out.in_global(
-        "y",
-        stored.problem.y,
-        (d.size(rows), d.size(lines)),
-        outputs(f"{rows} {lines}"),
-        runtime_rows=True,
+    _state_rows(out, "y", y, covered, sums(f"row {lines}"), "lane", "octet", "row")
+    out.row_start("y", y, ())
+    x = stored.problem.x
+    out.constants(SCALES_X=x.tensor_scale is not None, X_DIVIDES=x.divides)
+    out.row_start("x_scale", x.tensor_scale or stored.x, ())
+    stored.state_lines(out, d.size(lines), sums(lines, "row").without("octet", "row"))
+    partials = d.index(
+        "tile octet warp lane strip row_lo",
+        warp="warp", lane="lane", i="tile octet", value="strip row_lo",
+    )  # fmt: skip
+    out.in_shared("partial_at", partials, 32)
+
+    wide = y.dtype in HALVES and vector_width(y, WORD) == WORD
+    out.text(f"#define WIDE_STORES {int(wide)}")
+    if wide:
+        _state_patches(out, y, shape, d)
+    return VECTOR_BYTES if wide else y.bits // 8
+
+
+def _state_patches(out: Prelude, y: Operand, shape: Shape, d: Digits) -> None:
+    """A patch is four matrices: a warp's 32 lines of one octet, or its 16 lines of two."""
+    octets = 2 // d.size("tile")
+    d = Digits(**d.extents, patch=d.size("octet") // octets, in_patch=octets)
+    vector = {"lane": "in_patch row8 tile strip", "value": "line_hi line_lo"}
+    lines = f"group {_LINE}"
+    stores = d.index(
+        f"patch in_patch row8 {lines}", warp="warp", group="group", patch="patch", **vector
     )
-    stored.state_lines(out, d.size(lines), outputs(lines, rows).without("octet", "row"))
-    partials = "tile share octet consumer warp lane strip row_lo"
-    mine = {"warp": _CONSUMER_WARP, "lane": "lane", "tile": "tile"}
+    _state_rows(out, "vector", y, (shape.rows, d.size(lines)), stores, "lane", "patch")
+
+    room = d.buffer("in_patch tile strip row8 line_hi line_lo", pad={"strip": 16 * octets})
+    room = replace(room, strides={**room.strides, "warp": PATCH_BYTES // 2})
+    # A lane names one row of one matrix to stmatrix. Once transposed, that is a row of y.
+    rows = room.index(warp="warp", lane="in_patch tile strip row8", value=vector["value"])
+    out.in_shared("patch_to", rows, 16, start=shape.starts["patches"])
     out.in_shared(
-        "partial_to", d.index(partials, **mine, octet="share octet", value="strip row_lo"), 32
-    )
-    out.in_shared(
-        "partial_from",
-        d.index(partials, rank="share", **mine, octet="octet", value="strip row_lo"),
-        32,
+        "patch_from", room.index(warp="warp", **vector), 16, start=shape.starts["patches"]
     )
 
 
-def generate(stored: Stored, shape: Shape, hardware: Hardware) -> tuple[Kernel, Kernel]:
-    """Prove this product's layouts, and write the sources of both passes."""
-    out = Prelude()
+def generate(stored: Stored, shape: Shape, schedule: Schedule, prefetch: int) -> Kernel:
+    """Prove this product's layouts, and write its source."""
+    out, d, problem = Prelude(), _digits(stored, shape), stored.problem
+    producer, consumer = _REGISTERS[shape.resident]
     out.cluster(shape.cluster)
-    out.constants(ROWS=shape.rows, TILES=shape.lines // 128, STEPS=shape.steps, STAGES=shape.stages)
-    out.constants(BULK_BYTES=sum(shape.stage_bytes[:2]))
-    x, weights = _state_x(out, stored, shape), _state_weights(out, stored, shape)
-    scale_bytes = _state_scales(out, stored, shape)
-    _state_output(out, stored, shape)
-    mbarriers = Index.of(Layout.row_major((2, shape.stages)), "kind stage")
-    out.place("mbarrier", mbarriers, 64, start=shape.start(3))
-    # Blocks are persistent, except in a cluster, whose partial sums overwrite the rings.
-    clusters = shape.tiles if shape.cluster > 1 else min(shape.tiles, hardware.multiprocessors)
-    counts = np.uint32(stored.problem.m), np.uint32(shape.tiles)
-    return _arrange(stored, hardware), Kernel(
+    out.text(f"#define ARRANGED {int(shape.arranged)}")
+    out.constants(ROWS=shape.rows, TILES=d.size("tile"), GROUPS=d.size("group"), BAND=_BAND)
+    out.constants(STEPS=d.size("step"), CLUSTER_STEPS=schedule.steps, GROUPED=bool(problem.routing))
+    out.constants(STAGES=shape.stages, LAG=(shape.stages - 1) // 2, RESIDENT=shape.resident)
+    out.constants(PRODUCER_REGISTERS=producer, CONSUMER_REGISTERS=consumer)
+    out.constants(BOX_BYTES=sum(shape.stage_bytes[not shape.arranged :]))
+    out.place("mbarriers", Index.of(Layout([]), ""), 8, start=shape.starts["mbarriers"])
+    x = _state_x(out, stored, shape, d)
+    weights, path = _state_weights(out, stored, shape, d)
+    scale_bytes = _state_scales(out, stored, shape, d)
+    store_bytes = _state_output(out, stored, shape, d)
+    by_line = {"tensor_scale": stored.tensor_scale, "bias": stored.bias or stored.tensor_scale}
+    for name, operand in {"scales": stored.scales, **by_line}.items():
+        out.batch_start(name, operand, problem.stack)
+    for part in ("work", "producer", "output"):
+        out.text(shipped(f"many_rows/{part}.cuh"))
+    headers = (f"include/{name}.cuh" for name in ("hopper", "pipeline", "scheduler"))
+    return Kernel(
         name="many_rows",
         arch="sm_90a",
-        source=source_of("many_rows/many_rows.cu", out, "include/hopper.cuh"),
-        grid=(clusters * shape.cluster,),
+        source=source_of("many_rows/many_rows.cu", out, *headers),
+        grid=schedule.grid,
         block=(THREADS,),
-        args=(x, weights, stored.scales.buffer, *stored.output_buffers, *counts),
-        shared_mem=shape.start(3) + 8 * mbarriers.layout.size,
-        notes=(
-            f"wgmma.m64n{shape.rows}k16 on the weights as stored; {shape.stages} stages",
-            f"weights by TMA in boxes of {weights.box} words, scales {scale_bytes} bytes at a time",
+        args=(
+            x,
+            replace(weights, prefetch=prefetch),
+            stored.scales.buffer,
+            *stored.output_buffers,
+            *((PARTIALS, COUNTERS) if schedule.ways > 1 else (_NULL,) * 2),
+            *((SORTED, SLICES, SLICE_COUNT) if problem.routing else (_NULL,) * 3),
+            problem.x.tensor_scale.buffer if problem.x.tensor_scale else _NULL,
+            np.uint32(problem.m),
+            np.uint32(schedule.ways),
         ),
+        shared_mem=shape.starts["end"],
+        notes=(
+            f"{path.instruction} on the weights as stored; {shape.stages} stages",
+            str(schedule),
+            f"weights by TMA in boxes of {weights.box} words; "
+            + ("x by TMA" if shape.arranged else "x reordered in shared memory"),
+            f"bytes in one access: scales {scale_bytes}, y {store_bytes}",
+        ),
+        schedule=schedule,
+        weight_path=path,
     )

@@ -1,53 +1,15 @@
-"""Faults planted in the real kernels, and in small pipelines that use Hopper's instructions."""
-
-from dataclasses import replace
+"""Faults planted in small pipelines that use Hopper's instructions."""
 
 import numpy as np
 import pytest
 
 import refkernels as rk
 from refkernels import compiler
-from refkernels.devices.emulated import Emulated
 from refkernels.emulator import KernelFault, PtxError, TensorMap
 from refkernels.kernels.steps import shipped
-from tests.refkernels.support import F32, integers, needs_nvrtc
+from tests.refkernels.support import needs_nvrtc
 
 pytestmark = needs_nvrtc
-
-MANY = rk.ManyRows(rows=128, lines=256, blocks=2)
-WAIT = "wait_for_phase(mbarrier(t, {}, ring.stage), ring.parity);"
-
-
-@pytest.mark.parametrize(
-    ("strategy", "old", "new", "fault"),
-    [
-        (MANY, WAIT.format("FULL"), "", "async"),
-        (MANY, WAIT.format("EMPTY"), "", "(race|async)"),
-        (
-            MANY,
-            "arrive_expecting(full, BULK_BYTES)",
-            "arrive_expecting(full, BULK_BYTES + 16)",
-            "deadlock",
-        ),
-        (MANY, "arrive_after_copies(full);", "arrive(full);", "async"),
-        (MANY, "Ring ring = {0, 1};", "Ring ring = {0, 0};", "deadlock"),
-        (MANY, "CONSUMERS * WARPGROUP / 32);", "WARPGROUP / 32);", "race"),
-        (MANY, "  __syncthreads();\n\n  // t.cluster", "//", "race.*after its init"),
-        (MANY, "sync_some_threads<CONSUMERS * WARPGROUP>();", "", "race"),
-    ],
-)
-def test_faults_planted_in_the_real_kernels(monkeypatch, strategy, old, new, fault):
-    def launch(self, kernel, args):
-        if kernel.name == strategy.name:
-            assert kernel.source.count(old) == 1
-            kernel = replace(kernel, source=kernel.source.replace(old, new))
-        self.run(kernel, args)
-
-    monkeypatch.setattr(Emulated, "launch", launch)
-    with pytest.raises(KernelFault, match=f"^{fault}") as caught:
-        rk.linear(*integers(7, 40, 4096), out_dtype=F32, strategy=strategy, device="emulator:sm_90")
-    assert f"{strategy.name}.cu:" in caught.value.line
-
 
 # One warpgroup stores B, multiplies twice, and stores B again. Capitals mark where it may wait.
 SMALL = """

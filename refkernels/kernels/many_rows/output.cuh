@@ -1,0 +1,103 @@
+// How a consumer warp of many_rows.cu turns its sums into rows of y.
+
+// A thread's sums: for each wgmma tile, and each octet of rows, two strips of lines by two rows.
+using Sums = float[TILES][ROWS / 2];
+
+struct Output {
+  const char *tensor_scale, *bias, *x_scale;
+  char* y;
+};
+
+// What belongs to a thread's lines. It is read before the main loop, so nothing waits for it later.
+struct Lines {
+  float scale[TILES][2] = {}, bias[TILES][2] = {};
+
+  __device__ Lines(Thread t, const Job& job, Output out) {
+    out.tensor_scale += tensor_scale_start(job.expert), out.bias += bias_start(job.expert);
+#pragma unroll
+    for (unsigned i = 0; i < 2 * TILES; ++i) {
+      const unsigned tile = i / 2, strip = i % 2;
+      if (!tensor_scale_inside(t, job.group, tile, strip)) continue;
+      scale[tile][strip] = at<float>(out.tensor_scale + tensor_scale_at(t, job.group, tile, strip));
+      if (HAS_BIAS) bias[tile][strip] = load_float<BIAS_TYPE>(out.bias + bias_at(t, job.group, tile, strip));
+    }
+  }
+
+  // A sum at its true size, in one multiplication unless the tensor scale divides.
+  __device__ float undo_scales(float sum, unsigned tile, unsigned strip) const {
+    constexpr float FACTOR = DECODE_FACTOR<SCALE>;
+    return DIVIDES ? sum / scale[tile][strip] * FACTOR : sum * (scale[tile][strip] * FACTOR);
+  }
+};
+
+// Adds up a cluster's sums in the order of k. Each warp's total goes to one block, and this says
+// whether it is this one. Before it exits, a block must then call `cluster_wait`.
+__device__ bool add_across_cluster(Thread t, Sums& sums) {
+  if constexpr (CLUSTER == 1) return true;
+  constexpr unsigned OCTETS = ROWS / 8;
+  sync_some_threads<CONSUMER_WARPS * 32>();  // the partial sums overwrite the stages
+#pragma unroll
+  for (unsigned i = 0; i < TILES * OCTETS; ++i) {
+    Vector four;
+#pragma unroll
+    for (unsigned j = 0; j < 4; ++j) {
+      float& sum = sums[i / OCTETS][i % OCTETS * 4 + j];
+      four.word[j] = __float_as_uint(sum), sum = 0.0f;
+    }
+    store_shared(partial_at(t, i), four);
+  }
+  sync_cluster<CLUSTER>();
+  const bool mine = t.warp % CLUSTER == t.rank;
+#pragma unroll 1
+  for (unsigned rank = 0; mine && rank < CLUSTER; ++rank) {
+    const unsigned to_rank = in_block<CLUSTER>(rank, shared_start()) - shared_start();
+#pragma unroll
+    for (unsigned i = 0; i < TILES * OCTETS; ++i) {
+      const Vector four = load_cluster_vector(partial_at(t, i) + to_rank);
+#pragma unroll
+      for (unsigned j = 0; j < 4; ++j) sums[i / OCTETS][i % OCTETS * 4 + j] += __uint_as_float(four.word[j]);
+    }
+  }
+  pin(sums);  // the loads have been used, so the arrival needs no fence
+  cluster_arrive_relaxed<CLUSTER>();
+  return mine;
+}
+
+// Nothing is narrowed until the one rounding at the end. A thread holds single values of many rows,
+// so where y allows it the warp transposes them, four 8 x 8 matrices at a time, into vectors.
+__device__ void write_y(Thread t, const Job& job, const Work& work, const Sums& sums, const Lines& lines, Output out) {
+  const auto start_of = [&](unsigned row) { return out.y + y_start(0, work.row(job, row)); };
+  Vector patch;
+#pragma unroll
+  for (unsigned matrix = 0; matrix < ROWS / 8 * TILES * 2; ++matrix) {
+    const unsigned octet = matrix / 2 / TILES, tile = matrix / 2 % TILES, strip = matrix % 2;
+    float pair[2];
+#pragma unroll
+    for (unsigned row = 0; row < 2; ++row) {
+      pair[row] = sums[tile][4 * octet + 2 * strip + row];
+      if constexpr (SCALES_X) {
+        const unsigned x_row = work.row(job, min(y_row(t, octet, row), job.rows - 1));
+        pair[row] = scaled<X_DIVIDES>(pair[row], at<float>(out.x_scale + x_scale_start(0, x_row)));
+      }
+      pair[row] = lines.undo_scales(pair[row], tile, strip);
+      if (HAS_BIAS) pair[row] += lines.bias[tile][strip];
+      const bool inside = y_row(t, octet, row) < job.rows && y_inside(t, job.group, octet, tile, strip, row);
+      if (inside && (ACCUMULATE || !WIDE_STORES)) {
+        char* address = start_of(y_row(t, octet, row)) + y_at(t, job.group, octet, tile, strip, row);
+        if (ACCUMULATE) pair[row] += load_float<Y_TYPE>(address);
+        if (!WIDE_STORES) store_float<Y_TYPE>(address, pair[row]);
+      }
+    }
+#if WIDE_STORES
+    patch.word[matrix % 4] = round_pair<Y_TYPE>(pair[0], pair[1]);
+    if (matrix % 4 < 3) continue;
+    __syncwarp();  // the last patch has been read
+    store_matrices_transposed(patch_to(t), patch);
+    __syncwarp();
+    patch = load_shared_vector(patch_from(t));
+    if (vector_row(t, matrix / 4) < job.rows && vector_inside(t, job.group, matrix / 4)) {
+      at<Vector>(start_of(vector_row(t, matrix / 4)) + vector_at(t, job.group, matrix / 4)) = patch;
+    }
+#endif
+  }
+}

@@ -1,0 +1,130 @@
+// The producer warpgroup of many_rows.cu, which fills the stages. Its four warps have three jobs,
+// and each walks the block's work at its own pace.
+
+constexpr unsigned BOX_WARP = 0, SCALE_WARP = 1, FIRST_X_WARP = 2;
+// A stage is full once the boxes' one lane, and every lane of the other jobs, has arrived.
+constexpr unsigned FULL_ARRIVALS = 1 + 32 + (ARRANGED ? 0 : 64);
+
+#if ARRANGED
+using X = const TensorMap&;
+#define X_PARAMETER const __grid_constant__ TensorMap
+#else
+using X = const char*;
+#define X_PARAMETER X
+#endif
+
+// TMA brings the codes, and x too if arrange_x has put it in the decoder's order.
+__device__ void load_boxes(Thread t, Pipeline<STAGES> pipeline, Work work, X x, const TensorMap& weights) {
+  for (Job job; work.next(job);) {
+#pragma unroll 1
+    for (unsigned step = job.begin; step < job.end; ++step, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      if (!elect_one()) continue;
+      arrive_expecting(pipeline.full(), BOX_BYTES);
+      load_box(weights_to(t, pipeline.stage), weights, weights_corner(t, job.expert, job.group, step),
+               pipeline.full());
+#if ARRANGED
+      load_box(x_stage(t, pipeline.stage), x, x_corner(t, job.slice, step), pipeline.full());
+#endif
+    }
+  }
+}
+
+// A line's scales for one step are only part of a sector, so those of a batch of steps are copied
+// at once. They go to a longer ring than the stages', in which each step has a slot.
+__device__ void load_scales(Thread t, Pipeline<STAGES> pipeline, Work work, const char* scales) {
+  unsigned done = 0;  // steps, over all jobs
+  for (Job job; work.next(job);) {
+    const char* of_expert = scales + scales_start(job.expert);
+#pragma unroll 1
+    for (unsigned step = job.begin; step < job.end; ++step, ++done, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      const unsigned batch = step / SCALE_STEPS, own_step = batch * SCALE_STEPS + scales_step(t);
+      if ((step == job.begin || step % SCALE_STEPS == 0) && step <= own_step && own_step < job.end) {
+        const unsigned own_slot = (done + own_step - step) % SCALE_SLOTS;
+#pragma unroll SCALE_BYTES < 4 ? 32 : 4  // narrow copies go through registers, so many are loaded at once
+        for (unsigned i = 0; i < SCALE_COPIES; ++i) {
+          start_copy<SCALE_BYTES>(scales_to(t, own_slot, i), of_expert + scales_at(t, job.group, batch, i),
+                                  scales_inside(t, job.group, batch, i));
+        }
+      }
+      SCALE_BYTES < 4 ? arrive(pipeline.full()) : arrive_after_copies(pipeline.full());
+    }
+  }
+  commit_copies();
+  wait_for_copies<0>();
+}
+
+#if !ARRANGED
+// For each of its rows, a thread copies the same word of four quads, with zeros past k.
+__device__ void start_x(Thread t, unsigned step, unsigned stage, const char* (&rows)[X_ROWS]) {
+#pragma unroll 1
+  for (unsigned piece = 0; piece < sizeof(Vector) / X_BYTES; ++piece) {
+#pragma unroll
+    for (unsigned i = 0; i < X_ROWS; ++i) {
+      const char* first = opaque(rows[i] + x_at(t, step, i, 0, piece));  // the others are constant offsets
+#pragma unroll
+      for (unsigned quad = 0; quad < 4; ++quad) {
+        const long long offset = x_at(t, step, i, quad, piece) - x_at(t, step, i, 0, piece);
+        start_copy<X_BYTES>(x_to(t, stage, i, quad) + piece * X_BYTES, first + offset,
+                            x_inside(t, step, i, quad, piece));
+      }
+    }
+  }
+}
+
+// It then puts them in the decoder's order, in place. They are its own, so it waits for nobody.
+__device__ void reorder_x(Thread t, unsigned stage) {
+#pragma unroll
+  for (unsigned i = 0; i < X_ROWS; ++i) {
+    Vector words[4];
+#pragma unroll
+    for (unsigned quad = 0; quad < 4; ++quad) words[quad] = load_shared_vector(x_to(t, stage, i, quad));
+#pragma unroll
+    for (unsigned pair = 0; pair < 4; ++pair) store_shared(x_to(t, stage, i, pair), same_pair(words, pair));
+  }
+}
+
+// A step's copies start as soon as its stage is empty. They are reordered and handed over LAG steps
+// later, by which time they have usually landed.
+__device__ void load_x(Thread t, Pipeline<STAGES> pipeline, Work work, const char* x) {
+  Ring<STAGES> oldest;
+  unsigned started = 0;
+  const auto hand_over_oldest = [&] {
+    commit_copies();
+    if (++started <= LAG) return;
+    wait_for_copies<LAG>();
+    reorder_x(t, oldest.stage);
+    publish_to_async_proxy();
+    arrive(pipeline.full(oldest.stage));
+    oldest.advance();
+  };
+  for (Job job; work.next(job);) {
+    const char* rows[X_ROWS];  // past a slice's last row, that row again: its sums are never written
+#pragma unroll
+    for (unsigned i = 0; i < X_ROWS; ++i) rows[i] = opaque(x + x_start(0, work.row(job, min(x_row(t, i), job.rows - 1))));
+#pragma unroll 1
+    for (unsigned step = job.begin; step < job.end; ++step, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      start_x(t, step, pipeline.stage, rows);
+      hand_over_oldest();
+    }
+  }
+#pragma unroll 1
+  for (unsigned i = 0; i < LAG; ++i) hand_over_oldest();
+}
+#endif
+
+__device__ void produce(Thread t, Pipeline<STAGES> pipeline, Work work, X x, const TensorMap& weights,
+                        const char* scales) {
+  if (t.warp == BOX_WARP) {
+    load_boxes(t, pipeline, work, x, weights);
+  } else if (t.warp == SCALE_WARP) {
+    load_scales(t, pipeline, work, scales);
+  } else {
+#if !ARRANGED
+    t.warp -= FIRST_X_WARP;
+    load_x(t, pipeline, work, x);
+#endif
+  }
+}

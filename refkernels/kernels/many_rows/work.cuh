@@ -1,0 +1,48 @@
+// Which work is this block's. Every warp of many_rows.cu finds it by itself, in the same order.
+
+constexpr unsigned WARPGROUP = 128, CONSUMER_WARPS = 8;
+
+// Some steps of one tile, which multiplies a slice of x by a group of lines of one expert.
+struct Job {
+  Piece piece;          // what the scheduler dealt to the whole cluster
+  unsigned begin, end;  // this block's steps of it, which may be none
+  unsigned slice, rows, group, expert;
+};
+
+// What routing has left for a grouped product. grouped/passes.py describes these tables.
+struct Routing {
+  const unsigned* sorted;
+  const uint2* experts_and_rows;
+  const unsigned* slices;
+};
+
+struct Work {
+  Routing routing;
+  unsigned m, slices, turn = 0;
+  Schedule<CLUSTER_STEPS, CLUSTER> schedule;  // one of its steps is a step for each block
+
+  __device__ Work(Routing routing, unsigned m, unsigned ways)
+      : routing(routing), m(m), slices(GROUPED ? *routing.slices : (m + ROWS - 1) / ROWS),
+        schedule{slices * GROUPS, ways} {}
+
+  __device__ bool next(Job& job) {
+    if (!schedule.find(turn++, job.piece)) return false;
+    const auto [tile, begin, end] = job.piece;
+    job.begin = min(begin * CLUSTER + blockIdx.x % CLUSTER * (end - begin), STEPS);
+    job.end = min(job.begin + end - begin, STEPS);
+
+    // Tiles are numbered across a band of slices first, so that those which run together find each
+    // other's weights in the cache.
+    const unsigned first = tile / (BAND * GROUPS) * BAND, band = min(slices - first, BAND);
+    job.slice = first + tile % (BAND * GROUPS) % band;
+    job.group = tile % (BAND * GROUPS) / band;
+    const uint2 slice = GROUPED ? routing.experts_and_rows[job.slice] : uint2{0, min(m - job.slice * ROWS, ROWS)};
+    job.expert = slice.x, job.rows = slice.y;
+    return true;
+  }
+
+  // The row of x and of y that is a job's row `i`.
+  __device__ unsigned row(const Job& job, unsigned i) const {
+    return GROUPED ? routing.sorted[(long long)job.slice * ROWS + i] : job.slice * ROWS + i;
+  }
+};
