@@ -71,6 +71,9 @@ def bench(
     tune: Annotated[
         bool, typer.Option("--tune", help="Also time every candidate of ours, at 8192.")
     ] = False,
+    layer: Annotated[
+        str, typer.Option(help="On a GPU, only the layers whose name holds this, such as Qwen.")
+    ] = "",
     strategy: Annotated[
         list[str] | None,
         typer.Option(help="Also time this strategy wherever it serves. It may be repeated."),
@@ -115,6 +118,7 @@ def bench(
             gpu.report(
                 quick=quick,
                 tune=tune,
+                only=layer,
                 strategies=strategy or (),
                 seconds=seconds,
                 json_path=json,

@@ -11,11 +11,15 @@ from rich.table import Table
 from layoutalg import QuantizedTensor, Scheme
 
 
-def random_weights(n: int, k: int, scheme: str = "nvfp4") -> QuantizedTensor:
+def random_weights(
+    n: int, k: int, scheme: str = "nvfp4", *, stack: tuple[int, ...] = ()
+) -> QuantizedTensor:
     """Random codes and ordinary scales, in tile order."""
     random = np.random.default_rng(0)
-    codes = random.integers(0, 256, (n, k // 2), np.uint8)
-    scales = random.integers(0x60, 0x7F, (n, k // Scheme.named(scheme).block_size), np.uint8)
+    codes = random.integers(0, 256, (*stack, n, k // 2), np.uint8)
+    scales = random.integers(
+        0x60, 0x7F, (*stack, n, k // Scheme.named(scheme).block_size), np.uint8
+    )
     factor = 1e-4 if scheme == "nvfp4" else 1
     return QuantizedTensor.from_packed(codes, scales, factor, scheme=scheme).to_tile_order()
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.api import matmul
+from refkernels.api import grouped_linear, matmul
 from refkernels.bench.harness import Entry, copies_of, cupy_graph, time_entry
 from refkernels.bench.layers import Layer, Operands, operands
 from refkernels.kernels.routine import Strategy
@@ -38,8 +38,13 @@ def ours(data: Operands) -> Callable[..., Entry]:
     ]
 
     def entry(m: int, strategy: Strategy | None = None) -> Entry:
-        x, y = put(data.x[:m]), put(np.full((m, layer.n), np.nan, data.x.dtype))
-        calls = [partial(matmul, x, w.T, out=y, strategy=strategy) for w in copies]
+        x, y = put(data.x[:m]), put(np.full(layer.y_shape(m), np.nan, data.x.dtype))
+        if layer.experts:
+            ids, bias = put(data.ids[:m]), None if data.bias is None else put(data.bias)
+            products = [partial(grouped_linear, x, w, ids, bias) for w in copies]
+        else:
+            products = [partial(matmul, x, w.T) for w in copies]
+        calls = [partial(product, out=y, strategy=strategy) for product in products]
         return Entry(
             lambda: calls[0]().get(),
             data.expected,
@@ -56,26 +61,67 @@ def cublas(data: Operands) -> Callable[..., Entry]:
     layers = [
         partial(torch.nn.functional.linear, weight=w.clone()) for _ in range(copies_of(w.nbytes))
     ]
-    return partial(_torch_entry, layers, data.x, data.expected)
+    return partial(_torch_entry, layers, data, data.expected)
 
 
 def humming(data: Operands) -> Callable[..., Entry]:
-    torch, make = _torch(), importlib.import_module("humming.layer").HummingLayer
-    q, rows, layers = data.w, data.w.to_rows(), []
-    for _ in range(copies_of(q.nbytes)):
-        config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-        layer = make(
-            shape_n=q.shape[0], shape_k=q.shape[1], weight_config=config, torch_dtype=torch.bfloat16
-        ).cuda()
-        layer.load_from_tensors({
-            "weight": torch.from_numpy(rows.packed).cuda(),
-            "weight_scale": torch.from_numpy(rows.scales).cuda().view(torch.float8_e4m3fn),
-            "weight_scale_2": torch.from_numpy(rows.tensor_scale.reshape(1)).cuda(),
-        })  # fmt: skip
-        layer.transform()
-        layers.append(layer)
-    # Its stream-k adds partial sums in 16 bits.
-    return lambda m: _torch_entry(layers, data.x, data.expected, m)._replace(tolerance=3e-2)
+    layer, tensors = data.layer, _humming_tensors(data)
+    nvfp4 = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    modules = []
+    for _ in range(copies_of(layer.nbytes)):
+        module = importlib.import_module("humming.layer").HummingLayer(
+            shape_n=layer.n,
+            shape_k=layer.k,
+            weight_config=dict(nvfp4) if layer.scheme == "nvfp4" else {"quant_method": "mxfp4"},
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            num_experts=layer.experts or None,
+            has_bias=layer.has_bias,
+            torch_dtype=_torch().bfloat16,
+        )
+        module.cuda().load_from_tensors(tensors)
+        module.transform()
+        modules.append(module)
+
+    def entry(m: int) -> Entry:
+        routing = _humming_routing(modules[0], data, m) if layer.experts else {}
+        calls = [partial(module, **routing) for module in modules]
+        # Its stream-k adds partial sums in 16 bits.
+        return _torch_entry(calls, data, data.expected, m)._replace(tolerance=3e-2)
+
+    return entry
+
+
+def _humming_tensors(data: Operands) -> dict[str, Any]:
+    torch, rows = _torch(), data.w.to_rows()
+    tensors = {"weight": rows.packed, "weight_scale": rows.scales}
+    if data.layer.scheme == "nvfp4":
+        tensors["weight_scale_2"] = np.full(data.layer.experts or 1, rows.tensor_scale)
+    if data.bias is not None:
+        tensors["bias"] = data.bias.astype(np.float32)
+    there = {name: torch.from_numpy(array).cuda() for name, array in tensors.items()}
+    if data.layer.scheme == "nvfp4":
+        there["weight_scale"] = there["weight_scale"].view(torch.float8_e4m3fn)
+    return there
+
+
+def _humming_routing(module: Any, data: Operands, m: int) -> dict[str, Any]:
+    """Humming takes the tokens sorted by expert. That is done here, and is no part of its time."""
+    ids, layer = _torch().from_numpy(data.ids[:m]).cuda(), data.layer
+    tuning = importlib.import_module("humming.tune").get_heuristics_config(
+        module.humming_config, shape_m=m * layer.top_k, gemm_type="indexed"
+    )
+    *_, pairs, experts, count = importlib.import_module(
+        "humming.testing.data"
+    ).generate_moe_tensors(ids, layer.experts, "indexed", tuning["block_shape"][0])
+    return {
+        "sorted_ids": pairs,
+        "expert_ids": experts,
+        "num_tokens_padded": count,
+        "top_k": 1 if layer.x_by_slot else layer.top_k,
+        "compute_config": {"gemm_type": "indexed"},
+        "tuning_config": tuning,
+    }
 
 
 def torch_int4(data: Operands) -> Callable[..., Entry]:
@@ -95,7 +141,7 @@ def torch_int4(data: Operands) -> Callable[..., Entry]:
         partial(layer, packed.clone(), scales_and_zeros.clone())
         for _ in range(copies_of(data.w.nbytes))
     ]
-    return partial(_torch_entry, layers, data.x, lambda rows: data.x[rows].astype("f4") @ values.T)
+    return partial(_torch_entry, layers, data, lambda rows: data.x[rows].astype("f4") @ values.T)
 
 
 class Peer(NamedTuple):
@@ -103,12 +149,13 @@ class Peer(NamedTuple):
     module: str
     package: str
     """What installs the module."""
+    takes_experts: bool = False
 
 
 PEERS = {
     "cuBLAS bf16": Peer(cublas, "torch", "torch"),
     "torch int4": Peer(torch_int4, "torch", "torch"),
-    "Humming": Peer(humming, "humming", "humming-kernels"),
+    "Humming": Peer(humming, "humming", "humming-kernels", takes_experts=True),
 }
 """Humming comes last, since it spends the longest in its compiler."""
 
@@ -120,13 +167,16 @@ def _torch() -> Any:
     return torch
 
 
-def _torch_entry(layers: list[Any], x: Any, expected: Callable[[Any], Any], m: int) -> Entry:
+def _torch_entry(
+    layers: list[Any], data: Operands, expected: Callable[[Any], Any], m: int
+) -> Entry:
     torch = _torch()
-    inputs = torch.from_numpy(x[:m].astype(np.float32)).cuda().bfloat16()
+    inputs = torch.from_numpy(data.x[:m].astype(np.float32)).cuda().bfloat16().flatten(0, -2)
 
     def result() -> Any:
         with torch.no_grad():
-            return [layer(inputs) for layer in layers][0].float().cpu().numpy()  # noqa: RUF015 (warms all)
+            first, *_ = (layer(inputs) for layer in layers)  # which warms them all
+        return first.float().cpu().numpy().reshape(data.layer.y_shape(m))
 
     def capture(launches: int) -> Callable[[], Any]:
         graph = torch.cuda.CUDAGraph()

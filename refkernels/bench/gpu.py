@@ -49,6 +49,7 @@ def report(
     *,
     quick: bool = False,
     tune: bool = False,
+    only: str = "",
     strategies: Sequence[str] = (),
     seconds: float | None = None,
     json_path: Path | None = None,
@@ -58,10 +59,8 @@ def report(
     deadline = time.monotonic() + (seconds or math.inf)
     if unknown := sorted({*strategies} - {*strategy_names()}):
         raise ValueError(f"no strategy is named {unknown[0]!r}; the names are {strategy_names()}")
+    products = [(layer, m) for layer in _chosen(only, quick=quick) for m in layer.rows]
     results = Results(cuda.current({}).hardware, json_path, plot_path)
-    products = [
-        (layer, m) for layer in layers.QUICK + layers.MODELS * (not quick) for m in layer.rows
-    ]
     try:
         copy = Figure(
             "the copy rate", partial(_copy_seconds, COPY_BYTES), results.copied(COPY_BYTES)
@@ -86,13 +85,22 @@ def report(
 
 
 def _plan(layer: Layer, m: int, strategy: str | None = None) -> Plan:
-    shape = layer.n, layer.k
-    w = (
-        placeholder(shape, layer.scheme, tile=(128, 8))
-        if layer.scheme
-        else placeholder(shape, BF16)
+    shape, tile = (*layer.stack, layer.n, layer.k), (128, 8) if layer.scheme else None
+    return plan(
+        placeholder(layer.x_shape(m), BF16),
+        placeholder(shape, layer.scheme or BF16, tile=tile).T,
+        bias=placeholder(shape[:-1], BF16) if layer.has_bias else None,
+        experts=placeholder((m, layer.top_k), "int32") if layer.experts else None,
+        strategy=strategy,
+        device="cuda",
     )
-    return plan(placeholder((m, layer.k), BF16), w.T, strategy=strategy, device="cuda")
+
+
+def _chosen(named: str, *, quick: bool) -> list[Layer]:
+    every = layers.QUICK + layers.MODELS * (not quick)
+    if found := [layer for layer in every if named.lower() in layer.name.lower()]:
+        return found
+    raise ValueError(f"no layer's name holds {named!r}; they are {[each.name for each in every]}")
 
 
 def _others(
@@ -137,6 +145,7 @@ def _peers(products: list[tuple[Layer, int]], results: Results, deadline: float)
                 partial(results.peer, who, layer, m),
             )
             for layer, m in products
+            if peer.takes_experts or not layer.experts
         ]
         _measure(figures, results, deadline, peer=True)
 

@@ -1,6 +1,7 @@
 """The products that the GPU benchmark times, and their seeded operands."""
 
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from math import prod
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -13,6 +14,8 @@ from refkernels.planning.plan import roofline_seconds
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 _ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_TOKENS = (1, 8, 64, 512, 4096)
+_GPT_OSS = {"scheme": "mxfp4", "has_bias": True}
 
 
 class Layer(NamedTuple):
@@ -26,25 +29,62 @@ class Layer(NamedTuple):
     """None for bfloat16 weights."""
     tuned_rows: tuple[int, ...] = ()
     """Where `--tune` times every candidate."""
+    experts: int = 0
+    """With any, the product is grouped: its m rows are tokens, each sent to `top_k` experts."""
+    top_k: int = 1
+    has_bias: bool = False
+    x_by_slot: bool = False
+    """Whether a token has a row of x for each of its experts, as in a down projection."""
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return (self.experts,) if self.experts else ()
 
     @property
     def nbytes(self) -> int:
+        """Of the weights that one row needs."""
+        values = self.top_k * self.n * self.k
         if self.scheme is None:
-            return 2 * self.n * self.k
-        return self.n * self.k // 2 + self.n * self.k // Scheme.named(self.scheme).block_size
+            return 2 * values
+        return values // 2 + values // Scheme.named(self.scheme).block_size
+
+    def x_shape(self, m: int) -> tuple[int, ...]:
+        return (m, self.top_k, self.k) if self.x_by_slot else (m, self.k)
+
+    def y_shape(self, m: int) -> tuple[int, ...]:
+        return (m, self.top_k, self.n) if self.experts else (m, self.n)
+
+    def ids(self, m: int) -> Any:
+        """Each token's experts: distinct, and all equally likely. More tokens only add rows."""
+        order = np.random.default_rng(3).random((m, self.experts)).argsort(1)
+        return order[:, : self.top_k].astype(np.int32)
 
     def flops(self, m: int) -> int:
-        return 2 * m * self.n * self.k
+        return 2 * m * self.top_k * self.n * self.k
 
     def roofline(self, m: int, card: Hardware) -> float:
         """The seconds that memory or the tensor cores need, whichever is more."""
-        return roofline_seconds(self.nbytes + 2 * m * (self.n + self.k), self.flops(m), card)
+        busy = np.unique(self.ids(m)).size if self.experts else 1
+        floats = prod(self.x_shape(m)) + prod(self.y_shape(m))
+        return roofline_seconds(self.nbytes * busy / self.top_k + 2 * floats, self.flops(m), card)
+
+
+def _experts(
+    model: str, experts: int, top_k: int, k: int, hidden: int, **kind: Any
+) -> tuple[Layer, ...]:
+    common = {"rows": _TOKENS, "experts": experts, "top_k": top_k, **kind}
+    return (
+        Layer(f"{model} gate and up", 2 * hidden, k, **common),
+        Layer(f"{model} down", k, hidden, x_by_slot=True, **common),
+    )
 
 
 QUICK = (
     Layer("8192 x 8192", 8192, 8192, tuned_rows=(8, 16, 32, 64, 128, 1024, 4096)),
     Layer("16384 x 16384", 16384, 16384),
     Layer("4096 x 4096 in bfloat16", 4096, 4096, rows=(4096,), scheme=None),
+    *_experts("Qwen3-30B-A3B", 128, 8, 2048, 768),
+    *_experts("gpt-oss-20b", 32, 4, 2880, 2880, **_GPT_OSS),
 )
 MODELS = (
     Layer("Llama 3 8B qkv", 6144, 4096),
@@ -54,6 +94,7 @@ MODELS = (
     Layer("Llama 3 70B qkv", 10240, 8192),
     Layer("Llama 3 70B gate and up", 57344, 8192),
     Layer("Llama 3 70B down", 8192, 28672),
+    *_experts("gpt-oss-120b", 128, 4, 2880, 2880, **_GPT_OSS),
 )
 """The 70B's output layer is the first square."""
 
@@ -63,12 +104,16 @@ def normal(*shape: int, seed: int = 1) -> Any:
 
 
 class Operands:
-    """A layer's data on the host. A product of m rows takes the first m of `x`."""
+    """A layer's data on the host. A product of m rows takes the first m of `x` and `ids`."""
 
     def __init__(self, layer: Layer) -> None:
-        self.layer, self.x = layer, normal(max(layer.rows + layer.tuned_rows), layer.k)
-        n, k, scheme = layer.n, layer.k, layer.scheme
-        self.w: Any = random_weights(n, k, scheme) if scheme else normal(n, k, seed=2)
+        n, k, scheme, most = layer.n, layer.k, layer.scheme, max(layer.rows)
+        self.layer, self.x, self.ids = layer, normal(*layer.x_shape(most)), layer.ids(most)
+        self.w: Any = (
+            random_weights(n, k, scheme, stack=layer.stack) if scheme else normal(n, k, seed=2)
+        )
+        self.bias = normal(*layer.stack, n, seed=4) if layer.has_bias else None
+        self._expert = cache(lambda e: self.w[e].dequantize())
 
     @cached_property
     def decoded(self) -> Any:
@@ -76,7 +121,14 @@ class Operands:
 
     def expected(self, rows: Any) -> Any:
         """These rows of the product, in float32."""
-        return self.x[rows].astype(np.float32) @ self.decoded.T
+        x = self.x[rows].astype(np.float32)
+        if not self.layer.experts:
+            return x @ self.decoded.T
+        ids, y = self.ids[rows], np.empty(self.layer.y_shape(len(x)), np.float32)
+        x = np.broadcast_to(x.reshape(len(x), -1, self.layer.k), (*ids.shape, self.layer.k))
+        for e in np.unique(ids).tolist():
+            y[ids == e] = x[ids == e] @ self._expert(e).T
+        return y if self.bias is None else y + self.bias[ids].astype(np.float32)
 
 
 operands = lru_cache(maxsize=1)(Operands)

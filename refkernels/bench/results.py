@@ -53,6 +53,7 @@ class Results:
                 "n": layer.n,
                 "k": layer.k,
                 "m": m,
+                **({"experts": layer.experts, "top_k": layer.top_k} if layer.experts else {}),
                 "strategy": strategy,
                 "roofline_us": 1e6 * layer.roofline(m, self.card),
                 "us": {},
@@ -143,7 +144,8 @@ def _show_layer(layer: Layer, records: list[Record]) -> None:
 
     columns = ["m", "strategy", "us", "TFLOP/s", "of the roofline"]
     columns += [f"{who} us (over ours)" for who in peers]
-    show(f"{layer.name}: n = {layer.n}, k = {layer.k}, cold weights:", columns, map(row, records))
+    grouped = f", m tokens to {layer.top_k} of {layer.experts} experts" * bool(layer.experts)
+    show(f"{layer.name}: n = {layer.n}, k = {layer.k}{grouped}:", columns, map(row, records))
     fastest = [
         [r["m"], shorten(name, 70, placeholder=" ...)"), beside_ours(r["candidates"][name], r)]
         for r in records

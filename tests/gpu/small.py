@@ -7,6 +7,8 @@ from refkernels.kernels.registry import ROUTINES
 LAYERS = (
     Layer("tiny", 8, 128, rows=(2, 3, 40), tuned_rows=(2,)),
     Layer("floats", 32, 32, rows=(32,), scheme=None),
+    Layer("up", 16, 128, rows=(3,), experts=4, top_k=2),
+    Layer("down", 16, 160, (3,), "mxfp4", experts=4, top_k=2, has_bias=True, x_by_slot=True),
 )
 
 

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from refkernels.bench import contenders, gpu, isolation, layers
 from refkernels.bench.contenders import Peer
+from refkernels.bench.layers import QUICK
 from refkernels.cli import app
 from tests.gpu.small import LAYERS, shrink
 from tests.refkernels.conftest import stand_in  # noqa: F401
@@ -52,7 +53,8 @@ def test_ours_come_first_and_a_peers_failure_is_only_noted(tmp_path, monkeypatch
     monkeypatch.setitem(contenders.PEERS, "cuBLAS bf16", Peer(contenders.ours, "numpy", ""))
     monkeypatch.setitem(contenders.PEERS, "torch int4", Peer(wrong, "numpy", ""))
     monkeypatch.setattr(layers, "QUICK", (LAYERS[0]._replace(rows=(2, 3)), LAYERS[1]))
-    result, saved = bench(tmp_path, "--tune", "--strategy", "floor", "--plot", tmp_path / "b.svg")
+    options = "--tune", "--strategy", "decode_first", "--plot", tmp_path / "b.svg"
+    result, saved = bench(tmp_path, *options)
     assert (result.exit_code, saved["failures"]) == (0, {})
     for fact in (
         "Stand-in: copy rate",
@@ -63,19 +65,33 @@ def test_ours_come_first_and_a_peers_failure_is_only_noted(tmp_path, monkeypatch
     ):
         assert fact in result.stdout
     assert "CPU" not in result.stdout
-    order = ["the copy rate", "floats, m = 32", "cuBLAS bf16, tiny", "floor, tiny"]
+    order = ["the copy rate", "floats, m = 32", "cuBLAS bf16, tiny", "decode_first, tiny"]
     assert sorted(order, key=result.stderr.index) == order
     tuned, other, floats = saved["products"]
     assert list(tuned["us"]) == list(other["us"]) == ["ours", "cuBLAS bf16"]
-    assert ({*tuned["candidates"]} > {"floor", "decode_first"}, [*other["candidates"]]) == (
-        True,
-        ["floor"],
-    )
+    assert {*tuned["candidates"]} > {*other["candidates"]} == {"decode_first"}
     assert floats["candidates"]
     assert "<svg" in (tmp_path / "b.svg").read_text()
 
 
-def test_each_failure_of_ours_is_named_and_costs_only_its_figure(cupy, tmp_path):
+def test_a_grouped_product(tmp_path, monkeypatch):
+    monkeypatch.setitem(contenders.PEERS, "Humming", Peer(contenders.ours, "numpy", "", True))
+    monkeypatch.setitem(contenders.PEERS, "cuBLAS bf16", Peer(None, "numpy", ""))
+    monkeypatch.setattr(gpu, "_conversions", lambda results: [])
+    result, saved = bench(tmp_path, "--layer", "DOWN")
+    (record,) = saved["products"]
+    assert (result.exit_code, record["top_k"], [*record["us"]]) == (0, 2, ["ours", "Humming"])
+    assert [*saved["skipped"]] == ["torch int4"]
+    assert "m tokens to 2 of 4 experts" in result.stdout
+
+
+def test_the_real_layers_have_a_plan():
+    for layer in {*QUICK, *layers.MODELS[-2:]}:
+        assert gpu._plan(layer, layer.rows[0]).shape == layer.y_shape(layer.rows[0])
+
+
+def test_each_failure_of_ours_is_named_and_costs_only_its_figure(cupy, tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "QUICK", LAYERS[:2])
     cupy.state.mishaps = {"few_rows": "fault", "many_rows": "idle", "dequantize": "crash"}
     result, saved = bench(tmp_path)
     causes = {label.split(", tiny, ")[-1]: cause for label, cause in saved["failures"].items()}
@@ -116,6 +132,7 @@ def test_hangs_and_the_deadline():
 def test_mistakes_are_refused_before_any_timing(cupy, tmp_path):
     for options, cause in [
         (["--strategy", "fastest"], "no strategy is named 'fastest'"),
+        (["--layer", "BERT"], "no layer's name holds 'BERT'"),
         (["--json", str(tmp_path / "gone" / "b.json")], "No such file"),
     ]:
         result = CliRunner().invoke(app, ["bench", "--gpu", *options])
