@@ -176,7 +176,8 @@ def _found(source: str | os.PathLike[str], revision: str | None) -> finding.Foun
 
 def _whole(files: list[File], found: finding.Found) -> list[File]:
     """Refuses them if an index or a header promises more."""
-    if absent := found.promised.keys() - {name for file in files for name in file.tensors}:
+    absent = found.promised.keys() - {name for file in files for name in file.tensors}
+    if absent and {*found.promised.values()} != {finding.WEIGHTS}:  # which loaders open unindexed
         name = min(absent)
         raise CheckpointError(
             f"the index puts {name!r} in {found.promised[name]!r}, which lacks it"

@@ -15,7 +15,7 @@ from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.encoding import Encoder, some
 from layoutalg.checkpoints.finding import CONFIG, INDEX, WEIGHTS
 from layoutalg.checkpoints.json_file import object_at, read_object, write_json
-from layoutalg.checkpoints.shards import write_shards
+from layoutalg.checkpoints.shards import write_index, write_shards
 from layoutalg.checkpoints.staging import staged
 from layoutalg.checkpoints.stated import (
     KEY,
@@ -31,9 +31,9 @@ from layoutalg.errors import CheckpointError
 class Outcome:
     """What a user should hear of a save."""
 
-    nbytes: int = 0
-    warnings: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    nbytes: int
+    warnings: list[str]
+    notes: list[str]
     left_behind: dict[str, str] = field(default_factory=dict)
     """The source's files that are not in the target, and why."""
 
@@ -77,43 +77,76 @@ def write(
     brought = config if config is not None or source is None else source.config
     stated = Stated(config or {}).before_conversion() if source is None else source._stated
     encoder = Encoder(tensors, convention, stated, model_types(brought or {}))
-    outcome, is_one_file = Outcome(), targets.is_one_file(path)
-    if is_one_file:
+    if targets.is_one_file(path):
         if config is not None:
             raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
-        targets.check_hides_no_shards(path)
-        folder, stale = path.parent, {path.name}
-    else:
-        is_in_place = targets.check_folder(path, source, brings_a_config=bool(brought))
-        has_companions = source is not None and (as_a_whole or bool(source.config))
-        folder, is_replaced = path, has_companions and not is_in_place
-        stale = targets.stale_files(path, is_replaced=is_replaced)
-        if config is None and not brought and not as_a_whole:
-            brought = read_object(path / CONFIG)
+        return _to_file(path, progress(tensors), encoder, source)
+    if config is None and not as_a_whole:
+        brought = brought or None
+    return _to_folder(path, progress(tensors), encoder, source, brought, as_a_whole)
 
-    with staged(folder, stale) as stage:
-        if not (as_a_whole and not is_one_file and _copied(stage, source, encoder)):
-            write_shards(stage, progress(tensors), encoder, split=not is_one_file)
-        written = Checkpoint(finding.find(stage), convention)
-        outcome.nbytes, outcome.notes = written.nbytes, list(encoder.notes())
-        outcome.warnings = [*encoder.warnings(), *describing.doubts(written)]
-        if is_one_file:
-            outcome.left_behind = carrying.left_by_one_file(source, path) if source else {}
-            if stated.in_header and not encoder.is_as_stored:
-                outcome.notes.append(f"left behind the header's {KEY}: only a folder has a config")
-            del written  # Windows renames no file that is mapped
-            (stage / WEIGHTS).rename(stage / path.name)
-        else:
-            if source is not None and has_companions:
-                outcome.left_behind, more = carrying.carry(source, stage, path, stale)
-                written = written._with(more | written._entries)
-            outcome.warnings += _write_configs(stage, brought or {}, written, encoder, source)
-            outcome.warnings += _about_neighbours(stage, path, stale, outcome.left_behind)
-            del written
-        # Before anything is replaced, so that a warning that is made an error stops the save.
-        for message in outcome.warnings:
-            warnings.warn(message, stacklevel=3)
+
+def _to_file(
+    path: Path, names: Iterable[str], encoder: Encoder, source: Checkpoint | None
+) -> Outcome:
+    targets.check_hides_no_shards(path)
+    with staged(path.parent) as stage:
+        write_shards(stage, names, encoder, split=False)
+        outcome = _outcome(_read_back(stage, encoder), encoder)
+        if source is not None:
+            outcome.left_behind = carrying.left_by_one_file(source, path)
+        if encoder.stated.in_header and not encoder.is_as_stored:
+            outcome.notes.append(f"left behind the header's {KEY}: only a folder has a config")
+        (stage / WEIGHTS).rename(stage / path.name)
+        _warn(outcome)
     return outcome
+
+
+def _to_folder(
+    path: Path,
+    names: Iterable[str],
+    encoder: Encoder,
+    source: Checkpoint | None,
+    config: dict[str, Any] | None,
+    as_a_whole: bool,
+) -> Outcome:
+    """With no config, the folder's own is updated."""
+    is_in_place = targets.check_folder(path, source, brings_a_config=bool(config))
+    has_companions = source is not None and (as_a_whole or bool(source.config))
+    stale = targets.stale_files(path, is_replaced=has_companions and not is_in_place)
+    config = read_object(path / CONFIG) if config is None else config
+    with staged(path, stale) as stage:
+        if not (as_a_whole and _copied(stage, source, encoder)):
+            write_shards(stage, names, encoder, split=True)
+        written = _read_back(stage, encoder)
+        outcome = _outcome(written, encoder)
+        if source is not None and has_companions:
+            outcome.left_behind, more = carrying.carry(source, stage, path, stale)
+            if more and source._found.promised and not (stage / INDEX).exists():
+                # Without an index, a server would load the added files as shards.
+                write_index(stage, dict.fromkeys(written._tensors, WEIGHTS), written.nbytes)
+            written = written._with(more | written._entries)
+        outcome.warnings += _write_configs(stage, config, written, encoder, source)
+        outcome.warnings += _about_neighbours(stage, path, stale, outcome.left_behind)
+        del written  # Windows renames no file that is mapped
+        _warn(outcome)
+    return outcome
+
+
+def _read_back(stage: Path, encoder: Encoder) -> Checkpoint:
+    """The config and the warnings go by what a reader finds, and not by what was meant."""
+    return Checkpoint(finding.find(stage), encoder.convention)
+
+
+def _outcome(written: Checkpoint, encoder: Encoder) -> Outcome:
+    said = [*encoder.warnings(), *describing.doubts(written)]
+    return Outcome(written.nbytes, said, list(encoder.notes()))
+
+
+def _warn(outcome: Outcome) -> None:
+    """Before anything is replaced, so that a warning that is made an error stops the save."""
+    for message in outcome.warnings:
+        warnings.warn(message, stacklevel=5)
 
 
 def _copied(stage: Path, source: Checkpoint | None, encoder: Encoder) -> bool:

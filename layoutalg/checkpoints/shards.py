@@ -82,5 +82,8 @@ def write_shards(stage: Path, names: Iterable[str], encoder: Encoder, *, split: 
         path.rename(stage / final)
         weight_map |= dict.fromkeys(held, final)
     if len(done) > 1:
-        total = sum(size for _, _, size in done)
-        write_json(stage / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_index(stage, weight_map, sum(size for _, _, size in done))
+
+
+def write_index(stage: Path, weight_map: dict[str, str], nbytes: int) -> None:
+    write_json(stage / INDEX, {"metadata": {"total_size": nbytes}, "weight_map": weight_map})

@@ -13,7 +13,6 @@ from layoutalg.errors import CheckpointError
 KEY = "quantization_config"
 MODELOPT_FILE = "hf_quant_config.json"
 OUR_METHOD = "layoutalg"
-_PLACES = ((KEY,), ("text_config", KEY), ("compression_config",), ("quantization",))
 
 
 class Layer(NamedTuple):
@@ -71,7 +70,8 @@ class Stated:
     @cached_property
     def in_folder(self) -> dict[str, Any]:
         """config.json's statement, completed by ModelOpt's own file unless another tool made it."""
-        stated = _flat(next(filter(None, (object_at(self.config, *at) for at in _PLACES)), {}))
+        places = [(KEY,), ("text_config", KEY), *((key,) for key in _older_keys(self.config))]
+        stated = _flat(next(filter(None, (object_at(self.config, *at) for at in places)), {}))
         if self.modelopt_file and method_of(stated) in ("", "modelopt"):
             given = {key: value for key, value in stated.items() if value}
             return _flat(self.modelopt_file) | given | {"quant_method": "modelopt"}
@@ -170,7 +170,7 @@ def with_statement(config: dict[str, Any], statement: dict[str, Any]) -> dict[st
 
 
 def without_statements(config: dict[str, Any]) -> dict[str, Any]:
-    gone = {at[0] for at in _PLACES if len(at) == 1 and object_at(config, *at)}
+    gone = {KEY, *_older_keys(config)}
     rest = {key: value for key, value in config.items() if key not in gone}
     if KEY in object_at(config, "text_config"):
         rest["text_config"] = with_statement(config["text_config"], {})
@@ -181,6 +181,14 @@ def lineage(module: str) -> list[str]:
     """A module, then those that hold it."""
     parts = module.split(".")
     return [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+def _older_keys(config: dict[str, Any]) -> list[str]:
+    """Early compressed-tensors' and MLX's. Something else of the user's may have such a name."""
+    signs = {"quant_method", "quant_algo", "bits"}
+    return [
+        k for k in ("compression_config", "quantization") if signs & object_at(config, k).keys()
+    ]
 
 
 def _flat(statement: dict[str, Any]) -> dict[str, Any]:

@@ -116,6 +116,7 @@ def test_weights_that_the_index_omits_are_carried_or_warned_of(tmp_path):
     assert "'mtp.safetensors' holds weights" in succeed("inspect", source).stdout
     result = succeed("quantize", source, target)
     assert contents(target)["mtp.safetensors"] == contents(source)["mtp.safetensors"]
+    assert b"mtp" not in contents(target)["model.safetensors.index.json"]
     assert "mtp.fc" in la.load(target).config["quantization_config"]["ignore"]
     assert "warning: 'model.fp16.safetensors' is left behind" in result.stderr
 
