@@ -29,7 +29,7 @@ _WIDTHS = (16, 8, 4, 2, 1)
 
 def bank_conflicts(
     stored: AnyLayout,
-    threads: Layout | None = None,
+    threads: AnyLayout | None = None,
     *,
     value_bits: int,
     access_bytes: int | None = None,
@@ -47,7 +47,7 @@ def bank_conflicts(
 
 def sectors(
     stored: AnyLayout,
-    threads: Layout | None = None,
+    threads: AnyLayout | None = None,
     *,
     value_bits: int,
     access_bytes: int | None = None,
@@ -63,7 +63,7 @@ def sectors(
 
 def find_swizzle(
     stored: Layout,
-    threads: Layout | Sequence[Layout] | None = None,
+    threads: AnyLayout | Sequence[AnyLayout] | None = None,
     *,
     value_bits: int,
     access_bytes: int | None = None,
@@ -97,14 +97,16 @@ def find_swizzle(
 
 
 def byte_addresses(
-    stored: AnyLayout, threads: Layout | None, value_bits: int, access_bytes: int | None
+    stored: AnyLayout, threads: AnyLayout | None, value_bits: int, access_bytes: int | None
 ) -> tuple[NDArray[np.int64], int]:
     """Byte addresses as `[thread, instruction]`, and the bytes in each access."""
     bits = integer(value_bits, "value_bits", least=1)
     if isinstance(stored, Swizzled) and stored.value_bits != bits:
         raise LayoutError(f"the layout's values have {stored.value_bits} bits, not {bits}")
-    in_one_dim = merge(stored) if isinstance(stored, Swizzled) else merge(plain(stored))
-    pattern = stored if threads is None else plain(threads, "threads")
+    in_one_dim = merge(stored)
+    pattern = stored if threads is None else threads
+    if not isinstance(pattern, Swizzled):
+        plain(pattern, "threads")
     if pattern.ndim != 2 or not 0 < pattern.size <= MAX_ENUMERATED:
         raise LayoutError(
             f"a thread-value layout has two dims and 1 to {MAX_ENUMERATED} elements, "

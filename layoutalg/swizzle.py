@@ -123,6 +123,8 @@ class Swizzled:
         bits = integer(value_bits, "value_bits", least=1)
         if isinstance(layout, Swizzled) and layout.value_bits != bits:
             raise LayoutError(f"the layout's values have {layout.value_bits} bits, not {bits}")
+        if isinstance(swizzle, Chain) and swizzle.unit_bits != bits:
+            raise LayoutError(f"the chain counts values of {swizzle.unit_bits} bits, not {bits}")
         given = swizzle if isinstance(swizzle, list | tuple) else _links(swizzle)
         if not given or not all(isinstance(link, Link) for link in given):
             raise LayoutError(f"expected a Swizzle, not {swizzle!r}")

@@ -13,7 +13,8 @@ import numpy as np
 from layoutalg import witness
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, extent_of, flat
-from layoutalg.operations.composition import MAX_ENUMERATED, coalesce, compose, fitted, merged
+from layoutalg.operations.composition import MAX_ENUMERATED, coalesce, compose, merged
+from layoutalg.operations.fitting import fitted
 from layoutalg.operations.linear import Linear, Span, layout_of, linear_of
 from layoutalg.operations.views import merge, resize
 from layoutalg.proofs.properties import widest_vector
@@ -30,6 +31,7 @@ from layoutalg.swizzle import (
     only_swizzles,
     period_of,
     restated,
+    taken_apart,
 )
 
 
@@ -62,7 +64,7 @@ def backwards(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layout, 
 def added(high: Layout, low: AnyLayout) -> AnyLayout:
     """`high`'s dims and then `low`'s, with the sum of their offsets."""
     strided, links = links_of(low)
-    if not (isinstance(low, Swizzled) and high.size and low.size):
+    if not (isinstance(low, Swizzled) and taken_apart(low)[1] and high.size):
         return Layout(high.dims + strided.dims, base=high.base + strided.base)
     # Carry high's index past the swizzles, in whole periods above all that they see.
     if isinstance(links[-1], Swizzle):

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from typing import overload
 
-import numpy as np
-from numpy.typing import NDArray
-
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Dim, Fragment, Layout, bounds, extent_of, flat, plain, trusted
+from layoutalg.operations.fitting import fitted
 from layoutalg.swizzle import AnyLayout, L, Swizzled, restated
 
 MAX_ENUMERATED = 2**20
@@ -65,31 +63,6 @@ def compose(a: AnyLayout, b: AnyLayout) -> AnyLayout:
         )
     indices = b.offsets()
     return fitted(trusted((outer,), a.base).offset(indices), f"{a} composed with {b}")
-
-
-def fitted(offsets: NDArray[np.int64], what: str) -> Layout:
-    """The layout that has exactly these offsets, or an error that says that `what` is none."""
-    if offsets.size == 0:
-        return Layout([[(extent, 0)] for extent in offsets.shape])
-    dims = []
-    for d in range(offsets.ndim):
-        line = offsets[(0,) * d + (slice(None),) + (0,) * (offsets.ndim - d - 1)]
-        finest_first = []
-        while len(line) > 1:  # a fragment ends where the steps first change
-            steps = np.diff(line)
-            extent = (
-                int((steps != steps[0]).argmax()) + 1 if (steps != steps[0]).any() else len(line)
-            )
-            finest_first.append((extent, int(steps[0])))
-            line = line[::extent]
-        dims.append(finest_first[::-1] or [(1, 0)])
-    layout = Layout(dims, base=int(offsets.flat[0]))
-    if layout.shape != offsets.shape or not np.array_equal(layout.offsets(), offsets):
-        shown = ", ".join(map(str, offsets.flat[:12])) + (", ..." if offsets.size > 12 else "")
-        raise LayoutError(
-            f"no layout exists for {what}: no strides of shape {offsets.shape} give {shown}"
-        )
-    return layout
 
 
 def merged(dim: Iterable[Fragment]) -> Dim:

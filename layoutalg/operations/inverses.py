@@ -9,7 +9,8 @@ from layoutalg import witness
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Fragment, Layout, bounds, flat, plain, trusted
 from layoutalg.operations import chains
-from layoutalg.operations.composition import MAX_ENUMERATED, fitted, merged
+from layoutalg.operations.composition import MAX_ENUMERATED, merged
+from layoutalg.operations.fitting import fitted
 from layoutalg.operations.linear import layout_of, linear_of
 from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import coordinate_at

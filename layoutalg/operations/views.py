@@ -9,7 +9,8 @@ import numpy as np
 from layoutalg import witness
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Dim, Layout, check_int64, extent_of, flat, plain
-from layoutalg.operations.composition import MAX_ENUMERATED, compose, fitted, merged
+from layoutalg.operations.composition import MAX_ENUMERATED, compose, merged
+from layoutalg.operations.fitting import fitted
 from layoutalg.proofs.properties import widest_vector
 from layoutalg.swizzle import L, Swizzle, Swizzled, links_of, restated
 

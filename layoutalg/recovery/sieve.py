@@ -4,15 +4,15 @@ A table is plain when its flat index splits into digits of prime extents, each o
 steps by the same stride. The sieve tests that at a few entries for all the swizzles at once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from math import isqrt, prod
+from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.layout import Layout, bounds, flat
+from layoutalg.operations.fitting import divisors, strides_of
 from layoutalg.swizzle import AnyLayout, Swizzle, linked
 
 PAIR_BITS = 14
@@ -23,23 +23,6 @@ _MAX_BIT = 62
 _CELLS = 2**14  # swizzles times entries, in one step of the sieve
 
 Indices = NDArray[np.int64]
-
-
-def strides_of(shape: Sequence[int], offset: Callable[[int], int]) -> Layout:
-    """The shortest layout with these offsets, if there is any. Otherwise some layout of the shape.
-
-    A fragment ends where its stride first fails, and that is at a divisor of its dim.
-    """
-    base, unit, dims = offset(0), 1, []
-    for left in reversed(shape):
-        dim: list[tuple[int, int]] = []
-        while left > 1:
-            stride = offset(unit) - base
-            ends = (n for n in _divisors(left)[1:-1] if offset(unit * n) != base + n * stride)
-            dim.insert(0, (next(ends, left), stride))
-            unit, left = unit * dim[0][0], left // dim[0][0]
-        dims.append(dim or [(1, 0)])
-    return Layout(reversed(dims), base=base)
 
 
 class Sieve:
@@ -103,7 +86,7 @@ class Sieve:
         passing = np.arange(alive.shape[1])
         for d in reversed(range(len(shape))):
             below, reached = prod(shape[d + 1 :]), {1: passing}
-            for done in _divisors(shape[d]):
+            for done in divisors(shape[d]):
                 passing = reached.pop(done, passing[:0])
                 for prime in _primes(shape[d] // done) if len(passing) else ():
                     unit = below * done
@@ -150,11 +133,5 @@ def _swizzles(width: int) -> Indices:
     return each[:, fits][:, np.argsort(source[fits] < target[fits], kind="stable")]
 
 
-@lru_cache(maxsize=2**12)
-def _divisors(number: int) -> tuple[int, ...]:
-    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return tuple(sorted({*small, *(number // n for n in small)}))
-
-
 def _primes(number: int) -> list[int]:
-    return [n for n in _divisors(number) if len(_divisors(n)) == 2]
+    return [n for n in divisors(number) if len(divisors(n)) == 2]

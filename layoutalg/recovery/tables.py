@@ -4,6 +4,8 @@ Each way of guessing reads only a few entries. A guess counts once all the entri
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,11 @@ from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Fragment, Layout, extent_of, flat, unravel
 from layoutalg.operations.chains import simplified
+from layoutalg.operations.fitting import strides_of
+from layoutalg.operations.inverses import left_inverse
 from layoutalg.operations.linear import Linear, layout_of, swizzles_of
-from layoutalg.recovery.sieve import Sieve, strides_of
+from layoutalg.operations.views import reshape
+from layoutalg.recovery.sieve import Sieve
 from layoutalg.swizzle import AnyLayout, Swizzled, linked, links_of
 
 _BOX_VALUES = 2**18
@@ -39,7 +44,7 @@ def from_offsets(table: ArrayLike, *, value_bits: int = 8) -> AnyLayout:
         return Layout([[(extent, 0)] for extent in offsets.shape])
     doubted: list[int] = []
     nearest: tuple[int, AnyLayout] | None = None
-    for guess in _guesses(offsets, doubted, bits):
+    for guess in chain(_guesses(offsets, doubted, bits), _as_an_inverse(offsets, bits)):
         wrong = _first_wrong(guess, offsets, doubted)
         if wrong is None:
             return guess
@@ -119,6 +124,21 @@ def _with_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyL
             return
         dims.append([(-(-extent // extent_of(tile)), stride), *tile])
     yield simplified(indices, [*links_of(flipped)[1], Layout(dims, base=stored.base)], bits)
+
+
+def _as_an_inverse(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
+    """A swizzle that comes before the strides comes after them in the table's inverse."""
+    if offsets.min() != 0 or offsets.max() != offsets.size - 1:
+        return
+    inverse = np.zeros(offsets.size, np.int32)
+    inverse[offsets.reshape(-1)] = np.arange(offsets.size, dtype=np.int32)
+    doubted = [0]
+    for guess in Sieve(inverse, doubted, bits).under_one_swizzle():
+        if (wrong := _first_wrong(guess, inverse, doubted)) is None:
+            with suppress(LayoutError):  # the table repeats an offset, or the strides carry
+                yield reshape(left_inverse(guess)[: offsets.size], offsets.shape)
+        elif wrong not in doubted:
+            doubted.append(wrong)
 
 
 def _first_wrong(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) -> int | None:

@@ -72,3 +72,9 @@ def test_the_search_for_a_transpose_for_nothing_and_in_vain():
 def test_refusals_say_why(call, message):
     with pytest.raises(la.LayoutError, match=message):
         call()
+
+
+def test_the_threads_may_be_swizzled_in_place_of_the_tile():
+    tile = la.Layout.row_major((32, 64))
+    threads = la.Swizzled(tile, la.atoms.SWIZZLE_128B, value_bits=16)[:, :8]
+    assert la.access.bank_conflicts(tile, threads, value_bits=16) == 0

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
+from refkernels.bench.cpu import scratch_bytes
 
 W = np.random.default_rng(0).standard_normal((3, 10, 120))
 
@@ -110,3 +111,11 @@ def test_members_that_differ_are_not_stacked():
     ]:
         with pytest.raises(la.QuantizationError, match=cause):
             la.stack([q, other])
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("key", [np.s_[5], np.s_[:, 64:72], np.s_[..., 896:]])
+def test_a_part_copies_no_more_than_itself(key, tiled):
+    q = la.QuantizedTensor.from_packed(*(np.zeros((16, 256, n), np.uint8) for n in (512, 64)))
+    q = q.to_tile_order() if tiled else q
+    assert scratch_bytes(lambda: q[key]) < q.nbytes / 2

@@ -86,6 +86,12 @@ def test_a_column_that_is_flipped_by_its_row_under_any_pitch(rows, columns, pitc
     assert np.array_equal(table(la.from_offsets(offsets)), offsets)
 
 
+def test_a_swizzle_that_comes_before_the_strides():
+    rows = la.Swizzled(la.Layout.row_major((24, 64)), la.atoms.SWIZZLE_128B, value_bits=16)
+    layout = la.compose(la.Layout.row_major((24, 64)).T, rows)
+    assert la.from_offsets(layout.offsets(), value_bits=16) == layout
+
+
 def test_small_and_strange_tables():
     assert la.from_offsets(5) == la.Layout([], base=5)
     assert la.from_offsets([[-3], [-7]]) == la.Layout([[(2, -4)], [(1, 0)]], base=-3)
