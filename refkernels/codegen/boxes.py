@@ -27,8 +27,8 @@ def state_boxes(
         raise Declined(f"TMA needs an address that is a multiple of 16, not of {operand.alignment}")
     operand, (rows, row) = (operand.T, box[::-1]) if transposed else (operand, box)
     down, along = ("e.j", "e.i") if transposed else ("e.i", "e.j")
-    item_bits = max(operand.bits, 8)
-    per_item = item_bits // operand.bits
+    item_bits = min(max(operand.bits, 8), 32)  # codes go as bytes, and float64 as pairs of words
+    per_item, items_each = max(item_bits // operand.bits, 1), max(operand.bits // item_bits, 1)
 
     # A broadcast dim of the batch is left out, since a map has so few.
     by_dim = zip(operand.batch.dims, batch_coordinates(batch, "e.matrix"), strict=True)
@@ -38,12 +38,12 @@ def state_boxes(
         items = recast(whole, operand.bits, item_bits)
     except LayoutError as error:
         raise Declined(str(error)) from None
-    sides = *(1,) * len(stacked), rows, row // per_item
+    sides = *(1,) * len(stacked), rows, row * items_each // per_item
     boxes = tensor_map(operand.buffer, items, item_bits // 8, sides, swizzle)
     if swizzle and boxes.box[0] * boxes.item_bytes != swizzle:
         raise Declined(f"TMA swizzles runs of {swizzle} bytes, and those of {items} are shorter")
 
-    coordinates = [*(each for _, each in stacked), down, f"({along} / {per_item})"]
+    coordinates = [*(each for _, each in stacked), down, f"({along} * {items_each} / {per_item})"]
     corner = ", ".join(c_expression(digit, coordinates) for digit in boxes.corner)
     out.define(f"Corner<{len(boxes.box)}>", name, ["Element e"], f"{{{{{corner}}}}}")
     return boxes

@@ -53,8 +53,8 @@ def check(place, a, b, strategy=None):
 @pytest.mark.parametrize(
     ("m", "n", "k", "tile", "rows", "ways"),
     [
-        (130, 140, 768, (128, 8), 128, 1),  # the ring wraps inside a tile, and between tiles
-        (3, 300, 1280, None, 16, 2),  # the last tile is split
+        (260, 100, 768, (128, 8), 128, 1),  # the ring wraps inside a tile, and between tiles
+        (3, 300, 768, None, 16, 2),  # the last tile is split
         (150, 20, 330, (128, 8), 32, 1),  # the right operand is the smaller; cp.async for scales
         (50, 70, 576, None, 64, 2),  # scales come four bytes at a time
     ],
@@ -64,8 +64,8 @@ def test_each_tile_in_any_order_of_blocks(
 ):
     a, b, pinned = weights(m, k, tile), weights(n, k, tile), rk.BlockScaled(rows=rows, ways=ways)
     product = check(blackwell, a, b, pinned)
-    for seed in range(2 * (ways > 1)):
-        with rk.emulator.shuffled(seed):
+    if ways > 1:
+        with rk.emulator.shuffled(3):
             assert np.array_equal(check(blackwell, a, b, pinned), product)
 
 

@@ -158,11 +158,11 @@ def test_wgmma_reads_tiles_under_each_swizzle_in_a_ring_that_wraps(card, tile, r
     card.assert_close(y, reference(a, b), K)
 
 
-def test_tma_takes_batches_that_broadcast(card):
-    a, b = normal(2, 1, 5, 24), normal(3, 24, 16)
-    require(card, card.put(a), card.put(b), "matmul_simple_tma_mma")
-    y = card.matmul(a, b, out_dtype=F32, strategy="matmul_simple_tma_mma")
-    card.assert_close(y, reference(a, b), 24)
+def test_tma_takes_any_float_in_batches_that_broadcast(gpu):
+    a, b = normal(2, 1, 5, 24, dtype=np.float64), normal(3, 24, 12, dtype=F32)
+    blueprint = rk.Staged(loader="tma", tile=(4, 4, 8), partition=(1, 1, 2), stage=(2, 16))
+    require(gpu, gpu.put(a), gpu.put(b), blueprint)
+    gpu.assert_close(gpu.matmul(a, b, out_dtype=F32, strategy=blueprint), reference(a, b), 24)
 
 
 @needs_nvrtc
@@ -177,12 +177,12 @@ def test_the_barrier_loaders_wait_on_an_mbarrier(card, wait):
 
 
 def on_each_architecture():
-    """CI takes two cases on each."""
+    """CI takes one case on each."""
     oldest = [case._replace(left_loader=LOADERS[0], right_loader=LOADERS[0]) for case in SAMPLE]
     for j, arch in enumerate(BY_ARCH):
         cases = [case for case in (oldest if arch == "sm_75" else SAMPLE) if case.runs_on(arch)]
         for i, case in enumerate(dict.fromkeys(cases)):
-            marks = [] if i in (j, len(cases) - 1 - j) else [pytest.mark.slow]
+            marks = [] if i == j else [pytest.mark.slow]
             yield pytest.param(case, arch, id=f"{case}-{arch}", marks=marks)
 
 
