@@ -37,11 +37,13 @@ def test_the_larger_operand_is_read_as_stored_on_either_side(card, shape, kernel
 @pytest.mark.parametrize("strategy", ["few_rows", "many_rows"])
 @pytest.mark.parametrize(("m", "n"), [(8, 24), (24, 8)])
 def test_the_sums_meet_one_tensor_scale_and_then_the_other(card, strategy, m, n):
-    """The sums are exact, and the two scales' own product would vanish."""
+    """The sums are exact, so the bits show the order of the two roundings."""
     card.require(strategy)
-    first, second = np.float32(1.37e-24), np.float32(2.9e21)
+    first, second = np.float32(1.37e-4), np.float32(29.3)
     a, b = (integers(1, lines, 128)[1] for lines in (m, n))
-    expected = reference(a, b.T).astype(F32) * first / second
+    sums = reference(a, b.T).astype(F32)
+    expected = sums * first / second
+    assert (expected != sums / second * first).any()
     a, b = (
         replace(a, tensor_scale=np.array(first)),
         replace(b, tensor_scale=np.array(second), divides=True),
