@@ -28,6 +28,7 @@ def state_matrix(out: Scope, name: str, factor: Factor, batch: tuple[int, ...]) 
     with out.struct(name) as struct:
         struct.members("Type", TYPE="float32" if factor.quantized else factor.values.dtype)
         struct.constants(QUANTIZED=factor.quantized, DIVIDES=factor.divides)
+        struct.constants(HAS_TENSOR_SCALE=factor.tensor_scale is not None)
         struct.members("Code", CODE=codes)
         struct.members("Scale", SCALE=scales)
         for part in ("values", "scales", "tensor_scale"):

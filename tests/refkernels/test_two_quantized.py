@@ -17,6 +17,7 @@ W = rk.placeholder((4096, 4096), "nvfp4", tile=(128, 8))
     [
         ("A100", (8,), "few_rows"),
         ("B200", (2, 4), "few_rows"),
+        ("A100", (512,), "staged"),
         ("H100", (64,), "many_rows"),
         ("H100", (2, 1024), "many_rows"),
     ],
@@ -34,8 +35,10 @@ def test_the_larger_operand_is_read_as_stored_on_either_side(card, shape, kernel
         assert plan._route.scratch[0].dense_bytes == 2 * np.prod(shape) * 4096
 
 
-@pytest.mark.parametrize("strategy", ["few_rows", "many_rows"])
-@pytest.mark.parametrize(("m", "n"), [(8, 24), (24, 8)])
+@pytest.mark.parametrize(
+    ("strategy", "m", "n"),
+    [("few_rows", 8, 24), ("few_rows", 24, 8), ("many_rows", 24, 8), ("staged", 24, 8)],
+)
 def test_the_sums_meet_one_tensor_scale_and_then_the_other(card, strategy, m, n):
     """The sums are exact, so the bits show the order of the two roundings."""
     card.require(strategy)

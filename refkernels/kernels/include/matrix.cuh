@@ -22,10 +22,10 @@ __device__ Byte* address_of(Byte* values, Element e) {
   return values + M::values_at(e) * bytes_of(M::TYPE);
 }
 
-// `value`, times or over the tensor scale of an element's line. Floats have none.
+// `value`, times or over the tensor scale of an element's line. Floats have one only if they were decoded.
 template <typename M>
 __device__ float with_tensor_scale(float value, const char* tensor_scale, Element e) {
-  if constexpr (!M::QUANTIZED) return value;
+  if constexpr (!M::HAS_TENSOR_SCALE) return value;
   const float factor = at<float>(tensor_scale + M::tensor_scale_at(e) * sizeof(float));
   return M::DIVIDES ? __fdiv_rn(value, factor) : __fmul_rn(value, factor);
 }

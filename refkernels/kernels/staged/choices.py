@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from refkernels.errors import MatmulError
 from refkernels.hardware import Hardware
+from refkernels.kernels.decode_first.smaller import with_smaller_decoded
 from refkernels.kernels.routine import Route, Routine, Strategy
 from refkernels.kernels.staged import layouts, loaders
 from refkernels.kernels.staged.blueprint import LEAVES, LOADERS, Staged, base_name
@@ -91,4 +92,6 @@ class StagedRoutine(Routine):
         if isinstance(strategy, Staged):
             return _route(strategy.name, Preset(strategy), problem, hardware)
         name = str(strategy)
+        if name == self.name and problem.x.quantized:  # or every block would decode both again
+            return with_smaller_decoded(self, problem, hardware, name)._replace(strategy=name)
         return _route(name, _PRESETS.get(name) or _FITTED[name](problem), problem, hardware)
