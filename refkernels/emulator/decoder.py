@@ -82,6 +82,7 @@ def decode(ptx: str, kernel: str | None) -> Code:
     """Every instruction is checked here, so an unknown one is refused before anything runs."""
     program = parse(ptx, kernel)
     forms = [Form(instruction, program) for instruction in program.instructions]
+    _relax_guesses(forms)
     has_wgmma = "wgmma" in ptx
     steps = []
     for form in forms:
@@ -96,6 +97,22 @@ def decode(ptx: str, kernel: str | None) -> Code:
     cell = min([16, *filter(None, map(transfers.shared_store_width, forms))])
     polls = _polls(forms, steps)
     return Code(program, steps, [*plain, None], joins, polls, cell, blank_registers(program))
+
+
+def _relax_guesses(forms: list[Form]) -> None:
+    """A plain load of the value that a compare-and-swap expects is only a guess, and no race."""
+
+    def named(form: Form, operand: int) -> set[str]:
+        return set(form.registers(form.operands[operand]))
+
+    expected = {name for form in forms if "cas" in form.modifiers for name in named(form, 2)}
+    moves = [form for form in forms if form.name in ("mov", "cvt")] if expected else []
+    while more := {n for f in moves if named(f, 0) & expected for n in named(f, 1)} - expected:
+        expected |= more
+    for i, form in enumerate(forms if expected else ()):
+        if form.name == "ld" and "param" not in form.modifiers and named(form, 0) & expected:
+            opcode = form.instruction.opcode.replace(".volatile", "") + ".gpu"
+            forms[i] = Form(form.instruction._replace(opcode=opcode), form.program)
 
 
 def _polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:

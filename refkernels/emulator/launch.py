@@ -14,7 +14,7 @@ from refkernels.emulator.arguments import bind
 from refkernels.emulator.decoder import decode
 from refkernels.emulator.faults import KernelFault, PtxError
 from refkernels.emulator.machine import Launch, Machine
-from refkernels.emulator.memory import Buffer
+from refkernels.emulator.memory import Buffer, start_afresh
 from refkernels.emulator.operands import Array
 from refkernels.emulator.parser import Program
 from refkernels.emulator.report import Report
@@ -25,6 +25,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
 _MAX_SHARED = 227 * 1024
+_MAX_RESIDENT = 132 * 2048
 _BATCH_THREADS = 4096
 _BATCH_SHARED = 4 * 2**20
 # What stands for a value that nothing defines. NaN and zero alone would slip through a max or a
@@ -60,6 +61,7 @@ def run(
     unfenced_copies: bool = False,
     cooperative: bool = False,
     variables: dict[str, Array] | None = None,
+    reaches: Sequence[Array] = (),
 ) -> Report:
     """Run a kernel as a CuPy `RawKernel` is called, and raise `KernelFault` if it misbehaves.
 
@@ -76,7 +78,8 @@ def run(
 
     `cooperative` keeps all blocks running at once, so that they can wait for one another.
     `variables` holds the bytes of the `__device__` and `__constant__` variables by name, and gains
-    those that it lacks. Give the same dict to the next launch to keep their values.
+    those that it lacks. Give the same dict to the next launch to keep their values. `reaches`
+    lists further arrays that the kernel finds through pointers in memory, each `array.ctypes.data`.
     """
     if np.float32(2.0**-126) * np.float32(0.5) == 0:
         raise RuntimeError(
@@ -88,9 +91,15 @@ def run(
     grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
     cluster = _check_shape(code.program, grid, block, shared_mem)
     bound = bind(code.program, args, {} if variables is None else variables)
+    if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in reaches):
+        raise PtxError("reaches must be a list of NumPy arrays")
+    others = [(array, f"reaches[{i}]") for i, array in enumerate(reaches)]
     if cooperative:
-        slot = len(args) + len(code.program.variables)
-        bound.buffers.append(Buffer(np.zeros(2, np.uint32), slot, "the grid's barrier"))
+        if prod(grid) * max(prod(block), 64) > _MAX_RESIDENT:
+            raise PtxError(f"{prod(grid)} blocks of {prod(block)} threads cannot all run at once")
+        others.append((np.zeros(2, np.uint32), "the grid's barrier"))
+    for slot, (array, name) in enumerate(others, len(args) + len(code.program.variables)):
+        bound.buffers.append(Buffer(array, slot, name))
     barrier = bound.buffers[-1].pointer if cooperative else 0
     options = max_steps, one_warp_at_a_time, unfenced_copies
     launch = Launch(code, grid, block, cluster, shared_mem, bound, barrier, *options)
@@ -113,21 +122,18 @@ def _run_checked(launch: Launch, batches: list[Array]) -> Report:
             b.slot: b.bytes.tobytes() for b in buffers if b.original is not None
         }
 
-    def undo() -> None:
-        for buffer in buffers:
-            buffer.undo()
-
+    start_afresh(buffers)
     report = blank()
     try:
         for kind, suspect in _run_batches(launch, batches, junk, report).items():
             first = results(report)
             for other in _JUNK[1:]:
-                undo()
+                start_afresh(buffers)
                 _run_batches(launch, batches, junk | {kind: other}, again := blank())
                 if results(again) != first:
                     raise suspect
     except KernelFault:
-        undo()
+        start_afresh(buffers)
         raise
     finally:
         sys.stdout.write(report.printed)

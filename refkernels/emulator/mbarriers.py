@@ -98,12 +98,6 @@ class Mbarriers:
                 )
             yield barrier, group
 
-    def arrive(self, barrier: Mbarrier, threads: Array, arrivals: int, owed_bytes: int = 0) -> None:
-        np.maximum(
-            barrier.gathered, self._m.clocks.given_by(threads, self._m.now), out=barrier.gathered
-        )
-        barrier.update(threads[0], arrivals, owed_bytes)
-
     def pass_or_park(self, running: Array, addresses: Array, parities: Array) -> Array:
         """Those whose phase is complete go on. The others park, which stands for their spin."""
         m = self._m
@@ -149,9 +143,9 @@ def gate(form: Form) -> Callable[[Machine, Array], Array] | None:
 def _mbarrier(form: Form) -> Action:
     form.allow(
         "init inval arrive expect_tx try_wait test_wait parity shared shared::cta shared::cluster "
-        "release acquire cta cluster"
+        "arrive_drop noComplete relaxed release acquire cta cluster"
     )
-    kind = form.modifiers[0]
+    kind, relaxed = form.modifiers[0].removesuffix("_drop"), "relaxed" in form.modifiers
     if kind.endswith("_wait"):
         write = form.writer(form.operands[0], "pred")
         return lambda m, mask: write(m, mask, np.array([True]))
@@ -172,10 +166,12 @@ def _mbarrier(form: Form) -> Action:
                 m.shared.touch(threads, addresses, "shared::cluster" in form.modifiers)
             for barrier, group in m.mbarriers.at(threads, addresses):
                 total, states[group] = int(m.of(group, number(m)).sum()), barrier.parity
-                if "expect_tx" in form.modifiers:
-                    m.mbarriers.arrive(barrier, group, len(group) * (kind == "arrive"), total)
-                else:
-                    m.mbarriers.arrive(barrier, group, total)
+                expects = "expect_tx" in form.modifiers
+                arrivals = len(group) * (kind == "arrive") if expects else total
+                barrier.count -= arrivals * ("arrive_drop" in form.modifiers)
+                given = (m.clocks.fenced_by if relaxed else m.clocks.given_by)(group, m.now)
+                np.maximum(barrier.gathered, given, out=barrier.gathered)
+                barrier.update(group[0], arrivals, total * expects)
             write_state(m, mask, states)
 
     return run

@@ -48,7 +48,8 @@ def check_alignment(threads: Array, addresses: Array, width: int) -> None:
 
 
 def slot_start(slot: int) -> int:
-    return 2 * slot + 3 << _SLOT_SHIFT - 1
+    """Buffers lie far apart, and above every address of this process."""
+    return (1 << 57) + (2 * slot + 1 << _SLOT_SHIFT - 1)
 
 
 class Buffer:
@@ -61,14 +62,28 @@ class Buffer:
         # An allocation starts on a sector, and a view keeps its misalignment.
         self.start = slot_start(slot) + low % 16
         self.pointer = self.start + array.ctypes.data - low
+        self.low, self.high = low, high
+        """Where the bytes really lie. Two arguments may be views of the same."""
         self.original: Array | None = None
-        self.history = History(name, self.start, len(self.bytes))
+        self.saved_at = 0
+        self.history = History(name, low, high - low)
 
-    def undo(self) -> None:
-        """Put back what the array held before the run, and forget the run."""
-        if self.original is not None:
-            self.bytes[:], self.original = self.original, None
-        self.history = History(self.name, self.start, len(self.bytes))
+
+def start_afresh(buffers: list[Buffer]) -> None:
+    """Put back what the arrays held before a run, and forget the run."""
+    for buffer in sorted(buffers, key=lambda b: -b.saved_at):
+        if buffer.original is not None:
+            buffer.bytes[:], buffer.original = buffer.original, None
+    groups: list[list[Buffer]] = []
+    for buffer in sorted(buffers, key=lambda b: b.low):
+        if not groups or all(other.high <= buffer.low for other in groups[-1]):
+            groups.append([])
+        groups[-1].append(buffer)
+    for first, *others in groups:
+        name = first.name + "".join(f", which {other.name} overlaps" for other in others[:1])
+        history = History(name, first.low, max(b.high for b in (first, *others)) - first.low)
+        for buffer in (first, *others):
+            buffer.history = history
 
 
 class GlobalMemory:
@@ -84,15 +99,15 @@ class GlobalMemory:
     ) -> Array:
         m = self._m
         data = np.empty(len(threads), f"V{width}")
-        for buffer, part in self._locate(threads, addresses, width, alignment or width):
-            some, at = threads[part], addresses[part]
+        for buffer, part, at in self._locate(threads, addresses, width, alignment or width):
+            some = threads[part]
             buffer.history.read(m, some, at, width, how)
             if how.scope:
                 since = buffer.history.stored_at(at)
                 m.clocks.signal(some, m.now, how, at, since, writes=False)
-            data[part] = items(buffer.bytes, width)[at - buffer.start]
+            data[part] = items(buffer.bytes, width)[at - buffer.low]
             if buffer.slot < len(m.report.sectors_by_arg):
-                sectors = (some >> 5 << _SLOT_SHIFT) + at // SECTOR
+                sectors = (some >> 5 << _SLOT_SHIFT) + (at - (buffer.low & -16)) // SECTOR
                 sectors.sort()
                 count = 1 + np.count_nonzero(sectors[1:] != sectors[:-1])
                 m.report.sectors_by_arg[buffer.slot] += int(count)
@@ -129,9 +144,9 @@ class GlobalMemory:
         in_bulk: bool = False,
     ) -> None:
         m, width = self._m, data.itemsize
-        for buffer, part in self._locate(threads, addresses, width, 16 if in_bulk else width):
-            some, at, values = threads[part], addresses[part], data[part]
-            memory, offsets = self._writable(buffer, some, at, width), at - buffer.start
+        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
+            some, values = threads[part], data[part]
+            memory, offsets = self._writable(buffer, some, at, width), at - buffer.low
             time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
             buffer.history.write(m, some, at, width, how, _same(memory[offsets], values), time)
             memory[offsets] = values
@@ -152,15 +167,15 @@ class GlobalMemory:
         """An atomic. Only one that `returns` the old value can receive a signal."""
         m = self._m
         old = np.empty(len(threads), f"V{width}")
-        for buffer, part in self._locate(threads, addresses, width, 16 if in_bulk else width):
-            some, at = threads[part], addresses[part]
+        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
+            some = threads[part]
             memory = self._writable(buffer, some, at, width)
             time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
             buffer.history.write(m, some, at, width, how, None, time)
             buffer.history.check_together(m, some, at, how, np.ones(len(at), bool))
             since = buffer.history.stored_at(at) if returns else None
             m.clocks.signal(some, m.now, how, at, since, writes=True)
-            old[part] = update(memory, at - buffer.start, part)
+            old[part] = update(memory, at - buffer.low, part)
         return old
 
     def land(self, finished: Array) -> None:
@@ -183,35 +198,38 @@ class GlobalMemory:
     def _writable(self, buffer: Buffer, threads: Array, addresses: Array, width: int) -> Array:
         if buffer.original is None:
             if not buffer.array.flags.writeable:
-                where = f"byte {addresses[0] - buffer.start} of {buffer.name}"
+                where = f"byte {addresses[0] - buffer.low} of {buffer.name}"
                 detail = f"writes {where}, an array that is not writeable"
                 raise Violation("read-only", threads[0], detail)
-            buffer.original = buffer.bytes.copy()
+            buffer.original, buffer.saved_at = buffer.bytes.copy(), self._m.now
         return items(buffer.bytes, width)
 
     def _locate(
         self, threads: Array, addresses: Array, width: int, alignment: int
-    ) -> Iterator[tuple[Buffer, Part]]:
+    ) -> Iterator[tuple[Buffer, Part, Array]]:
+        """Each buffer that is accessed, with the threads that do and where the bytes really lie."""
         low, high = int(addresses.min()), int(addresses.max())
         buffer = self._buffers.get(low >> _SLOT_SHIFT)
         if buffer and buffer.start <= low and high + width <= buffer.start + len(buffer.bytes):
             check_alignment(threads, addresses, alignment)
-            yield buffer, slice(None)
+            yield buffer, slice(None), addresses + (buffer.low - buffer.start)
             return
+        for buffer in self._buffers.values():  # a pointer that was stored in memory is a real one
+            real = (addresses >= buffer.low) & (addresses < buffer.high)
+            addresses = addresses + real * (buffer.start - buffer.low)
         slots = addresses >> _SLOT_SHIFT
         for slot in distinct(slots):
             part = slots == slot
-            buffer = self._buffers.get(int(slot))
-            if buffer is None:
+            if slot not in self._buffers:
                 detail = "accesses {:#x}, which is in no argument"
                 refuse("out-of-bounds", part, threads, addresses, detail)
-                continue
+            buffer = self._buffers[slot]
             offsets, size = addresses[part] - buffer.start, len(buffer.bytes)
             detail = f"accesses {width} bytes at byte {{}} of {size} in {buffer.name}"
             outside = (offsets < 0) | (offsets + width > size)
             refuse("out-of-bounds", outside, threads[part], offsets, detail)
             check_alignment(threads[part], addresses[part], alignment)
-            yield buffer, part
+            yield buffer, part, offsets + buffer.low
 
 
 def _same(a: Array, b: Array) -> Array:

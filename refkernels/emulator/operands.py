@@ -40,6 +40,7 @@ TYPES: dict[str, np.dtype[Any]] = {
     },
     "f32": np.dtype("f4"),
     "f64": np.dtype("f8"),
+    "f32x2": np.dtype("u8"),
     **{half: np.dtype("u2") for half in HALVES},
     **{f"{half}x2": np.dtype("u4") for half in HALVES},
 }
@@ -95,6 +96,9 @@ class Form:
     def reader(self, operand: str, type_: str) -> Reader:
         """The operand's value for each thread. A pair of 16-bit floats gives two columns."""
         dtype, half = TYPES[type_], type_.removesuffix("x2")
+        if type_ == "f32x2":
+            pair = self.reader(operand, "b64")
+            return lambda m: pair(m)[:, None].view(np.float32)
         if half in HALVES:
             bits, table = self.reader(operand, f"b{8 * dtype.itemsize}"), half_values(half)
             if half == type_:
@@ -127,7 +131,7 @@ class Form:
         if operand == "_":
             return lambda m, mask, value: None
         (name, raw), dtype = self._register(operand), TYPES[type_]
-        half = HALVES.get(type_.removesuffix("x2"))
+        half = np.float32 if type_ == "f32x2" else HALVES.get(type_.removesuffix("x2"))
         if half:
             bits = self.writer(operand, f"b{8 * dtype.itemsize}")
             return lambda m, mask, v: bits(m, mask, v.astype(half, "C").reshape(-1).view(dtype))

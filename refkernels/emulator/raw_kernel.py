@@ -67,8 +67,9 @@ class RawKernel:
         shared_mem: int = 0,
         stream: object = None,
         max_steps: int = MAX_STEPS,
+        reaches: Sequence[Array] = (),
     ) -> Report:
-        """Run the kernel, writing the arrays in place. `max_steps` is as in `run`."""
+        """Run the kernel, writing the arrays in place. The last two options are `run`'s."""
         most = self.max_dynamic_shared_size_bytes
         most = _DEFAULT_SHARED - self.shared_size_bytes if most is None else most
         if shared_mem > most:
@@ -94,6 +95,7 @@ class RawKernel:
             max_steps=max_steps,
             cooperative=self.enable_cooperative_groups,
             variables=self._variables,
+            reaches=reaches,
         )
 
     @property

@@ -11,6 +11,7 @@ one that no barrier has ordered, so a kernel that merely counts with atomics pay
 
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,10 +62,12 @@ class Signals:
         self.block_ids: list[int] = []
         """The place in the grid of each block that has started."""
         self.now = 0
-        self.any_read = False
+        self.any_read = self._any_narrow = False
         self._log: list[tuple[Event, Array, Array | None, bool]] = []
         self._fences: dict[int, list[Event]] = defaultdict(list)
-        self._reads: dict[int, list[_Read]] = defaultdict(list)
+        self._reads: dict[int, dict[tuple[int, ...], list[_Read]]] = defaultdict(dict)
+        """By cluster, then by thread, address and the store that they build on."""
+        self._sent_by: dict[tuple[int, int, int], Array] = {}
         self._writes: dict[int, list[_Write]] = defaultdict(list)
         self._pasts: dict[int, int] = defaultdict(int)
         self._known: dict[tuple[int, bytes, int, bool], Knowledge] = {}
@@ -81,6 +84,7 @@ class Signals:
 
     def fence(self, event: Event) -> None:
         self._fences[int(event.threads[0]) // self.per_cluster].append(event)
+        self._any_narrow |= event.how.scope < GPU
         for thread in event.threads.tolist():
             self._pasts[thread] = hash((self._pasts[thread], event.time))
 
@@ -88,6 +92,7 @@ class Signals:
         """Log atomic accesses. Those that read give `since`, as `_Read` has it."""
         self._log.append((event, addresses, since, writes))
         self.any_read |= since is not None
+        self._any_narrow |= event.how.scope < GPU
 
     def released(self, cluster: int, clock: Array, scope: int) -> Array:
         """What the fences that a clock has seen release to this scope."""
@@ -130,34 +135,57 @@ class Signals:
             seen = clocks[cluster].copy()
             if with_own and cluster == home:
                 seen[asker % self.per_cluster] = np.iinfo(seen.dtype).max
-            for read in self._reads[cluster]:
-                if seen[read.thread % self.per_cluster] < read.time:
-                    continue
+            for read, reach in self._seen_reads(cluster, seen, cached):
                 own = stamp(read.time, read.thread, GPU)
                 observed[read.address] = max(observed.get(read.address, 0), own)
-                reach = min(read.scope, self._acquired(read, seen) if cached else GPU)
-                writes = self._writes[read.address]
-                key = read.address, read.since, reach, read.thread // self.per_block
-                start = followed.get(key) or bisect_left(writes, (read.since,))
-                followed[key] = max(start, read.writes)
-                for time, thread, event in writes[start : read.writes]:
-                    sender, column = divmod(thread, self.per_cluster)
-                    near = thread // self.per_block == read.thread // self.per_block
+                for write in self._new_writes(read, reach, followed):
+                    sender = write.thread // self.per_cluster
+                    near = write.thread // self.per_block == read.thread // self.per_block
                     scope = BLOCK if near else CLUSTER if sender == cluster else GPU
-                    if min(reach, event.how.scope) >= scope and self._fences[sender]:
-                        before = event.clock.copy()
-                        before[column] = time - 1
-                        sent = self.released(sender, before, scope)
-                        clocks[sender] = np.maximum(clocks.get(sender, 0), sent)
+                    if min(reach, write.event.how.scope) >= scope and self._fences[sender]:
+                        clocks[sender] = np.maximum(clocks.get(sender, 0), self._sent(write, scope))
                         grown.add(sender)
         return Knowledge(clocks, observed)
+
+    def _seen_reads(self, cluster: int, seen: Array, cached: bool) -> Iterator[tuple[_Read, int]]:
+        """Each with the scope that it receives from. A spin's last read stands for the others."""
+        for reads in self._reads[cluster].values():
+            until = int(seen[reads[0].thread % self.per_cluster])
+            for i in reversed(range(bisect_left(reads, (until + 1,)))):
+                reach = min(reads[i].scope, self._acquired(reads[i], seen) if cached else GPU)
+                yield reads[i], reach
+                if reach == reads[i].scope:
+                    break
+
+    def _new_writes(
+        self, read: _Read, reach: int, followed: dict[tuple[int, ...], int]
+    ) -> Iterable[_Write]:
+        """Each thread's last write that a read builds on, of those not yet `followed`."""
+        key = read.address, read.since, reach, read.thread // self.per_block * self._any_narrow
+        writes = self._writes[read.address]
+        start = followed.get(key) or bisect_left(writes, (read.since,))
+        followed[key] = max(start, read.writes)
+        return {
+            write.thread: write for write in writes[start : read.writes if reach else 0]
+        }.values()
+
+    def _sent(self, write: _Write, scope: int) -> Array:
+        key = write.time, write.thread, scope
+        if key not in self._sent_by:
+            cluster, column = divmod(write.thread, self.per_cluster)
+            before = write.event.clock.copy()
+            before[column] = write.time - 1
+            self._sent_by[key] = self.released(cluster, before, scope)
+        return self._sent_by[key]
 
     def _acquired(self, read: _Read, seen: Array) -> int:
         """The widest scope of the fences that come after a read and have been seen."""
         cluster, column = divmod(read.thread, self.per_cluster)
         scope = 0
-        for fence in self._fences[cluster]:
-            if fence.how.acquires and fence.time >= read.time and fence.how.scope > scope:
+        for fence in reversed(self._fences[cluster]):
+            if fence.time < read.time or scope == GPU:
+                break
+            if fence.how.acquires and fence.how.scope > scope:
                 columns = fence.threads % self.per_cluster
                 after = columns if fence.clock[column] >= read.time else columns[columns == column]
                 if (seen[after] >= fence.time).any():
@@ -171,7 +199,10 @@ class Signals:
                 history = self._writes[address]
                 if since is not None:
                     read = event.how.scope, address, len(history), int(since[i])
-                    self._reads[thread // self.per_cluster].append(_Read(event.time, thread, *read))
+                    alike = self._reads[thread // self.per_cluster]
+                    alike.setdefault((thread, address, read[3]), []).append(
+                        _Read(event.time, thread, *read)
+                    )
                     self._pasts[thread] = hash((self._pasts[thread], event.time, read))
                 if writes:
                     history.append(_Write(event.time, thread, event))

@@ -11,7 +11,7 @@ from refkernels.emulator.instructions.handlers import Decoder, apply, simple
 from refkernels.emulator.instructions.rounding import clamped, narrow, to_odd
 from refkernels.emulator.operands import Action, Array, Form
 
-TYPES = frozenset(["f16", "f16x2", "bf16", "bf16x2", "f32", "f64"])
+TYPES = frozenset(["f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"])
 _NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 _DIRECTED = ("rz", "rm", "rp")
 
@@ -107,7 +107,7 @@ def _arithmetic(form: Form) -> Action:
     if function is _fma and own == "f64":
         function = _fma_f64
     for mode in set(_DIRECTED).intersection(form.modifiers):
-        function = _directed(form.name, function, own, mode)
+        function = _directed(form.name, function, own.removesuffix("x2"), mode)
     inputs = [own] * (len(form.operands) - 1)
     if "sat" in form.modifiers or "relu" in form.modifiers:
         return apply(form, lambda *x: clamped(function(*x), form.modifiers), own, inputs)

@@ -54,9 +54,11 @@ def _with_carry(form: Form, first: Callable[..., Any]) -> Action:
 
 
 def _add(form: Form) -> Action:
+    operation = np.add if form.name.startswith("add") else np.subtract
+    if not form.types:
+        return _on_halves(form, operation)
     form.allow("sat cc")
     (own,) = form.types
-    operation = np.add if form.name.startswith("add") else np.subtract
     if "cc" in form.modifiers or form.name.endswith("c"):
         return _with_carry(form, lambda a: a)
     if "sat" in form.modifiers:
@@ -88,18 +90,21 @@ def _multiply(form: Form) -> Action:
     return apply(form, lambda a, b, c: product(a, b) + c, result, [own, own, result])
 
 
-def _extreme(form: Form) -> Action:
+def _on_halves(form: Form, operation: Callable[..., Any]) -> Action:
+    """On pairs of 16-bit integers, or on a word with `.relu`."""
     form.allow("relu s16x2 u16x2")
-    choose = np.minimum if form.name == "min" else np.maximum
     (own,) = (TYPES[word.removesuffix("x2")] for word in form.words if word != "relu")
-    if not form.modifiers:
-        return apply(form, choose, form.types[0], form.types * 2)
 
     def packed(a: Array, b: Array) -> Any:
-        chosen = choose(a[:, None].view(own), b[:, None].view(own))
-        return (np.maximum(chosen, 0) if "relu" in form.modifiers else chosen).view(np.uint32)[:, 0]
+        result = operation(a[:, None].view(own), b[:, None].view(own))
+        return (np.maximum(result, 0) if "relu" in form.modifiers else result).view(np.uint32)[:, 0]
 
     return apply(form, packed, "b32", ["b32"] * 2)
+
+
+def _extreme(form: Form) -> Action:
+    choose = np.minimum if form.name == "min" else np.maximum
+    return _on_halves(form, choose) if form.modifiers else simple(choose, "T T")(form)
 
 
 def _dot(form: Form) -> Action:

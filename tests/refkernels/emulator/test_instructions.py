@@ -9,7 +9,13 @@ from tests.refkernels.support import BF16, F16, needs_nvrtc
 
 pytestmark = needs_nvrtc
 NAN, INF = np.nan, np.inf
-C_TYPES = {"f4": ("float", "f"), "f8": ("double", "d"), "i4": ("int", "r"), "i2": ("short", "h")}
+C_TYPES = {
+    "f4": ("float", "f"),
+    "f8": ("double", "d"),
+    "i4": ("int", "r"),
+    "i2": ("short", "h"),
+    "i8": ("long long", "l"),
+}
 
 
 def each(text, result, *inputs, **source):
@@ -46,6 +52,12 @@ def test_min_and_max(instruction, expected):
 def test_the_largest_of_three():
     inputs = np.float32([[3, 1, NAN], [2, 5, 1], [1, NAN, 4]])
     assert each("max.f32 %0, %1, %2, %3", "f4", *inputs, arch="sm_120").tolist() == [3, 5, 4]
+
+
+def test_pairs_of_float32():
+    a = np.float32([[1.5, -2], [3, 0.25]])
+    result = each("fma.rn.f32x2 %0, %1, %1, %1", "i8", a.view("i8")[:, 0], arch="sm_100a")
+    assert np.array_equal(result.view("f4"), (a * a + a).ravel())
 
 
 def test_comparing_and_selecting_doubles():

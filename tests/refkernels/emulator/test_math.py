@@ -132,6 +132,7 @@ INTEGERS = {
     "__vabsdiffu4(a, b)": lambda a, b, c: by_byte(lambda x, y: abs(x - y), a, b),
     "__vaddus4(a, b)": lambda a, b, c: by_byte(lambda x, y: min(x + y, 255), a, b),
     "__vcmpgtu4(a, b)": lambda a, b, c: by_byte(lambda x, y: 255 * (x > y), a, b),
+    "__vadd2(a, b)": lambda a, b, c: sum(((a >> i) + (b >> i)) % 2**16 << i for i in (0, 16)),
     "__vimax_s16x2_relu(a, b)": lambda a, b, c: sum(
         max(signed(a >> i, 16), signed(b >> i, 16), 0) << i for i in (0, 16)
     ),

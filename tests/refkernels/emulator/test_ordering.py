@@ -201,3 +201,26 @@ def test_atomics_take_turns(targets):
             assert returned[t] == expected[t % targets]
             expected[t % targets] = operation(expected[t % targets], VALUES[t])
         assert result.tolist() == expected
+
+
+@pytest.mark.parametrize("where", ["out", "s"])
+def test_the_first_guess_of_a_compare_and_swap_loop_is_no_race(where):
+    body = f"""__shared__ int s[1]; if (t == 0) s[0] = 0; __syncthreads();
+    if (t % 8 == 0) {{
+      int old = *{where}, guess;
+      do guess = old, old = atomicCAS({where}, guess, max(guess, t)); while (old != guess);
+    }}
+    __syncthreads(); if (t == 0) atomicMax(out, s[0]);"""
+    launch(body, out := np.zeros(1, np.int32), grid=2)
+    assert out[0] == 56
+
+
+def test_arguments_that_overlap_race_and_are_restored():
+    body, x = "out[t] = 1; other[t] = other[t] + 2;", np.zeros(65, np.int32)
+    with pytest.raises(KernelFault, match=r"^race.*argument 0, which argument 1 overlaps"):
+        launch(body, x[:64], x[1:], parameters="int* out, int* other")
+    with pytest.raises(KernelFault, match=r"^out-of-bounds"):
+        launch(body + "out[t + 99] = 0;", x, x, parameters="int* out, int* other")
+    assert not x.any()
+    launch(body, x, x, parameters="int* out, int* other")
+    assert (x[:64] == 3).all()

@@ -138,6 +138,16 @@ def test_variables_keep_their_values_between_launches():
         run.get_global("tap")
 
 
+def test_a_table_of_pointers():
+    arrays = [np.zeros(2, np.float32) for _ in range(3)]
+    table = np.uint64([array.ctypes.data for array in arrays])
+    fill = kernel("float** table", "table[t][1] = t;")
+    with pytest.raises(KernelFault, match="in no argument"):
+        fill((1,), (3,), (table,))
+    fill((1,), (3,), (table,), reaches=arrays)
+    assert [array[1] for array in arrays] == [0, 1, 2]
+
+
 CALLS = """
 struct Two { double a; int b[3]; };
 __device__ __noinline__ Two swap(Two v, int i) {

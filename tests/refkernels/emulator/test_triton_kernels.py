@@ -166,3 +166,22 @@ def test_the_other_types_of_mma(arch, dtype, sums, instruction):
     ptx = launch(product, (1,), a.astype(dtype), b.astype(dtype), out, arch=arch, M=64, K=64)
     assert instruction in ptx
     assert np.array_equal(out, a @ b.T)
+
+
+@triton.jit
+def scaled_product(a, b, scales, out):
+    rows, along, blocks = tl.arange(0, 32), tl.arange(0, 128), tl.arange(0, 4)[None, :]
+    left = tl.load(a + rows[:, None] * 128 + along[None, :])
+    right = tl.load(b + rows[None, :] * 128 + along[:, None])
+    first = scales + rows[:, None] * 4 + blocks
+    total = tl.dot_scaled(left, tl.load(first), "e4m3", right, tl.load(first + 128), "e4m3")
+    tl.store(out + rows[:, None] * 32 + rows[None, :], total)
+
+
+def test_block_scaled_mma_on_eight_bits():
+    values = normal(2, 32, 128, dtype=ml_dtypes.float8_e4m3fn)
+    scales = np.random.default_rng(0).integers(125, 130, (2, 32, 4), np.uint8)
+    out = np.zeros((32, 32), np.float32)
+    assert "mxf8f6f4" in launch(scaled_product, (1,), *values, scales, out, arch=120, warps=2)
+    a, b = values.astype(float) * 2 ** (scales - 127.0).repeat(32, axis=2)
+    assert np.allclose(out, a @ b.T, atol=1e-4)
