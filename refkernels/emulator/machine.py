@@ -54,6 +54,11 @@ class Launch:
 class Machine:
     """Each thread has its own program counter. Those at the lowest one that are not parked run."""
 
+    launch: Launch
+    everyone: Array
+    per_block: int
+    cluster: int
+
     def __init__(
         self,
         launch: Launch,

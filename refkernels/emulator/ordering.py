@@ -74,7 +74,7 @@ class Clocks:
             seen[i] = self._was_signalled(
                 threads[i], clusters[i], columns[i], times[i], cached, atomics
             )
-        return seen & (times != IN_FLIGHT)
+        return np.asarray(seen & (times != IN_FLIGHT))
 
     def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether `others` are known to have run that far, though their writes may not show yet."""

@@ -99,7 +99,7 @@ class SharedMemory:
             writes = self._writer[access.cells], self._written_at[access.cells]
             exposed &= ~self._m.clocks.has_fenced(threads[:, None], *writes)
             detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
-            refuse("async", exposed.any(axis=1), threads, addresses, detail)
+            refuse("async", np.asarray(exposed.any(axis=1)), threads, addresses, detail)
         return items(self._bytes, 16)[places], access.cells, access.span
 
     def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:

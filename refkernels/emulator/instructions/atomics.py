@@ -55,7 +55,7 @@ def updater(form: Form) -> Callable[[list[Array]], Update]:
                 old[group] = values[busy]
                 values[busy] = operation(old[group], *(operand[group] for operand in given))
         memory[targets] = values.view(memory.dtype)[:, 0]
-        return old.view(memory.dtype)[:, 0]
+        return np.asarray(old.view(memory.dtype)[:, 0])
 
     def bind(operands: list[Array]) -> Update:
         return lambda memory, places, part: update(memory, places, [o[part] for o in operands])
@@ -101,7 +101,7 @@ def _fence(form: Form) -> Action:
         if "global" in form.modifiers:  # bulk copies see global memory as ordinary accesses do
             return lambda m, mask: None
         return lambda m, mask: m.clocks.proxy_fence(m.threads(mask), m.now)
-    form.allow(semantics.MODIFIERS)
+    form.allow(f"{semantics.MODIFIERS} sync_restrict::shared::cta sync_restrict::shared::cluster")
     how = semantics.semantics_of(form)
     return lambda m, mask: m.clocks.fence(m.threads(mask), m.now, how)
 

@@ -101,7 +101,7 @@ def _call(form: Form) -> Jump:
                 detail = f"calls {each:#x}, which is no function of that type"
                 raise Violation("out-of-bounds", int(some.argmax()), detail)
             m.calls.enter(functions[each], some, given)
-        return addresses - FUNCTIONS
+        return np.asarray(addresses - FUNCTIONS)
 
     return jump
 

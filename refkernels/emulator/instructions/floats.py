@@ -85,7 +85,7 @@ def _directed(name: str, nearest: Callable[..., Any], own: str, mode: str) -> Ca
         overflows = np.isinf(result) & np.isfinite(columns[:, 1:]).all(axis=1)
         overflows &= (columns[:, -1] != 0) | (name not in ("div", "rcp"))
         errors[overflows] = -np.sign(result[overflows])
-        moves = {"rz": -result, "rm": -1, "rp": 1}[mode] * errors > 0
+        moves = (-result if mode == "rz" else 1 if mode == "rp" else -1) * errors > 0
         return np.where(moves, np.nextafter(result, errors * np.inf), result)
 
     rounded = of_f32 if own == "f32" else of_f64

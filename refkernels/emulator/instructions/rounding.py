@@ -31,7 +31,7 @@ MODES: dict[str, Callable[[Array], Any]] = {
 
 def narrow(value: Array, format_: str, mode: str, saturates: bool = False) -> Array:
     """The number of the format that each value rounds to, still as float64."""
-    limits = ml_dtypes.finfo(FORMATS[format_])
+    limits = ml_dtypes.finfo(FORMATS[format_])  # type: ignore[no-untyped-call]
     digits = 10 if format_ == "tf32" else limits.nmant
     step = np.maximum(np.frexp(value)[1] - 1, limits.minexp) - digits
     rounded = np.ldexp(MODES[mode](np.ldexp(value, -step)), step)
@@ -40,7 +40,7 @@ def narrow(value: Array, format_: str, mode: str, saturates: bool = False) -> Ar
     if saturates:
         return np.asarray(held)
     inward = {"rz": True, "rm": value > 0, "rp": value < 0}.get(mode, False) & np.isfinite(value)
-    return np.where((held == rounded) | inward, held, rounded * np.inf)
+    return np.asarray(np.where((held == rounded) | inward, held, rounded * np.inf))
 
 
 def clamped(value: Array, modifiers: list[str]) -> Array:

@@ -56,5 +56,6 @@ def test_a_multicast_reaches_every_block_once_their_mbarriers_are_published():
         return out[64:]
 
     assert np.array_equal(run(ptx("fence.mbarrier_init.release.cluster")), np.tile(T[::-1], 2))
+    run(ptx("fence.release.sync_restrict::shared::cta.cluster"))
     with pytest.raises(KernelFault, match=r"^race.*after its init"):
         run("")
