@@ -11,6 +11,7 @@ from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import checkpoints as checkpoints_bench
 from refkernels.bench import cpu, cpu_products, gpu, pictures, static, warm_call
+from refkernels.bench import explorer as explorer_bench
 from refkernels.compiler import can_compile
 from refkernels.errors import CompileError
 
@@ -90,6 +91,9 @@ def bench(
             "--checkpoints", help="Time the quantizers and 4 GB checkpoints instead. Needs Linux."
         ),
     ] = False,
+    explorer: Annotated[
+        bool, typer.Option("--explorer", help="Time the explorer instead. Needs Chromium.")
+    ] = False,
     model: Annotated[
         str | None,
         typer.Option(help="Time this model of floats instead, quantized, beside transformers."),
@@ -106,6 +110,9 @@ def bench(
             from refkernels.bench.model import report  # which needs Unix
 
             report(model)
+            return
+        if explorer:
+            explorer_bench.report()
             return
         if algebra:
             algebra_bench.report()

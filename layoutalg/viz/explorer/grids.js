@@ -11,7 +11,7 @@ class Grid {
     this.texts = make("div", { class: "texts", "aria-hidden": true });
     this.marks = ["kin", "twin", "pointed"].map((each) => make("path", { class: each }));
     this.cursor = make("div", { class: "cursor" });
-    this.frame = make("div", { class: `grid ${name}`, tabindex: 0, role: "application", "aria-label": `${title} ${help}` }, this.svg, this.texts, this.cursor);
+    this.frame = make("div", { class: `grid ${name}`, tabindex: 0, role: "application", "aria-label": `${title} ${help}` }, this.svg, this.cursor, this.texts);
     this.node = make("section", {}, make("p", { class: "hint" }, make("b", {}, title), ` ${help}`), this.frame);
     this.frame.addEventListener("pointermove", (event) => event.pointerType !== "touch" && listener.point(this.#under(event)));
     this.frame.addEventListener("pointerleave", () => listener.point(null));

@@ -17,12 +17,12 @@ function follow(path, { line, k }) {
 function kernelFields(path, at) {
   const found = at.kind === "weight" ? follow(path, at) : null, half = found?.packed === 2 ? ["low", "high"] : range(8);
   return fields(
-    ["warp", `warp of ${path.kernel}`, found?.warp],
+    ["warp", `multiplying warp of ${path.kernel}`, found?.warp],
     ["shared", "shared byte", found?.byte],
     ["bank", "bank", found?.bank],
     ["holder", "holding lane", found?.lane],
     ["register", "register", found && `a${quotient(found.value, found.packed)}, ${half[found.value % found.packed]}`],
-    ["mma", "instruction", found && `${found.mma} of tile ${found.part}`],
+    ["mma", "instruction", found && `${found.mma} along k, ${found.part} down`],
     ["operand", "place in A", found && `[${found.places[found.value].join(", ")}]`]);
 }
 
