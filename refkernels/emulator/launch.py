@@ -89,7 +89,7 @@ def run(
         raise PtxError(f"the emulator takes PTX as a str, not {type(ptx).__name__}")
     code = decode(ptx, kernel)
     grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
-    cluster = _check_shape(code.program, grid, block, shared_mem)
+    cluster = _check_shape(code.program, grid, block, operator.index(shared_mem))
     bound = bind(code.program, args, {} if variables is None else variables)
     if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in reaches):
         raise PtxError("reaches must be a list of NumPy arrays")

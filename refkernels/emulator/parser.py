@@ -18,6 +18,7 @@ _VARIABLE = re.compile(rf"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s+({_NAME})\s*((?
 _STATEMENT = re.compile(rf"\s*([{{}}]|\.loc\s[^\n]*|{_NAME}\s*:(?!:)|[^;]*;)")
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,]+")
+_ADDRESS_TAKEN = re.compile(rf"mov\.[ub]64\s+%\w+,\s*({_NAME});")
 _PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
 
 
@@ -109,6 +110,8 @@ def parse(ptx: str, name: str | None) -> Program:
         if key == name or found[1] == "func":
             texts[key] = text[found.end() : end].partition(".section")[0]
     for used in _used(name, texts, set()):
+        if child := set(entries).intersection(_ADDRESS_TAKEN.findall(texts[used])):
+            raise PtxError(f"{name} launches {min(child)}, and dynamic parallelism is not emulated")
         if used in heads:
             _Body(text, heads[used], program).read()
         else:
@@ -146,7 +149,8 @@ def _used(name: str, texts: dict[str, str], met: set[str]) -> list[str]:
     met.add(name)
     before = []
     for other in texts:
-        if other not in met and other in texts[name]:
+        mention = rf"(?<![\w$%.]){re.escape(other)}(?![\w$.])"
+        if other not in met and other in texts[name] and re.search(mention, texts[name]):
             before += _used(other, texts, met)
     return [*before, name]
 

@@ -142,8 +142,8 @@ def _compiled(code: str, name: str, given: tuple[str, ...], arch: str) -> str:
     try:
         return compile_source(code, arch, options=options).ptx
     except CompileError as error:
-        if "<<<" in code:
-            error.add_note("If the kernel launches another: dynamic parallelism is not emulated.")
+        if "kernel launch" in str(error):
+            raise CompileError(f"dynamic parallelism is not emulated. {error}") from None
         raise
 
 

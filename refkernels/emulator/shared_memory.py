@@ -261,7 +261,10 @@ class SharedMemory:
         ):
             return written_at
         writers = self._writer[access.cells]
-        unseen = ~clocks.has_seen_column(access.threads[:, None], writers, written_at)
+        times = (
+            written_at * (self._origin[access.cells] != _ATOMIC) if access.atomic else written_at
+        )
+        unseen = ~clocks.has_seen_column(access.threads[:, None], writers, times)
         if latest < IN_FLIGHT and not unseen.any():
             return written_at
         locked = (written_at == IN_FLIGHT).any(axis=1)
@@ -269,8 +272,6 @@ class SharedMemory:
             f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
         )
         refuse("async", locked, access.threads, addresses, detail)
-        if access.atomic:
-            unseen &= self._origin[access.cells] != _ATOMIC
         if unseen.any():
             i, j = np.argwhere(unseen)[0]
             thread, per_cluster = access.threads[i], self._m.per_cluster

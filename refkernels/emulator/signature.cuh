@@ -1,38 +1,39 @@
 // Follows a user's source, and leaves the types of KERNEL's parameters in a variable. PTX itself
-// tells neither a pointer from an integer nor what it points to.
-namespace refkernels_signature {
+// tells neither a pointer from an integer nor what it points to. Every name has a prefix, because
+// the source may have defined macros such as N, T or size.
 
 // NumPy's kind and size of a number, as in 'f' and 4, or zeros. Then whether it is a pointer.
-struct Type { char kind, size, pointer; };
-template <int N> struct Types { Type each[N + 1]; };
+struct rk_Type { char rk_kind, rk_size, rk_pointer; };
+template <int rk_N> struct rk_Types { rk_Type rk_each[rk_N + 1]; };
 
-template <class T> struct Of { static constexpr char kind = 0, size = 0, pointer = 0; };
-template <class T> struct Of<const T> : Of<T> {};
-template <class T> struct Of<volatile T> : Of<T> {};
-template <class T> struct Of<const volatile T> : Of<T> {};
-template <class T> struct Of<T*> {
-  static constexpr char kind = Of<T>::pointer ? 0 : Of<T>::kind, size = Of<T>::size, pointer = 1;
+template <char rk_K, char rk_S, char rk_P> struct rk_Is {
+  static constexpr char rk_kind = rk_K, rk_size = rk_S, rk_pointer = rk_P;
 };
+template <class rk_T, bool = __is_enum(rk_T)> struct rk_Other : rk_Is<0, 0, 0> {};
+template <class rk_T> struct rk_Other<rk_T, true> : rk_Is<'i', sizeof(rk_T), 0> {};
+template <class rk_T> struct rk_Of : rk_Other<rk_T> {};
+template <class rk_T> struct rk_Of<const rk_T> : rk_Of<rk_T> {};
+template <class rk_T> struct rk_Of<volatile rk_T> : rk_Of<rk_T> {};
+template <class rk_T> struct rk_Of<const volatile rk_T> : rk_Of<rk_T> {};
+template <class rk_T> struct rk_Of<rk_T*>
+    : rk_Is<rk_Of<rk_T>::rk_pointer ? 0 : rk_Of<rk_T>::rk_kind, rk_Of<rk_T>::rk_size, 1> {};
 
-#define REFKERNELS_NUMBER(KIND, T) \
-  template <> struct Of<T> { static constexpr char kind = KIND, size = sizeof(T), pointer = 0; };
-#define REFKERNELS_INTEGERS(T) REFKERNELS_NUMBER('i', signed T) REFKERNELS_NUMBER('u', unsigned T)
-REFKERNELS_NUMBER('b', bool)
-REFKERNELS_NUMBER('i', char)
-REFKERNELS_NUMBER('f', float)
-REFKERNELS_NUMBER('f', double)
-REFKERNELS_INTEGERS(char)
-REFKERNELS_INTEGERS(short)
-REFKERNELS_INTEGERS(int)
-REFKERNELS_INTEGERS(long)
-REFKERNELS_INTEGERS(long long)
+#define RK_NUMBER(KIND, T) template <> struct rk_Of<T> : rk_Is<KIND, sizeof(T), 0> {};
+#define RK_INTEGERS(T) RK_NUMBER('i', signed T) RK_NUMBER('u', unsigned T)
+RK_NUMBER('b', bool)
+RK_NUMBER('i', char)
+RK_NUMBER('f', float)
+RK_NUMBER('f', double)
+RK_INTEGERS(char)
+RK_INTEGERS(short)
+RK_INTEGERS(int)
+RK_INTEGERS(long)
+RK_INTEGERS(long long)
 
-template <class... P> __device__ constexpr Types<sizeof...(P)> types(void (*)(P...)) {
-  return {{{Of<P>::kind, Of<P>::size, Of<P>::pointer}...}};
+template <class... rk_T> __device__ constexpr rk_Types<sizeof...(rk_T)> rk_types(void (*)(rk_T...)) {
+  return {{{rk_Of<rk_T>::rk_kind, rk_Of<rk_T>::rk_size, rk_Of<rk_T>::rk_pointer}...}};
 }
 
-}  // namespace refkernels_signature
-
 extern "C" {
-__device__ auto refkernels_types = refkernels_signature::types(decltype(&KERNEL)(nullptr));
+__device__ auto refkernels_types = rk_types(decltype(&KERNEL)(nullptr));
 }

@@ -18,12 +18,14 @@ def kernel(parameters, body, before="", options=(), **more):
 
 SIGNED = kernel(
     "double* out, const float* __restrict__ x, int n, double a, float b, long long c, bool d, "
-    "Pair p, const int* maybe",
-    "out[0] = x[0] + n + a + b + c + d + p.first + p.rest[n] + (maybe ? *maybe : 0);",
-    before="struct Pair { float first; short rest[2]; };",
+    "Pair p, const int* maybe, Mode mode",
+    "out[0] = x[0] + n + a + b + c + d + p.first + p.rest[n] + (maybe ? *maybe : mode - ON);",
+    before="struct Pair { float first; short rest[2]; };\nenum Mode { OFF, ON };\n"
+    "#define N 4\n#define T float\n#define size 2",
+    options=("-std=c++11",),
 )
 PAIR = np.array((0.5, [0, 64]), [("first", "f4"), ("rest", "i2", 2)])
-GOOD = (np.zeros(1), np.float32([2]), 1, 4.0, np.float32(8), 16, True, PAIR, None)
+GOOD = (np.zeros(1), np.float32([2]), 1, 4.0, np.float32(8), 16, True, PAIR, None, 1)
 
 
 def test_arguments_arrive_as_cupy_passes_them():
@@ -202,9 +204,8 @@ def test_printf_and_assert(capsys):
     assert capsys.readouterr().out == "".join(lines)
 
 
-def test_dynamic_parallelism_is_refused_by_name():
-    launches = kernel(
-        "int* out", "child<<<1, 1>>>(out);", "__global__ void child(int* p) { *p = 1; }"
-    )
+@pytest.mark.parametrize("options", [(), ("-rdc=true",)])
+def test_dynamic_parallelism_is_refused_by_name(options):
+    launches = kernel("", "child<<<1, 1>>>();", "__global__ void child() {}", options)
     with pytest.raises((PtxError, rk.CompileError), match="dynamic parallelism is not emulated"):
         launches.compile()
