@@ -35,8 +35,10 @@ def can_run(instructions: str) -> bool:
 
 def options_for(instructions: str) -> tuple[str, ...]:
     """Each feature by name, so that a binary runs on every processor that has them."""
-    features = () if instructions == "neon" else _FEATURES[instructions]
-    return tuple(f"-m{name.lower().replace('fma3', 'fma')}" for name in features)
+    if instructions == "neon":
+        return ()
+    features = (f"-m{name.lower().replace('fma3', 'fma')}" for name in _FEATURES[instructions])
+    return *features, "-mtune=haswell"  # GCC's default parks pointers in vector registers
 
 
 def compiler() -> list[str]:

@@ -5,6 +5,8 @@
 typedef float Floats __attribute__((vector_size(32)));
 typedef __m256i Words;
 
+#define HOLD(vector) __asm__("" : "+x"(vector))
+
 INLINE Floats load(const float *from) { return _mm256_loadu_ps(from); }
 INLINE void store(float *to, Floats values) { _mm256_storeu_ps(to, values); }
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }

@@ -5,18 +5,14 @@
 typedef float Floats __attribute__((vector_size(64)));
 typedef __m512i Words;  // each lane holds eight codes, the first in its lowest bits
 
+// Keep a vector in a register. GCC would otherwise load it again for each use.
+#define HOLD(vector) __asm__("" : "+v"(vector))
+
 INLINE Floats load(const float *from) { return _mm512_loadu_ps(from); }
 INLINE void store(float *to, Floats values) { _mm512_storeu_ps(to, values); }
 INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Words load_bytes(const uint8_t *from) { return _mm512_loadu_si512(from); }
-
-// The empty statement keeps the words in a register, where GCC would load them again for each code.
-INLINE Words load_words(const uint8_t *from) {
-  Words words = load_bytes(from);
-  __asm__("" : "+v"(words));
-  return words;
-}
+INLINE Words load_words(const uint8_t *from) { return _mm512_loadu_si512(from); }
 
 INLINE Floats load_halves(const void *from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
@@ -43,7 +39,7 @@ INLINE Floats e4m3_scales(uint64_t stored) {
 // Each lane's scale. A byte is a float32's exponent, except that 0 stands for 2^-127.
 INLINE Floats e8m0_scales(uint64_t stored) {
   const Words bytes = _mm512_set1_epi32(stored);
-  const Words high = _mm512_shuffle_epi8(bytes, load_bytes(SCALE_BYTES));
+  const Words high = _mm512_shuffle_epi8(bytes, load_words(SCALE_BYTES));
   return (Floats)_mm512_max_epi32(_mm512_srli_epi32(high, 1), _mm512_set1_epi32(1 << 22));
 }
 

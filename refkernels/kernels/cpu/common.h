@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))  // so that its loops get all the registers
 #define UNROLL _Pragma("GCC unroll 16")
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 

@@ -3,7 +3,10 @@
 // Lanes run along k. Each holds one word of a line: eight codes under one scale. x is arranged in
 // that order, so a lane sums its eight products and then multiplies by the scale once.
 
-enum { LINES = 4 };  // that share each load of x
+enum {
+  LINES = 4,           // that share each load of x
+  LEAST_AHEAD = 8192,  // weights between a prefetch and its load
+};
 
 INLINE void arrange_step(float *to, const float *in_order) {
   for (int lane = 0; lane < LANES; lane++)
@@ -34,14 +37,16 @@ INLINE void add_step(Floats sums[][FEW_ROWS], const Lines *w, int first, Step st
 }
 
 INLINE void few_rows_of(float *out, const Lines *w, const float *x, const int rows) {
-  const int64_t steps = ceil_div(w->k, STEP);
+  const Step *end = w->steps + ceil_div(w->k, STEP);
+  const int64_t distance = most(LINES * w->pitch, LEAST_AHEAD);
   for (int first = 0; first < w->count; first += LINES) {
     Floats sums[LINES][FEW_ROWS] = {0};
-    Ahead ahead = ahead_of(w, first, most(LINES * w->k, 8192));
-    for (int64_t step = 0; step < steps; step++) {
+    Ahead ahead = ahead_of(w, first, distance);
+    const float *xs = x;
+    for (const Step *step = w->steps; step < end; step++, xs += few_rows_x_at(rows, 0, 0)) {
       prefetch(&ahead, LINES * STEP, FIRST_LEVEL);
       UNROLL for (int line = 0; line < LINES; line += LINES_IN_TURN)
-        add_step(sums + line, w, first + line, w->steps[step], x + step * rows * STEP, rows);
+        add_step(sums + line, w, first + line, *step, xs, rows);
     }
     UNROLL for (int i = 0; i < rows; i++)
       store_totals(out + sum_at(i, first), sums[0][i], sums[1][i], sums[2][i], sums[3][i]);

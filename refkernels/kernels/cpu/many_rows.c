@@ -27,8 +27,8 @@ INLINE void decode_step(float *panel, const Lines *w, int first, Step step, Ahea
   }
 }
 
-static Ahead decode_panel(float *panel, const Lines *w, int first, int64_t start, int depth,
-                          Ahead ahead) {
+APART Ahead decode_panel(float *panel, const Lines *w, int first, int64_t start, int depth,
+                         Ahead ahead) {
   for (int i = 0; i < depth; i += STEP) {
     const Step step = w->steps[(start + i) / STEP];
     for (int v = 0; v < VECTORS; v++)
@@ -47,7 +47,10 @@ INLINE void multiply_tile(float *out, bool adds, const float *panel, const float
       __builtin_prefetch(next_rows);
     UNROLL for (int i = 0; i < UNROLLED; i++) {
       Floats values[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = load(panel + panel_at(i, v));
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        values[v] = load(panel + panel_at(i, v));
+        HOLD(values[v]);
+      }
       UNROLL for (int row = 0; row < rows; row++) {
         const Floats xs = splat(x[many_rows_x_at(row, i)]);
         UNROLL for (int v = 0; v < VECTORS; v++)
@@ -61,8 +64,8 @@ INLINE void multiply_tile(float *out, bool adds, const float *panel, const float
   }
 }
 
-static void multiply_panel(float *out, bool adds, const float *panel, const float *x, int depth,
-                           int rows) {
+APART void multiply_panel(float *out, bool adds, const float *panel, const float *x, int depth,
+                          int rows) {
   for (int row = 0, height; row < rows; row += height) {
     // The last two tiles share their rows, since a low one has too few sums to hide their latency.
     const int left = rows - row;

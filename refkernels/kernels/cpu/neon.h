@@ -5,6 +5,8 @@
 typedef float32x4_t Floats;
 typedef uint8x16_t Words;
 
+#define HOLD(vector) (void)(vector)
+
 INLINE Floats load(const float *from) { return vld1q_f32(from); }
 INLINE void store(float *to, Floats values) { vst1q_f32(to, values); }
 INLINE Floats splat(float value) { return vdupq_n_f32(value); }

@@ -24,7 +24,9 @@ typedef struct {
 } Lines;
 
 INLINE Words load_codes(const Lines *w, int line, Step step) {
-  return load_words(w->codes[line] + step.codes);
+  Words words = load_words(w->codes[line] + step.codes);
+  HOLD(words);
+  return words;
 }
 
 INLINE Floats load_scales(const Lines *w, int line, Step step) {
