@@ -21,7 +21,8 @@ from refkernels import native
 from refkernels.accuracy import relative_error
 from refkernels.api import grouped_linear, linear
 from refkernels.bench import ggml, median_seconds, random_weights, show
-from refkernels.devices.cpu import Cpu, usable_threads
+from refkernels.devices.cpu import Cpu
+from refkernels.devices.cpu_threads import POOL
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
 _AVX2_BLAS = {"OPENBLAS_CORETYPE": "Haswell", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
@@ -52,7 +53,8 @@ def report(n: int = 14336, k: int = 4096) -> None:
             ["m", "ours", "llama.cpp", "speed", "dense NumPy", "speed", "share of memory rate"],
             _apart(_ONE_THREAD | (_AVX2_BLAS if held else {}), one_core, f"cpu:{name}", n, k),
         )
-    threads = usable_threads()
+    POOL.start()
+    threads = POOL.usable_threads()
     show(
         "The same product on more threads. Median ms of wall time:",
         ["m", "one thread", f"{threads} threads", "speed"],

@@ -1,13 +1,13 @@
 """The CPU as a device: it compiles the C kernels at first use, and calls them on its threads."""
 
 import ctypes
-import os
+import struct
 import time
 import warnings
 from collections.abc import Callable
 from ctypes import c_bool, c_int64, c_void_p
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from layoutalg import DeviceError
 from refkernels import native
 from refkernels.devices import cpu_floor
 from refkernels.devices.base import Device, Routed, host_address
+from refkernels.devices.cpu_threads import POOL
 from refkernels.errors import CompileError
 from refkernels.hardware import Processor
 from refkernels.kernels.cpu.choices import CpuKernel
-from refkernels.kernels.steps import shipped
 from refkernels.planning.plan import Plan
 
 _TIMING_SECONDS = 0.02
+_packed = struct.Struct("9Pq").pack
+"""The `Arguments` of `multiply.c`. ctypes takes ten times as long to pass them one by one."""
 
 
 class Cpu(Device):
@@ -74,7 +76,7 @@ class Cpu(Device):
         if self._failure:
             return None
         try:
-            _share()
+            POOL.start()
             library = self._libraries[kernel.source] = _library(kernel.source, kernel.arch)
         except CompileError as error:
             self._failure = str(error)
@@ -84,44 +86,30 @@ class Cpu(Device):
         return library
 
 
-def usable_threads() -> int:
-    """The processors that this thread may run on, and no more than `OMP_NUM_THREADS`."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(allowed or 1, (asked.isdecimal() and int(asked)) or allowed or 1)
-
-
-@cache
-def _share() -> int:
-    """The address of the thread pool's one function."""
-    return cast(int, ctypes.cast(native.load(shipped("cpu/threads.c")).share, c_void_p).value)
-
-
 @cache
 def _library(source: str, instructions: str) -> ctypes.CDLL:
     library = native.load(source, native.options_for(instructions))
-    library.multiply.restype, library.multiply.argtypes = c_bool, [*[c_void_p] * 9, c_int64]
-    library.scratch_bytes.restype = c_int64
-    library.scratch_bytes.argtypes = [c_void_p, c_bool, c_int64]
+    library.multiply.restype, library.scratch_bytes.restype = c_bool, c_int64
+    library.scratch_bytes.argtypes = c_void_p, c_bool, c_int64
     return library
 
 
 def _run(library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, y: Any, ids: Any) -> None:
-    threads = min(kernel.threads, usable_threads()) if kernel.threads > 1 else 1
-    done = library.multiply(
-        kernel.job_buffer,
+    threads = min(kernel.threads, POOL.usable_threads()) if kernel.threads > 1 else 1
+    arguments = _packed(
+        host_address(kernel.job),
         host_address(x),
         host_address(q.packed),
         host_address(q.scales),
         host_address(q.tensor_scale),
-        None if bias is None else host_address(bias),
+        0 if bias is None else host_address(bias),
         host_address(y),
-        None if ids is None else host_address(ids),
-        _share(),
+        0 if ids is None else host_address(ids),
+        POOL.share,
         threads,
     )
-    if not done:
-        size = library.scratch_bytes(kernel.job_buffer, ids is not None, threads)
+    if not library.multiply(arguments):
+        size = library.scratch_bytes(host_address(kernel.job), ids is not None, threads)
         raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
 
 

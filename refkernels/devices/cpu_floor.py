@@ -1,5 +1,6 @@
 """The CPU's floor: NumPy, on weights that are decoded a strip of lines at a time."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -75,14 +76,16 @@ def _multiply_grouped(
     for expert in np.unique(ids[known]).tolist():
         chosen = np.nonzero(ids == expert)
         taken = rows[chosen].astype(sums)
-        parts = (
-            [(slice(None), q.dequantize()[expert])]
-            if q.axis != 2
-            else strips(q, (expert,), _STRIP_VALUES)
-        )
-        for lines, strip in parts:
+        for lines, strip in _decoded(q, expert):
             added = 0 if bias is None else bias[expert, lines].astype(sums)
             y[(*chosen, lines)] = taken @ strip.T + added
     if mix is not None:
         y = (y * np.where(known, mix.astype(sums), 0)[..., None]).sum(1)
     out[...] = y.reshape(out.shape)
+
+
+def _decoded(q: QuantizedTensor, expert: int) -> Iterable[tuple[slice, Any]]:
+    """One expert in strips of lines, or whole if its blocks run across them."""
+    if q.axis == 2:
+        return strips(q, (expert,), _STRIP_VALUES)
+    return [(slice(None), q[expert].dequantize() if q.axis == 1 else q.dequantize()[expert])]

@@ -53,13 +53,15 @@ class Linear(_Projection):
 
     def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
         weight = self._modules["weight"].operands()  # `self.weight` costs a microsecond more
-        return library.linear(x, *weight, self._parameters["bias"], out_dtype)
+        return library.call(library.linear, x, *weight, self._parameters["bias"], out_dtype)
 
 
 class _Stack(_Projection):
     def forward(self, x: Tensor, ids: Tensor, mix: Any = None, out_dtype: Any = None) -> Tensor:
         weight = self.weight.operands()
-        return library.grouped_linear(x, *weight, self.bias, ids, None, mix, out_dtype)
+        return library.call(
+            library.grouped_linear, x, *weight, self.bias, ids, None, mix, out_dtype
+        )
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:

@@ -4,7 +4,12 @@ This package is imported only once a tensor arrives. A program that loads an exp
 imports it to define the operators.
 """
 
+import torch
+
+from refkernels.devices.cpu_threads import POOL
 from refkernels.operators import gradients as gradients
 from refkernels.operators.calling import multiply
 
 __all__ = ["multiply"]
+
+POOL.use_threads_of(torch._C.__file__)

@@ -52,9 +52,11 @@ def multiply(
     if plain and isinstance(b, QuantizedTensor) and not isinstance(a, QuantizedTensor):
         weight = _flat(b, names[1], not transposed)
         if routed:
-            return library.grouped_linear(left[0], *weight, bias, *routing, dtype, strategy, device)
+            return library.call(
+                library.grouped_linear, left[0], *weight, bias, *routing, dtype, strategy, device
+            )
         if len(b.shape) == 2:
-            return library.linear(left[0], *weight, bias, dtype, strategy, device)
+            return library.call(library.linear, left[0], *weight, bias, dtype, strategy, device)
 
     right = _flat(b, names[1], transposed)
     operands, target = [*left[:3], *right[:3], bias, *routing], _tensor(out, "out")

@@ -159,3 +159,11 @@ linear = torch.ops.refkernels.linear.default
 grouped_linear = torch.ops.refkernels.grouped_linear.default
 product = torch.ops.refkernels.product.default
 product_into = torch.ops.refkernels.product_into.default
+
+
+def call(operator: Any, *arguments: Any) -> Any:
+    """With gradients off it skips their Python layer, which costs as much as a small product."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)

@@ -1,11 +1,12 @@
 """The CPU's routines. They take the names of their counterparts on a GPU."""
 
-import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import cast
+
+import numpy as np
 
 from layoutalg import Scheme
 from refkernels.compiler import Binary
@@ -29,15 +30,11 @@ _DECODING = 3
 class CpuKernel(Kernel):
     """A C source, and the arguments that a plan fixes. `arch` is its instruction set."""
 
-    job: tuple[int, ...] = field(repr=False)
+    job: np.ndarray = field(repr=False)
     threads: int
     """The most that the product has work for."""
     transposed: bool
     """Whether the weights are the left operand."""
-
-    @cached_property
-    def job_buffer(self) -> ctypes.Array[ctypes.c_int64]:
-        return (ctypes.c_int64 * len(self.job))(*self.job)
 
     @cached_property
     def _binary(self) -> Binary:
@@ -86,7 +83,7 @@ class _Compiled(Routine):
             block=(),
             args=(),
             notes=(reading,),
-            job=job.numbers,
+            job=np.array(job.numbers, np.int64),
             threads=min(max(work // _WORK_A_THREAD, 1), 256),
             transposed=problem.w.values.buffer == "a",
         )

@@ -14,7 +14,7 @@ INLINE void decode_step(float *panel, const Lines *w, int first, Step step, Ahea
   Floats words[LANES], scales[STEP_BLOCKS];
   UNROLL for (int i = 0; i < LANES; i++) words[i] = load_scales(w, first + i, step);
   transpose(words);
-  UNROLL for (int block = 0; block < STEP_BLOCKS; block++) scales[block] = words[block * BLOCK / WORD];
+  UNROLL for (int i = 0; i < STEP_BLOCKS; i++) scales[i] = words[i * BLOCK / WORD];
   UNROLL for (int i = 0; i < LANES; i++) words[i] = (Floats)load_codes(w, first + i, step);
   transpose(words);
   for (int word = 0; word < LANES; word++) {

@@ -18,15 +18,20 @@ static int64_t offset(const Dim *dim, uint32_t index) {
   return sum + index * dim->strides[f];
 }
 
-// The offsets of `count` indices in a row, which divides only once for each run of them.
-static void offsets(int64_t *to, const Dim *dim, uint32_t first, int64_t count) {
+// `base` plus the offsets of `count` indices in a row. Returns the greatest of them. It divides only
+// once for each run of the finest fragment.
+static int64_t offsets(int64_t *to, int64_t base, const Dim *dim, uint32_t first, int64_t count) {
   const int64_t stride = dim->strides[0];
   const uint32_t extent = dim->extents[0];
+  int64_t greatest = INT64_MIN;
   for (int64_t i = 0; i < count;) {
     const uint32_t index = first + i;
     const int64_t end = dim->fragments == 1 ? count : least(count, i + extent - index % extent);
-    for (int64_t at = offset(dim, index); i < end; at += stride) to[i++] = at;
+    const int64_t start = base + offset(dim, index);
+    for (int64_t at = start; i < end; at += stride) to[i++] = at;
+    greatest = most(greatest, most(start, to[i - 1]));
   }
+  return greatest;
 }
 
 INLINE int64_t row_start(const Operand *operand, uint32_t matrix, uint32_t row) {
@@ -75,7 +80,7 @@ static void read_floats(float *to, const Operand *operand, const char *row, uint
     from = row + first * size;
   } else {
     int64_t at[MAX_RUN];
-    offsets(at, &operand->columns, first, count);
+    offsets(at, 0, &operand->columns, first, count);
     for (int64_t i = 0; i < count; i++) copy_float(gathered + i * size, row + at[i], size);
     memset(gathered + count * size, 0, (round_up(count, LANES) - count) * size);
   }
@@ -99,6 +104,6 @@ static void write_floats(const Operand *operand, char *row, uint32_t first, int6
   }
   if (direct) return;
   int64_t at[MAX_RUN];
-  offsets(at, &operand->columns, first, count);
+  offsets(at, 0, &operand->columns, first, count);
   for (int64_t i = 0; i < count; i++) copy_float(row + at[i], rounded + i * size, size);
 }

@@ -1,7 +1,8 @@
 // A pool of threads that shares out tasks. One pool serves every kernel of a process.
 //
 // The caller works too, and waits only for workers that have joined in. So a worker that is asleep,
-// or has lost its core to another library's threads, delays nobody.
+// or has no core, delays nobody. Beside PyTorch the pool stands down, and tasks go to PyTorch's
+// OpenMP threads: those spin between its operators, and two sets would fight over the cores.
 
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -10,7 +11,9 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { MAX_THREADS = 256, SPIN_NANOSECONDS = 200000 };
 
@@ -42,10 +45,20 @@ static struct {
   pthread_cond_t wake;
 } pool;
 
+typedef struct {
+  void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+  int (*max_threads)(void), (*processors)(void);
+} OpenMp;
+
+static OpenMp borrowed;
+
+static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 // Empty this thread's queue, and then help with the others.
 static void take_tasks(void *argument) {
   Work *work = argument;
   const int64_t thread = work->arrived++;
+  if (thread >= work->threads) return;
   for (int64_t i = 0; i < work->threads; i++) {
     Queue *queue = &work->queues[(thread + i) % work->threads];
     for (int64_t task; queue->next < queue->end && (task = queue->next++) < queue->end;)
@@ -125,8 +138,7 @@ static void work_together(Work *work, int64_t helpers) {
 
 // Call `run` once for each task, on at most `threads` threads, which are numbered from 0.
 void share(Task *run, void *context, int64_t tasks, int64_t threads) {
-  if (threads > tasks) threads = tasks;
-  if (threads > MAX_THREADS) threads = MAX_THREADS;
+  threads = least(least(threads, tasks), MAX_THREADS);
   if (threads < 2 || atomic_exchange(&pool.taken, true)) {
     for (int64_t task = 0; task < tasks; task++) run(context, task, 0);
     return;
@@ -138,12 +150,35 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
     atomic_init(&work.queues[i].next, tasks * i / threads);
     work.queues[i].end = tasks * (i + 1) / threads;
   }
-  work_together(&work, threads - 1);
+  if (borrowed.parallel)
+    borrowed.parallel(take_tasks, &work, 0, 0);  // all of them, as a smaller team ends the others
+  else
+    work_together(&work, threads - 1);
   pool.taken = false;
 }
 
-// A forked child has none of the workers, and its copy of the lock may be held.
+static int64_t processors(void) {
+  if (borrowed.parallel) return least(borrowed.max_threads(), borrowed.processors());
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+#endif
+  return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+// The processors that the caller may run on, and no more than OMP_NUM_THREADS.
+int usable_threads(void) {
+  const char *variable = getenv("OMP_NUM_THREADS");
+  const long asked = variable ? strtol(variable, NULL, 10) : 0;
+  return least(processors(), asked > 0 ? least(asked, MAX_THREADS) : MAX_THREADS);
+}
+
+void borrow_threads(const OpenMp *runtime) { borrowed = *runtime; }
+
+// A forked child has none of the workers, and its copy of the lock may be held. It cannot use
+// OpenMP either, which would wait for the parent's threads.
 static void empty_pool(void) {
+  borrowed.parallel = NULL;
   pool.taken = false;
   pool.seats = pool.sleepers = pool.workers = 0;
   pthread_mutex_init(&pool.lock, NULL);

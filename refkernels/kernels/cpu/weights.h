@@ -19,25 +19,29 @@ typedef struct {
 
 typedef struct {
   int64_t count, k, pitch;
-  const uint8_t *codes[TASK_LINES], *scales[TASK_LINES];  // where each line starts
+  int64_t codes[TASK_LINES], scales[TASK_LINES];  // the address at which each line starts
   const Step *steps;
 } Lines;
 
+INLINE const uint8_t *at_address(int64_t address) { return (const uint8_t *)address; }
+
 INLINE Words load_codes(const Lines *w, int line, Step step) {
-  Words words = load_words(w->codes[line] + step.codes);
+  Words words = load_words(at_address(w->codes[line] + step.codes));
   HOLD(words);
   return words;
 }
 
 INLINE Floats load_scales(const Lines *w, int line, Step step) {
   uint64_t stored = 0;
-  memcpy(&stored, w->scales[line] + step.scales, STEP_BLOCKS);
+  memcpy(&stored, at_address(w->scales[line] + step.scales), STEP_BLOCKS);
   return E4M3_SCALES ? e4m3_scales(stored) : e8m0_scales(stored);
 }
 
-static void find_steps(Weights *w) {
-  w->reach = (Step){0, 0};
-  for (int64_t i = 0; i < ceil_div(w->k, STEP); i++) {
+// Fill in the two tables of steps, for which `room` has space, and the reach.
+static void find_steps(Weights *w, Step *room) {
+  const int64_t steps = ceil_div(w->k, STEP);
+  w->steps = room, w->copied_steps = room + steps, w->reach = (Step){0, 0};
+  for (int64_t i = 0; i < steps; i++) {
     w->steps[i].codes = offset(&w->code_layout->columns, i * STEP_BLOCKS);
     w->steps[i].scales = offset(&w->scale_layout->columns, i * STEP_BLOCKS);
     w->reach.codes = most(w->reach.codes, w->steps[i].codes + STEP_BYTES);
@@ -48,15 +52,13 @@ static void find_steps(Weights *w) {
 
 // Point at the starts of some lines. Counts those in front whose loads stay inside the buffer.
 // A last step that is not whole runs on into another line, whose values then meet zeros in x.
-static int64_t point_at(const uint8_t *starts[], const uint8_t *buffer, const Operand *layout,
+static int64_t point_at(int64_t starts[], const uint8_t *buffer, const Operand *layout,
                         int64_t matrix, int64_t first, int64_t count, int64_t reach) {
-  const int64_t base = layout->base + offset(&layout->matrices, matrix);
-  int64_t at[TASK_LINES], inside = count;
-  offsets(at, &layout->rows, first, count);
-  for (int64_t i = count - 1; i >= 0; i--) {
-    starts[i] = buffer + base + at[i];
-    if (base + at[i] + reach > layout->end) inside = i;
-  }
+  const int64_t base = (int64_t)buffer + layout->base + offset(&layout->matrices, matrix);
+  const int64_t limit = (int64_t)buffer + layout->end - reach;
+  if (offsets(starts, base, &layout->rows, first, count) <= limit) return count;
+  int64_t inside = 0;
+  while (starts[inside] <= limit) inside++;
   return inside;
 }
 
@@ -72,10 +74,11 @@ static void copy_lines(Lines *lines, const Weights *w, uint8_t *room) {
   for (int64_t first = 0; first < blocks; first += MAX_RUN) {
     const int64_t run = least(MAX_RUN, blocks - first);
     int64_t codes_at[MAX_RUN], scales_at[MAX_RUN];
-    offsets(codes_at, &w->code_layout->columns, first, run);
-    offsets(scales_at, &w->scale_layout->columns, first, run);
+    offsets(codes_at, 0, &w->code_layout->columns, first, run);
+    offsets(scales_at, 0, &w->scale_layout->columns, first, run);
     for (int64_t line = 0; line < lines->count; line++) {
-      const uint8_t *stored_codes = lines->codes[line], *stored_scales = lines->scales[line];
+      const uint8_t *stored_codes = at_address(lines->codes[line]);
+      const uint8_t *stored_scales = at_address(lines->scales[line]);
       for (int64_t i = 0, block = line * pitch + first; i < run; i++, block++) {
         memcpy(codes + block * BLOCK_BYTES, stored_codes + codes_at[i], BLOCK_BYTES);
         scales[block] = stored_scales[scales_at[i]];
@@ -83,8 +86,8 @@ static void copy_lines(Lines *lines, const Weights *w, uint8_t *room) {
     }
   }
   for (int64_t line = 0; line < lines->count; line++) {
-    lines->codes[line] = codes + line * pitch * BLOCK_BYTES;
-    lines->scales[line] = scales + line * pitch;
+    lines->codes[line] = (int64_t)(codes + line * pitch * BLOCK_BYTES);
+    lines->scales[line] = (int64_t)(scales + line * pitch);
   }
   lines->steps = w->copied_steps;
 }
@@ -117,7 +120,7 @@ typedef enum { FIRST_LEVEL, SECOND_LEVEL } Cache;
 
 INLINE Ahead ahead_of(const Lines *w, int line, int64_t weights) {
   const int64_t start = line * w->pitch + weights;
-  return (Ahead){w->codes[0] + start / 2, w->scales[0] + start / BLOCK};
+  return (Ahead){at_address(w->codes[0] + start / 2), at_address(w->scales[0] + start / BLOCK)};
 }
 
 INLINE void prefetch_bytes(const uint8_t **from, const int bytes, const Cache cache) {

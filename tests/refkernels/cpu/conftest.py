@@ -8,7 +8,6 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
@@ -29,7 +28,7 @@ def _sent(array):
 
 
 def _run_under_qemu(program, kernel, x, q, bias, y, ids):
-    buffers = np.int64(kernel.job), x, q.packed, q.scales, q.tensor_scale, bias, y, ids
+    buffers = kernel.job, x, q.packed, q.scales, q.tensor_scale, bias, y, ids
     given = b"".join(map(_sent, buffers))
     written = subprocess.run([QEMU, program], input=given, capture_output=True, check=True).stdout
     ctypes.memmove(byte_bounds(y)[0], written, len(written))

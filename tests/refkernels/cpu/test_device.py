@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +16,7 @@ from refkernels import calls, devices, native
 from refkernels.accuracy import relative_error
 from refkernels.devices import cpu
 from refkernels.devices.base import host_address
+from refkernels.devices.cpu_threads import Pool
 from tests.refkernels.support import BF16, F32, normal, reference, stacked, weights
 
 X, Q = normal(2, 160, dtype=F32), weights(24, 160)
@@ -31,6 +33,27 @@ def fresh(monkeypatch, tmp_path):
     monkeypatch.setattr(cpu, "_library", cpu._library.__wrapped__)
     monkeypatch.setattr(calls, "_plans", {})
     return tmp_path
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    """One of its own, which no earlier test has pointed at PyTorch's threads."""
+    monkeypatch.setattr(cpu, "POOL", Pool())
+    cpu.POOL.start()
+    return cpu.POOL
+
+
+def in_a_child(holds):
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os._exit(0 if holds() else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
 
 
 def is_right(y):
@@ -77,7 +100,7 @@ def test_an_instruction_set_that_is_not_here_is_planned_but_not_run():
 
 
 def test_autotune_remembers_its_winner(monkeypatch, tmp_path):
-    rk.linear(X, Q)
+    rk.linear(X, Q)  # compiled from the shared cache
     monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(calls, "_plans", {})
     measure, later_is_faster = cpu.Cpu.seconds, iter([1.0, 0.0])
@@ -126,27 +149,47 @@ def test_binaries_are_cached_by_their_options_and_damage_is_repaired(fresh, monk
 
 
 @pytest.mark.parametrize("m", [1, 4, 9, 300])
-def test_the_bits_do_not_depend_on_the_threads(monkeypatch, m):
+def test_the_bits_do_not_depend_on_the_threads(pool, monkeypatch, m):
     x, q, stack = normal(m, 1040, dtype=F32), weights(1001, 1040, None), stacked(3, 300, 1040)
     ids = np.arange(2 * m, dtype=np.int32).reshape(m, 2) % 3
     results = set()
     for threads in (1, 2, 3, 7):
-        monkeypatch.setattr(cpu, "usable_threads", lambda count=threads: count)
+        monkeypatch.setattr(pool, "usable_threads", lambda count=threads: count)
         results.add(rk.linear(x, q).tobytes() + rk.grouped_linear(x, stack, ids).tobytes())
     assert len(results) == 1
 
 
-@pytest.mark.parametrize(
-    ("asked", "used"), [("", 4), ("2", 2), (" 3,1", 3), ("9", 4), ("0", 4), ("many", 4)]
-)
-def test_threads_follow_the_affinity_and_omp_num_threads(monkeypatch, asked, used):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 5, 6}, raising=False)
-    monkeypatch.setenv("OMP_NUM_THREADS", asked)
-    assert cpu.usable_threads() == used
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has affinities")
+def test_threads_follow_the_affinity_and_omp_num_threads(pool, monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    for asked, most in {"1": 1, " 1,4": 1, "2": 2, "999": 256, "0": 256, "many": 256}.items():
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+        assert pool.usable_threads() == min(len(allowed), most)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert pool.usable_threads() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
-def test_callers_on_several_threads_share_the_pool(monkeypatch):
-    monkeypatch.setattr(cpu, "usable_threads", lambda: 3)
+def test_beside_pytorch_its_threads_do_the_work_until_a_fork(pool, monkeypatch):
+    torch = pytest.importorskip("torch")
+    x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
+    expected, before = rk.linear(x, q), torch.get_num_threads()
+    pool.use_threads_of(torch._C.__file__)
+    try:
+        torch.set_num_threads(1)
+        assert pool.usable_threads() == 1
+        torch.set_num_threads(3)
+        monkeypatch.setattr(pool, "usable_threads", lambda: 2)
+        assert (rk.linear(x, q) == expected).all()
+        assert in_a_child(lambda: (rk.linear(x, q) == expected).all())
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_callers_on_several_threads_share_the_pool(pool, monkeypatch):
+    monkeypatch.setattr(pool, "usable_threads", lambda: 3)
     q, xs = weights(1001, 1040, None), [normal(m, 1040, dtype=F32) for m in range(1, 9)] * 8
     expected = [rk.linear(x, q).tobytes() for x in xs]
     with ThreadPoolExecutor(4) as callers:
@@ -172,23 +215,20 @@ def test_the_gil_is_released():
     assert seen
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the threads from /proc")
-def test_a_forked_child_starts_workers_that_follow_its_affinity(monkeypatch):
-    monkeypatch.setattr(cpu, "usable_threads", lambda: 3)
+def test_a_forked_child_starts_workers_that_follow_its_affinity(pool, monkeypatch):
+    monkeypatch.setattr(pool, "usable_threads", lambda: 3)
     x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
     expected = rk.linear(x, q)
-    if (child := os.fork()) == 0:
-        signal.alarm(60)
-        try:
-            same = (rk.linear(x, q) == expected).all()
-            os.sched_setaffinity(0, one := {max(os.sched_getaffinity(0))})
-            rk.linear(x, q)
-            found = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
-            os._exit(0 if same and found == [one] * 3 else 1)
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0
+
+    def works():
+        same = (rk.linear(x, q) == expected).all()
+        os.sched_setaffinity(0, one := {max(os.sched_getaffinity(0))})
+        rk.linear(x, q)
+        found = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
+        return same and found == [one] * 3
+
+    assert in_a_child(works)
     assert (rk.linear(x, q) == expected).all()
 
 
@@ -196,7 +236,7 @@ def test_scratch_grows_with_neither_n_nor_many_rows():
     def scratch(m, n):
         x, w = rk.placeholder((m, 4096), F32), rk.placeholder((n, 4096), "nvfp4")
         (kernel,) = rk.plan(x, w.T).kernels
-        return cpu.Cpu().load(kernel).scratch_bytes(kernel.job_buffer, False, 2)
+        return cpu.Cpu().load(kernel).scratch_bytes(kernel.job.ctypes.data, False, 2)
 
     assert scratch(1, 64) == scratch(1, 2**20) < 1e6
     assert scratch(512, 64) == scratch(2**20, 2**20) < 6e6

@@ -24,7 +24,7 @@ int main(void) {
     at[i] = size ? start[i] + head[i][1] : NULL;
     if (size && !fread(start[i], size, 1, stdin)) return 1;
   }
-  return !(multiply(at[JOB], at[X], at[CODES], at[SCALES], at[TENSOR_SCALE], at[BIAS], at[Y],
-                    at[IDS], share, 2) &&
-           fwrite(start[Y], head[Y][0], 1, stdout));
+  const Arguments arguments = {at[JOB],  at[X], at[CODES], at[SCALES], at[TENSOR_SCALE],
+                               at[BIAS], at[Y], at[IDS],   share,      2};
+  return !(multiply(&arguments) && fwrite(start[Y], head[Y][0], 1, stdout));
 }
