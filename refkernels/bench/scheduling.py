@@ -1,7 +1,9 @@
 """How the default plans deal out real layers on an H100, dense and grouped. It needs no GPU."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from statistics import mean
 from typing import Any, NamedTuple, cast
 
@@ -11,9 +13,7 @@ from refkernels.api import plan
 from refkernels.bench import show
 from refkernels.bench.sass import disassemble
 from refkernels.hardware import CARDS
-from refkernels.kernels.routine import Strategy
 from refkernels.kernels.scheduler import Schedule
-from refkernels.kernels.steps import Kernel
 from refkernels.planning.plan import Plan
 from refkernels.problem import ceil_div
 from refkernels.problem.product import placeholder
@@ -58,11 +58,6 @@ def planned(
     return plan(x, w.T, device=card)
 
 
-def unsplit(tiling: Any) -> Strategy:
-    """The same many-rows tile, with the whole of k in one block."""
-    return cast(Strategy, replace(tiling, blocks=1, split=False))
-
-
 class Dealt(NamedTuple):
     """How one dense product is dealt out."""
 
@@ -89,9 +84,9 @@ def _report_dense() -> None:
     def row(m: int) -> list[Any]:
         found = {(n, k): dealt(plans[m, n, k], m, n, k) for n, k in layers}
         launches, fills, partials, decodes, clusters = zip(*found.values(), strict=True)
-        low = (f"{n} x {k}: {x.fill:.2f}" for (n, k), x in found.items() if x.fill < _FILLED)
+        low = (f"{n}x{k} {x.fill:.2f}" for (n, k), x in found.items() if x.fill < _FILLED)
         return [
-            *(m, max(launches), f"{mean(fills):.2f}", f"{max(partials):.2f}", max(decodes)),
+            *(m, max(launches), f"{mean(fills):.2f}", f"{max(partials):.3f}", max(decodes)),
             *(sum(size > 1 for size in clusters), ", ".join(low)),
         ]
 
@@ -124,28 +119,28 @@ def grouped(experts: Experts, tokens: int, *, mixed: bool = False) -> Plan:
     )
 
 
-def _per_weight(kernel: Kernel) -> float:
-    return disassemble(kernel.cubin).per_weight(cast(Schedule, kernel.schedule))
+def _grouped_row(experts: Experts, tokens: int) -> list[Any]:
+    name, scheme, count, top_k, n, k, _ = experts
+    chosen = grouped(experts, tokens)
+    kernel = chosen.kernels[-1]
+    sass, schedule = disassemble(kernel.cubin), cast(Schedule, kernel.schedule)
+    x, w = placeholder((schedule.rows, k), "bfloat16"), placeholder((n, k), scheme)
+    dense = plan(x, w.T, strategy=chosen.strategy, device=CARD.name).kernels[-1]
+    ids = np.random.default_rng(0).random((tokens, count)).argsort()[:, :top_k]
+    pairs = np.unique(ids, return_counts=True)[1].tolist()
+    return [
+        *(f"{name}: {count} x {n} x {k}", tokens, kernel.name, schedule.rows),
+        f"{len(chosen.kernels)} / {len(grouped(experts, tokens, mixed=True).kernels)}",
+        f"{mean(ceil_div(each, schedule.rows) for each in pairs):.2f}",
+        f"{sass.per_weight(schedule):.2f} / {disassemble(dense.cubin).per_weight(schedule):.2f}",
+        sass.spills,
+    ]
 
 
-def _grouped_rows() -> Iterator[list[Any]]:
-    for experts in EXPERTS:
-        name, scheme, count, top_k, n, k, _ = experts
-        for tokens in TOKENS:
-            chosen = grouped(experts, tokens)
-            kernel = chosen.kernels[-1]
-            rows = cast(Schedule, kernel.schedule).rows
-            x, w = placeholder((rows, k), "bfloat16"), placeholder((n, k), scheme)
-            dense = plan(x, w.T, strategy=chosen.strategy, device=CARD.name).kernels[-1]
-            ids = np.random.default_rng(0).random((tokens, count)).argsort()[:, :top_k]
-            slices = ceil_div(np.unique(ids, return_counts=True)[1], rows)  # type: ignore[arg-type]
-            yield [
-                *(f"{name}: {count} x {n} x {k}", tokens, kernel.name, rows),
-                f"{len(chosen.kernels)} / {len(grouped(experts, tokens, mixed=True).kernels)}",
-                f"{np.mean(slices):.2f}",
-                f"{_per_weight(kernel):.2f} / {_per_weight(dense):.2f}",
-                disassemble(kernel.cubin).spills,
-            ]
+def side_by_side(row: Callable[..., list[Any]], cases: Iterable[Sequence[Any]]) -> list[list[Any]]:
+    """A row for each case, on every core, since the compiler runs outside Python's lock."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda case: row(*case), cases))
 
 
 def report() -> None:
@@ -156,5 +151,5 @@ def report() -> None:
             *("experts", "tokens", "kernel", "rows a slice", "launches / with mixing"),
             *("reads of a busy expert", "SASS a weight / dense", "spills"),
         ],
-        _grouped_rows(),
+        side_by_side(_grouped_row, product(EXPERTS, TOKENS)),
     )

@@ -1,5 +1,6 @@
 """What can be known of the kernels with no GPU: counts from their SASS, and from the emulator."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import ml_dtypes
@@ -16,6 +17,7 @@ from refkernels.devices.base import named
 from refkernels.devices.emulated import Emulated
 from refkernels.emulator import Report
 from refkernels.emulator.memory import SECTOR
+from refkernels.kernels.many_rows.choices import ManyRows
 from refkernels.kernels.routine import Strategy
 from refkernels.kernels.scheduler import Schedule
 from refkernels.kernels.steps import Kernel
@@ -25,12 +27,14 @@ from refkernels.problem.product import placeholder
 
 _DEVICE = Emulated(CARD)
 _COMPILED = (
-    ("H100", "nvfp4", "bfloat16", (8, 16, 32, 48, 64, 96, 128, 256, 512)),
+    ("H100", "nvfp4", "bfloat16", (8, 16, 32, 64, 128, 384, 512)),
     ("H100", "nvfp4", "float16", (8, 512)),
     ("H100", "mxfp4", "bfloat16", (8, 512)),
     ("B200", "nvfp4", "float16", (8,)),
     ("RTX 5090", "nvfp4", "float16", (8,)),
 )
+_HARD = ((32, 3584, 18944), (128, 4096, 4096))
+"""`(m, n, k)` at which few rows need the most registers, and many rows the most instructions."""
 _EMULATED = (("nvfp4", 8), ("nvfp4", 32), ("nvfp4", 64), ("nvfp4", 512), ("mxfp4", 64))
 _EMULATED_K = 1024
 """For the many-rows kernel, whose blocks would take minutes over a long k."""
@@ -129,12 +133,13 @@ def _compiled_row(card: str, scheme: str, dtype: str, m: int, n: int, k: int) ->
 
 def _emulated_row(size: int, scheme: str, m: int) -> list[Any]:
     tiling = planned(m, size, size, scheme).strategy
-    streams = tiling is not None and getattr(tiling, "name", "") == "few_rows"
-    q = random_weights(size, size if streams else min(size, _EMULATED_K), scheme)
-    chosen, f = figures(q, m, ml_dtypes.bfloat16, None if streams else scheduling.unsplit(tiling))
-    in_flight = f.bytes_in_flight_per_sm // 1024 if streams else "-"
+    k, by_tma = size, isinstance(tiling, ManyRows)
+    if isinstance(tiling, ManyRows):
+        k, tiling = min(size, _EMULATED_K), replace(tiling, blocks=1, split=False)
+    chosen, f = figures(random_weights(size, k, scheme), m, ml_dtypes.bfloat16, tiling)
+    in_flight = "-" if by_tma else f.bytes_in_flight_per_sm // 1024
     counts = in_flight, f.bank_conflicts, f"{f.sectors_per_stored:.2f}"
-    return [f"{scheme} {size} x {q.shape[1]}", m, chosen.kernels[-1].name, *counts]
+    return [f"{scheme} {size} x {k}", m, chosen.kernels[-1].name, *counts]
 
 
 def _staged_row(size: int, weights: str, card: str) -> list[Any]:
@@ -160,13 +165,14 @@ def report(size: int = 8192) -> None:
     print("No GPU found. Counts, not timings, for weights in tiles of (128, 8).\n")
     scheduling.report()
     cases = [(*case, m, size, size) for *case, ms in _COMPILED for m in ms]
+    cases += [(CARD.name, "nvfp4", "bfloat16", *shape) for shape in _HARD]
     show(
         "The machine code of the default plans:",
         _columns(
             "card, weights, x, m, kernel, rows x lines, SASS a weight, registers, spills, "
             "shared KB, two-byte stores"
         ),
-        (_compiled_row(*case) for case in cases),
+        scheduling.side_by_side(_compiled_row, cases),
     )
     show(
         "One block or cluster on the emulator, in bfloat16:",

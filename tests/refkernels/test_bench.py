@@ -9,10 +9,12 @@ import pytest
 import layoutalg as la
 from refkernels.bench import (
     algebra,
+    block_scaled,
     checkpoints,
     cpu,
     pictures,
     sass,
+    scheduling,
     static,
     warm_call,
 )
@@ -31,10 +33,23 @@ def test_on_the_cpu(capsys):
 
 @needs_nvrtc
 @pytest.mark.skipif(not sass.nvdisasm(), reason="nvdisasm does not exist here")
-def test_static_figures_are_labelled_as_counts(capsys):
+def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
+    for module, name, few in (
+        (static, "_COMPILED", (("H100", "nvfp4", "bfloat16", (8, 48)),)),
+        (static, "_HARD", ()),
+        (static, "_EMULATED", (("nvfp4", 8), ("nvfp4", 48))),
+        (scheduling, "LAYERS", {"one model": ((4096, 4096),)}),
+        (scheduling, "EXPERTS", (scheduling.Experts("tiny", "nvfp4", 4, 2, 256, 256),)),
+        (scheduling, "TOKENS", (1,)),
+        (block_scaled, "_ROWS", (8,)),
+    ):
+        monkeypatch.setattr(module, name, few)
     static.report(256)
     out = capsys.readouterr().out
     assert "Counts, not timings" in out
+    assert re.search(r"\| 256 +\| 1 +\| 0\.9\d +\| 0\.\d+ +\| 2 ", out)
+    assert re.search(r"\| tiny: 4 x 256 x 256 +\| 1 +\| few_rows +\| 8 +\| 2 / 3 ", out)
+    assert re.search(r"\| 48 +\| many_rows +\| - +\| 0 +\| 1\.00 ", out)
     for kernel in (
         "arrange_x",
         "find_peaks",

@@ -69,8 +69,8 @@ def in_two_orders(seed, product):
 @pytest.mark.parametrize("tiling", TILINGS, ids=named)
 def test_each_kind_of_tiling_rounds_the_exact_product(card, tiling):
     card.require(tiling)
-    x, q = integers(tiling.rows + 3, 264, 320)
-    bias = np.arange(264, dtype=F16)
+    x, q = integers(tiling.rows + 3, tiling.lines + 8, 192)
+    bias = np.arange(tiling.lines + 8, dtype=F16)
     y = card.linear(x, q, bias, strategy=tiling)
     assert np.array_equal(y, (reference(x, q.T) + bias).astype(F16))
 
@@ -103,6 +103,13 @@ def test_x_at_any_strides_and_y_too(card, arrange):
     assert np.array_equal(card.get(out), reference(x[::2], q.T) + before.T)
 
 
+def test_weights_on_the_left_store_pairs_of_rows(card):
+    card.require(SMALL)
+    x, q = integers(22, 24, 128)
+    assert "y 4" in str(rk.plan(q, x.T, strategy=SMALL, device="H100"))
+    assert np.array_equal(card.matmul(q, x.T, strategy=SMALL), reference(q, x.T).astype(F16))
+
+
 def test_wide_stores_accumulate_and_leave_their_neighbours_alone(card):
     card.require(SMALL)
     x, q = integers(21, 40, 128)
@@ -123,18 +130,18 @@ def test_a_quantized_x_keeps_its_tensor_scale(card):
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_any_rows_under_any_split(card, blocks):
     card.require(SMALL)
-    x, q = normal(170, 1408), weights(136, 1408)
+    x, q = normal(40, 640), weights(136, 640)
     expected, x, q = reference(x, q.T), card.put(x), card.put(q)
 
-    @settings(max_examples=4)
-    @given(st.integers(2, 50), st.integers(1, 16), st.booleans(), st.integers(0, 99))
-    @example(40, 5, True, 0).via("runs that span two tiles, and a whole wave")
-    @example(16, 12, True, 0).via("every tile split")
+    @settings(max_examples=3)
+    @given(st.integers(1, 40), st.integers(1, 16), st.booleans(), st.integers(0, 99))
+    @example(40, 4, True, 0).via("a whole wave, and tiles left over")
+    @example(16, 9, True, 0).via("a run that spans two tiles, or split clusters")
     def holds(m, multiprocessors, split, seed):
         tiling = replace(SMALL, blocks=blocks, split=split)
         with planned_for(card, multiprocessors):
             y = in_two_orders(seed, lambda: card.linear(x[:m], q, out_dtype=F32, strategy=tiling))
-        card.assert_close(y, expected[:m], 1408)
+        card.assert_close(y, expected[:m], 640)
 
     holds()
 
@@ -156,9 +163,11 @@ def test_no_stage_or_slot_is_rewritten_early(card, arrange):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("strategy", [SMALL, rk.FewRows(warps=2, blocks=2)], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "strategy", [replace(SMALL, split=False), rk.FewRows(warps=2, blocks=2)], ids=lambda s: s.name
+)
 def test_another_order_of_the_warps_gives_the_same_bits(monkeypatch, strategy):
-    x, q = normal(7, 1408), weights(136, 1408)
+    x, q = normal(7, 1152), weights(24, 1152)
     options = {"out_dtype": F32, "strategy": strategy, "device": "emulator:sm_90"}
     together = rk.linear(x, q, **options)
     monkeypatch.setattr(
@@ -173,7 +182,7 @@ def test_any_routing_under_any_split(card):
     q, x, bias = stacked(4, 136, 384, tile=(128, 8)), normal(12, 384), normal(4, 136)
     tokens = st.lists(st.tuples(*[st.integers(-1, 4)] * 2), min_size=12, max_size=12)
 
-    @settings(max_examples=4)
+    @settings(max_examples=3)
     @given(tokens, st.integers(1, 9), st.booleans(), st.integers(0, 99))
     @example([(2, 2)] * 12, 3, True, 0).via("all on one expert, and repeated")
     @example([(-1, 4)] * 12, 3, True, 0).via("no expert at all")

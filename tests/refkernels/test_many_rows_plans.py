@@ -84,7 +84,7 @@ def test_the_machine_code(m, n, k, most):
     assert len(code.producer_loops) == (3 if m <= 256 else 2)
     assert 2.5 < code.per_weight(kernel.schedule) <= most
     assert (code.spills, code.two_byte_stores) == (0, 0)
-    assert code.registers * 3 >= 56 + 2 * 224  # what setmaxnreg shares out
+    assert code.registers * 3 >= 72 + 2 * 216  # what setmaxnreg shares out
 
 
 @pytest.mark.slow

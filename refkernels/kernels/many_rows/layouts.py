@@ -34,7 +34,7 @@ from refkernels.problem import HALVES, VECTOR_BYTES, Operand, ceil_div, vector_w
 _ARRANGED = "arranged_x"
 _BAND = 8
 _NULL = np.uint64(0)
-_REGISTERS = {1: (56, 224), 2: (48, 96)}
+_REGISTERS = {1: (72, 216), 2: (64, 88)}
 """Of the producer and of each consumer, by the blocks that share a multiprocessor's 65,536."""
 _LINE = f"warp tile {LINE16}"
 _SLAB, _IN_SLAB = "pair_hi", "block word pair_lo quad half"
@@ -241,10 +241,13 @@ def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
     out.in_shared("partial_at", partials, 32)
 
     wide = y.dtype in HALVES and vector_width(y, WORD) == WORD
-    out.text(f"#define WIDE_STORES {int(wide)}")
+    # In a transposed y, a thread's two rows of a line are neighbours.
+    paired = y.dtype in HALVES and not stored.problem.routing and vector_width(y.T, 2) == 2
+    store_bytes = VECTOR_BYTES if wide else y.bits // 8 * (1 + paired)
+    out.text(f"#define STORE_BYTES {store_bytes}")
     if wide:
         _state_patches(out, y, shape, d)
-    return VECTOR_BYTES if wide else y.bits // 8
+    return store_bytes
 
 
 def _state_patches(out: Prelude, y: Operand, shape: Shape, d: Digits) -> None:

@@ -63,41 +63,46 @@ __device__ bool add_across_cluster(Thread t, Sums& sums) {
   return mine;
 }
 
-// Nothing is narrowed until the one rounding at the end. A thread holds single values of many rows,
-// so where y allows it the warp transposes them, four 8 x 8 matrices at a time, into vectors.
+// A thread holds single values of many rows. So the warp transposes four 8 x 8 matrices at a time, a
+// patch, after which each lane has eight neighbours in one row.
+#if STORE_BYTES == 16
+__device__ void write_patch(Thread t, const Job& job, const Work& work, unsigned patch, Vector matrices, char* y) {
+  __syncwarp();  // the last patch has been read
+  store_matrices_transposed(patch_to(t), matrices);
+  __syncwarp();
+  const Vector eight = load_shared_vector(patch_from(t));
+  if (vector_row(t, patch) < job.rows && vector_inside(t, job.group, patch)) {
+    at<Vector>(y + y_start(0, work.row(job, vector_row(t, patch))) + vector_at(t, job.group, patch)) = eight;
+  }
+}
+#endif
+
+// Nothing is narrowed until the one rounding at the end.
 __device__ void write_y(Thread t, const Job& job, const Work& work, const Sums& sums, const Lines& lines, Output out) {
-  const auto start_of = [&](unsigned row) { return out.y + y_start(0, work.row(job, row)); };
-  Vector patch;
+  Vector matrices;
 #pragma unroll
   for (unsigned matrix = 0; matrix < ROWS / 8 * TILES * 2; ++matrix) {
     const unsigned octet = matrix / 2 / TILES, tile = matrix / 2 % TILES, strip = matrix % 2;
-    float pair[2];
+    float value[2];
+    char* address[2];
+    bool inside[2];
 #pragma unroll
-    for (unsigned row = 0; row < 2; ++row) {
-      pair[row] = sums[tile][4 * octet + 2 * strip + row];
-      if constexpr (SCALES_X) {
-        const unsigned x_row = work.row(job, min(y_row(t, octet, row), job.rows - 1));
-        pair[row] = scaled<X_DIVIDES>(pair[row], at<float>(out.x_scale + x_scale_start(0, x_row)));
-      }
-      pair[row] = lines.undo_scales(pair[row], tile, strip);
-      if (HAS_BIAS) pair[row] += lines.bias[tile][strip];
-      const bool inside = y_row(t, octet, row) < job.rows && y_inside(t, job.group, octet, tile, strip, row);
-      if (inside && (ACCUMULATE || !WIDE_STORES)) {
-        char* address = start_of(y_row(t, octet, row)) + y_at(t, job.group, octet, tile, strip, row);
-        if (ACCUMULATE) pair[row] += load_float<Y_TYPE>(address);
-        if (!WIDE_STORES) store_float<Y_TYPE>(address, pair[row]);
-      }
+    for (unsigned i = 0; i < 2; ++i) {
+      const unsigned row = work.row(job, y_row(t, octet, i));
+      inside[i] = y_row(t, octet, i) < job.rows && y_inside(t, job.group, octet, tile, strip, i);
+      address[i] = out.y + y_start(0, row) + y_at(t, job.group, octet, tile, strip, i);
+      value[i] = sums[tile][4 * octet + 2 * strip + i];
+      if (SCALES_X && inside[i]) value[i] = scaled<X_DIVIDES>(value[i], at<float>(out.x_scale + x_scale_start(0, row)));
+      value[i] = lines.undo_scales(value[i], tile, strip);
+      if (HAS_BIAS) value[i] += lines.bias[tile][strip];
+      if (ACCUMULATE && inside[i]) value[i] += load_float<Y_TYPE>(address[i]);
+      if (STORE_BYTES == bytes_of(Y_TYPE) && inside[i]) store_float<Y_TYPE>(address[i], value[i]);
     }
-#if WIDE_STORES
-    patch.word[matrix % 4] = round_pair<Y_TYPE>(pair[0], pair[1]);
-    if (matrix % 4 < 3) continue;
-    __syncwarp();  // the last patch has been read
-    store_matrices_transposed(patch_to(t), patch);
-    __syncwarp();
-    patch = load_shared_vector(patch_from(t));
-    if (vector_row(t, matrix / 4) < job.rows && vector_inside(t, job.group, matrix / 4)) {
-      at<Vector>(start_of(vector_row(t, matrix / 4)) + vector_at(t, job.group, matrix / 4)) = patch;
-    }
+#if STORE_BYTES == 16
+    matrices.word[matrix % 4] = round_pair<Y_TYPE>(value[0], value[1]);
+    if (matrix % 4 == 3) write_patch(t, job, work, matrix / 4, matrices, out.y);
+#else
+    if (STORE_BYTES > bytes_of(Y_TYPE) && inside[0]) at<unsigned>(address[0]) = round_pair<Y_TYPE>(value[0], value[1]);
 #endif
   }
 }

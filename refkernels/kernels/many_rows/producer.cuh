@@ -42,7 +42,8 @@ __device__ void load_scales(Thread t, Pipeline<STAGES> pipeline, Work work, cons
       const unsigned batch = step / SCALE_STEPS, own_step = batch * SCALE_STEPS + scales_step(t);
       if ((step == job.begin || step % SCALE_STEPS == 0) && step <= own_step && own_step < job.end) {
         const unsigned own_slot = (done + own_step - step) % SCALE_SLOTS;
-#pragma unroll SCALE_BYTES < 4 ? 32 : 4  // narrow copies go through registers, so many are loaded at once
+        // Copies of under 4 bytes go through registers, so many are loaded at once.
+#pragma unroll SCALE_BYTES < 4 ? 32 : SCALE_COPIES / SCALE_STEPS
         for (unsigned i = 0; i < SCALE_COPIES; ++i) {
           start_copy<SCALE_BYTES>(scales_to(t, own_slot, i), of_expert + scales_at(t, job.group, batch, i),
                                   scales_inside(t, job.group, batch, i));
@@ -75,13 +76,18 @@ __device__ void start_x(Thread t, unsigned step, unsigned stage, const char* (&r
 
 // It then puts them in the decoder's order, in place. They are its own, so it waits for nobody.
 __device__ void reorder_x(Thread t, unsigned stage) {
+  constexpr unsigned AHEAD = RESIDENT == 1;  // where registers allow, the next row is loaded early
+  Vector words[X_ROWS][4];
 #pragma unroll
-  for (unsigned i = 0; i < X_ROWS; ++i) {
-    Vector words[4];
+  for (unsigned i = 0; i < X_ROWS + AHEAD; ++i) {
 #pragma unroll
-    for (unsigned quad = 0; quad < 4; ++quad) words[quad] = load_shared_vector(x_to(t, stage, i, quad));
+    for (unsigned quad = 0; quad < 4; ++quad) {
+      if (i < X_ROWS) words[i][quad] = load_shared_vector(x_to(t, stage, i, quad));
+    }
 #pragma unroll
-    for (unsigned pair = 0; pair < 4; ++pair) store_shared(x_to(t, stage, i, pair), same_pair(words, pair));
+    for (unsigned pair = 0; pair < 4; ++pair) {
+      if (i >= AHEAD) store_shared(x_to(t, stage, i - AHEAD, pair), same_pair(words[i - AHEAD], pair));
+    }
   }
 }
 
