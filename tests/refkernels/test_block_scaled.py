@@ -12,6 +12,7 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.bench.block_scaled import loop_of, one_tile
 from refkernels.bench.sass import nvdisasm
+from refkernels.kernels.staged.blueprint import LOADERS
 from tests.refkernels.support import BF16, F32, Place, needs_nvrtc, normal, reference, weights
 
 W = rk.placeholder((8192, 8192), "nvfp4", tile=(128, 8))
@@ -93,6 +94,16 @@ def test_a_stack_of_weights_under_broadcast_rows(blackwell):
     a, b = la.quantize(normal(2, 1, 3, 256)), la.quantize(normal(3, 9, 256)).to_tile_order()
     assert isinstance(rk.plan(a, b.T, device="RTX 5090").strategy, rk.BlockScaled)
     blackwell.assert_close(blackwell.matmul(a, b.T), reference(a, b.T), 256)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_the_staged_kernels_leaf(blackwell, loader):
+    a, b = weights(37, 330), weights(75, 330)
+    b = replace(b, tensor_scale=np.arange(1, 76, dtype=F32)[:, None], divides=True)
+    blueprint = rk.Staged(leaf="block_scaled", loader=loader, tile="min")
+    check(blackwell, a, b, blueprint)
+    with pytest.raises(rk.MatmulError, match="needs sm_120 or sm_121, and this is sm_90"):
+        rk.plan(a, b.T, strategy=blueprint, device="H100")
 
 
 @pytest.mark.parametrize(("k", "tile"), [(48, None), (128, (64, 8))])

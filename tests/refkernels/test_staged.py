@@ -218,27 +218,6 @@ def test_the_mma_leaf_has_no_bank_conflicts(case):
         assert conflicts(replace(case.blueprint, swizzle=False)) > 0
 
 
-@needs_nvrtc
-@pytest.mark.parametrize(
-    "strategy",
-    [rk.Staged(leaf="block_scaled", loader=name, tile="min") for name in LOADERS],
-    ids=str,
-)
-def test_the_block_scaled_leaf(strategy):
-    place = Place("emulator:sm_120")
-    a, b = (
-        operand(place, (330, M), "nvfp4 along k")[0].T,
-        operand(place, (330, N), "nvfp4 along k")[0],
-    )
-    b = replace(b, tensor_scale=np.arange(1, N + 1, dtype=F32)[None], divides=True)
-    (kernel,) = rk.plan(a, b, strategy=strategy, device=place.device).kernels
-    assert kernel.arch == "sm_120a"
-    assert "block_scale.scale_vec::4X" in kernel.ptx
-    place.assert_close(place.matmul(a, b, strategy=strategy), reference(a, b), 330)
-    with pytest.raises(rk.MatmulError, match="needs sm_120 or sm_121, and this is sm_90"):
-        rk.plan(a, b, strategy=strategy, device="H100")
-
-
 def test_the_block_scaled_leaf_holds_what_the_atoms_say():
     leaf, atoms = leaf_of("block_scaled"), la.atoms
     assert la.same_addresses(leaf.operands[0], atoms.MMA_M16N8K64_A)
