@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
-from math import ceil, log2, sqrt
+from math import log2
 from statistics import mean
 from typing import Any, ClassVar
 
@@ -74,7 +74,7 @@ class FewRowsRoutine(Routine):
 
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
         """The most promising splits, and the best one with each choice that only a card settles."""
-        if _usual_rows(problem) > _TUNED_ROWS:
+        if passes.usual_rows(problem) > _TUNED_ROWS:
             return (self.name,)
         try:
             ranked = list(_ranked(as_stored(problem), hardware))
@@ -98,14 +98,6 @@ class FewRowsRoutine(Routine):
         scratch = schedule.scratch(shape.adding_warps) if schedule.ways > 1 else ()
         route = Route(strategy, (kernel,), scratch)
         return passes.routed(route, problem, hardware, shape.rows) if problem.routing else route
-
-
-def _usual_rows(problem: Problem) -> int:
-    """The rows that meet one matrix. Under even routing, few experts get more than this."""
-    if not problem.routing:
-        return problem.m
-    average = problem.m / problem.routing.experts
-    return min(ceil(average + 2 * sqrt(average)), problem.m)
 
 
 def _shape(stored: Stored, choice: FewRows, hardware: Hardware) -> Shape:
@@ -135,19 +127,20 @@ def _shape(stored: Stored, choice: FewRows, hardware: Hardware) -> Shape:
         if each.x_copies * choice.ahead <= _HELD_VECTORS
         and each.shared_bytes <= hardware.shared_per_block
     ]
-    return min(fitting, key=lambda each: ceil_div(_usual_rows(problem), each.rows))
+    return min(fitting, key=lambda each: ceil_div(passes.usual_rows(problem), each.rows))
 
 
 def _room(stored: Stored, shape: Shape, hardware: Hardware) -> int:
     """The blocks that one multiprocessor can run at once.
 
     Two leave a thread 128 registers. The largest slices need them all, with none to spare for
-    bounds checks or narrow loads.
+    bounds checks or narrow loads, and on Blackwell not even for a fourth vector of x.
     """
     problem = stored.problem
     ragged = problem.n % shape.lines or problem.k != shape.steps * shape.depth
     narrow = vector_width(stored.x, 8) < 8 or vector_width(stored.weights, 32) < 32
     plain = not (ragged or narrow or problem.routing) and vector_width(stored.scales, 16) == 16
+    plain &= hardware.capability < 100 or shape.x_copies < _HELD_VECTORS
     crowded = (shape.rows == 32 and not plain) or (shape.rows > 8 and narrow)
     return min(hardware.blocks_that_fit(shape.shared_bytes), 1 if crowded else BLOCKS_PER_SM)
 
@@ -179,7 +172,9 @@ def _likely(problem: Problem, shape: Shape, schedule: Schedule) -> list[Schedule
         return [schedule]
     experts, top_k = problem.routing.experts, problem.routing.top_k
     busy = experts * (1 - max(1 - top_k / experts, 0) ** (problem.m / top_k))
-    slices = max(busy, problem.m / shape.rows + busy / 2 * (_usual_rows(problem) > shape.rows))
+    slices = max(
+        busy, problem.m / shape.rows + busy / 2 * (passes.usual_rows(problem) > shape.rows)
+    )
     counts = (max(round(slices * factor), 1) * shape.groups for factor in (0.95, 1, 1.05))
     return [replace(schedule, tiles=min(tiles, schedule.tiles)) for tiles in counts]
 
@@ -190,7 +185,9 @@ def _ranked(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
     for split in SPLITS:
         with suppress(Declined):
             shapes[split] = _shape(stored, split, hardware)
-    decodes = {split: ceil_div(_usual_rows(problem), shape.rows) for split, shape in shapes.items()}
+    decodes = {
+        split: ceil_div(passes.usual_rows(problem), shape.rows) for split, shape in shapes.items()
+    }
     options = []
     for split, shape in shapes.items():
         if decodes[split] > min(decodes.values()):
@@ -240,7 +237,7 @@ def _kernel(
     native = hardware.capability >= 100 and stored.x.dtype == "float16"
     proved = layouts.state(out, stored, shape)
     out.constants(BLOCKS_PER_SM=_room(stored, shape, hardware), MATRICES=problem.matrices)
-    out.constants(SPLITS=splits, ROUTED=routed, NATIVE=native)
+    out.constants(ROUTED=routed, NATIVE=native)
     out.constants(AHEAD=choice.ahead, PREFETCH=choice.prefetch)
 
     unused = problem.y.buffer

@@ -1,9 +1,9 @@
 // y[m, n] = x[m, k] @ w[n, k].T for NVFP4 or MXFP4 weights and a few rows of x, or a few for each
 // expert.
 //
-// With so few rows the time goes to reading the weights, so each warp streams its 32 lines through
-// a ring in shared memory, several steps ahead of their use. The weights are mma's A operand and x
-// is B. To fill the card, k is split over a block's warps, over a cluster's blocks, and by the
+// With so few rows the time goes to reading the weights, so a block streams them through a ring in
+// shared memory, several steps ahead of their use. Each warp gives mma 32 lines as A, and x as B.
+// To fill the card, k is split over a block's warps, over a cluster's blocks, and by the
 // scheduler over the whole grid. The partial sums are always added in the same order.
 //
 // Names in capitals, and the functions that end in _start, _row, _at, _inside, _to and _from, are
@@ -100,7 +100,14 @@ __device__ void share(Thread t, unsigned turn, const Held& held) {
 __device__ void multiply(Thread t, unsigned turn, Sums& sums) {
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
-  load_weights<X_TYPE, SCALE, NATIVE>(t, turn, codes, factor);
+#pragma unroll
+  for (unsigned i = 0; i < 2 * TILES; ++i) {
+    const unsigned tile = i / 2, strip = i % 2;
+    codes[tile][strip] = load_shared_vector(weights_from(t, turn, tile, strip));
+    const unsigned scales = load_shared_bytes<SCALE == Scale::ue4m3 ? 2 : 1>(scales_from(t, turn, tile, strip));
+    if constexpr (NATIVE) convert_scales(scales, factor[tile][strip]);
+    else decode_scales<X_TYPE, SCALE>(scales, factor[tile][strip]);
+  }
 #pragma unroll
   for (unsigned word = 0; word < 4; ++word) {
     Vector x[OCTETS];
@@ -176,6 +183,7 @@ __device__ void add_partials(Thread t, const Sums& sums, float (&totals)[OUTPUTS
       }
     }
   }
+  pin(totals);  // every load is used by here, so the next barrier needs no fence
 }
 
 // What only a plan with scratch passes. A pointer that the plan has no use for is never read.
@@ -258,10 +266,10 @@ few_rows(const char* x, const char* weights, const char* scales, const char* ten
   const Extras extras = {ways, {partials, counters}, sorted_pairs, slice_count, experts_and_rows, x_scale};
 #else
 ) {
-  const Extras extras = {};
+  const Extras extras = {1};  // one way: no tile is shared
 #endif
   const unsigned slices = ROUTED ? *extras.slice_count : (m + ROWS - 1) / ROWS;
-  const Schedule<STEPS / BATCH, CLUSTER> schedule = {slices * GROUPS * MATRICES, SPLITS ? extras.ways : 1};
+  const Schedule<STEPS / BATCH, CLUSTER> schedule = {slices * GROUPS * MATRICES, extras.ways};
   Piece piece;
   for (unsigned taken = 0; schedule.find(taken, piece); ++taken) {
     const Tile tile(piece.tile, slices, extras);

@@ -8,6 +8,7 @@ three buffers of 32-bit words, whose sizes depend on shapes alone:
     SLICE_COUNT   [1]               how many slices are in use; the others are not written
 """
 
+from math import ceil, sqrt
 from typing import cast
 
 import numpy as np
@@ -25,6 +26,14 @@ SORTED, SLICES, SLICE_COUNT = "sorted_pairs", "slices", "slice_count"
 MAX_EXPERTS = 8192
 """Routing keeps a counter for each in shared memory."""
 _FEW_PAIRS = 2048
+
+
+def usual_rows(problem: Problem) -> int:
+    """The rows that meet one matrix. Under even routing, few experts get more than this."""
+    if not problem.routing:
+        return problem.m
+    average = problem.m / problem.routing.experts
+    return min(ceil(average + 2 * sqrt(average)), problem.m)
 
 
 def most_slices(problem: Problem, rows: int) -> int:

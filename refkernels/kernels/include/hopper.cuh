@@ -108,17 +108,6 @@ __device__ void sync_some_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
 }
 
-// Keeps the compiler from moving a register's reads and writes past this point.
-__device__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ void pin(unsigned long long& value) { asm volatile("" : "+l"(value)::"memory"); }
-__device__ void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
-
-template <typename T, unsigned N>
-__device__ void pin(T (&values)[N]) {
-#pragma unroll
-  for (T& value : values) pin(value);
-}
-
 // Names rows as long as a swizzle of 128, 64 or 32 bytes, with `octet_bytes` from eight to the next.
 template <unsigned SWIZZLE_BYTES = 128>
 __device__ unsigned long long descriptor(unsigned address, unsigned octet_bytes) {

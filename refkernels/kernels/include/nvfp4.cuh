@@ -95,22 +95,6 @@ __device__ Vector same_pair(const Vector (&values)[4], unsigned pair) {
   return pairs;
 }
 
-// A lane's codes and scale factors for one step, from the kernel's `weights_from` and `scales_from`.
-template <Type T, Scale S, bool NATIVE = false, typename Thread, unsigned TILES>
-__device__ void load_weights(Thread t, unsigned step, Vector (&codes)[TILES][2],
-                             unsigned (&factor)[TILES][2][2]) {
-#pragma unroll
-  for (unsigned tile = 0; tile < TILES; ++tile) {
-#pragma unroll
-    for (unsigned strip = 0; strip < 2; ++strip) {
-      codes[tile][strip] = load_shared_vector(weights_from(t, step, tile, strip));
-      const unsigned scales = load_shared_bytes<S == Scale::ue4m3 ? 2 : 1>(scales_from(t, step, tile, strip));
-      if constexpr (NATIVE) convert_scales(scales, factor[tile][strip]);
-      else decode_scales<T, S>(scales, factor[tile][strip]);
-    }
-  }
-}
-
 // The A operands of two tensor-core instructions, from one word of each of a tile's two strips.
 template <Type T, Scale S, bool NATIVE = false>
 __device__ void decode_a(const Vector (&codes)[2], const unsigned (&factor)[2][2], unsigned word,

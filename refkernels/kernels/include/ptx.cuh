@@ -27,6 +27,17 @@ __device__ T at(const char* address) {
   return *reinterpret_cast<const T*>(address);
 }
 
+// Keeps the compiler from moving a register's reads and writes past this point.
+__device__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ void pin(unsigned long long& value) { asm volatile("" : "+l"(value)::"memory"); }
+__device__ void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename T, unsigned N>
+__device__ void pin(T (&values)[N]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
 // The same value, as one that the compiler knows nothing of. It must keep that value in a register,
 // and can work out nothing from it before this point.
 __device__ unsigned opaque(unsigned value) {
@@ -312,11 +323,6 @@ __device__ unsigned count_and_wrap(unsigned* counter, unsigned most) {
 
 // ---- Clusters, from sm_90. A cluster of one block compiles for every card. ----
 
-template <unsigned CLUSTER>
-__device__ void cluster_arrive() {
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive;" ::: "memory");
-}
-
 // Arrives with no fence, so it orders no access. A load is over once its value has been used.
 template <unsigned CLUSTER>
 __device__ void cluster_arrive_relaxed() {
@@ -328,19 +334,24 @@ __device__ void cluster_wait() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-template <unsigned CLUSTER>
-__device__ void sync_cluster() {
-  if constexpr (CLUSTER == 1) __syncthreads();
-  cluster_arrive<CLUSTER>();
-  cluster_wait<CLUSTER>();
-}
-
-// The same when there is nothing to publish, and every load's value has been used.
+// A barrier for when there is nothing to publish, and every load's value has been used.
 template <unsigned CLUSTER>
 __device__ void sync_cluster_after_reads() {
   if constexpr (CLUSTER == 1) __syncthreads();
   cluster_arrive_relaxed<CLUSTER>();
   cluster_wait<CLUSTER>();
+}
+
+// Publishes a block's writes to its own shared memory, and no others. The default arrival would
+// fence all memory for the whole card. The narrow fence came with CUDA 12.8.
+template <unsigned CLUSTER>
+__device__ void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  if constexpr (CLUSTER > 1) asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  if constexpr (CLUSTER > 1) asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+  sync_cluster_after_reads<CLUSTER>();
 }
 
 // The address of the same place in block `rank` of the cluster.
