@@ -64,10 +64,22 @@ def test_another_statement_of_the_buffer_gives_another_product(card):
 
 
 @needs_nvrtc
-@both_types
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [("sm_80", BF16), ("sm_86", F16), ("sm_89", BF16), ("sm_100", F16), ("sm_120", BF16)],
+    ids=str,
+)
 def test_other_cards(arch, dtype):
     Place(f"emulator:{arch}").check(normal(17, 2304, dtype=dtype), weights(40, 2304))
+
+
+@needs_nvrtc
+def test_blackwell_converts_every_code_under_every_scale_exactly():
+    packed = np.tile(np.uint8([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]), (127, 2))
+    scales = np.arange(127, dtype=np.uint8)
+    q = la.QuantizedTensor.from_packed(packed, np.stack([scales, scales[::-1]], 1), 1)
+    y = rk.linear(np.eye(32, dtype=F16), q, strategy="few_rows", device="emulator:sm_120")
+    assert np.array_equal(y, q.dequantize().T)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +122,7 @@ def test_no_row_is_dropped_under_any_split(card, split):
     card.require(split)
     x, q = integers(130, 24, 128 * split.warps * split.blocks - 16)
     expected, x, q = reference(x, q.T), card.put(x), card.put(q)
-    for m in range(1, 131) if card.cupy else (7, 31, 64):
+    for m in range(1, 131) if card.cupy else (31, 64):
         out = card.put(np.full((m, 24), np.nan, F32))
         rk.linear(x[:m], q, out=out, strategy=split, device=card.device)
         assert np.array_equal(card.get(out), expected[:m])

@@ -96,6 +96,13 @@ def test_the_largest_slices_do_not_spill(n, k):
 
 @needs_nvrtc
 @needs_nvdisasm
+def test_a_cluster_fences_no_memory_but_its_own():
+    code = sass.disassemble(planned(8, 512, 1024, rk.FewRows(warps=4, blocks=2)).cubin).instructions
+    assert [text for text in code if text.startswith("MEMBAR")] == ["MEMBAR.ALL.CTA"]
+
+
+@needs_nvrtc
+@needs_nvdisasm
 @pytest.mark.parametrize("card", ["B200", "RTX 5090"])
 def test_blackwell_converts_the_codes_itself(card):
     loop = sass.disassemble(planned(8, 8192, 8192, None, card).cubin).inner_loop

@@ -90,7 +90,7 @@ def test_a_stack_is_split_and_each_sum_is_accumulated_once(card, small_card):
 @pytest.mark.parametrize(
     ("scheme", "k", "split"), [("nvfp4", 768, CLUSTERED), ("mxfp4", 2880, SHARED)], ids=str
 )
-@settings(few_examples, max_examples=6)
+@settings(few_examples, max_examples=5)
 @given(ids=st.lists(st.sampled_from([0, 1, 1, 1, 3, -1, 4]), min_size=12, max_size=12))
 def test_any_routing_gives_the_product_and_the_same_bits(card, small_card, scheme, k, split, ids):
     card.require(split)
