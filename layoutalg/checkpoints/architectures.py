@@ -63,6 +63,7 @@ TRANSFORMERS_FAULTS = {
     f"it renames layers, which the config's names then miss; {_AS_FLOATS}": (
         "granite_speech granite_speech_plus axk2 ergo"
     ),
+    f"its forward pass then mixes float32 with the model's own type; {_AS_FLOATS}": "ctrl",
     "it splits fused layers, and cannot split their one tensor scale; use the scheme mxfp4": (
         "gte nomic_bert jina_embeddings_v3 hrm_text"
     ),
@@ -75,7 +76,7 @@ EMBEDDING = re.compile(
 )
 HEAD = re.compile(
     r"(.*\.)?(\w*lm_head|score|classifier|qa_outputs|proj_out|head|output_projection|predictions"
-    r"|pred_layer|lm_loss)(\..*)?|output|decoder|cls\..*|vocab_projector"
+    r"|pred_layer|lm_loss|embed_out)(\..*)?|output|decoder|cls\..*|vocab_projector"
 )
 ROUTER = re.compile(r"(.*\.)?(router(\..*)?|gate|shared_expert_gate|ffn_gate_inp)")
 

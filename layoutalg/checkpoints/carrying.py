@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from layoutalg.checkpoints import companions
+from layoutalg.checkpoints import companions, staging
 from layoutalg.checkpoints.checkpoint import Checkpoint, opened
 from layoutalg.checkpoints.finding import CONFIG, PICKLES, READABLE
 from layoutalg.checkpoints.stated import MODELOPT_FILE
@@ -61,6 +61,14 @@ def carry(
     return left, {key: entry for entries in additions.values() for key, entry in entries.items()}
 
 
+def check_is_no_part(source: Checkpoint, target: Path) -> None:
+    """A weights file that is carried with the model is the source too, though it is not loaded."""
+    for name in other_files(source) if target.is_file() else ():
+        file = source.folder / name
+        if file.is_file() and file.samefile(target) and _addition(source, name):
+            raise CheckpointError(f"{str(target)!r} is part of the source, and would be lost")
+
+
 def is_weights(name: str) -> bool:
     return name.endswith((*READABLE, *PICKLES)) and not name.startswith(".")
 
@@ -84,6 +92,7 @@ def _addition(source: Checkpoint, name: str) -> dict[str, Entry]:
 def _outside(target: Path, source: Checkpoint, names: list[str]) -> list[str]:
     """The target may lie in the source's folder."""
     inside = Path(os.path.relpath(target.resolve(), source.folder.resolve()))
+    names = [name for name in names if staging.PREFIX not in name]
     return [name for name in names if not inside.parts or not Path(name).is_relative_to(inside)]
 
 

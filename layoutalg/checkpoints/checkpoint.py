@@ -32,13 +32,15 @@ class Checkpoint(Mapping[str, Any]):
     def __init__(self, found: finding.Found, convention: str | None) -> None:
         self._found, self.folder, self.files = found, found.folder, found.files
         files = _whole([read_file(path) for path in found.files], found)
-        self._tensors = grouping.merged(files)
+        self._tensors = grouping.merged(files, found.on_the_hub or f"{found.folder}{os.sep}")
         self.config = read_object(found.folder / finding.CONFIG)
         """The model's config.json. It is empty if there is none."""
         header = {key: value for file in files for key, value in file.metadata.items()}
         modelopt_file = read_object(found.folder / MODELOPT_FILE)
         self._stated = Stated(self.config, modelopt_file, header, self._tensors).before_conversion()
-        entries, self._assumptions = grouping.grouped(files, self._stated, convention)
+        entries, self._assumptions = grouping.grouped(
+            files, self._tensors, self._stated, convention
+        )
         self._entries = _in_order(leftovers.accounted(entries, self._stated, _apart(found)))
 
     @property
@@ -171,7 +173,9 @@ def _found(source: str | os.PathLike[str], revision: str | None) -> finding.Foun
         return finding.find(path)
     if address := hub.address(source, revision):
         return hub.download(address)
-    raise finding.NotFound(f"there is no file or folder {os.fspath(source)!r}")
+    may_be_remote = len(path.parts) > 2 and not Path(path.parts[0]).exists()
+    hint = f"; on the Hub, it would be 'hf://{path.as_posix()}'" * may_be_remote
+    raise finding.NotFound(f"there is no file or folder {os.fspath(source)!r}{hint}")
 
 
 def _whole(files: list[File], found: finding.Found) -> list[File]:

@@ -32,7 +32,7 @@ _ALSO_CARRIED = (
 """A user's own files may have such names too, so they are copied and never removed."""
 
 _CARRIED_BELOW = ("additional_chat_templates/*.jinja", "[0-9]_Pooling/config.json")
-_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.([\w.]*)\s+import\s+\(?([\w, ]*)", re.MULTILINE)
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\.*)([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 _MOST_IN_A_FOLDER = 50
 
 
@@ -70,32 +70,42 @@ def _below(folder: Path) -> Iterator[str]:
 
 def to_carry(folder: Path, names: list[str]) -> list[str]:
     """A model with code of its own may import any module beside it."""
-    code = _code(folder)
+    code = _code(folder, "*config.json")
     code |= {name for name in names if code and re.fullmatch(r"[^./][^/]*\.py", name)}
     return sorted(code | {n for n in names if is_companion(n) and (folder / n).is_file()})
 
 
 def provably_its_own(folder: Path) -> set[str]:
     """The companions that the model in this folder would be loaded with."""
-    return {name for name in (*_READ_BY_NAME, *_code(folder)) if "/" not in name}
+    configs = (name for name in (CONFIG, *_READ_BY_NAME) if name.endswith(CONFIG))
+    code = _code(folder, *configs, only_local=True)
+    return {name for name in (*_READ_BY_NAME, *code) if "/" not in name}
 
 
-def _code(folder: Path) -> set[str]:
-    """The modules that a config names for transformers to run, and those that they import."""
+def _code(folder: Path, *configs: str, only_local: bool = False) -> set[str]:
+    """The modules that these configs name for transformers to run, and those that they import.
+
+    `owner/name--module.Class` names another repository's module, of which a copy may lie here.
+    """
     waiting: list[Path] = []
-    for file in folder.glob("*config.json"):
+    for file in (file for pattern in configs for file in folder.glob(pattern)):
         with suppress(CheckpointError):  # a config that cannot be read names nothing
             config = read_object(file)
             named = repr([config.get("auto_map"), object_at(config, "custom_pipelines")])
             modules = re.findall(r"(?:'|--)(\w[\w.-]*?)\.\w+'", named)
+            modules = [m for m in modules if f"'{m}." in named or not only_local]
             waiting += [folder / m.rpartition("--")[2].replace(".", "/") for m in modules]
     found: set[Path] = set()
     while waiting:
         module = waiting.pop()
         for file in filter(Path.is_file, {Path(f"{module}.py"), module / "__init__.py"} - found):
             found.add(file)
-            for imported, members in _RELATIVE_IMPORT.findall(file.read_bytes()):
-                base = file.parent.joinpath(*imported.decode().split("."))
-                waiting += [base / m.decode() for m in re.findall(rb"\w+", members)]
-                waiting += [base] if imported.strip(b".") else []
+            waiting += [file.parent] * (file.parent != folder)  # its package
+            for up, imported, members in _RELATIVE_IMPORT.findall(file.read_bytes()):
+                packages = [p for p in file.parents if p.is_relative_to(folder)]
+                for package in packages[len(up) :][:1]:
+                    base = package.joinpath(*imported.decode().split("."))
+                    names = re.findall(rb"\w+", re.sub(rb"#.*|\bas\s+\w+", b"", members))
+                    waiting += [base / name.decode() for name in names]
+                    waiting += [base] * bool(imported)
     return {file.relative_to(folder).as_posix() for file in found}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg.checkpoints import architectures, tools
-from layoutalg.checkpoints.architectures import EMBEDDING, LLAMA_4, TOWERS
+from layoutalg.checkpoints.architectures import EMBEDDING, HEAD, LLAMA_4, TOWERS
 from layoutalg.checkpoints.checkpoint import Checkpoint
 from layoutalg.checkpoints.encoding import some
 from layoutalg.checkpoints.stated import DYNAMIC, Layer, Stated, lineage
@@ -124,6 +124,8 @@ def _floats(
     quantized = {holder for name in layers for holder in lineage(_module(entries[name]))}
     ends = {end for module in quantized for end in _ends(module)} if renames else set()
     floats = set(architectures.tied_heads(entries, types))
+    if any(module.endswith(".lm_head") for module in quantized):
+        floats.remove("lm_head")  # servers would take it for that head
     for name, entry in entries.items():
         if name in layers or len(entry.shape) < 2 or (entry.doubt and not entry.unapplied):
             continue
@@ -153,7 +155,10 @@ def _ends(module: str) -> Iterator[str]:
 
 
 def _what_servers_miss(entries: dict[str, Entry], layers: dict[str, Layer]) -> Iterator[str]:
-    if tables := [name for name in layers if EMBEDDING.fullmatch(_module(entries[name]))]:
+    modules = {name: _module(entries[name]) for name in layers}
+    if tables := [
+        n for n, m in modules.items() if EMBEDDING.fullmatch(m) and not HEAD.fullmatch(m)
+    ]:
         yield (
             f"{some(tables)} is an embedding, and other readers take only linear layers as "
             "quantized; they will not load it"
@@ -191,6 +196,11 @@ def _what_transformers_misses(
         yield (
             f"transformers 5.27 ignores the tensor scale of experts such as {scaled[0]!r}, "
             "and so loads them wrongly; it loads mxfp4 rightly"
+        )
+    if parts := [name for name in entries if name.endswith(".q_conv1d.weight")]:
+        yield (
+            f"transformers 5.27 fails to join convolutions such as {parts[0]!r} in a compressed "
+            "model; have it save the floats with save_original_format=False, and quantize those"
         )
     for fault, users in architectures.TRANSFORMERS_FAULTS.items():
         is_avoided = fault.endswith("mxfp4") and all(k.weights != "nvfp4" for k in layers.values())

@@ -33,6 +33,8 @@ class Found(NamedTuple):
     """Whether a model's folder was named, and not one of its files."""
     elsewhere: tuple[str, ...] = ()
     """The files of its repository that were not downloaded."""
+    on_the_hub: str | None = None
+    """The folder's `hf://` address, with a last slash."""
 
 
 def find(path: Path) -> Found:
@@ -71,7 +73,10 @@ def chosen(
         is_listed = WEIGHTS in promised.values()
         return (promised, sorted(set(promised.values()))) if is_listed else ({}, [WEIGHTS])
     # Mistral's consolidated files, and a variant such as x.fp16.safetensors, are second copies.
-    firsts = [n for n in names if not (_VARIANT.search(n) and _VARIANT.sub("", n) in names)]
+    plain = {_unnumbered(name) for name in names if not _VARIANT.search(name)}
+    firsts = [
+        n for n in names if not (_VARIANT.search(n) and _unnumbered(_VARIANT.sub("", n)) in plain)
+    ]
     if any(n.endswith(".safetensors") and not n.startswith("consolidated") for n in firsts):
         firsts = [name for name in firsts if not name.startswith("consolidated")]
     indexes = [name for name in firsts if name.endswith(".safetensors.index.json")]
@@ -82,6 +87,11 @@ def chosen(
         if files := [name for name in firsts if name.endswith(suffix)]:
             return {}, sorted({shard for name in files for shard in whole_set(name)})
     return {}, []
+
+
+def _unnumbered(name: str) -> str:
+    """Two copies of a model may be cut into different numbers of shards."""
+    return _SHARD.sub(r"\1\4", name)
 
 
 def nothing_to_open(prefix: str, held: Iterable[str]) -> NotFound:

@@ -16,7 +16,7 @@ from layoutalg.errors import CheckpointError
 SIGNATURE = "layoutalg.convention"
 """The header's key under which `save` says which of the look-alikes it wrote."""
 
-_WEIGHT = re.compile(r"(weight|proj)[^.]*(\.scales)?$")
+_WEIGHT = re.compile(r"(weight|proj)[^.]*$")
 
 
 class Grouped(NamedTuple):
@@ -25,9 +25,10 @@ class Grouped(NamedTuple):
     assumptions: list[str]
 
 
-def grouped(files: list[File], stated: Stated, named: str | None) -> Grouped:
+def grouped(
+    files: list[File], tensors: dict[str, Stored], stated: Stated, named: str | None
+) -> Grouped:
     """`named` is the convention to take wherever the tensors have its names and types."""
-    tensors = merged(files)
     weights = [entry for file in files for entry in native.entries(file)]
     left, assumptions = _without(tensors, weights), []
     for readings in _readings(left, stated):
@@ -37,12 +38,12 @@ def grouped(files: list[File], stated: Stated, named: str | None) -> Grouped:
             found = [Entry.broken(e.name, e.parts, e.convention or "", problem) for e in found]
         weights += found
         assumptions += [choice.assumption] if choice.assumption else []
-    left = _without(left, weights)
+    left, claimed = _without(left, weights), {entry.name for entry in weights}
     for form in conventions.FORMS:
         amiss = [
             forms.entry(form, weight, left)
             for weight in _with_a_part_amiss(form, left)
-            if not torchao.is_another_type(weight, stated.header)
+            if weight not in claimed and not torchao.is_another_type(weight, stated.header)
         ]
         weights += amiss
         left = _without(left, amiss)
@@ -55,14 +56,15 @@ def grouped(files: list[File], stated: Stated, named: str | None) -> Grouped:
     return Grouped(entries, assumptions)
 
 
-def merged(files: list[File]) -> dict[str, Stored]:
+def merged(files: list[File], prefix: str) -> dict[str, Stored]:
+    """`prefix` and a file's name make its path, as the user would give it."""
     tensors: dict[str, Stored] = {}
     for file in files:
         if twice := tensors.keys() & file.tensors.keys():
             other = next(f for f in files if min(twice) in f.tensors)
             raise CheckpointError(
                 f"{min(twice)!r} is in both {other.path.name!r} and {file.path.name!r}; "
-                "name the one file to open"
+                f"name the one file to open, as in {prefix + other.path.name!r}"
             )
         tensors |= file.tensors
     return tensors
@@ -170,8 +172,9 @@ def _with_a_part_amiss(form: Form, tensors: dict[str, Stored]) -> list[str]:
         typed = (name for name, part in tensors.items() if part.type_name == form.codes_type)
         found += weights_named(form.codes, typed)
 
-    def is_a_weight(names: tuple[str, ...]) -> bool:
+    def is_a_weight(weight: str) -> bool:
         """`input_global_scale`, or a user's `mask_packed`, has such a name by chance."""
-        return bool(_WEIGHT.search(names[-1])) or {names[0], names[-1]} <= tensors.keys()
+        names = form.names(weight)
+        return bool(_WEIGHT.search(weight)) or {names[0], names[-1]} <= tensors.keys()
 
-    return [weight for weight in dict.fromkeys(found) if is_a_weight(form.names(weight))]
+    return [weight for weight in dict.fromkeys(found) if is_a_weight(weight)]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from layoutalg.checkpoints import companions, finding
 from layoutalg.checkpoints.finding import CONFIG, Found, NotFound
@@ -13,7 +14,7 @@ from layoutalg.checkpoints.stated import MODELOPT_FILE
 from layoutalg.errors import CheckpointError
 
 _ID = r"(?P<repository>\w[\w.-]*/[\w.-]+)"
-_URI = re.compile(rf"hf://{_ID}(@(?P<revision>[^/]+))?(/(?P<inside>.*))?")
+_URI = re.compile(rf"hf://{_ID}(@(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<inside>.*))?")
 
 
 class Address(NamedTuple):
@@ -29,7 +30,9 @@ def address(source: object, revision: str | None) -> Address | None:
         return None
     if uri := _URI.fullmatch(source):
         inside = (uri["inside"] or "").strip("/")
-        return Address(uri["repository"], revision or uri["revision"], inside)
+        return Address(
+            uri["repository"], revision or unquote(uri["revision"] or "") or None, inside
+        )
     is_a_file = source.endswith((*finding.READABLE, *finding.PICKLES, ".json"))
     return Address(source, revision) if re.fullmatch(_ID, source) and not is_a_file else None
 
@@ -39,7 +42,7 @@ def download(at: Address) -> Found:
 
     with _explained(at):
         try:
-            info = hub.HfApi().model_info(at.repository, revision=at.revision)
+            info = hub.HfApi().model_info(at.repository, revision=at.revision or "main")
             listing = [file.rfilename for file in info.siblings or ()]
             listing = listing or hub.HfApi().list_repo_files(at.repository, revision=info.sha)
         except hub.errors.RevisionNotFoundError:
@@ -57,7 +60,7 @@ def download(at: Address) -> Found:
         def fetch(name: str) -> Path:
             return Path(hub.hf_hub_download(at.repository, start + name, revision=info.sha))
 
-        revision = f"@{at.revision}" if at.revision and "/" not in at.revision else ""
+        revision = f"@{quote(at.revision, safe='')}" if at.revision else ""
         prefix = f"hf://{at.repository}{revision}/{start}"
         if not held:
             raise finding.one_of(prefix.removesuffix(start), f"has no {folder!r}; it has", listing)
@@ -72,7 +75,7 @@ def download(at: Address) -> Found:
         root = hub.snapshot_download(at.repository, revision=at.revision, allow_patterns=patterns)
     local = Path(root, folder)
     elsewhere = tuple(name for name in held if not (local / name).exists())
-    return Found(local, finding.present(local, weights), promised, not is_file, elsewhere)
+    return Found(local, finding.present(local, weights), promised, not is_file, elsewhere, prefix)
 
 
 def _with_its_fellows(name: str) -> list[str]:
@@ -137,7 +140,8 @@ def _cause(error: BaseException, at: Address) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{missing} or cached model, and offline mode is on; unset HF_HUB_OFFLINE"
     if isinstance(error, errors.HfHubHTTPError):
-        return f"Hugging Face refused to send {name}"
+        is_passing = error.response.status_code == 429 or error.response.status_code >= 500
+        return f"Hugging Face did not send {name}" + "; retry later" * is_passing
     if type(error).__name__.startswith(("Connect", "Proxy")):
         return f"{missing} or cached model, and Hugging Face cannot be reached; if offline, retry"
     if isinstance(error, OSError) and error.filename:

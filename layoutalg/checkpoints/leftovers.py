@@ -6,6 +6,7 @@ or puts that weight in doubt. So does a tensor of integers that looks like codes
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -22,14 +23,17 @@ _NOT_APPLIED = {
 }
 _SCALE = re.compile(
     "scal(e|ing)|amax|absmax|zero|g_idx|quant_(map|state)|biases|exponent|codebook|rotation|"
-    r"hadamard|smooth|lora_(down|up)$|svdquant|(^|[_.])(s|sf|scb|zp|exps?|mins?|perm)\d?($|[_.])",
+    r"hadamard|smooth|lora_(down|up)$|svdquant|(^|[_.])(s|sf|scb|zp|exps?|mins?|perm)\d?($|[_.])|"
+    r"weight[_.]?(factor|mul|step|delta|offset|max|inv|div|alpha|e8m0)",
     re.IGNORECASE,
 )
 _OF_THE_CACHE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point|bmm_quantizer\..*)")
 _OF_ACTIVATIONS = re.compile(
     r"(^|[_.])((input|output|act|activation)(_global|_per_tensor|_quantizer\._?)?_?"
-    r"(scale|amax|zero_point)|scale_input|qscale_act)$"
+    r"(scale(_ub)?|amax|zero_point)|scale_input|qscale_act)$"
 )
+_LEARNT = re.compile(r"(logit|layer|per_expert)_scale|scale_shift_table")
+"""Parameters of float models, which their own code applies to a layer's outputs."""
 _HARMLESS = ("bias", "weight_shape", "comfy_quant")
 _OF_A_KNOWN_LAYER = re.compile(r"(^|[_.])(scale(_inv|_weight)?|zero_point|SCB|qscale_weight)$")
 _SAYS_PACKED = re.compile("packed|qweight|qdata|blocks")
@@ -46,12 +50,12 @@ def accounted(entries: dict[str, Entry], stated: Stated, apart: list[str]) -> di
     weights = {name: entry for name, entry in entries.items() if _is_a_weight(entry)}
     mains = defaultdict(list)
     for name, entry in weights.items():
-        if entry.convention or _leaf(name) == "weight" or _holds_codes(entry) or _is_fp8(entry):
+        if _leaf(name) == "weight" or _is_quantized(entry):
             mains[name.removesuffix(_leaf(name))].append(name)
     beside: dict[str, dict[str, str]] = defaultdict(dict)
     result = dict(entries)
     for name, entry in entries.items():
-        if entry.convention or name.endswith(_HARMLESS):
+        if entry.convention or (name.endswith(_HARMLESS) and not _is_a_scale(_leaf(name))):
             continue
         owners, rest = _owners(name, weights, mains)
         for owner in owners:
@@ -64,7 +68,8 @@ def accounted(entries: dict[str, Entry], stated: Stated, apart: list[str]) -> di
     for name, entry in weights.items():
         if not entry.convention:
             scales = [entries[other] for other, rest in beside[name].items() if _is_a_scale(rest)]
-            result[name] = _passed_through(entry, scales, stated)
+            others = [other for other, rest in beside[name].items() if not _is_a_scale(rest)]
+            result[name] = _with_strangers(_passed_through(entry, scales, stated), others)
         elif beside[name] and not entry.problem:
             result[name] = _decoded(entry, beside[name])
     for name in apart:
@@ -91,8 +96,15 @@ def _is_fp8(entry: Entry) -> bool:
 
 def _holds_codes(entry: Entry) -> bool:
     leaf = _leaf(entry.name)
-    is_shaped = len(entry.shape) > 1 or (leaf == "weight" and entry.size > 1)
-    return is_shaped and bool(_CODE_TYPES.fullmatch(entry.kind)) and not _NOT_CODES.search(leaf)
+    if leaf == "weight" or _SAYS_PACKED.search(leaf):  # such a name may be flat, or in wide words
+        is_likely = entry.size > 1 and ("int" in entry.kind or _CODE_TYPES.fullmatch(entry.kind))
+    else:
+        is_likely = len(entry.shape) > 1 and _CODE_TYPES.fullmatch(entry.kind)
+    return bool(is_likely) and not _NOT_CODES.search(leaf)
+
+
+def _is_quantized(entry: Entry) -> bool:
+    return bool(entry.convention) or _is_fp8(entry) or _holds_codes(entry)
 
 
 def _is_a_weight(entry: Entry) -> bool:
@@ -106,10 +118,10 @@ def _owners(
     """The weights that a tensor lies beside, and its name within their module.
 
     `up_proj_scale` and `weight.absmax` begin with their weight's name. `scales` and
-    `weight_quantizer._amax` belong to whatever their module holds.
+    `weight_quantizer._amax` belong to whatever their module holds. `up.quant.scale` and `up_scale`
+    belong to `up.weight`, if that is quantized or they say so.
     """
-    cut = len(name)
-    while (cut := max(name.rfind("_", 0, cut), name.rfind(".", 0, cut))) > 0:
+    for cut in _cuts(name):
         if name[:cut] in weights:
             rest = name[name.rfind(".", 0, cut) + 1 :]
             if name[cut] == "." or "." not in rest:
@@ -117,14 +129,30 @@ def _owners(
     nested = re.search(r"[^.]*quantizer\.[^.]*$", name) if "quantizer" in name else None
     rest = nested[0] if nested else _leaf(name)
     module = name.removesuffix(rest)
-    if module and _is_a_scale(rest):
-        return [owner for owner in mains.get(module, ()) if owner != name], rest
-    return [f"{module}weight"] if f"{module}weight" in weights and rest != "weight" else [], rest
+    if module and _is_a_scale(rest) and module in mains:
+        return [owner for owner in mains[module] if owner != name], rest
+    if f"{module}weight" in weights and rest != "weight":
+        return [f"{module}weight"], rest
+    for cut in _cuts(name):
+        owner, end = f"{name[:cut]}.weight", name[cut + 1 :]
+        is_within = name[cut] == "." or "." not in end
+        if owner != name and owner in weights and is_within:
+            is_likely = _is_quantized(weights[owner]) or re.search(r"weight[_.].|quant", end)
+            is_its_scale = bool(is_likely) and _is_a_scale(end) and "norm" not in end
+            return [owner] * is_its_scale, end if name[cut] == "." else rest
+    return [], rest
+
+
+def _cuts(name: str) -> Iterator[int]:
+    """The places of its dots and underscores, from the last."""
+    cut = len(name)
+    while (cut := max(name.rfind("_", 0, cut), name.rfind(".", 0, cut))) > 0:
+        yield cut
 
 
 def _is_of_activations(rest: str, scale: Entry, weight: Entry) -> bool:
     """One that has a number for each channel changes the product, whatever it is called."""
-    if _OF_THE_CACHE.fullmatch(rest):
+    if _OF_THE_CACHE.fullmatch(rest) or (_LEARNT.fullmatch(rest) and not _is_quantized(weight)):
         return True
     experts = prod(weight.shape[:-2])
     is_small = scale.size <= 8 * experts  # layers that were fused may keep one each
@@ -161,7 +189,7 @@ def _passed_through(weight: Entry, scales: list[Entry], stated: Stated) -> Entry
         is_foreign = bool(_SAYS_PACKED.search(leaf)) or (leaf == "weight" and bool(stated.fields))
         is_withheld = is_foreign and leaf == "weight"
         return replace(weight, doubt=doubt, is_foreign=is_foreign, is_withheld=is_withheld)
-    if not (_holds_codes(weight) or _is_fp8(weight)):
+    if not _is_quantized(weight):
         doubt = f"{_listed(names)} beside it may be a scale, and is not applied"
         is_foreign = any("weight" in _leaf(name) for name in names)
         return replace(weight, unapplied=names, doubt=doubt, is_foreign=is_foreign)
@@ -171,6 +199,15 @@ def _passed_through(weight: Entry, scales: list[Entry], stated: Stated) -> Entry
         return weight
     doubt = f"it is {weight.kind} with {_listed(names)}, in a format that is not read here{_RAW}"
     return replace(weight, doubt=doubt, is_withheld=not says_packed)
+
+
+def _with_strangers(weight: Entry, others: list[str]) -> Entry:
+    """Whatever lies beside 8-bit floats or codes may be their scale, under a name unknown here."""
+    if not others or _leaf(weight.name) != "weight" or not _is_quantized(weight):
+        return weight
+    doubt = f"{_listed(tuple(others))} beside it may be a scale, and is not applied"
+    is_explained = weight.doubt and weight.unapplied
+    return replace(weight, doubt=f"{weight.doubt}; {doubt}" if is_explained else doubt)
 
 
 def _has_a_value_each(weight: Entry, scales: list[Entry], stated: Stated) -> bool:

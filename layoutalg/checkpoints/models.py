@@ -16,6 +16,7 @@ from layoutalg.checkpoints.architectures import model_types
 from layoutalg.checkpoints.checkpoint import Checkpoint
 from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.encoding import inverted
+from layoutalg.checkpoints.stated import KEY, MODELOPT_FILE, Stated
 from layoutalg.checkpoints.stored import Entry
 from layoutalg.errors import CheckpointError, QuantizationError
 from layoutalg.quant import recipes
@@ -45,7 +46,7 @@ def reasons_to_keep(
 ) -> dict[str, str | None]:
     """For each tensor of two or more dims, why it stays as it is. None where it is quantized."""
     sign = next((e.name for e in model._entries.values() if e.convention or e.is_foreign), None)
-    if sign or model._stated.fields:
+    if sign or Stated(model.config).fields:
         raise CheckpointError(
             f"the model is quantized already, as {repr(sign) if sign else 'its config'} shows; "
             "start from its float weights, or use `convert`"
@@ -120,8 +121,19 @@ def quantized_tensors(
         name: Entry(name, scheme.name, model._entries[name].shape, (), partial(read, name))
         for name in chosen
     }
-    return model._with(
+    result = model._with(
         model._entries | {name: replace(e, convention=native.NAME) for name, e in made.items()}
+    )
+    header = {key: value for key, value in model._stated.header.items() if key != KEY}
+    result._stated = Stated(model.config, {}, header, model._stated.names)
+    return result
+
+
+def outdated(model: Checkpoint) -> list[str]:
+    """A note, if a model of floats still has the statement of a quantized one beside it."""
+    where = MODELOPT_FILE if model._stated.in_folder else f"the header's {KEY}"
+    return [f"left behind {where}: it does not describe the new weights"] * bool(
+        model._stated.fields
     )
 
 

@@ -121,13 +121,15 @@ def _to_folder(
         written = _read_back(stage, encoder)
         outcome = _outcome(written, encoder)
         if source is not None and has_companions:
-            outcome.left_behind, more = carrying.carry(source, stage, path, stale)
+            left, more = carrying.carry(source, stage, path, stale)
+            outcome.left_behind = {} if path.samefile(source.folder) else left
             if more and source._found.promised and not (stage / INDEX).exists():
                 # Without an index, a server would load the added files as shards.
                 write_index(stage, dict.fromkeys(written._tensors, WEIGHTS), written.nbytes)
             written = written._with(more | written._entries)
         outcome.warnings += _write_configs(stage, config, written, encoder, source)
         outcome.warnings += _about_neighbours(stage, path, stale, outcome.left_behind)
+        outcome.warnings += _strays(stage, path, stale, source if as_a_whole else None)
         del written  # Windows renames no file that is mapped
         _warn(outcome)
     return outcome
@@ -205,7 +207,7 @@ def _write_configs(
 def _about_neighbours(
     stage: Path, folder: Path, stale: set[str], left: dict[str, str]
 ) -> list[str]:
-    """Refuses to replace a file of the user's. Warns of those that a reader could trip over."""
+    """Refuses to replace a file of the user's. Warns of the source's that will be missed."""
     for name in os.listdir(stage):
         if name not in stale and os.path.lexists(folder / name):
             raise CheckpointError(
@@ -217,7 +219,16 @@ def _about_neighbours(
         carrying.NOT_READ: [name for name in unread if name.endswith(finding.READABLE)],
         carrying.IN_THE_WAY: [name for name, why in left.items() if why == carrying.IN_THE_WAY],
     }
-    said = [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]
-    if strays := sorted(filter(targets.OUR_NAMES.fullmatch, {*os.listdir(folder)} - stale)):
-        said.append(f"{some(strays)} stays in the target, and a server may load it with the model")
-    return said
+    return [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]
+
+
+def _strays(stage: Path, folder: Path, stale: set[str], whole: Checkpoint | None) -> list[str]:
+    """With no index, a server loads every weights file. `whole` is a model that took the folder."""
+    staying = sorted({file.name for file in folder.glob("[!.]*.safetensors")} - stale)
+    if whole is None or (stage / INDEX).exists():
+        names = list(filter(targets.OUR_NAMES.fullmatch, staying))
+    else:
+        names = sorted({*staying} - {*carrying.other_files(whole)})
+    if not names:
+        return []
+    return [f"{some(names)} stays in the target, and a server may load it with the model"]

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 
+PREFIX = ".layoutalg-"
+
 
 @contextmanager
 def staged(folder: Path, stale: Collection[str] = ()) -> Iterator[Path]:
@@ -16,7 +18,7 @@ def staged(folder: Path, stale: Collection[str] = ()) -> Iterator[Path]:
     """
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    work = Path(mkdtemp(prefix=".layoutalg-", dir=folder))
+    work = Path(mkdtemp(prefix=PREFIX, dir=folder))
     new, old = work / "new", work / "old"
     try:
         new.mkdir()

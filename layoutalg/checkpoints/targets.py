@@ -70,8 +70,8 @@ def check_free(target: Path, overwrite: bool) -> None:
     visible = [name for name in held if not name.startswith(".")]
     if visible and not is_file and not earlier_weights(target):
         raise CheckpointError(
-            f"{str(target)!r} holds {visible[0]!r} and no model to replace, so it is left alone "
-            "even with --overwrite; choose a new or an empty folder"
+            f"{str(target)!r} holds {visible[0]!r} and no model to replace ({WEIGHTS} or its "
+            "shards), so it is left alone even with --overwrite; choose a new or an empty folder"
         )
     if (held or (os.path.lexists(target) and not target.is_dir())) and not overwrite:
         raise CheckpointError(f"{str(target)!r} exists; pass --overwrite to replace it")
@@ -81,8 +81,11 @@ def check_apart(target: Path, source: Checkpoint) -> None:
     """The command never changes what its source loads as, by any route or link."""
     replaced = [target, *(target / name for name in earlier_weights(target))]
     if any(_same(a, b) for a in replaced for b in (source.folder, *source.files)):
-        raise CheckpointError(f"{str(target)!r} is the source, which would be lost")
-    beside = source.folder.iterdir() if source._found.is_whole or source.config else ()
+        raise CheckpointError(f"{str(target)!r} is the source, which would be lost; choose another")
+    names = companions.listing(source.folder) if source._found.is_whole or source.config else []
+    # A target may lie in the source's folder, and its files are then not the source's.
+    own = source.folder.resolve()
+    beside = [own / name for name in names if not (own / name).is_relative_to(target.resolve())]
     places = {hop.parent for file in (*source.files, *beside) for hop in _hops(file)}
     if any(_same(target, holder) for place in places for holder in (place, *place.parents)):
         raise CheckpointError(f"{str(target)!r} holds the source's files; choose another folder")

@@ -115,7 +115,7 @@ def quantize(
         divides = convention == COMPRESSED.name
         tensors = models.quantized_tensors(model, chosen, kind, quantizer, divides=divides)
         notes += [f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}"]
-        notes += printing.kept(reasons)
+        notes += [*printing.kept(reasons), *models.outdated(model)]
         writing.write(target, tensors, convention, "Quantizing", notes)
 
 

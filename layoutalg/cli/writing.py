@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from layoutalg.checkpoints import finding, models, saving, targets
+from layoutalg.checkpoints import carrying, finding, models, saving, targets
 from layoutalg.checkpoints.checkpoint import Checkpoint, load, readable_size
 from layoutalg.checkpoints.encoding import some
 from layoutalg.checkpoints.tools import COMPRESSED
@@ -23,6 +23,7 @@ def source_for(target: Path, source: str, convention: str | None, overwrite: boo
     if len(finding.whole_set(first)) > len(model.files) == 1 and not model._found.is_whole:
         raise CheckpointError(f"{first!r} is only one shard; name the model's folder")
     targets.check_apart(target.expanduser(), model)
+    carrying.check_is_no_part(model, target.expanduser())
     return model
 
 

@@ -218,3 +218,21 @@ def test_a_tied_head_under_another_name_is_ignored(tmp_path, kind, bias, head):
         "quantize", write_model(tmp_path / "m", tensors, {"model_type": kind}), tmp_path / "out"
     )
     assert head in la.load(tmp_path / "out").config["quantization_config"]["ignore"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("head", ["language_model.lm_head", "embed_out"])
+def test_a_quantized_head_is_targeted_and_not_excluded(tmp_path, head):
+    la.save(tmp_path, {f"{head}.weight": la.quantize(floats(4, 32), "mxfp4")}, "compressed-tensors")
+    stated = la.load(tmp_path).config["quantization_config"]
+    assert head in stated["config_groups"]["group_0"]["targets"]
+    assert not any(name in head for name in stated["ignore"])
+
+
+def test_convolutions_that_transformers_cannot_join(tmp_path):
+    tensors = {
+        "a.weight": la.quantize(floats(4, 32), "mxfp4"),
+        "a.b.q_conv1d.weight": floats(4, 1, 4),
+    }
+    with pytest.warns(UserWarning, match="save_original_format=False"):
+        la.save(tmp_path, tensors, "compressed-tensors")

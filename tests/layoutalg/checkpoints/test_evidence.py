@@ -94,6 +94,7 @@ def anomalies(path):
     [
         *((name, 1) for name in ("weight_scale_3", "global_scale", "scale", "weight.scales", "sf")),
         ("weight_quantizer._double_scale", 1),
+        *((name, 1) for name in ("quant.scale", "scales.0", "weight_factor", "exponent_bias")),
         ("input_scale", 32),
         ("act_scales", 32),
         ("biases", 4),
@@ -112,9 +113,33 @@ def test_a_weight_with_one_more_scale_is_not_handed_out(tmp_path, name, size):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("layer", "name"),
+    [
+        ({"a.weight": np.ones((4, 16), E4M3)}, "a.alpha"),
+        ({"a.weight": np.ones((4, 16), E4M3)}, "a_scale"),
+        ({"a.weight": np.ones((4, 16), "u1")}, "a.gs"),
+        ({"a.weight": floats(4, 16)}, "a.weight_fake_quant.scale"),
+        ({"a.qweight": np.ones(32, "i8")}, "a.scales"),
+    ],
+)
+def test_a_scale_is_named_wherever_it_lies(tmp_path, layer, name):
+    write_model(tmp_path, layer | {name: f32(2)})
+    with pytest.raises((UserWarning, la.CheckpointError), match=f"'{name}'"):
+        la.load(tmp_path)[min(layer)]
+
+
+def test_mxfp4_with_a_tensor_scale(tmp_path):
+    w = Weight(4, 32, block=32)
+    write_model(tmp_path, w.compressed("a") | {"a.weight_scale": w.bytes})
+    with pytest.raises(la.CheckpointError, match="weight_global_scale' beside it"):
+        la.load(tmp_path)["a.weight"]
+
+
 def test_the_scales_of_activations_and_of_norms_raise_no_doubt(tmp_path):
     names = "a.input_scale a.k_scale a.bias a.input_quantizer._amax norm.scale logit_scale"
     tensors = dict.fromkeys(names.split(), f32(1)) | {"projection": floats(4, 4)}
+    tensors |= {"head.weight": floats(4, 4), "head.logit_scale": floats(4), "a.norm.scale": f32(1)}
     tensors |= {"position_ids": np.ones((1, 8), "i4"), "mask": np.ones((8, 8), "u1")}
     write_model(tmp_path, Weight(4, 32).modelopt("a") | tensors)
     assert len(dict(la.load(tmp_path))) == len(tensors) + 1

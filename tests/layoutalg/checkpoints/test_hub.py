@@ -26,7 +26,7 @@ from tests.layoutalg.checkpoints.files import (
 )
 
 COMMIT = "a" * 40
-ROUTE = re.compile(r"(/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+))?/?(.*)")
+ROUTE = re.compile(r"(/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/(refs/pr/1|[^/]+))?/?(.*)")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         files = {name: data for name, data in contents(self.server.folder).items() if data}
         if repository == "owner/typo":
             self.answer(401, X_Error_Code="RepoNotFound")
-        elif revision not in (None, "main", "v1", COMMIT):
+        elif repository == "owner/busy":
+            self.answer(503)
+        elif revision not in (None, "main", "v1", "refs/pr/1", COMMIT):
             self.answer(404, X_Error_Code="RevisionNotFound")
         elif kind == "tree":
             tree = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in files.items()]
@@ -114,6 +116,12 @@ def test_consolidated_weights_alone(hub):
     assert list(la.load("owner/model")) == ["a"]
 
 
+def test_a_variant_in_more_shards_is_not_downloaded(hub):
+    for name in ("unet", "unet.fp16-00001-of-00002", "unet.fp16-00002-of-00002"):
+        write(hub.folder / f"{name}.safetensors", {"a": NORM})
+    assert (list(la.load("owner/model")), hub.sent) == (["a"], {"unet.safetensors"})
+
+
 def test_one_gguf_file_loads_and_several_are_listed(hub):
     write_gguf(hub.folder / "small.gguf", {"a": f32([1])})
     assert list(la.load("owner/model")) == ["a"]
@@ -123,11 +131,19 @@ def test_one_gguf_file_loads_and_several_are_listed(hub):
     assert list(la.load("hf://owner/many/big-00001-of-00002.gguf")) == ["b1", "b2"]
 
 
+def test_several_copies_of_a_model_can_be_named(hub):
+    for name in ("big", "small"):
+        write(hub.folder / f"{name}.safetensors", {"a": NORM})
+    refused("hf://owner/model@refs/pr/1", "as in 'hf://owner/model@refs%2Fpr%2F1/big.safetensors'")
+    assert list(la.load("hf://owner/model@refs%2Fpr%2F1/big.safetensors")) == ["a"]
+
+
 def test_subfolders_are_listed_and_can_be_named(hub):
     for name in ("unet", "vae"):
         write_model(hub.folder / name, {name: NORM}, {"part": name})
     refused("owner/model", "only in subfolders: unet, vae; name one, as in 'hf://owner/model/unet'")
     refused("hf://owner/model/typo", "has no 'typo'")
+    refused("owner/model/vae", "it would be 'hf://owner/model/vae'")
     assert not hub.sent
     found = la.load("hf://owner/model@v1/vae")
     assert (list(found), found.config["part"]) == (["vae"], "vae")
@@ -136,6 +152,7 @@ def test_subfolders_are_listed_and_can_be_named(hub):
 def test_each_failure_has_its_own_cause(hub):
     write_model(hub.folder, {"a": NORM})
     refused("owner/typo", "no such model could be downloaded")
+    refused("owner/busy", "retry later")
     refused("owner/gated", "is gated; ask for access.*Accept the licence first")
     refused("owner/model", "has no revision 'v2'", revision="v2")
     result = run("inspect", "owner/cut")

@@ -86,6 +86,7 @@ ARCHITECTURES = {
         "trocr": BART,
         "rwkv": TIED | {"num_hidden_layers": 2},
         "phimoe": EXPERTS,
+        "ctrl": SMALL | {"vocab_size": 128, "dff": 128},
         "falcon": SMALL | {"vocab_size": 128},
         "mamba": SMALL | {"vocab_size": 128, "time_step_rank": 16},
     },
@@ -98,7 +99,7 @@ ARCHITECTURES = {
     "ImageTextToText": {"llava": SEEING, "gemma3": SEEING},
 }
 NEEDS_MXFP4 = ("mixtral", "qwen3_moe", "phimoe", "gte")
-NEEDS_FLOATS = ("falcon", "mamba", "t5", "rwkv", "gpt_bigcode", "modernbert")
+NEEDS_FLOATS = ("falcon", "mamba", "t5", "rwkv", "gpt_bigcode", "modernbert", "ctrl")
 
 
 def dequantized(source, quantized_folder, folder):

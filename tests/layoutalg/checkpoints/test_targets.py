@@ -56,6 +56,30 @@ def test_only_the_earlier_models_files_go(tmp_path):
     assert "00009.safetensors' stays in the target" in result.stderr
 
 
+def test_only_the_models_own_configs_condemn_code(tmp_path):
+    files = {"remote__py": "mine", "app__py": "mine", "my_config__json": {"auto_map": ["app.A"]}}
+    target = write_model(tmp_path / "target", FLOATS, {"auto_map": ["a/b--remote.A"]}, **files)
+    write(target / "old_mtp.safetensors", {"mtp": NORM})
+    result = succeed("quantize", write_model(tmp_path / "source", FLOATS), target, "--overwrite")
+    assert {"remote.py", "app.py"} < {*contents(target)}
+    assert "'old_mtp.safetensors' stays in the target" in result.stderr
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_in_place_leaves_nothing_behind(tmp_path):
+    write(write_model(tmp_path, FLOATS) / "copy.safetensors", FLOATS)
+    la.save(tmp_path, la.load(tmp_path))
+    assert {*contents(tmp_path)} == {"config.json", "copy.safetensors", "model.safetensors"}
+
+
+def test_floats_beside_an_old_statement_are_quantized(tmp_path):
+    old = {"quantization": {"quant_algo": "NVFP4"}}
+    source, target = write_model(tmp_path / "m", FLOATS, hf_quant_config__json=old), tmp_path / "o"
+    result = succeed("quantize", source, target, "--to", "modelopt")
+    assert "left behind hf_quant_config.json" in result.stdout
+    assert la.load(target).config["quantization_config"]["quant_algo"] == "W4A16_NVFP4"
+
+
 def test_an_index_cannot_condemn_other_files(tmp_path):
     target = write_model(tmp_path / "target", FLOATS, notes__txt="mine")
     index = {"weight_map": {"a.weight": "model.safetensors", "b": "notes.txt"}}
@@ -75,7 +99,12 @@ def test_a_target_that_is_holds_or_hides_the_source(tmp_path, command):
     (tmp_path / "alias").symlink_to(real)
     borrower = write(tmp_path / "borrower" / "model.safetensors", FLOATS).parent
     (borrower / "config.json").symlink_to(real / "config.json")
+    nested = write_model(tmp_path / "nested", FLOATS)
+    (nested / "tokenizer").symlink_to(real)
+    write(real / "mtp.safetensors", {"mtp": NORM})
     for source, target, cause in [
+        (nested, real, "holds the source"),
+        (real, real / "mtp.safetensors", "is part of the source"),
         (real, real, "is the source"),
         (real, tmp_path / "alias", "is the source"),
         (real, tmp_path / "soft", "is the source"),
@@ -97,8 +126,11 @@ def test_one_file_does_not_hide_another_models_shards(tmp_path):
 
 def test_a_target_inside_the_source(tmp_path):
     write_model(tmp_path, FLOATS)
+    write(tmp_path / "mtp.safetensors", {"mtp": NORM})
     for _ in range(2):
-        assert "left" not in succeed("quantize", tmp_path, tmp_path / "out", "--overwrite").output
+        result = succeed("quantize", tmp_path, tmp_path / "out", "--overwrite")
+        assert ("left" in result.stdout, result.stderr) == (False, "")
+    assert ".layoutalg-" not in succeed("quantize", tmp_path, tmp_path / "one.safetensors").stdout
 
 
 def test_a_shard_that_the_index_adds_is_read(tmp_path):
@@ -133,8 +165,12 @@ def test_a_models_own_code_is_carried_and_the_rest_is_listed(tmp_path):
     for name in ("parts/resize.py", "runs/log.txt", ".git/HEAD"):
         (source / name).parent.mkdir()
         (source / name).write_text("")
+    package = {"__init__": "", "crop": "", "resize": "from . import (\n    crop,\n)"}
+    for name, code in package.items():
+        (source / "parts" / f"{name}.py").write_text(code)
     said = succeed("quantize", source, tmp_path / "out").stdout
-    assert {"vision.py", "other.py", "parts/resize.py"} < {*contents(tmp_path / "out")}
+    carried = {"vision.py", "other.py", *(f"parts/{name}.py" for name in package)}
+    assert carried < {*contents(tmp_path / "out")}
     assert "left behind .git/, README.md, runs/log.txt: not known" in said
     said = succeed("quantize", source, tmp_path / "out.safetensors").stdout
     assert "README.md, config.json, other.py" in said
