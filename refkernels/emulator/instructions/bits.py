@@ -13,6 +13,7 @@ from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, eleme
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
 
+_NIBBLE_SHIFTS = np.arange(0, 16, 4)
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
@@ -51,12 +52,14 @@ def _joined(low: Array, high: Array) -> Any:
 def _permute(a: Array, b: Array, selectors: Array) -> Any:
     both = np.empty((max(len(a), len(b), len(selectors)), 2), np.uint32)
     both[:, 0], both[:, 1] = a, b
-    if len(selectors) == 1 and not (fixed := int(selectors[0])) & 0x8888:
-        places = [fixed >> shift & 7 for shift in (0, 4, 8, 12)]
-        return both.view(np.uint8).take(places, axis=1).view(np.uint32)[:, 0]
-    nibbles = selectors[:, None] >> np.arange(0, 16, 4)
-    chosen = np.take_along_axis(both.view(np.uint8), nibbles & 7, axis=1)
-    return np.where(nibbles & 8, (chosen >> 7) * 255, chosen).view(np.uint32)[:, 0]
+    nibbles = selectors[:, None] >> _NIBBLE_SHIFTS
+    if len(selectors) == 1:
+        chosen = both.view(np.uint8).take(nibbles[0] & 7, axis=1)
+    else:
+        chosen = both.view(np.uint8).take((nibbles & 7) + np.arange(0, both.nbytes, 8)[:, None])
+    if np.count_nonzero(spreads := nibbles & 8):  # such a selector spreads the byte's sign
+        chosen = np.where(spreads, (chosen >> 7) * 255, chosen)
+    return chosen.view(np.uint32)[:, 0]
 
 
 @cache
