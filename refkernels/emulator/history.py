@@ -9,7 +9,7 @@ import numpy as np
 
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.operands import Array
-from refkernels.emulator.semantics import BLOCK, IN_FLIGHT, Semantics, stamp, thread_of
+from refkernels.emulator.semantics import BLOCK, GPU, IN_FLIGHT, Semantics, stamp, thread_of
 
 if TYPE_CHECKING:
     from refkernels.emulator.machine import Machine
@@ -112,8 +112,8 @@ class History:
         stamps = earlier[i, j]
         distance = m.signals.distance(threads[i] + m.first, thread_of(stamps))
         suspect = np.minimum(stamps & 3, how.scope) < distance
-        if unchanged is not None:  # threads of one block may all store the same value
-            suspect &= ~unchanged[i] | (distance > BLOCK)
+        if unchanged is not None:  # threads may all store the same value
+            suspect &= ~unchanged[i] | (distance > (GPU if m.launch.repeated_stores else BLOCK))
         i, stamps = i[suspect], stamps[suspect]
         cached = how.cached and did == "wrote"
         seen = m.clocks.has_seen_access(threads[i], stamps, addresses[i], cached)

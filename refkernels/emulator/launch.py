@@ -59,6 +59,7 @@ def run(
     max_steps: int = MAX_STEPS,
     one_warp_at_a_time: bool = False,
     unfenced_copies: bool = False,
+    repeated_stores: bool = False,
     cooperative: bool = False,
     variables: dict[str, Array] | None = None,
     reaches: Sequence[Array] = (),
@@ -74,7 +75,8 @@ def run(
 
     `one_warp_at_a_time` always runs the last warp that can run, which pairs a pipeline's arrivals
     and waits in another order. `unfenced_copies` lets wgmma read what `cp.async` wrote with no
-    proxy fence, as Triton 3.6 does against the PTX ISA.
+    proxy fence, as Triton 3.6 does against the PTX ISA. `repeated_stores` lets several blocks store
+    the same value to one address.
 
     `cooperative` keeps all blocks running at once, so that they can wait for one another.
     `variables` holds the bytes of the `__device__` and `__constant__` variables by name, and gains
@@ -101,7 +103,7 @@ def run(
     for slot, (array, name) in enumerate(others, len(args) + len(code.program.variables)):
         bound.buffers.append(Buffer(array, slot, name))
     barrier = bound.buffers[-1].pointer if cooperative else 0
-    options = max_steps, one_warp_at_a_time, unfenced_copies
+    options = max_steps, one_warp_at_a_time, unfenced_copies, repeated_stores
     launch = Launch(code, grid, block, cluster, shared_mem, bound, barrier, *options)
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():

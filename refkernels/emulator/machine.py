@@ -40,6 +40,7 @@ class Launch:
     max_steps: int
     one_warp_at_a_time: bool
     unfenced_copies: bool
+    repeated_stores: bool
 
     @property
     def total_shared(self) -> int:

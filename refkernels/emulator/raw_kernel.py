@@ -93,6 +93,7 @@ class RawKernel:
             shared_mem,
             kernel=self.name,
             max_steps=max_steps,
+            repeated_stores=True,
             cooperative=self.enable_cooperative_groups,
             variables=self._variables,
             reaches=reaches,
@@ -115,7 +116,7 @@ class RawKernel:
         """Compile now, and check that the emulator knows every instruction."""
         ptx = _compiled(self.code, self.name, self.options, self.arch)
         if self.name not in (names := kernel_names(ptx)):
-            hint = '; declare it extern "C"' * any(name.startswith("_Z") for name in names)
+            hint = '; a kernel must be declared extern "C", and a template called from one that is'
             raise PtxError(f"the code has no kernel called {self.name}, only {names}{hint}")
         self._parameters = signature.parameters(ptx, decode(ptx, self.name).program)
         self._ptx = ptx

@@ -3,6 +3,7 @@
 // the source may have defined macros such as N, T or size.
 
 // NumPy's kind and size of a number, as in 'f' and 4, or zeros. Then whether it is a pointer.
+// The kind is 'B' for bfloat16, and 'v' for a vector of floats of that size.
 struct rk_Type { char rk_kind, rk_size, rk_pointer; };
 template <int rk_N> struct rk_Types { rk_Type rk_each[rk_N + 1]; };
 
@@ -24,6 +25,21 @@ RK_NUMBER('b', bool)
 RK_NUMBER('i', char)
 RK_NUMBER('f', float)
 RK_NUMBER('f', double)
+struct __half;
+struct __half2;
+struct __nv_bfloat16;
+struct __nv_bfloat162;
+#define RK_POINTER(KIND, SIZE, T) \
+  template <> struct rk_Of<T*> : rk_Is<KIND, SIZE, 1> {}; \
+  template <> struct rk_Of<const T*> : rk_Of<T*> {};
+RK_POINTER('f', 2, __half)
+RK_POINTER('f', 2, __half2)
+RK_POINTER('B', 2, __nv_bfloat16)
+RK_POINTER('B', 2, __nv_bfloat162)
+RK_POINTER('v', 4, float2)
+RK_POINTER('v', 4, float3)
+RK_POINTER('v', 4, float4)
+RK_POINTER('v', 8, double2)
 RK_INTEGERS(char)
 RK_INTEGERS(short)
 RK_INTEGERS(int)

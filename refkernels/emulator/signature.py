@@ -3,22 +3,22 @@
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.operands import TYPES
 from refkernels.emulator.parser import Program, module_variables
 
 VARIABLE = "refkernels_types"
-_C_NAMES = {"b1": "bool", "f4": "float", "f8": "double"}
+_C_NAMES = {"b1": "bool", "f2": "half", "f4": "float", "f8": "double"}
 _C_NAMES |= {"i1": "char", "i2": "short", "i4": "int", "i8": "long long"}
 _C_NAMES |= {f"u{key[1]}": f"unsigned {name}" for key, name in _C_NAMES.items() if key[0] == "i"}
 
 
 class Parameter(NamedTuple):
     size: int
-    number: np.dtype[Any] | None
-    """Its type, or the type that it points to, if that is a plain number."""
+    number: str
+    """Its type or the type that it points to, as `signature.cuh` codes it, or "" for any other."""
     pointer: bool | None
     """None if only the PTX is known, where it may be a pointer or a 64-bit integer."""
 
@@ -32,12 +32,11 @@ def parameters(ptx: str, program: Program) -> list[Parameter]:
     recorded = module_variables(ptx).get(VARIABLE)
     if recorded is None:
         return [
-            Parameter(p.size, TYPES[p.type] if p.type[0] == "f" else None, None)
-            for p in program.parameters
+            Parameter(p.size, f"f{p.size}" * (p.type[0] == "f"), None) for p in program.parameters
         ]
     types = bytes(map(int, recorded.values)).ljust(recorded.size, b"\0")
     return [
-        Parameter(p.size, np.dtype(f"{chr(kind)}{size}") if kind else None, bool(pointer))
+        Parameter(p.size, f"{chr(kind)}{size}" if kind else "", bool(pointer))
         for p, kind, size, pointer in zip(
             program.parameters, types[::3], types[1::3], types[2::3], strict=False
         )
@@ -51,7 +50,7 @@ def checked(arg: Any, parameter: Parameter, where: str) -> Any:
     is_array = isinstance(arg, np.ndarray)
     if parameter.pointer or (parameter.pointer is None and (is_array or arg is None)):
         return _pointer(arg, parameter.number, where)
-    value, wanted = np.asarray(arg), parameter.number
+    value, wanted = np.asarray(arg), np.dtype(parameter.number) if parameter.number else None
     given = _describe(arg)
     if wanted is None:  # a struct, such as `half` or `float2`: only its size is known
         if (
@@ -86,22 +85,27 @@ def _fits(value: Any, wanted: np.dtype[Any]) -> bool:
     return bool(-(2 ** (bits - 1)) <= value.item() < 2 ** (bits - (wanted.kind == "i")))
 
 
-def _pointer(arg: Any, number: np.dtype[Any] | None, where: str) -> Any:
+def _pointer(arg: Any, number: str, where: str) -> Any:
     if arg is None or (isinstance(arg, int | np.integer) and arg == 0):
         return None
     if not isinstance(arg, np.ndarray):
         raise PtxError(f"{where} is a pointer, and was given {_describe(arg)}; pass an array")
-    if number is None or 1 in (number.itemsize, arg.itemsize) or arg.dtype.names:
+    if not number or number[1] == "1" or arg.itemsize == 1 or arg.dtype.names:
         return arg  # bytes may stand for anything
-    part = arg.real.dtype
-    if (
-        part != number
-        if number.kind == "f"
-        else part.itemsize > number.itemsize or not part.isnative
-    ):
+    kind, size, part = number[0], int(number[1]), arg.real.dtype
+    wanted = np.dtype(ml_dtypes.bfloat16 if kind == "B" else number.replace("v", "f"))
+    if kind == "v":  # a float4 also serves to move 16 bytes of anything
+        wrong = part.kind == "f" and part.itemsize == 12 - size
+    elif kind in "fB":  # 16-bit floats often travel as their bits
+        wrong = part != wanted and not (size == part.itemsize == 2 and part.kind in "iu")
+    else:  # narrow items are often read a word at a time
+        wrong = part.itemsize > size or (kind == part.kind == "i" and part.itemsize != size)
+    if wrong or not part.isnative:
+        name = {"B": "__nv_bfloat16", "v": f"{_C_NAMES.get(wanted.str[1:])}N"}.get(kind)
+        spelled = "ml_dtypes.bfloat16" if kind == "B" else f"np.{wanted.name}"
         raise PtxError(
-            f"{where} is `{_C_NAMES[number.str[1:]]}*`, and was given {_describe(arg)}; pass "
-            f"array.astype(np.{number.name}), or array.view(np.{number.name}) for the same bytes"
+            f"{where} is `{name or _C_NAMES[number]}*`, and was given {_describe(arg)}; pass "
+            f"array.astype({spelled}), or array.view({spelled}) for the same bytes"
         )
     return arg
 

@@ -58,6 +58,24 @@ def test_an_argument_that_a_gpu_would_misread_is_refused(place, wrong, message):
         SIGNED((1,), (1,), (*GOOD[:place], wrong, *GOOD[place + 1 :]))
 
 
+def test_blocks_may_all_set_one_flag_but_not_to_different_values():
+    mark = kernel("int* flag, int step", "if (t % 3) *flag = 1 + step * blockIdx.x;")
+    mark((3,), (32,), (flag := np.zeros(1, np.int32), 0))
+    assert flag[0] == 1
+    with pytest.raises(KernelFault, match=r"^race"):
+        mark((3,), (32,), (flag, 1))
+
+
+def test_pointers_to_vectors_and_signed_integers():
+    run = kernel("const float4* v, long long* wide, unsigned* words", "")
+    good = [np.zeros(8, dtype) for dtype in ("f2", "i8", "u2")]
+    run((1,), (1,), good)
+    with pytest.raises(PtxError, match=r"`floatN\*`.*float64.*np\.float32"):
+        run((1,), (1,), [np.zeros(8), *good[1:]])
+    with pytest.raises(PtxError, match=r"`long long\*`.*int32"):
+        run((1,), (1,), [good[0], np.zeros(8, "i4"), good[2]])
+
+
 def test_a_mangled_name():
     code = "__global__ void put(float* out, float v, int i) { out[i] = v; }"
     with pytest.raises(PtxError, match=r"no kernel called put.*_Z3putPffi.*extern \"C\""):
@@ -98,6 +116,10 @@ def test_half_and_bfloat16():
     assert np.array_equal(h, (2 * T[:16] + 1) * (T[:16] > 4))
     assert np.array_equal(b, np.maximum(T[:8] ** 2, 4))
     assert total[0] == h[::2].sum()
+    with pytest.raises(PtxError, match=r"`half\*`.*float32"):
+        run((1,), (8,), (h.astype("f4"), b, np.float16(2), total))
+    with pytest.raises(PtxError, match=r"`__nv_bfloat16\*`.*float16"):
+        run((1,), (8,), (h, h, np.float16(2), total))
 
 
 GROUPS = """#include <cooperative_groups.h>
