@@ -35,6 +35,9 @@ class Visitor:
         self.page.on("request", self._note_any_request)
         self.text = partial(self.page.eval_on_selector, expression="e => e.textContent")
         self._size, self._visits = None, 0
+        # Playwright sends no touches to an ordinary Firefox.
+        is_touched = browser.browser_type.name == "chromium"
+        self.tap = self.page.touchscreen.tap if is_touched else self.page.mouse.click
 
     def _note_any_request(self, request):
         if not request.url.startswith(("file:", "blob:", "about:", "data:")):

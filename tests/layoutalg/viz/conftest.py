@@ -7,11 +7,17 @@ from tests.layoutalg.viz.browsing import Visitor, launch
     scope="package", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)]
 )
 def _visitor(request):
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import Error, sync_playwright
 
     with sync_playwright() as playwright:
         browser = launch(playwright, request.param)
-        yield Visitor(browser)
+        try:
+            visitor = Visitor(browser)
+        except Error as error:
+            if "unknown command" not in str(error):
+                raise
+            pytest.skip("this Firefox is too old for this Playwright; 153 works with 1.62")
+        yield visitor
         browser.close()
 
 

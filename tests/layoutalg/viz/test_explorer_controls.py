@@ -115,7 +115,7 @@ def test_a_narrow_touch_screen(user, file, width):
             return isCut || isSmall || e.getBoundingClientRect().right > innerWidth;
         }).map((e) => e.outerHTML)"""
     ) == []  # fmt: skip
-    user.page.touchscreen.tap(*user.in_matrix(28, 590))
+    user.tap(*user.in_matrix(28, 590))
     assert user.text(".at") == "selected weight[28, 590]"
     before = user.page.evaluate("scrollY")
     user.page.eval_on_selector(
