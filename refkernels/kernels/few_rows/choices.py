@@ -215,7 +215,7 @@ def _estimate(shape: Shape, schedule: Schedule, hardware: Hardware) -> float:
     x_per_weight_byte = 2 * shape.rows / (shape.lines * 9 / 16)
     part_sectors = max(STAGES / (shape.batch * shape.warps_k) - 1, 0)
     step = 1 + x_per_weight_byte / 8 + shape.rows / 64 + part_sectors / 32
-    start_and_finish = 1.5 + log2(shape.cluster) / 2
+    start_and_finish = 1 + log2(shape.cluster) / 2
     partials = 2 * schedule.sharers * shape.rows * shape.lines * 4 / (_STEP_BYTES * _L2_PER_DRAM)
     through_scratch = (schedule.sharers > 0) + partials / hardware.multiprocessors
 
