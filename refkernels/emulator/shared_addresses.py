@@ -67,6 +67,8 @@ def _locate(
         inside &= (addresses >= 0) & (addresses < cluster << RANK_SHIFT) if any_block else hops == 0
         spans = ", ".join(f"{start:#x} to {end:#x}" for start, end in regions) or "nothing"
         detail = f"accesses {width} bytes at {{:#x}}, and its shared memory spans {spans}"
+        if any(start == end for start, end in regions):
+            detail += "; an `extern __shared__` array gets its bytes from shared_mem=, which is 0"
         refuse("out-of-bounds", ~inside, threads, addresses, detail)
         blocks, remote = blocks + hops, hops != 0 if hops.any() else None
         low, high = int(offsets.min()), int(offsets.max())

@@ -90,16 +90,21 @@ def _pointer(arg: Any, number: str, where: str) -> Any:
         return None
     if not isinstance(arg, np.ndarray):
         raise PtxError(f"{where} is a pointer, and was given {_describe(arg)}; pass an array")
-    if not number or number[1] == "1" or arg.itemsize == 1 or arg.dtype.names:
+    is_bytes = arg.itemsize == 1 and arg.dtype != bool
+    if number in ("", "i1", "u1") or is_bytes or arg.dtype.names:
         return arg  # bytes may stand for anything
     kind, size, part = number[0], int(number[1]), arg.real.dtype
     wanted = np.dtype(ml_dtypes.bfloat16 if kind == "B" else number.replace("v", "f"))
-    if kind == "v":  # a float4 also serves to move 16 bytes of anything
+    if "b" in (kind, part.kind):
+        wrong = part != wanted
+    elif kind == "v":  # a float4 also serves to move 16 bytes of anything
         wrong = part.kind == "f" and part.itemsize == 12 - size
     elif kind in "fB":  # 16-bit floats often travel as their bits
         wrong = part != wanted and not (size == part.itemsize == 2 and part.kind in "iu")
     else:  # narrow items are often read a word at a time
         wrong = part.itemsize > size or (kind == part.kind == "i" and part.itemsize != size)
+        # Unsigned words often carry the bits of floats, but float64 is just NumPy's default.
+        wrong |= part == np.float64 or (kind == "i" and part == np.float32)
     if wrong or not part.isnative:
         name = {"B": "__nv_bfloat16", "v": f"{_C_NAMES.get(wanted.str[1:])}N"}.get(kind)
         spelled = "ml_dtypes.bfloat16" if kind == "B" else f"np.{wanted.name}"

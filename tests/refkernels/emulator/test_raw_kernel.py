@@ -48,6 +48,9 @@ def test_arguments_arrive_as_cupy_passes_them():
         (1, np.zeros(1), r"`float\*`.*float64.*astype\(np\.float32\)"),
         (1, np.zeros(1, np.int32), r"`float\*`.*int32"),
         (8, np.zeros(1, np.int64), r"`int\*`.*int64"),
+        (8, np.zeros(1, np.float32), r"`int\*`.*float32"),
+        (8, np.zeros(4, bool), r"`int\*`.*bool"),
+        (1, np.zeros(4, bool), r"`float\*`.*bool"),
         (1, 3.0, "is a pointer"),
         (1, [1.0], "is a list"),
         (7, np.float32(1), "has 8 bytes"),
@@ -74,6 +77,25 @@ def test_pointers_to_vectors_and_signed_integers():
         run((1,), (1,), [np.zeros(8), *good[1:]])
     with pytest.raises(PtxError, match=r"`long long\*`.*int32"):
         run((1,), (1,), [good[0], np.zeros(8, "i4"), good[2]])
+
+
+def test_pointers_to_bools_and_unsigned_words():
+    run = kernel("bool* mask, unsigned long long* count, unsigned* bits, char* any", "")
+    good = [np.zeros(8, dtype) for dtype in (bool, "i8", "f4", bool)]
+    run((1,), (1,), good)
+    with pytest.raises(PtxError, match=r"`bool\*`.*int32.*np\.bool"):
+        run((1,), (1,), [np.zeros(8, "i4"), *good[1:]])
+    with pytest.raises(PtxError, match=r"`unsigned long long\*`.*float64"):
+        run((1,), (1,), [good[0], np.zeros(8), *good[2:]])
+
+
+def test_dynamic_shared_memory_that_was_not_asked_for():
+    run = kernel("int* y", "extern __shared__ int s[]; s[t] = t; __syncthreads(); y[t] = s[3 - t];")
+    y = np.zeros(4, np.int32)
+    with pytest.raises(KernelFault, match=r"^out-of-bounds.*shared_mem=, which is 0"):
+        run((1,), (4,), (y,))
+    run((1,), (4,), (y,), shared_mem=16)
+    assert y.tolist() == [3, 2, 1, 0]
 
 
 def test_a_mangled_name():
