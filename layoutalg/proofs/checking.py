@@ -1,7 +1,8 @@
 """Checks somebody's own index function or packer against a layout, at every coordinate."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from layoutalg.data.arrays import relayout, span
 from layoutalg.data.boxes import boxes, coordinates
 from layoutalg.data.packers import MAX_PACKED, packed_by, value_type
-from layoutalg.errors import LayoutError, integer
+from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import MAX_LISTED, Layout, unravel
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
 
@@ -37,6 +38,7 @@ def check(
     packer: Callable[[Any], Any] | None = None,
     value_bits: int | None = None,
     vectorized: bool = False,
+    shape: Sequence[int] | None = None,
 ) -> None:
     """Raise `Disagreement` at the smallest coordinate where your code departs from `layout`.
 
@@ -46,6 +48,9 @@ def check(
     of under 8 bits lie in its integers with the first in the lowest bits. `value_bits` is 8
     by default, or a swizzled layout's own.
 
+    For code that pads a tensor to whole tiles, give the padded `layout` and the tensor's own
+    `shape`. Your code then sees only that shape, and what it stores in the padding is ignored.
+
     >>> check(Layout.row_major((3, 4)), index=lambda i, j: 3 * i + j)
     Traceback (most recent call last):
     layoutalg.strategies.Disagreement: at (1, 0), the layout has offset 4 and the function gives 3
@@ -53,21 +58,26 @@ def check(
     size = taken_apart(layout)[0].size
     if (index is None) == (packer is None):
         raise LayoutError("check takes either index= or packer=")
+    used = layout.shape if shape is None else integers(shape, "an extent", least=0)
+    if len(used) != layout.ndim or any(map(int.__gt__, used, layout.shape)):
+        raise LayoutError(f"shape {used} does not lie within the layout's {layout.shape}")
     limit = MAX_PACKED if packer else MAX_LISTED if vectorized else MAX_ONE_BY_ONE
     if size > limit:
         hint = "check a smaller size" if packer or vectorized else "pass vectorized=True"
         raise LayoutError(f"shape {layout.shape} has more than {limit} elements; {hint}")
     if index is not None:
-        _check_index(layout, index, vectorized)
-    elif packer is not None and size:
+        _check_index(layout, used, index, vectorized)
+    elif packer is not None and prod(used):
         own = layout.value_bits if isinstance(layout, Swizzled) else 8
         _check_packer(
-            layout, packer, own if value_bits is None else integer(value_bits, "value_bits")
+            layout, used, packer, own if value_bits is None else integer(value_bits, "value_bits")
         )
 
 
-def _check_index(layout: AnyLayout, index: Callable[..., Any], vectorized: bool) -> None:
-    for box in boxes(layout.shape, _BOX_VALUES):
+def _check_index(
+    layout: AnyLayout, shape: tuple[int, ...], index: Callable[..., Any], vectorized: bool
+) -> None:
+    for box in boxes(shape, _BOX_VALUES):
         expected = np.asarray(layout.offset(*coordinates(box)))
         if vectorized:
             result = index(*coordinates(box))
@@ -99,13 +109,15 @@ def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
         return error
 
 
-def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) -> None:
+def _check_packer(
+    layout: AnyLayout, shape: tuple[int, ...], packer: Callable[[Any], Any], bits: int
+) -> None:
     """Pack each value's own number, a digit at a time, and read back whose number is where."""
     dtype, top = value_type(bits), (1 << bits) - 1
-    numbers = np.arange(1, layout.size + 1, dtype=np.uint32)
+    numbers = np.arange(1, prod(shape) + 1, dtype=np.uint32)
 
     def through_packer(values: Any) -> Any:
-        stored = packed_by(packer, values.reshape(layout.shape).copy())
+        stored = packed_by(packer, values.reshape(shape).copy())
         highest = span(layout, "the layout") - 1
         if highest >= (held := 8 * stored.nbytes // bits):
             at = unravel(int((layout.offsets() >= held).argmax()), layout.shape)
@@ -116,10 +128,10 @@ def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) ->
         rows = relayout(stored, layout, Layout.row_major(layout.shape), value_bits=bits)
         if bits < 8:
             rows = rows[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
-        return rows.ravel()[: layout.size]
+        return rows.ravel()[: layout.size].reshape(layout.shape)[tuple(map(slice, shape))].ravel()
 
     found = np.zeros_like(numbers)
-    for shift in range(0, layout.size.bit_length(), bits):
+    for shift in range(0, numbers.size.bit_length(), bits):
         digits = (numbers >> shift).astype(dtype) & top
         found |= through_packer(digits).astype(np.uint32) << shift
     # Small numbers leave the high bits clear, so try their complements too.
@@ -127,10 +139,10 @@ def _check_packer(layout: AnyLayout, packer: Callable[[Any], Any], bits: int) ->
     wrong = (found != numbers) | (through_packer(inverted) != inverted)
     if wrong.any():
         first = int(wrong.argmax())
-        at, other = unravel(first, layout.shape), int(found[first]) - 1
+        at, other = unravel(first, shape), int(found[first]) - 1
         offset = layout.offset(*at)
         byte, bit = divmod(offset * bits, 8)
         place = f"offset {offset}" + (f" (byte {byte}, from bit {bit})" if bits < 8 else "")
-        moved = 0 <= other < layout.size and other != first
-        held = f"the value of {unravel(other, layout.shape)}" if moved else "something else"
+        moved = 0 <= other < numbers.size and other != first
+        held = f"the value of {unravel(other, shape)}" if moved else "something else"
         raise Disagreement(at, f"the layout has {place} and the packer put {held} there")

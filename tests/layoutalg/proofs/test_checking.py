@@ -105,3 +105,24 @@ def test_wrong_packers(packer, coordinate, message):
 def test_refusals_say_why(layout, options, message):
     with pytest.raises(la.LayoutError, match=message):
         check(layout, **options)
+
+
+def test_code_that_pads_is_checked_on_its_own_shape():
+    padded, shape = la.assemble([[(2, 32), (4, 4)], [(2, 16), (4, 1)]]), (7, 5)
+
+    def pack(values, before=0):
+        assert values.shape == shape
+        whole = np.pad(values, [(0, 1), (before, 3 - before)], constant_values=255)
+        return whole.reshape(2, 4, 2, 4).swapaxes(1, 2).copy()
+
+    check(padded, packer=pack, shape=shape)
+    check(padded, index=padded.offsets()[:7, :5].item, shape=shape)
+    found = disagreement(padded, packer=lambda values: pack(values[::-1], 0), shape=shape)
+    assert (found.coordinate, "the value of (6, 0)" in str(found)) == ((0, 0), True)
+    assert disagreement(padded, packer=lambda v: pack(v, 3), shape=shape).coordinate == (0, 0)
+    assert "ends at 60" in str(
+        disagreement(padded, packer=lambda v: pack(v).ravel()[:60], shape=shape)
+    )
+    for outside in (9, 8), (8,):
+        with pytest.raises(la.LayoutError, match="does not lie within"):
+            check(padded, packer=pack, shape=outside)
