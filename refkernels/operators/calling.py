@@ -1,5 +1,6 @@
 """Turns a call of `matmul` and its kin into an operator's. `torch.compile` traces this file."""
 
+import ctypes
 import json
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -28,6 +29,14 @@ def _constant(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.assume_constant_result(function))
 
 
+def _at(address: int) -> Any:
+    """The object with that `id`, which the caller holds.
+
+    PyTorch 2.11 passes a constant function no object of ours, but does pass and guard its id.
+    """
+    return ctypes.cast(address, ctypes.py_object).value
+
+
 def multiply(
     a: Any,
     b: Any,
@@ -43,7 +52,7 @@ def multiply(
     if not isinstance(device, str | None):
         devices.resolve(device, {})  # which names the mistake
     dtype = None if out_dtype is None else _dtype(out_dtype)
-    strategy = None if strategy is None else _strategy(strategy)
+    strategy = strategy if isinstance(strategy, str | None) else _blueprint(id(strategy))
     left, bias = _flat(a, names[0], False), _tensor(bias, "bias")
     experts, offsets, mix = routed or (None, None, None)
     routing = _tensor(experts, "experts"), _tensor(offsets, "offsets"), _tensor(mix, "mix")
@@ -79,7 +88,7 @@ def multiply(
 def _flat(x: Any, name: str, transposed: bool) -> tuple[Any, ...]:
     """Three tensors and a statement, of which floats need only the first."""
     if isinstance(x, QuantizedTensor):
-        return tuple(getattr(_held, _hold(x, transposed)))
+        return tuple(getattr(_held, _hold(id(x), transposed)))
     if x is None:
         raise MatmulError(f"{name} must be a tensor or a QuantizedTensor, not None")
     return _tensor(x, name), None, None, None
@@ -94,9 +103,9 @@ def _tensor(x: Any, name: str) -> Any:
 
 
 @_constant
-def _hold(q: QuantizedTensor, transposed: bool) -> str:
-    """The name in `_held` of the tensors that share the buffers, for as long as `q` lives."""
-    q = q.T if transposed else q
+def _hold(address: int, transposed: bool) -> str:
+    """The name in `_held` of the tensors that share its buffers, while the weight lives."""
+    q = _at(address).T if transposed else _at(address)
     if not hasattr(_held, name := f"q{id(q)}"):
         tensors = map(weights.as_tensor, (q.packed, q.scales, q.tensor_scale))
         setattr(_held, name, (*tensors, weights.written(q)))
@@ -110,10 +119,10 @@ def _dtype(given: Any) -> Any:
 
 
 @_constant
-def _strategy(given: Any) -> str:
-    if not isinstance(given, str):
-        library.blueprints[repr(given)] = registry.find(given)[1]
-    return given if isinstance(given, str) else repr(given)
+def _blueprint(address: int) -> str:
+    given = _at(address)
+    library.blueprints[repr(given)] = registry.find(given)[1]
+    return repr(given)
 
 
 @_constant
