@@ -114,7 +114,8 @@ class _Walk:
             self._round(source.every, layer.weight, args[0])
 
     def _experts(self, name: str, module: Any, args: tuple[Any, ...], named: Any) -> None:
-        x, *routing = (*args, *named.values())
+        given = [*args, *named.values()]
+        x, routing = given[0], given[1:]
         stacks = layers.stacks_of(module)
         up_names, down_names = (self._skeleton.sources[f"{name}.{s}"].by_expert for s in stacks)
         if not (up_names and down_names):

@@ -18,8 +18,10 @@ from refkernels.operators import library, weights
 class _Projection(torch.nn.Module):
     """Frozen weights, and a bias for each of their lines."""
 
+    _is_hf_initialized = True  # so that transformers does not fill the weight with random numbers
+
     def __init__(self, q: QuantizedTensor, bias: Any, ndim: int) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # and not torch.nn.Linear's, which allocates floats
         self.weight = PackedWeight(q, ndim)
         *_, self.out_features, self.in_features = q.shape
         if bias is not None:
@@ -34,10 +36,11 @@ class _Projection(torch.nn.Module):
         self.register_parameter("bias", bias)
 
 
-class Linear(_Projection):
+class Linear(_Projection, torch.nn.Linear):
     """`x @ q.T + bias` for an `[n, k]` weight, in x's dtype. Gradients reach x and the bias.
 
-    `layer.weight.quantized()` gives the weight back as a `QuantizedTensor`.
+    It is a `torch.nn.Linear`, so that libraries such as PEFT find it, but its weight is no tensor:
+    `layer.weight.quantized()` gives that back as a `QuantizedTensor`.
     """
 
     def __init__(self, q: QuantizedTensor, bias: Any = None) -> None:
@@ -48,20 +51,32 @@ class Linear(_Projection):
         """Quantize a `torch.nn.Linear` of any k. The options are `layoutalg.quantize`'s."""
         if not isinstance(layer, torch.nn.Linear):
             raise MatmulError(f"from_float takes a torch.nn.Linear, not a {type(layer).__name__}")
+        if isinstance(layer, Linear):
+            raise MatmulError("from_float takes a layer of floats, and this one is quantized")
         made = cls(_quantized(layer.weight, options), layer.bias)
+        made.weight.dtype = layer.weight.dtype
         return cast(Self, made.to(layer.weight.device).train(layer.training))
 
     def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
         weight = self._modules["weight"].operands()  # `self.weight` costs a microsecond more
-        return library.call(library.linear, x, *weight, self._parameters["bias"], out_dtype)
+        bias = self._parameters["bias"]
+        return library.call(library.linear, _autocast(x), *weight, bias, out_dtype)
 
 
 class _Stack(_Projection):
     def forward(self, x: Tensor, ids: Tensor, mix: Any = None, out_dtype: Any = None) -> Tensor:
-        weight = self.weight.operands()
+        x, weight = _autocast(x), self.weight.operands()
         return library.call(
             library.grouped_linear, x, *weight, self.bias, ids, None, mix, out_dtype
         )
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """What `torch.autocast` would give a layer of floats."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
@@ -120,7 +135,7 @@ class Experts(torch.nn.Module):
         if ids.dtype == torch.int64:  # as topk gives them. One out of range must stay so.
             ids = ids.clamp(-1, self.num_experts).int()
         inner = self.activation(self.up(hidden_states, ids))
-        return self.down(inner, ids, top_k_weights, out_dtype)
+        return self.down(inner, ids, top_k_weights, out_dtype or hidden_states.dtype)
 
 
 class _RowsForEveryExpert(Experts):
@@ -186,5 +201,5 @@ def like(experts: torch.nn.Module, up: QuantizedTensor, down: QuantizedTensor) -
 def _quantized(weight: Tensor, options: dict[str, Any]) -> QuantizedTensor:
     on_host = {k: v.detach().cpu() if isinstance(v, Tensor) else v for k, v in options.items()}
     weight = weight.detach().cpu()
-    arrays = {name: foreign.as_array(value) for name, value in on_host.items()}
-    return la.quantize(foreign.as_array(weight), **{"pad": True} | arrays)
+    arrays = {name: foreign.as_array(value) for name, value in ({"pad": True} | on_host).items()}
+    return la.quantize(foreign.as_array(weight), **arrays)

@@ -1,7 +1,7 @@
 """A `QuantizedTensor` as a module's state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from layoutalg import QuantizedTensor
 from refkernels import foreign
 from refkernels.errors import MatmulError
-from refkernels.operators import weights
+from refkernels.operators import library, weights
 
 _BUFFERS = ("packed", "scales", "tensor_scale")
 
@@ -28,6 +28,8 @@ class PackedWeight(torch.nn.Module):
             raise MatmulError(f"the weight must be an {wanted} QuantizedTensor, not {given}")
         super().__init__()
         self.statement = weights.written(q)
+        self.dtype = torch.get_default_dtype()
+        """What a weight of floats would have here. Models cast their activations to it."""
         for name in _BUFFERS:  # a copy, since a checkpoint's own bytes cannot be written
             self.register_buffer(name, weights.as_tensor(getattr(q, name)).clone())
 
@@ -39,10 +41,6 @@ class PackedWeight(torch.nn.Module):
     def device(self) -> torch.device:
         return self.packed.device
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.packed.dtype
-
     def operands(self) -> tuple[Tensor, Tensor, Tensor, str]:
         """As the operators take them."""
         held = self._buffers
@@ -53,6 +51,19 @@ class PackedWeight(torch.nn.Module):
         arrays = (tensor.to("cpu", copy=True).numpy() for tensor in self.operands()[:3])
         return weights.holding(self.statement, *arrays)
 
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """Mamba's layers multiply by the weight, and never call the module that holds it."""
+        if other.ndim == 1:
+            return library.linear(other, *self.operands())
+        return library.linear(other.mT, *self.operands()).mT
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise MatmulError(
+            f"{function.__name__} was given a packed weight, and needs floats; call the layer "
+            "itself, or leave it unquantized with `layoutalg quantize --skip`"
+        )
+
     def extra_repr(self) -> str:
         return f"{weights.read(self.statement).scheme_name}, shape={tuple(self.shape)}"
 
@@ -61,6 +72,7 @@ class PackedWeight(torch.nn.Module):
             changed = fn(tensor)
             return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
 
+        self.dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(without_casting, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

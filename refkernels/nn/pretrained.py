@@ -80,7 +80,9 @@ def _replacement(
     if names == ["weight"] and (
         kind.forward is torch.nn.Linear.forward or kind.__name__ in _PLAIN_LINEARS
     ):
-        return layers.Linear(weight("weight"), module.bias)
+        linear = layers.Linear(weight("weight"), module.bias)
+        linear.weight.dtype = module.weight.dtype
+        return linear
     stacks = layers.stacks_of(module)
     if stacks and sorted(names) == sorted(stacks):
         return layers.like(module, *map(weight, stacks))

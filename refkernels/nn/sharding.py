@@ -36,7 +36,8 @@ class Sharding:
                 self._attention(name, module, own)
             elif {key.partition(".")[0] for key in own} in map(set, _MLPS):
                 layers = _MLPS[not hasattr(module, "gate_proj")]
-                if _has(module, layers):
+                # Gemma 3n's sparsity takes a mean over the whole inner dim.
+                if _has(module, layers) and not getattr(module, "activation_sparsity", 0):
                     self._pair(name, module, layers, module.down_proj.in_features)
         if not self.wrappers:
             warnings.warn(
@@ -47,8 +48,8 @@ class Sharding:
 
     def _attention(self, name: str, module: Any, own: dict[str, torch.Size]) -> None:
         others = (key for key in own if key.partition(".")[0] not in (*_ATTENTION, "sinks"))
-        if any(own[key] != (module.head_dim,) for key in others):
-            return  # such as a norm over all the heads
+        if any("." not in key or own[key] != (module.head_dim,) for key in others):
+            return  # anything but a norm of each head may mix the heads
         groups = module.k_proj.out_features // module.head_dim
         mine = self._pair(name, module, _ATTENTION, groups)
         if "sinks" in own:

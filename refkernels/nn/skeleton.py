@@ -147,9 +147,13 @@ class Skeleton:
         """A tensor that is not packed. An 8-bit layer's scale is applied here."""
         entry = self.checkpoint._entries[name]
         is_codes = name.endswith("weight") and entry.kind not in FLOAT_NAMES
-        if not (entry.unapplied or is_codes):
-            return as_tensor(self.checkpoint[name])
-        scale, *others = entry.unapplied or ("",)
+        # A scale that is a parameter of the model is the model's to apply.
+        unapplied = [scale for scale in entry.unapplied if scale in self.unused]
+        if not (unapplied or is_codes):
+            return as_tensor(
+                self.checkpoint.stored(name) if entry.unapplied else self.checkpoint[name]
+            )
+        scale, *others = unapplied or [""]
         if (
             others
             or not entry.kind.startswith("float8")
@@ -210,6 +214,20 @@ def _is_beside_a_weight(name: str, pattern: str | None) -> bool:
     return pattern is not None and "scale" in name.rpartition(".")[2] and "scale" not in pattern
 
 
+def _model_class(transformers: Any, config: Any) -> Any:
+    """The one that the config names, or else the one that generates text."""
+    for name in config.architectures or ():
+        if hasattr(kind := getattr(transformers, name, None), "_from_config"):
+            return kind
+    for task in ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM"):
+        if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
+            return classes[type(config)]
+    raise CheckpointError(
+        f"config.json names no class of transformers in 'architectures', and no "
+        f"{config.model_type!r} model generates text"
+    )
+
+
 def _built(checkpoint: Checkpoint, dtype: Any, device: torch.device) -> Any:
     if find_spec("transformers") is None:
         raise ImportError(
@@ -222,10 +240,9 @@ def _built(checkpoint: Checkpoint, dtype: Any, device: torch.device) -> Any:
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
-    kind = getattr(transformers, (config.architectures or ["AutoModelForCausalLM"])[0], None)
-    build = getattr(kind, "_from_config", transformers.AutoModelForCausalLM.from_config)
+    kind = _model_class(transformers, config)
     with torch.device("meta"):
-        model = build(config, dtype=dtype or config.dtype or torch.float32)
+        model = kind._from_config(config, dtype=dtype or config.dtype or torch.float32)
     # Buffers that no checkpoint holds, such as rotary frequencies, are computed by the model.
     stored = model.state_dict()
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):

@@ -84,8 +84,21 @@ def test_a_cast_touches_only_the_bias(device, scheme):
     layer = linear(scheme)
     before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
     layer.half().to(device, torch.bfloat16).double().cpu().type(torch.float16)
-    assert layer.bias.dtype == torch.float16
+    assert layer.bias.dtype == layer.weight.dtype == torch.float16
     assert_close(dict(layer.named_buffers()), before, rtol=0, atol=0)
+
+
+def test_autocast_casts_x_as_for_a_layer_of_floats(device):
+    layer, x = linear().to(device), torch.randn(2, 41, device=device, requires_grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        y = layer(x)
+        assert layer(x.double()).dtype == torch.float64
+    assert_close(y, layer(x.bfloat16()), rtol=0, atol=0)
+    assert torch.autograd.grad(y.sum(), x)[0].dtype == torch.float32
+
+
+def test_adapter_libraries_find_a_linear_layer():
+    assert isinstance(linear(), torch.nn.Linear)
 
 
 def test_a_layer_made_on_the_meta_device_takes_a_state():
@@ -127,6 +140,8 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
         (lambda: nn.Linear(np.ones((4, 16))), r"\[n, k\] QuantizedTensor, not a ndarray"),
         (lambda: nn.Linear(weights(4, 16), torch.ones(5)), r"bias has shape \(5,\).*\(4,\)"),
         (lambda: nn.Linear.from_float(torch.nn.ReLU()), "not a ReLU"),
+        (lambda: nn.Linear.from_float(linear()), "this one is quantized"),
+        (lambda: torch.nn.functional.linear(torch.ones(41), linear().weight), "packed weight"),
         (lambda: nn.Experts(stacked(2, 4, 16), stacked(3, 4, 16)), "up has 2 experts"),
         (lambda: nn.Experts.from_float(torch.nn.Linear(1, 1)), "not a Linear"),
         (lambda: linear()(torch.ones(2, 40)), "k is 40 on the left and 41"),

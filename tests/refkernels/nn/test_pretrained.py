@@ -1,5 +1,6 @@
 """Whole models: loading, splitting over ranks, generating, and calibrating with GPTQ."""
 
+import json
 import pickle
 import re
 import subprocess
@@ -13,6 +14,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 import layoutalg as la
@@ -24,6 +26,7 @@ from tests.refkernels.nn.tiny import distance, logits
 from tests.refkernels.support import weights
 
 KINDS = ["Llama", "Qwen3Moe", "GptOss"]
+DENSE = ["Llama", "Mamba"]
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -32,14 +35,14 @@ def packed(tmp_path_factory):
     return cache(lambda kind: tiny.packed(kind, tmp_path_factory.mktemp(kind)))
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "Mixtral", "Llama4Text"])
+@pytest.mark.parametrize("kind", [*KINDS, "Mixtral", "Llama4Text", "Mamba"])
 def test_a_model_gives_the_logits_of_its_dequantized_weights(device, packed, kind):
     model = nn.from_pretrained(packed(kind), dtype=torch.float32, device=device)
     assert distance(logits(model), logits(tiny.dequantized(packed(kind)))) < 1e-4
     stored = [t for t in la.load(packed(kind)).values() if isinstance(t, la.QuantizedTensor)]
     held = [b for name, b in model.named_buffers() if name.endswith("packed")]
     assert sum(b.nbytes for b in held) == sum(q.packed.nbytes for q in stored) > 0
-    assert any(isinstance(m, nn.Experts) for m in model.modules()) == (kind != "Llama")
+    assert any(isinstance(m, nn.Experts) for m in model.modules()) == (kind not in DENSE)
 
 
 def test_a_model_is_in_its_configs_dtype_and_keeps_its_state(device, packed):
@@ -52,7 +55,31 @@ def test_a_model_is_in_its_configs_dtype_and_keeps_its_state(device, packed):
     assert torch.equal(logits(other), logits(model))
 
 
+def test_a_config_with_no_architectures_gives_the_model_that_generates(tmp_path):
+    config = transformers.T5Config(vocab_size=8, d_model=16, d_kv=2, d_ff=16, num_layers=1)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    stated = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(stated | {"architectures": None}))
+    assert type(nn.from_pretrained(tmp_path)) is transformers.T5ForConditionalGeneration
+
+
+def test_a_scale_that_is_the_models_own_parameter_is_not_applied(packed, tmp_path, monkeypatch):
+    def with_a_scale(model):
+        model.lm_head.weight_scale = torch.nn.Parameter(torch.ones(()))
+        transformers.PreTrainedModel.post_init(model)
+
+    source = packed("Qwen3Moe").with_name("floats")
+    tensors = dict(la.load(source)) | {"lm_head.weight_scale": np.float32(2)}
+    monkeypatch.setattr(transformers.Qwen3MoeForCausalLM, "post_init", with_a_scale)
+    head = nn.from_pretrained(
+        tiny.rewritten(source, tmp_path / "m", tensors), dtype="float32"
+    ).lm_head
+    assert np.array_equal(head.weight.detach(), tensors["lm_head.weight"].astype(np.float32))
+    assert head.weight_scale == 2
+
+
 def test_a_tied_head_is_shared_and_a_quantized_one_is_its_own(packed, tmp_path):
+    assert nn.from_pretrained(packed("Llama")).get_submodule(UP).dtype == torch.bfloat16
     model = nn.from_pretrained(packed("Llama"), dtype="float32")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     tensors = dict(la.load(packed("Llama")))
@@ -136,12 +163,28 @@ def test_two_ranks_give_one_ranks_logits_and_gradients(device, packed, tmp_path)
         assert rank["layers"][2] == part
 
 
-def test_more_ranks_than_key_value_groups(packed):
-    mesh = SimpleNamespace(
-        ndim=1, device_type="cpu", get_group=list, get_local_rank=int, size=lambda: 4
+def first_of(ranks):
+    return SimpleNamespace(
+        ndim=1, device_type="cpu", get_group=list, get_local_rank=int, size=lambda: ranks
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "whole", "split"),
+    [
+        ("Gemma3nText", "0.mlp.up_proj", "1.mlp.up_proj"),
+        ("DiffLlama", "0.self_attn.q_proj", "0.mlp.up_proj"),
+    ],
+)
+def test_a_layer_that_mixes_its_lines_stays_whole(packed, kind, whole, split):
+    layers = nn.from_pretrained(packed(kind), mesh=first_of(2)).model.layers
+    assert isinstance(layers.get_submodule(whole), nn.Linear)
+    assert layers.get_submodule(split).part == slice(0, 48)
+
+
+def test_more_ranks_than_key_value_groups(packed):
     with pytest.raises(ValueError, match=r"o_proj over 4 ranks.* only 3 whole pieces of 32"):
-        nn.from_pretrained(packed("Llama"), mesh=mesh)
+        nn.from_pretrained(packed("Llama"), mesh=first_of(4))
 
 
 def test_generate_streams_the_greedy_answer_and_its_rate(packed):

@@ -24,6 +24,16 @@ _OWN = {
     },
     "Qwen3Moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
     "Mixtral": _EXPERTS,
+    "Mamba": {"time_step_rank": 16},
+    "DiffLlama": {"num_attention_heads": 8, "num_key_value_heads": 4},
+    "Gemma3nText": {
+        "activation_sparsity_pattern": [0.95, 0.0],
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size": 96,
+        "num_kv_shared_layers": 0,
+        "vocab_size_per_layer_input": 96,
+        "hidden_size_per_layer_input": 16,
+    },
     "GptOss": _EXPERTS,
     "Llama4Text": _EXPERTS | {"intermediate_size_mlp": 96},
 }
@@ -79,7 +89,7 @@ def dequantized(folder):
     tensors = {}
     for name, t in la.load(folder).items():
         values = t.dequantize() if isinstance(t, la.QuantizedTensor) else t.astype(np.float32)
-        tensors[name] = values.swapaxes(1, 2) if values.ndim == 3 else values
+        tensors[name] = values.swapaxes(1, 2) if name.endswith("_proj") else values
     if any("feed_forward.experts.0." in name for name in tensors):  # Llama 4 has stacks
         for owner in {
             name.partition(".0.gate_proj")[0] for name in tensors if "experts.0.gate_" in name
