@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import ceil, inf, sqrt
+from math import inf
 from typing import ClassVar, NamedTuple
 
 from refkernels.errors import Declined
@@ -82,7 +82,7 @@ class ManyRowsRoutine(Routine):
         """The default, and its neighbours that differ in one choice."""
         with suppress(Declined):
             stored = _served(problem, hardware)
-            if _rows_of_a_matrix(problem) > 16:
+            if passes.usual_rows(problem) > 16:
                 return _neighbours(_default(stored, hardware), stored, hardware)
         return ()
 
@@ -115,14 +115,6 @@ def _served(problem: Problem, hardware: Hardware) -> Stored:
 
 def _weight(stored: Stored, hardware: Hardware) -> _Weight:
     return _Weight(stored.problem.n, stored.problem.k, 8 if stored.lane_scales else 4, hardware)
-
-
-def _rows_of_a_matrix(problem: Problem) -> int:
-    """Under random routing, few experts get more than the mean and two standard deviations."""
-    if not problem.routing:
-        return problem.m
-    mean = problem.m / problem.routing.experts
-    return min(ceil(mean + 2 * sqrt(mean)), problem.m)
 
 
 def _fitted(m: int) -> int:
@@ -280,7 +272,7 @@ def _offered(menu: Iterable[tuple[ManyRows, bool]], m: int) -> list[ManyRows]:
 
 def _default(stored: Stored, hardware: Hardware) -> ManyRows:
     problem, weight = stored.problem, _weight(stored, hardware)
-    m = _rows_of_a_matrix(problem)
+    m = passes.usual_rows(problem)
     if problem.routing:
 
         def seconds(tiling: ManyRows) -> float:
@@ -290,12 +282,12 @@ def _default(stored: Stored, hardware: Hardware) -> ManyRows:
         return min((ManyRows(rows=_fitted(m), lines=lines) for lines in (256, 128)), key=seconds)
     # Fewer rows than the menu serves come here only when this kernel is asked for.
     offered = _offered(_menu(weight), m) if m > 32 else _of_rows(_fitted(m))
-    times = _timed(weight, m, offered) or {ManyRows(): 0.0}
+    times = _timed(weight, m, offered)
     return min(times, key=times.__getitem__)
 
 
 def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[ManyRows]:
-    problem, rows = stored.problem, _fitted(_rows_of_a_matrix(stored.problem))
+    problem, rows = stored.problem, _fitted(passes.usual_rows(stored.problem))
     others = [
         replace(default, prefetch=256),
         replace(default, split=False),
