@@ -35,7 +35,7 @@ _FILLED = 0.9
 class Experts(NamedTuple):
     name: str
     scheme: str
-    count: int
+    experts: int
     top_k: int
     n: int
     k: int
