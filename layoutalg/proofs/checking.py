@@ -67,7 +67,7 @@ def check(
         raise LayoutError(f"shape {layout.shape} has more than {limit} elements; {hint}")
     if index is not None:
         _check_index(layout, used, index, vectorized)
-    elif packer is not None and prod(used):
+    elif packer is not None and 0 not in used:
         own = layout.value_bits if isinstance(layout, Swizzled) else 8
         _check_packer(
             layout, used, packer, own if value_bits is None else integer(value_bits, "value_bits")
