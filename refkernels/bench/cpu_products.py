@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -66,11 +67,11 @@ def report(n: int = 14336, k: int = 4096) -> None:
         ["model", "experts", "n x k", "grouped", "dense", "times as long"],
         _apart(_ONE_THREAD, through_experts, _EXPERTS),
     )
-    peers = ["ours, on tensors", "PyTorch float32", "PyTorch bfloat16"] * bool(find_spec("torch"))
+    peers = ["our nn.Linear", "PyTorch's in float32", "in bfloat16"] * bool(find_spec("torch"))
     show(
         f"One row by SmolLM2-135M's layers, on {threads} threads, going round 30 copies of each. "
         "The last is a tiny matrix, which times the call itself. Median us of wall time:",
-        ["n x k", "ours", *peers],
+        ["n x k", "rk.linear", *peers],
         _apart({"OPENBLAS_NUM_THREADS": "1"}, small_layers, (*_SMOLLM2_LAYERS, (16, 64)), 30),
     )
 
@@ -162,24 +163,36 @@ def _grouped_and_dense(stack: la.QuantizedTensor, top_k: int) -> list[float]:
 
 
 def small_layers(shapes: Sequence[tuple[int, int]], copies: int) -> Rows:
-    def round_of(product: Callable[..., Any], x: Any, weights: Sequence[Any]) -> None:
-        for w in weights:
-            product(x, w)
+    def round_of(layers: Sequence[Callable[[Any], Any]], x: Any) -> None:
+        for layer in layers:
+            layer(x)
 
     rows = []
     for n, k in shapes:
-        x, qs = _rows(1, k), [random_weights(n, k).to_rows() for _ in range(copies)]
-        jobs = [partial(round_of, linear, x, qs)]
-        if find_spec("torch"):
-            import torch
-
-            jobs.append(partial(round_of, linear, torch.from_numpy(x), qs))
-            for dtype in (torch.float32, torch.bfloat16):
-                ws = [torch.from_numpy(q.dequantize()).to(dtype) for q in qs]
-                dense = torch.nn.functional.linear
-                jobs.append(partial(round_of, dense, torch.from_numpy(x).to(dtype), ws))
+        x, one = _rows(1, k), random_weights(n, k).to_rows()
+        qs = [
+            replace(one, packed=one.packed.copy(), scales=one.scales.copy()) for _ in range(copies)
+        ]
+        contenders = [([partial(linear, q=q) for q in qs], x)]
+        contenders += _modules(qs, x) if find_spec("torch") else []
+        jobs = [partial(round_of, *contender) for contender in contenders]
         for job in jobs:
             job()
         times = median_seconds(jobs, 25)
         rows.append([f"{n} x {k}", *(f"{1e6 * seconds / copies:.1f}" for seconds in times)])
     return rows
+
+
+def _modules(qs: Sequence[la.QuantizedTensor], x: Any) -> list[tuple[Any, Any]]:
+    """Layers and their input: ours, then PyTorch's in float32 and in bfloat16."""
+    import torch
+
+    from refkernels import nn
+
+    torch.set_grad_enabled(False)
+    n, k = qs[0].shape
+    found: list[tuple[Any, Any]] = [([nn.Linear(q) for q in qs], torch.from_numpy(x))]
+    for dtype in (torch.float32, torch.bfloat16):
+        layers = [torch.nn.Linear(k, n, bias=False, dtype=dtype) for _ in qs]
+        found.append((layers, torch.from_numpy(x).to(dtype)))
+    return found

@@ -15,7 +15,13 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_THREADS = 256, SPIN_NANOSECONDS = 200000 };
+enum {
+  MAX_THREADS = 256,
+  SPIN_NANOSECONDS = 200000,  // for which a waiting thread holds on to its core
+  LATE_NANOSECONDS = 500000,  // more than it takes to wake a thread that has a core
+  LONGEST_WAIT = 10000000,
+  PATIENCE = 50,  // so that waiting for borrowed threads takes 2% of the time or less
+};
 
 // A thread's own tasks. They are neighbours, so each one's prefetches serve the next.
 typedef struct {
@@ -29,16 +35,18 @@ typedef struct {
   Task *run;
   void *context;
   int64_t threads;
-  _Atomic int64_t arrived;
+  _Atomic int64_t arrived;  // how many threads have come for tasks
+  _Atomic int64_t emptied;  // when the first one found no task left
   Queue queues[MAX_THREADS];
 } Work;
 
 static struct {
-  atomic_bool taken;          // by a caller; another one meanwhile works alone
+  atomic_bool taken;         // by a caller; another one meanwhile works alone
   Work *work;
-  _Atomic int64_t seats;      // how many more workers may join the work
-  _Atomic int64_t finished;   // how many have joined it and left
+  _Atomic int64_t seats;     // how many more workers may join the work
+  _Atomic int64_t finished;  // how many have joined it and left
   _Atomic int64_t sleepers;
+  int64_t borrows_from;      // the time before which OpenMP's threads are left alone
   int64_t workers;
   pthread_t handles[MAX_THREADS];
   pthread_mutex_t lock;
@@ -133,7 +141,25 @@ static void work_together(Work *work, int64_t helpers) {
   }
   take_tasks(work);
   const int64_t joined = helpers - atomic_exchange(&pool.seats, 0);
-  while (pool.finished < joined) sched_yield();
+  for (const int64_t start = now(); pool.finished < joined;)
+    if (now() - start > SPIN_NANOSECONDS) sched_yield();
+}
+
+static void take_tasks_and_time(void *argument) {
+  Work *work = argument;
+  take_tasks(work);
+  int64_t none = 0;
+  atomic_compare_exchange_strong(&work->emptied, &none, now());
+}
+
+// OpenMP waits for every thread, and on a busy machine one may be milliseconds from having a core.
+// When the wait is longer than the work, the pool takes over for a while.
+static void work_on_borrowed_threads(Work *work, int64_t start) {
+  atomic_init(&work->emptied, 0);
+  borrowed.parallel(take_tasks_and_time, work, 0, 0);  // a smaller team would end the other threads
+  const int64_t end = now(), waited = end - work->emptied;
+  if (waited > LATE_NANOSECONDS && waited > work->emptied - start)
+    pool.borrows_from = end + PATIENCE * least(waited, LONGEST_WAIT);
 }
 
 // Call `run` once for each task, on at most `threads` threads, which are numbered from 0.
@@ -150,8 +176,9 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
     atomic_init(&work.queues[i].next, tasks * i / threads);
     work.queues[i].end = tasks * (i + 1) / threads;
   }
-  if (borrowed.parallel)
-    borrowed.parallel(take_tasks, &work, 0, 0);  // all of them, as a smaller team ends the others
+  const int64_t start = now();
+  if (borrowed.parallel && start >= pool.borrows_from)
+    work_on_borrowed_threads(&work, start);
   else
     work_together(&work, threads - 1);
   pool.taken = false;
