@@ -6,10 +6,9 @@ import platform
 import shlex
 import shutil
 import subprocess
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from numpy._core import _multiarray_umath
 
 from refkernels import cache
 from refkernels.errors import CompileError
@@ -29,7 +28,7 @@ _SECONDS = 300
 
 def can_run(instructions: str) -> bool:
     """Whether this processor has an instruction set."""
-    found = _multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    found = import_module("numpy._core._multiarray_umath").__cpu_features__
     return all(map(found.get, _FEATURES[instructions]))
 
 

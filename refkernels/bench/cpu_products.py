@@ -97,7 +97,10 @@ def one_core(device: str, n: int, k: int) -> Rows:
     stored = np.concatenate([q.packed.ravel(), q.scales.ravel()]).view(np.uint64)
     for m, repeats in _REPEATS.items():
         x = _rows(m, k)
-        jobs = {"ours": partial(linear, x, q, device=device), "dense": partial(np.matmul, x, w.T)}
+        jobs: dict[str, Callable[[], Any]] = {
+            "ours": partial(linear, x, q, device=device),
+            "dense": partial(np.matmul, x, w.T),
+        }
         expected = jobs["dense"]()
         _check("our kernel", jobs["ours"](), expected, 1e-5)
         with ExitStack() as stack:
@@ -153,7 +156,7 @@ def _grouped_and_dense(stack: la.QuantizedTensor, top_k: int) -> list[float]:
         for codes, scales in zip(*parts, strict=True)
     ]
     routes = [random.permutation(experts)[None, :top_k].astype(np.int32) for _ in same_bytes]
-    jobs = [
+    jobs: list[Callable[[], Any]] = [
         lambda: [grouped_linear(x, stack, ids, bias, mix=mix) for ids in routes],
         lambda: [linear(x, q) for q in same_bytes],
     ]

@@ -74,11 +74,11 @@ def _multiply_grouped(
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*ids.shape, q.shape[2]))
     y, known = np.zeros((*ids.shape, q.shape[1]), sums), (ids >= 0) & (ids < q.shape[0])
     for expert in np.unique(ids[known]).tolist():
-        chosen = np.nonzero(ids == expert)
-        taken = rows[chosen].astype(sums)
+        tokens, slots = np.nonzero(ids == expert)
+        taken = rows[tokens, slots].astype(sums)
         for lines, strip in _decoded(q, expert):
             added = 0 if bias is None else bias[expert, lines].astype(sums)
-            y[(*chosen, lines)] = taken @ strip.T + added
+            y[tokens, slots, lines] = taken @ strip.T + added
     if mix is not None:
         y = (y * np.where(known, mix.astype(sums), 0)[..., None]).sum(1)
     out[...] = y.reshape(out.shape)

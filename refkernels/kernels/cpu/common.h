@@ -7,8 +7,14 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define APART static __attribute__((noinline))  // so that its loops get all the registers
-#define UNROLL _Pragma("GCC unroll 16")
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
+
+// Unroll a loop whole, so that the arrays which it indexes can live in registers.
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum { CACHE_LINE = 64 };
 

@@ -61,7 +61,8 @@ INLINE bool is_few(const Call *call, const Group *group) {
 }
 
 INLINE float *arranged_for(const Call *call, const Group *group) {
-  return (float *)(call->scratch + call->at.arranged) + group->first * round_up(call->given.job->k, DEPTH);
+  float *all = (float *)(call->scratch + call->at.arranged);
+  return all + group->first * round_up(call->given.job->k, DEPTH);
 }
 
 static void arrange_row(void *context, int64_t row, int64_t thread) {

@@ -18,8 +18,8 @@ static int64_t offset(const Dim *dim, uint32_t index) {
   return sum + index * dim->strides[f];
 }
 
-// `base` plus the offsets of `count` indices in a row. Returns the greatest of them. It divides only
-// once for each run of the finest fragment.
+// `base` plus the offsets of `count` indices in a row. Returns the greatest of them. It divides
+// only once for each run of the finest fragment.
 static int64_t offsets(int64_t *to, int64_t base, const Dim *dim, uint32_t first, int64_t count) {
   const int64_t stride = dim->strides[0];
   const uint32_t extent = dim->extents[0];

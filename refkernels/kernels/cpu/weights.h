@@ -1,6 +1,7 @@
 // Some lines of the weights, as both kernels read them: a step of k at a time, in one vector.
 
 enum { STEP_BLOCKS = STEP / BLOCK, BLOCK_BYTES = BLOCK / 2, STEP_BYTES = STEP / 2 };
+enum { COPY_AHEAD = 32 };  // lines between a prefetch and its copy
 
 // Bytes from the start of a line's codes, and from the start of its scales.
 typedef struct {
@@ -66,29 +67,38 @@ INLINE int64_t room_for_copies(int64_t k) {
   return TASK_LINES * ceil_div(k, STEP) * (STEP_BYTES + STEP_BLOCKS);
 }
 
-// Copy lines to `room` a block at a time, so that each is whole steps in rows order.
-static void copy_lines(Lines *lines, const Weights *w, uint8_t *room) {
-  const int64_t blocks = ceil_div(w->k, BLOCK), pitch = round_up(blocks, STEP_BLOCKS);
-  uint8_t *scales = room, *codes = room + TASK_LINES * pitch;
-  memset(scales, 0, lines->count * pitch);
+// Copy the `size` bytes of each block of some lines to `room`, and point at the copies.
+INLINE void copy_blocks(int64_t starts[], int64_t count, const Weights *w, const Dim *columns,
+                        const int size, uint8_t *room) {
+  const int64_t blocks = ceil_div(w->k, BLOCK), pitch = round_up(blocks, STEP_BLOCKS) * size;
+  const bool together = columns->fragments == 1 && columns->strides[0] == size;
   for (int64_t first = 0; first < blocks; first += MAX_RUN) {
     const int64_t run = least(MAX_RUN, blocks - first);
-    int64_t codes_at[MAX_RUN], scales_at[MAX_RUN];
-    offsets(codes_at, 0, &w->code_layout->columns, first, run);
-    offsets(scales_at, 0, &w->scale_layout->columns, first, run);
-    for (int64_t line = 0; line < lines->count; line++) {
-      const uint8_t *stored_codes = at_address(lines->codes[line]);
-      const uint8_t *stored_scales = at_address(lines->scales[line]);
-      for (int64_t i = 0, block = line * pitch + first; i < run; i++, block++) {
-        memcpy(codes + block * BLOCK_BYTES, stored_codes + codes_at[i], BLOCK_BYTES);
-        scales[block] = stored_scales[scales_at[i]];
-      }
+    const int64_t ahead = starts[0] + (COPY_AHEAD * w->pitch / BLOCK + first * count) * size;
+    int64_t at[MAX_RUN];
+    offsets(at, 0, columns, first, run);
+    for (int64_t line = 0; line < count; line++) {
+      const uint8_t *from = at_address(starts[line]);
+      uint8_t *to = room + line * pitch + first * size;
+      for (int64_t i = 0; i < run * size; i += CACHE_LINE)
+        __builtin_prefetch(at_address(ahead + line * run * size + i), 0, 2);
+      if (together)
+        memcpy(to, from + at[0], run * size);
+      else
+        for (int64_t i = 0; i < run; i++) memcpy(to + i * size, from + at[i], size);
     }
   }
-  for (int64_t line = 0; line < lines->count; line++) {
-    lines->codes[line] = (int64_t)(codes + line * pitch * BLOCK_BYTES);
-    lines->scales[line] = (int64_t)(scales + line * pitch);
+  for (int64_t line = 0; line < count; line++) {
+    memset(room + line * pitch + blocks * size, 0, pitch - blocks * size);
+    starts[line] = (int64_t)(room + line * pitch);
   }
+}
+
+// Make each line whole steps in rows order.
+static void copy_lines(Lines *lines, const Weights *w, uint8_t *room) {
+  uint8_t *scales = room + TASK_LINES * ceil_div(w->k, STEP) * STEP_BYTES;
+  copy_blocks(lines->codes, lines->count, w, &w->code_layout->columns, BLOCK_BYTES, room);
+  copy_blocks(lines->scales, lines->count, w, &w->scale_layout->columns, 1, scales);
   lines->steps = w->copied_steps;
 }
 

@@ -14,6 +14,7 @@ import layoutalg as la
 import refkernels as rk
 from layoutalg.quant.codecs import SCALES
 from refkernels.accuracy import relative_error
+from refkernels.kernels.cpu.layouts import TILINGS
 from tests.refkernels.support import BF16, F16, F32, grouped_reference, normal, reference
 
 KERNELS = ("few_rows", "many_rows")
@@ -73,6 +74,7 @@ def assert_close(y, expected):
 @given(st.data(), quantized(), st.integers(1, 20) | st.sampled_from([33, 70, 257]))
 def test_linear_is_the_float64_product(device, data, q, m):
     n, k = q.shape
+    m = min(m, 4_000_000 // (n * k))  # which keeps qemu quick
     x, bias = data.draw(floats(m, k)), data.draw(st.none() | floats(n))
     strategy, out = data.draw(st.sampled_from(KERNELS)), data.draw(floats(m, n))
     expected = reference(x, q.T) + (0 if bias is None else bias.astype(np.float64))
@@ -100,6 +102,7 @@ def test_batches_broadcast_with_the_weights_on_either_side(device, data, stack, 
 def test_grouped_linear_is_the_float64_product(device, data, experts, tokens, top_k):
     q = data.draw(quantized(experts))
     _, n, k = q.shape
+    tokens = min(tokens, 2_000_000 // (n * k))
     x = data.draw(floats(tokens, k) | floats(tokens, top_k, k))
     low, high = data.draw(st.sampled_from([(0, experts), (-2, experts + 2), (0, 1)]))
     ids = guarded(np.random.default_rng(n).integers(low, high, (top_k, tokens), np.int32).T)
@@ -115,11 +118,12 @@ def test_grouped_linear_is_the_float64_product(device, data, experts, tokens, to
 def test_every_code_under_every_scale_is_exact_in_every_lane(device, scheme, strategy):
     described = la.Scheme.named(scheme)
     count = len(SCALES[described.block_scale]) - 2 * (scheme == "mxfp4")  # 6 * 2^126 overflows
-    line, place = np.ogrid[: 16 * count, :128]
+    k = TILINGS[device.removeprefix("cpu:")].step
+    line, place = np.ogrid[: 16 * count, :k]
     codes = ((line + place) % 16).astype(np.uint8)
-    scales = ((line // 16 + place[:, : 128 // described.block_size]) % count).astype(np.uint8)
+    scales = ((line // 16 + place[:, : k // described.block_size]) % count).astype(np.uint8)
     q = la.QuantizedTensor.from_packed(codes[:, ::2] | codes[:, 1::2] << 4, scales, scheme=scheme)
-    y = rk.linear(np.eye(128, dtype=F32), q, strategy=strategy, device=device)
+    y = rk.linear(np.eye(k, dtype=F32), q, strategy=strategy, device=device)
     assert (y == q.dequantize().T).all()
 
 
