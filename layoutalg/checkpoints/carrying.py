@@ -17,6 +17,7 @@ from layoutalg.errors import CheckpointError
 NOT_READ = "weights that are no part of the model as it loads"
 IN_THE_WAY = "the target has a file of its own under that name, which stays"
 _NOT_NEEDED = "not known to be part of a model"
+_NO_CONFIG = f"the source has no {CONFIG}, so only its tensors are saved"
 _NO_PLACE = "one file holds only tensors; give a folder as the target"
 
 
@@ -35,8 +36,17 @@ def other_files(source: Checkpoint) -> list[str]:
 
 
 def left_by_one_file(source: Checkpoint, target: Path) -> dict[str, str]:
+    is_in_place = target.exists() and any(map(target.samefile, source.files))
+    return {} if is_in_place else _left(source, target, _NO_PLACE)
+
+
+def left_without_a_config(source: Checkpoint, target: Path) -> dict[str, str]:
+    return _left(source, target, _NO_CONFIG, but=(CONFIG, MODELOPT_FILE))
+
+
+def _left(source: Checkpoint, target: Path, why: str, but: Collection[str] = ()) -> dict[str, str]:
     names = _outside(target, source, other_files(source))
-    return {name: NOT_READ if is_weights(name) else _NO_PLACE for name in names}
+    return {name: NOT_READ if is_weights(name) else why for name in names if name not in but}
 
 
 def carry(
@@ -46,9 +56,8 @@ def carry(
 
     `stale` are the files of `target` that may be replaced.
     """
-    names = _outside(target, source, other_files(source))
-    names = [name for name in names if name not in (CONFIG, MODELOPT_FILE)]
-    left = {name: NOT_READ if is_weights(name) else _NOT_NEEDED for name in names}
+    left = _left(source, target, _NOT_NEEDED, but=(CONFIG, MODELOPT_FILE))
+    names = list(left)
     additions = {name: found for name in names if (found := _addition(source, name))}
     for name in (*companions.to_carry(source.folder, names), *additions):
         left.pop(name, None)

@@ -1,6 +1,6 @@
 """A new `quantization_config`, from the files as they were written, and what readers will miss."""
 
-import fnmatch
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.checkpoints import architectures, tools
+from layoutalg.checkpoints import architectures, patterns, tools
 from layoutalg.checkpoints.architectures import EMBEDDING, HEAD, LLAMA_4, TOWERS
 from layoutalg.checkpoints.checkpoint import Checkpoint
 from layoutalg.checkpoints.encoding import some
-from layoutalg.checkpoints.stated import DYNAMIC, Layer, Stated, lineage
+from layoutalg.checkpoints.stated import DYNAMIC, FLOATS, Layer, Stated, lineage
 from layoutalg.checkpoints.stored import Entry
 from layoutalg.checkpoints.tools import COMPRESSED, HOLDS_ALL, MODELOPT, Description, Tool
 from layoutalg.errors import CheckpointError
@@ -25,23 +25,24 @@ def described(
     written: Checkpoint, tool: Tool, source: Stated, types: set[str]
 ) -> tuple[dict[str, Any], list[str]]:
     """The config and its warnings. The source's statement adds what no tensor shows."""
-    entries, warnings = written._entries, []
-    layers, unstated = {}, []
-    for name, entry in entries.items():
-        if entry.convention or entry.is_foreign:
-            layers[name], is_whole = _layer(entry, entries, tool, source)
-            unstated += [name] * (not is_whole)
-    if unstated:
-        warnings.append(
-            f"the source quantizes the activations of {some(unstated)}, and the new config leaves "
-            f"them as floats: their scale is missing, or {tool.name} has no such scheme"
-        )
+    entries = written._entries
+    weights = {name: e for name, e in entries.items() if e.convention or e.is_foreign}
+    said = {
+        name: source.inputs_of(_module(entry), 8 if entry.kind.startswith("float8") else 4)
+        for name, entry in weights.items()
+    }
+    layers = {name: _layer(entry, entries, tool, said[name]) for name, entry in weights.items()}
+    warnings = [*_about_activations(entries, layers, said, tool)]
     modules: dict[Layer, dict[str, None]] = defaultdict(dict)
     for name, layer in layers.items():
         modules[layer][_module(entries[name])] = None
     cache = source.cache if source.cache in tool.caches else None
-    floats = _floats(entries, layers, source, types, renames=tool is COMPRESSED)
-    config = tool.config(Description({k: list(v) for k, v in modules.items()}, floats, cache))
+    quantized = {holder for name in layers for holder in lineage(_module(entries[name]))}
+    floats = _floats(entries, layers, quantized, types, renames=tool is COMPRESSED)
+    excluded, losses = _excluded(source, tool, floats, quantized)
+    warnings += losses
+    by_layer = {layer: list(names) for layer, names in modules.items()}
+    config = tool.config(Description(by_layer, sorted(floats | excluded), cache))
     others = {k: v for k, v in source.settings.items() if not (cache and "kv_cache" in k)}
     if source.method == tool.name:
         config |= others
@@ -82,25 +83,26 @@ def _module(entry: Entry) -> str:
     return module if module and (last == "weight" or len(entry.shape) > 2) else entry.name
 
 
-def _layer(
-    entry: Entry, entries: dict[str, Entry], tool: Tool, source: Stated
-) -> tuple[Layer, bool]:
-    """What the layer is, and whether that is all that the source said of it."""
+def _input_scales(entry: Entry, entries: dict[str, Entry]) -> list[str]:
+    starts = (f"{_module(entry)}.", f"{entry.name}_")
+    return [start + end for start in starts for end in _INPUT_SCALES if start + end in entries]
+
+
+def _layer(entry: Entry, entries: dict[str, Entry], tool: Tool, said: str | None) -> Layer:
+    """Its inputs are as the source has `said`, if they can be, or else as its tensors show."""
     module, weights = _module(entry), None
     if entry.convention == tool.name:
         weights = entry.kind
     elif entry.kind == "float8_e4m3fn" and entry.unapplied == (f"{module}.weight_scale",):
         weights = tools.fp8_kind(entry.shape, entries[entry.unapplied[0]].shape)
-    is_fp8 = entry.kind.startswith("float8")
-    said = source.inputs_of(module, 8 if is_fp8 else 4)
-    starts = (f"{module}.", f"{entry.name}_")
-    if any(start + end in entries for start in starts for end in _INPUT_SCALES):
-        choices: list[str | None] = ["fp8" if said == "fp8" or weights != "nvfp4" else "nvfp4"]
+    choices: list[str | None] = [said] if said in DYNAMIC else [None] if said == FLOATS else []
+    if _input_scales(entry, entries):
+        choices.append("fp8" if said == "fp8" or weights != "nvfp4" else "nvfp4")
     else:
-        choices = [said, None] if said in DYNAMIC else [None]
+        choices.append(None)
     for inputs in choices:
         if (layer := Layer(weights or "", inputs)) in tool.layers:
-            return layer, bool(inputs or not said)
+            return layer
     inputs = f"{choices[0] or 'float'} inputs"
     raise CheckpointError(
         f"{min(entry.unapplied, default=entry.name)!r} belongs to a layer in another format "
@@ -109,19 +111,75 @@ def _layer(
     )
 
 
+def _about_activations(
+    entries: dict[str, Entry], layers: dict[str, Layer], said: dict[str, str | None], tool: Tool
+) -> Iterator[str]:
+    changed, unused = defaultdict(list), list[str]()
+    for name, layer in layers.items():
+        inputs = layer.inputs or FLOATS
+        if said[name] not in (None, inputs):
+            changed[said[name], inputs].append(name)
+        if inputs in (FLOATS, *DYNAMIC):
+            unused += _input_scales(entries[name], entries)
+    for (before, after), names in changed.items():
+        yield (
+            f"the activations of {some(names)} are {before} in the source's config, and {after} in "
+            f"the new one: their scale is missing, or {tool.name} has no such scheme"
+        )
+    if unused:
+        yield (
+            f"{some(unused)} is kept and goes unused: in the source's config, as in the new one, "
+            "that layer's activations have no stored scale"
+        )
+
+
+def _excluded(
+    source: Stated, tool: Tool, floats: set[str], quantized: set[str]
+) -> tuple[set[str], list[str]]:
+    """The source's exclusions in the tool's syntax, and warnings of those that cannot cross.
+
+    They may name what has no tensor here, such as a layer in a file of its own.
+    """
+    kept, lost = set[str](), defaultdict(list)
+    for pattern in dict.fromkeys(source.ignored):
+        spelt = _spelt(pattern, source, tool, floats)
+        true = [each for each in spelt if not patterns.matches_any(each, quantized)]
+        kept.update(true)
+        if not spelt:
+            lost[f"{tool.name} has no such pattern"].append(pattern)
+        elif true != spelt:
+            lost["it would exclude layers that are quantized"].append(pattern)
+    return kept, [
+        f"the new config leaves behind the source's exclusion {', '.join(names)}: {cause}; each "
+        "float layer in these files is excluded by name"
+        for cause, names in lost.items()
+    ]
+
+
+def _spelt(pattern: str, source: Stated, tool: Tool, floats: set[str]) -> list[str]:
+    if not patterns.is_well_formed(pattern):
+        return []
+    if pattern.startswith(patterns.REGEX):
+        return [pattern] if tool is COMPRESSED else patterns.as_wildcards(pattern)
+    if pattern in floats or pattern.endswith("*") or source.method == tool.name:
+        return [pattern]
+    if source.method == COMPRESSED.name:  # which also takes the name of a class
+        return [] if re.fullmatch("[A-Z][A-Za-z0-9]+", pattern) else [pattern]
+    return [pattern, f"{pattern}.*"]  # the other tools exclude all that a module holds
+
+
 def _floats(
     entries: dict[str, Entry],
     layers: dict[str, Layer],
-    source: Stated,
+    quantized: set[str],
     types: set[str],
     *,
     renames: bool,
-) -> list[str]:
+) -> set[str]:
     """The layers that stay floats, as a reader that builds the model will name them.
 
     A reader that `renames` modules, as transformers does, keeps the ends of their names.
     """
-    quantized = {holder for name in layers for holder in lineage(_module(entries[name]))}
     ends = {end for module in quantized for end in _ends(module)} if renames else set()
     floats = set(architectures.tied_heads(entries, types))
     if any(module.endswith(".lm_head") for module in quantized):
@@ -130,7 +188,7 @@ def _floats(
         if name in layers or len(entry.shape) < 2 or (entry.doubt and not entry.unapplied):
             continue
         if len(entry.shape) == 2 and name.endswith(".weight"):
-            floats.add(module := _module(entry))
+            floats.add(module := glob.escape(_module(entry)))
             if renames and not module.endswith((".embed_tokens", "lm_head")):
                 floats.update(islice((f"*.{e}" for e in _ends(module) if e not in ends), 1))
         elif len(entry.shape) == 3 and re.search("expert|moe", name) and "scale" not in name:
@@ -139,13 +197,7 @@ def _floats(
     floats |= {match[0] for name in floats if (match := re.match(r".*\.experts(?=\.\d)", name))}
     # transformers renames a tower's modules.
     floats |= {f"*{tower}*" for tower in TOWERS if any(tower in name for name in floats)}
-    # The source may name what has no tensor here, such as a layer in a file of its own.
-    floats.update(filter(None, map(tools.as_wildcards, source.ignored)))
-    return sorted(
-        name
-        for name in floats - quantized
-        if "*" not in name or not fnmatch.filter(quantized, name.replace("[", "[[]"))
-    )
+    return {name for name in floats if not patterns.matches_any(name, quantized)}
 
 
 def _ends(module: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ from layoutalg.checkpoints.checkpoint import Checkpoint
 from layoutalg.checkpoints.conventions import comfy_kitchen, compressed_tensors, modelopt, native
 from layoutalg.checkpoints.grouping import SIGNATURE
 from layoutalg.checkpoints.safetensors_file import DTYPES
-from layoutalg.checkpoints.stated import KEY, Stated, method_of
+from layoutalg.checkpoints.stated import FLOATS, KEY, Stated, method_of
 from layoutalg.checkpoints.tools import COMPRESSED, HOLDS_ALL, MODELOPT, TOOLS, WRITABLE, Tool
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.codecs import SCALES
@@ -232,7 +232,10 @@ class Encoder:
             return name, array
         kind, shape = self._kind(f"{module}{dot}weight")
         scalar = array.reshape(tool.scalar) if array.size == 1 else array
-        if is_of_inputs and kind == "nvfp4" and self.stated.inputs_of(module, 4) != "fp8":
+        said = self.stated.inputs_of(module, 4) if is_of_inputs and kind == "nvfp4" else None
+        if said == FLOATS:  # so nothing says what this scale means, and no reader uses it
+            return name, array
+        if is_of_inputs and kind == "nvfp4" and said != "fp8":
             is_inverted = last != tool.input_scale
             return module + dot + tool.input_scale, _reciprocal(scalar) if is_inverted else scalar
         if is_of_inputs and kind in ("nvfp4", "float8_e4m3fn"):

@@ -33,7 +33,7 @@ def inspect(checkpoint: Checkpoint) -> dict[str, Any]:
                 "shape": list(entry.shape),
                 "bytes": entry.nbytes,
                 "unapplied": list(entry.unapplied),
-                "anomalies": [*filter(None, [entry.doubt]), *_anomalies(entry)],
+                "anomalies": [*filter(None, [entry.doubt, entry.remark]), *_anomalies(entry)],
             }
             for entry in checkpoint._entries.values()
         ],

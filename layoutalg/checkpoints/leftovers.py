@@ -1,17 +1,17 @@
 """Accounts for the scales and codes that no convention has claimed.
 
 Each scale beside a weight is the activations', or is part of a layer in a known format such as FP8,
-or puts that weight in doubt. So does a tensor of integers that looks like codes.
+or puts that weight in doubt. So does a tensor of integers that looks like codes. Any other small
+tensor beside a weight gets a remark, which only `inspect` shows.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from math import prod
 
 from layoutalg.checkpoints.conventions import compressed_tensors, native
+from layoutalg.checkpoints.neighbours import Weights, is_a_scale, is_filed_as_a_scale, leaf
 from layoutalg.checkpoints.stated import Stated
 from layoutalg.checkpoints.stored import Entry
 
@@ -21,12 +21,6 @@ _NOT_APPLIED = {
     "a zero point": r"weight_zero_point$",
     "a permutation of the blocks": r"weight_g_idx$",
 }
-_SCALE = re.compile(
-    "scal(e|ing)|amax|absmax|zero|g_idx|quant_(map|state)|biases|exponent|codebook|rotation|"
-    r"hadamard|smooth|lora_(down|up)$|svdquant|(^|[_.])(s|sf|scb|zp|exps?|mins?|perm)\d?($|[_.])|"
-    r"weight[_.]?(factor|mul|step|delta|offset|max|inv|div|alpha|e8m0)",
-    re.IGNORECASE,
-)
 _OF_THE_CACHE = re.compile(r"([qkv]|kv|prob)_(scale|zero_point|bmm_quantizer\..*)")
 _OF_ACTIVATIONS = re.compile(
     r"(^|[_.])((input|output|act|activation)(_global|_per_tensor|_quantizer\._?)?_?"
@@ -39,6 +33,7 @@ _OF_A_KNOWN_LAYER = re.compile(r"(^|[_.])(scale(_inv|_weight)?|zero_point|SCB|qs
 _SAYS_PACKED = re.compile("packed|qweight|qdata|blocks")
 _CODE_TYPES = re.compile(r"u?int(8|16|32)|F[46].*")
 _NOT_CODES = re.compile("mask|ids?$|idx|index|indices|position|bias|token|table|shape")
+_ALONE = "it is named as a scale, and no weight is beside it"
 _RAW = "; `stored` gives the file's own tensors"
 
 
@@ -48,46 +43,39 @@ def accounted(entries: dict[str, Entry], stated: Stated, apart: list[str]) -> di
     `apart` are the tensors of the model's shards that were not opened.
     """
     weights = {name: entry for name, entry in entries.items() if _is_a_weight(entry)}
-    mains = defaultdict(list)
-    for name, entry in weights.items():
-        if _leaf(name) == "weight" or _is_quantized(entry):
-            mains[name.removesuffix(_leaf(name))].append(name)
+    named = Weights(weights, {name for name, entry in weights.items() if _is_quantized(entry)})
     beside: dict[str, dict[str, str]] = defaultdict(dict)
+    near: dict[str, list[str]] = defaultdict(list)
     result = dict(entries)
     for name, entry in entries.items():
-        if entry.convention or (name.endswith(_HARMLESS) and not _is_a_scale(_leaf(name))):
+        if entry.convention or (name.endswith(_HARMLESS) and not is_a_scale(leaf(name))):
             continue
-        owners, rest = _owners(name, weights, mains)
+        owners, rest, is_loose = named.place_of(name)
         for owner in owners:
             if not _is_of_activations(rest, entry, weights[owner]):
-                beside[owner][name] = rest
-        if not owners and _is_a_scale(rest) and "weight" in rest:
-            result[name] = replace(
-                entry, doubt="it is named as a scale, and no weight is beside it"
-            )
+                near[owner] += [name] * _may_be_a_scale(entry, rest, weights[owner])
+                is_a_layer = leaf(name) == "weight" and entry.size >= weights[owner].size
+                beside[owner] |= {} if is_loose or is_a_layer else {name: rest}
+        if not owners and is_a_scale(rest) and "weight" in rest and name not in weights:
+            result[name] = replace(entry, doubt=_ALONE)
+        elif not owners and is_filed_as_a_scale(name):
+            result[name] = replace(entry, remark=_ALONE)
     for name, entry in weights.items():
         if not entry.convention:
-            scales = [entries[other] for other, rest in beside[name].items() if _is_a_scale(rest)]
-            others = [other for other, rest in beside[name].items() if not _is_a_scale(rest)]
-            result[name] = _with_strangers(_passed_through(entry, scales, stated), others)
+            scales = [entries[other] for other, rest in beside[name].items() if is_a_scale(rest)]
+            others = [other for other, rest in beside[name].items() if not is_a_scale(rest)]
+            result[name] = _with_strangers(_passed_through(result[name], scales, stated), others)
         elif beside[name] and not entry.problem:
             result[name] = _decoded(entry, beside[name])
+    for name, names in near.items():
+        result[name] = _remarked(result[name], names)
     for name in apart:
-        owners, rest = _owners(name, weights, mains)
+        owners, rest, is_loose = named.place_of(name)
         is_of_activations = _OF_THE_CACHE.fullmatch(rest) or _OF_ACTIVATIONS.search(rest)
-        for owner in owners if _is_a_scale(rest) and not is_of_activations else ():
+        for owner in owners if is_a_scale(rest) and not (is_of_activations or is_loose) else ():
             doubt = f"its scale {name!r} is in another shard; name the model's folder"
             result[owner] = replace(result[owner], doubt=doubt)
     return result
-
-
-@lru_cache(maxsize=1024)  # a model repeats a few names in each layer
-def _is_a_scale(name_in_module: str) -> bool:
-    return bool(_SCALE.search(name_in_module))
-
-
-def _leaf(name: str) -> str:
-    return name.rpartition(".")[2]
 
 
 def _is_fp8(entry: Entry) -> bool:
@@ -95,12 +83,12 @@ def _is_fp8(entry: Entry) -> bool:
 
 
 def _holds_codes(entry: Entry) -> bool:
-    leaf = _leaf(entry.name)
-    if leaf == "weight" or _SAYS_PACKED.search(leaf):  # such a name may be flat, or in wide words
+    last = leaf(entry.name)
+    if last == "weight" or _SAYS_PACKED.search(last):  # such a name may be flat, or in wide words
         is_likely = entry.size > 1 and ("int" in entry.kind or _CODE_TYPES.fullmatch(entry.kind))
     else:
         is_likely = len(entry.shape) > 1 and _CODE_TYPES.fullmatch(entry.kind)
-    return bool(is_likely) and not _NOT_CODES.search(leaf)
+    return bool(is_likely) and not _NOT_CODES.search(last)
 
 
 def _is_quantized(entry: Entry) -> bool:
@@ -109,45 +97,7 @@ def _is_quantized(entry: Entry) -> bool:
 
 def _is_a_weight(entry: Entry) -> bool:
     is_shaped = len(entry.shape) > 1 or _holds_codes(entry)
-    return bool(entry.convention) or (is_shaped and not _is_a_scale(_leaf(entry.name)))
-
-
-def _owners(
-    name: str, weights: dict[str, Entry], mains: dict[str, list[str]]
-) -> tuple[list[str], str]:
-    """The weights that a tensor lies beside, and its name within their module.
-
-    `up_proj_scale` and `weight.absmax` begin with their weight's name. `scales` and
-    `weight_quantizer._amax` belong to whatever their module holds. `up.quant.scale` and `up_scale`
-    belong to `up.weight`, if that is quantized or they say so.
-    """
-    for cut in _cuts(name):
-        if name[:cut] in weights:
-            rest = name[name.rfind(".", 0, cut) + 1 :]
-            if name[cut] == "." or "." not in rest:
-                return [name[:cut]], rest
-    nested = re.search(r"[^.]*quantizer\.[^.]*$", name) if "quantizer" in name else None
-    rest = nested[0] if nested else _leaf(name)
-    module = name.removesuffix(rest)
-    if module and _is_a_scale(rest) and module in mains:
-        return [owner for owner in mains[module] if owner != name], rest
-    if f"{module}weight" in weights and rest != "weight":
-        return [f"{module}weight"], rest
-    for cut in _cuts(name):
-        owner, end = f"{name[:cut]}.weight", name[cut + 1 :]
-        is_within = name[cut] == "." or "." not in end
-        if owner != name and owner in weights and is_within:
-            is_likely = _is_quantized(weights[owner]) or re.search(r"weight[_.].|quant", end)
-            is_its_scale = bool(is_likely) and _is_a_scale(end) and "norm" not in end
-            return [owner] * is_its_scale, end if name[cut] == "." else rest
-    return [], rest
-
-
-def _cuts(name: str) -> Iterator[int]:
-    """The places of its dots and underscores, from the last."""
-    cut = len(name)
-    while (cut := max(name.rfind("_", 0, cut), name.rfind(".", 0, cut))) > 0:
-        yield cut
+    return bool(entry.convention) or (is_shaped and not is_a_scale(leaf(entry.name)))
 
 
 def _is_of_activations(rest: str, scale: Entry, weight: Entry) -> bool:
@@ -159,6 +109,19 @@ def _is_of_activations(rest: str, scale: Entry, weight: Entry) -> bool:
     return is_small and bool(_OF_ACTIVATIONS.search(rest))
 
 
+def _may_be_a_scale(entry: Entry, rest: str, weight: Entry) -> bool:
+    is_known = _NOT_CODES.search(rest) or "lora" in rest.lower()
+    return is_a_scale(rest) or (entry.size < weight.size and not is_known)
+
+
+def _remarked(weight: Entry, near: list[str]) -> Entry:
+    """Names the tensors that are too like a float model's own to put the weight in doubt."""
+    said = weight.doubt or weight.problem or ""
+    names = tuple(name for name in near if name not in weight.unapplied and repr(name) not in said)
+    remark = f"{_listed(names)} beside it is not applied, which is wrong if that is its scale"
+    return replace(weight, remark=remark) if names else weight
+
+
 def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
     """A weight that a convention has read, with more tensors in its module."""
     for what, pattern in _NOT_APPLIED.items():
@@ -166,8 +129,8 @@ def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
             problem = f"{name!r} is {what}, which layoutalg cannot apply"
             broken = Entry.broken(weight.name, weight.parts, weight.convention or "", problem)
             return replace(broken, kind=weight.kind, shape=weight.shape)
-    is_ours, is_linear = weight.convention == native.NAME, _leaf(weight.name) == "weight"
-    if scales := tuple(name for name, rest in beside.items() if _is_a_scale(rest)):
+    is_ours, is_linear = weight.convention == native.NAME, leaf(weight.name) == "weight"
+    if scales := tuple(name for name, rest in beside.items() if is_a_scale(rest)):
         is_its_own = is_linear or any(name.startswith(weight.name) for name in scales)
         doubt = f"{_listed(scales)} beside it may be a scale, and is not applied{_RAW}"
         # The largest magnitude is what a stored tensor scale was made from.
@@ -181,20 +144,20 @@ def _decoded(weight: Entry, beside: dict[str, str]) -> Entry:
 
 
 def _passed_through(weight: Entry, scales: list[Entry], stated: Stated) -> Entry:
-    names, leaf = tuple(scale.name for scale in scales), _leaf(weight.name)
+    names, last = tuple(scale.name for scale in scales), leaf(weight.name)
     if not scales:
         if not _holds_codes(weight):
             return weight
         doubt = f"it is {weight.kind} and may be packed codes, but no scale is beside it{_RAW}"
-        is_foreign = bool(_SAYS_PACKED.search(leaf)) or (leaf == "weight" and bool(stated.fields))
-        is_withheld = is_foreign and leaf == "weight"
+        is_foreign = bool(_SAYS_PACKED.search(last)) or (last == "weight" and bool(stated.fields))
+        is_withheld = is_foreign and last == "weight"
         return replace(weight, doubt=doubt, is_foreign=is_foreign, is_withheld=is_withheld)
     if not _is_quantized(weight):
         doubt = f"{_listed(names)} beside it may be a scale, and is not applied"
-        is_foreign = any("weight" in _leaf(name) for name in names)
+        is_foreign = any("weight" in leaf(name) for name in names)
         return replace(weight, unapplied=names, doubt=doubt, is_foreign=is_foreign)
     weight = replace(weight, unapplied=names, is_foreign=True)
-    says_packed = bool(_SAYS_PACKED.search(leaf))
+    says_packed = bool(_SAYS_PACKED.search(last))
     if _has_a_value_each(weight, scales, stated) or (says_packed and stated.fields):
         return weight
     doubt = f"it is {weight.kind} with {_listed(names)}, in a format that is not read here{_RAW}"
@@ -203,7 +166,7 @@ def _passed_through(weight: Entry, scales: list[Entry], stated: Stated) -> Entry
 
 def _with_strangers(weight: Entry, others: list[str]) -> Entry:
     """Whatever lies beside 8-bit floats or codes may be their scale, under a name unknown here."""
-    if not others or _leaf(weight.name) != "weight" or not _is_quantized(weight):
+    if not others or leaf(weight.name) != "weight" or not _is_quantized(weight):
         return weight
     doubt = f"{_listed(tuple(others))} beside it may be a scale, and is not applied"
     is_explained = weight.doubt and weight.unapplied

@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,8 @@ def save(
 
     A path that ends in .safetensors is one file. Any other is a model's folder, and gets `config`
     as its config.json, with the quantization described in it. A loaded checkpoint brings its own
-    config and tokenizer. What is at `path` is replaced only once all is written.
+    config and tokenizer, and a warning lists the files of its folder that stay behind. What is at
+    `path` is replaced only once all is written.
     """
     if not isinstance(tensors, Mapping):
         raise CheckpointError(
@@ -71,7 +73,8 @@ def write(
 ) -> Outcome:
     """With `as_a_whole`, the source's folder takes the place of the model at `path`.
 
-    That model's config and tokenizer then go even if the source has none.
+    That model's config and tokenizer then go even if the source has none. The caller lists the
+    files that are left behind, so only those that may be missed get a warning.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     brought = config if config is not None or source is None else source.config
@@ -80,14 +83,14 @@ def write(
     if targets.is_one_file(path):
         if config is not None:
             raise CheckpointError(f"{path.name!r} has no place for a config; save to a folder")
-        return _to_file(path, progress(tensors), encoder, source)
+        return _to_file(path, progress(tensors), encoder, source, as_a_whole)
     if config is None and not as_a_whole:
         brought = brought or None
     return _to_folder(path, progress(tensors), encoder, source, brought, as_a_whole)
 
 
 def _to_file(
-    path: Path, names: Iterable[str], encoder: Encoder, source: Checkpoint | None
+    path: Path, names: Iterable[str], encoder: Encoder, source: Checkpoint | None, as_a_whole: bool
 ) -> Outcome:
     targets.check_hides_no_shards(path)
     with staged(path.parent) as stage:
@@ -95,6 +98,7 @@ def _to_file(
         outcome = _outcome(_read_back(stage, encoder), encoder)
         if source is not None:
             outcome.left_behind = carrying.left_by_one_file(source, path)
+            outcome.warnings += _about_what_is_left(outcome.left_behind, in_full=not as_a_whole)
         if encoder.stated.in_header and not encoder.is_as_stored:
             outcome.notes.append(f"left behind the header's {KEY}: only a folder has a config")
         (stage / WEIGHTS).rename(stage / path.name)
@@ -120,15 +124,19 @@ def _to_folder(
             write_shards(stage, names, encoder, split=True)
         written = _read_back(stage, encoder)
         outcome = _outcome(written, encoder)
+        left: dict[str, str] = {}
         if source is not None and has_companions:
             left, more = carrying.carry(source, stage, path, stale)
-            outcome.left_behind = {} if path.samefile(source.folder) else left
             if more and source._found.promised and not (stage / INDEX).exists():
                 # Without an index, a server would load the added files as shards.
                 write_index(stage, dict.fromkeys(written._tensors, WEIGHTS), written.nbytes)
             written = written._with(more | written._entries)
+        elif source is not None:
+            left = carrying.left_without_a_config(source, path)
+        outcome.left_behind = {} if source is None or path.samefile(source.folder) else left
         outcome.warnings += _write_configs(stage, config, written, encoder, source)
-        outcome.warnings += _about_neighbours(stage, path, stale, outcome.left_behind)
+        _check_replaces_no_other(stage, path, stale)
+        outcome.warnings += _about_what_is_left(outcome.left_behind, in_full=not as_a_whole)
         outcome.warnings += _strays(stage, path, stale, source if as_a_whole else None)
         del written  # Windows renames no file that is mapped
         _warn(outcome)
@@ -204,22 +212,25 @@ def _write_configs(
     return cautions
 
 
-def _about_neighbours(
-    stage: Path, folder: Path, stale: set[str], left: dict[str, str]
-) -> list[str]:
-    """Refuses to replace a file of the user's. Warns of the source's that will be missed."""
+def _check_replaces_no_other(stage: Path, folder: Path, stale: set[str]) -> None:
     for name in os.listdir(stage):
         if name not in stale and os.path.lexists(folder / name):
             raise CheckpointError(
                 f"{str(folder / name)!r} is no part of the model there, and would be replaced; "
                 "move it, or choose another folder"
             )
-    unread = [n for n, why in left.items() if why == carrying.NOT_READ and "/" not in n]
-    found = {
-        carrying.NOT_READ: [name for name in unread if name.endswith(finding.READABLE)],
-        carrying.IN_THE_WAY: [name for name, why in left.items() if why == carrying.IN_THE_WAY],
-    }
-    return [f"{some(names)} is left behind: {why}" for why, names in found.items() if names]
+
+
+def _about_what_is_left(left: dict[str, str], *, in_full: bool) -> list[str]:
+    names = defaultdict(list)
+    for name, why in left.items():
+        is_unread = why == carrying.NOT_READ and "/" not in name and name.endswith(finding.READABLE)
+        if in_full or is_unread or why == carrying.IN_THE_WAY:
+            names[why].append(repr(name))
+    return [
+        f"{', '.join(each)} {'are' if each[1:] else 'is'} left behind: {why}"
+        for why, each in names.items()
+    ]
 
 
 def _strays(stage: Path, folder: Path, stale: set[str], whole: Checkpoint | None) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,6 +29,9 @@ class Layer(NamedTuple):
 
 DYNAMIC = ("fp8-token", "fp8-group", "mxfp4")
 """The kinds of inputs whose scales are found at run time."""
+
+FLOATS = "float"
+"""Inputs that are said not to be quantized, as opposed to those of which nothing is said."""
 
 ALGORITHMS = {
     "NVFP4": Layer("nvfp4", "nvfp4"),
@@ -121,24 +125,38 @@ class Stated:
         return bool(re.search(r"'location': '(input|output)'", transforms))
 
     def inputs_of(self, module: str, bits: int) -> str | None:
-        """How the inputs of a layer are said to be quantized, given the bits of its weights."""
+        """How the inputs of a layer are said to be quantized, given the bits of its weights.
+
+        It is `FLOATS` if they are said not to be, and None if nothing is said.
+        """
         fields = self.fields
         layers = object_at(fields, "quantized_layers")
         layer = next((object_at(layers, m) for m in lineage(module) if m in layers), fields)
-        if algorithm := ALGORITHMS.get(str(layer.get("quant_algo")).upper()):
-            return algorithm.inputs
+        algorithm = ALGORITHMS.get(str(layer.get("quant_algo")).upper())
+        if algorithm and algorithm.weights.startswith("fp8") == (bits == 8):
+            return algorithm.inputs or FLOATS
         if self.method == "fp8" and fields.get("activation_scheme", "dynamic") == "dynamic":
             return "fp8-group" if fields.get("weight_block_size") else "fp8-token"
-        if numbers := object_at(fields, "global_quant_config", "input_tensors"):  # Quark's
-            return "mxfp4" if numbers.get("dtype") == "fp4" else str(numbers.get("dtype"))
-        return _inputs_named(object_at(self._group_of(module, bits), "input_activations"))
+        if "global_quant_config" in fields:
+            return _quarks_inputs(fields, module)
+        group = object_at(self._group_of(module, bits))
+        if numbers := object_at(group, "input_activations"):
+            return _inputs_named(numbers)
+        return FLOATS if object_at(group, "weights") else None
 
     def _group_of(self, module: str, bits: int) -> Any:
-        """A module's name goes before a pattern, and a pattern before a class such as Linear."""
+        """A module's name goes before a pattern, and a pattern before a class such as Linear.
+
+        Failing those, a group may name a module that holds this one, or be the only one that fits.
+        """
         groups = [each for each in self._groups if each[0] in (None, bits)]
         found = [group for _, targets, _, group in groups if module in targets]
         found += [g for _, _, patterns, g in groups if any(p.match(module) for p in patterns)]
         found += [group for _, targets, _, group in groups if "Linear" in targets]
+        found += [
+            group for _, targets, _, group in groups if not targets.isdisjoint(lineage(module))
+        ]
+        found += [group for *_, group in groups if len(groups) == 1]
         return found[0] if found else None
 
     @cached_property
@@ -197,12 +215,20 @@ def _flat(statement: dict[str, Any]) -> dict[str, Any]:
 
 
 def _strings(value: Any) -> list[str]:
-    return [each for each in value if isinstance(each, str)] if isinstance(value, list) else []
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, str) and each]
 
 
-def _inputs_named(numbers: dict[str, Any]) -> str | None:
-    if not numbers:
-        return None
+def _quarks_inputs(fields: dict[str, Any], module: str) -> str:
+    layers = object_at(fields, "layer_quant_config")
+    own = (object_at(layers, pattern) for pattern in layers if fnmatchcase(module, pattern))
+    numbers = object_at(next(own, object_at(fields, "global_quant_config")), "input_tensors")
+    names = {"fp4": "mxfp4", "fp8_e4m3": "fp8-token" if numbers.get("is_dynamic") else "fp8"}
+    kind = str(numbers.get("dtype"))
+    return names.get(kind, kind) if numbers else FLOATS
+
+
+def _inputs_named(numbers: dict[str, Any]) -> str:
     kind, bits, group = numbers.get("type"), numbers.get("num_bits"), numbers.get("group_size")
     if (kind, bits) == ("float", 4):
         return "mxfp4" if group == 32 else "nvfp4"

@@ -70,6 +70,8 @@ class Entry:
     """Why what `read` gives may not be the weight's values. A layer of a known format has none."""
     is_withheld: bool = False
     """Whether the doubt is so strong that a lookup raises."""
+    remark: str | None = None
+    """What is unusual about it, but may be a float model's own way. A lookup says nothing of it."""
     layouts: Callable[[], tuple[Layout, Layout]] | None = None
     """Gives those of its codes and scales in the file. None if it is read with the file's own."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from layoutalg.checkpoints.architectures import EMBEDDING, HEAD
 from layoutalg.checkpoints.conventions import compressed_tensors, modelopt, native
+from layoutalg.checkpoints.patterns import as_regex
 from layoutalg.checkpoints.stated import ALGORITHMS, Layer, Stated
 from layoutalg.scheme import BLOCK
 
@@ -18,7 +19,7 @@ class Description(NamedTuple):
     layers: dict[Layer, list[str]]
     """The quantized modules."""
     floats: list[str]
-    """The other modules, by names in which `*` is any text."""
+    """The other modules, by names, wildcards, or patterns in the tool's own syntax."""
     cache: str | None
 
 
@@ -133,7 +134,7 @@ def _compressed_config(model: Description) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": [_as_regex(name) if "*" in name else name for name in model.floats],
+        "ignore": [as_regex(name) for name in model.floats],
     }
     cache = _COMPRESSED_INPUTS["fp8"] | {"symmetric": True}
     return config | ({"kv_cache_scheme": cache} if model.cache else {})
@@ -148,20 +149,6 @@ def _compressed_group(layer: Layer, targets: list[str]) -> dict[str, Any]:
         "weights": weights | symmetric,
         "input_activations": _COMPRESSED_INPUTS[layer.inputs] | symmetric if layer.inputs else None,
     }
-
-
-def _as_regex(pattern: str) -> str:
-    return "re:" + ".*".join(map(re.escape, pattern.split("*"))) + "$" * (pattern[-1] != "*")
-
-
-def as_wildcards(name: str) -> str | None:
-    """compressed-tensors' `re:` pattern with `*` for any text, if it uses nothing more."""
-    if not name.startswith("re:"):
-        return name
-    body = name[3:].removeprefix("^")
-    body = body[:-1] if body.endswith("$") else body.removesuffix(".*") + ".*"
-    parts = [part.replace("\\.", ".") for part in body.split(".*")]
-    return "*".join(parts) if all(re.fullmatch(r"[\w.]*", part) for part in parts) else None
 
 
 MODELOPT = Tool(modelopt.NAME, "input_scale", (), _ALGORITHM, ("FP8", "NVFP4"), _modelopt_config)

@@ -152,6 +152,96 @@ def test_mixed_layers_and_the_cache_cross_from_wherever_they_are_stated(tmp_path
         np.testing.assert_array_equal(la.load(back).stored(name), array, strict=True)
 
 
+def inputs_by_target(config):
+    return {
+        target: (group.get("input_activations") or {}).get("num_bits")
+        for group in config["config_groups"].values()
+        for target in group["targets"]
+    }
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_float_activations_stand_beside_a_stray_scale(tmp_path, is_mixed):
+    tensors = W.modelopt("a", 2) | W.modelopt("b", 2)
+    tensors |= {"a.input_scale": f32(0), "b.input_scale": f32(4)}
+    layers = {"a": {"quant_algo": "W4A16_NVFP4"}, "b": {"quant_algo": "NVFP4"}}
+    fields = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    folder = write_model(
+        tmp_path / "m", tensors, stating("modelopt", **fields if is_mixed else layers["a"])
+    )
+    for convention in (CT, "modelopt"):
+        folder, config, said = converted(folder, convention)
+        assert inputs_by_target(config) == ({"a": None, "b": 4} if is_mixed else {"Linear": None})
+        assert re.search("'a.input_scale'.* goes unused", said)
+    assert {name: la.load(folder).stored(name).tobytes() for name in tensors} == {
+        name: array.tobytes() for name, array in tensors.items()
+    }
+
+
+def test_fp8_activations_stand_or_their_change_is_warned_of(tmp_path):
+    tensors = W.compressed("a", 2)
+    for name in "bc":
+        tensors |= {f"{name}.weight": np.ones((4, 32), E4M3), f"{name}.input_scale": f32([3])}
+    tensors |= {"b.weight_scale": np.ones((4, 1), "f4"), "c.weight_scale": f32([2])}
+    fp8 = {"num_bits": 8, "type": "float"}
+    groups = {name: {"targets": [name], "weights": fp8} for name in "bc"}
+    groups["b"]["input_activations"] = fp8 | {"dynamic": True}
+    source = write_model(tmp_path / "m", tensors, stating(CT, config_groups=groups))
+    _, config, said = converted(source, "modelopt")
+    assert config["quantized_layers"]["b"]["quant_algo"] == "FP8_PER_CHANNEL_PER_TOKEN"
+    assert "'c.weight' are float in the source's config, and fp8 in the new one" in said
+
+
+PROBES = [
+    f"{top}.{layer}.{last}"
+    for top in ("mtp", "draft", "x.mtp")
+    for layer in (3, 7, 61, 128)
+    for last in ("q_proj", "k_proj", "gate", "gate_proj")
+]
+
+
+@pytest.mark.parametrize(
+    "regex",
+    [
+        r"(mtp|draft)\.\d+\.(q|k)_proj$",
+        r"^mtp\.([0-3]|6[01])\.|.*gate$",
+        r"(?:.*\.)?mtp\.[^3]{1,2}\.gate(_proj)?$",
+        r".+\.mtp\.6.\..*?proj",
+        "draft.7.gate",
+    ],
+)
+def test_a_regular_expression_crosses_as_wildcards_and_returns(tmp_path, regex):
+    source = write_model(tmp_path / "m", W.compressed("a", 2), stating(CT, ignore=[f"re:{regex}"]))
+    target, _, said = converted(source, "modelopt")
+    wildcards, back = modelopt_file(target)["exclude_modules"], converted(target, CT)[1]["ignore"]
+    meant = [name for name in PROBES if re.match(regex, name)]
+    assert (bool(meant), said) == (True, "")
+    assert [name for name in PROBES if any(fnmatchcase(name, w) for w in wildcards)] == meant
+    assert [name for name in PROBES if is_ignored(name, back)] == meant
+
+
+def is_ignored(name, ignore):
+    return any(re.match(p[3:], name) if p.startswith("re:") else p == name for p in ignore)
+
+
+def test_wildcards_and_whole_modules_cross(tmp_path):
+    stated = stating("modelopt", exclude_modules=["mtp.[!3].?_proj", "draft.61"])
+    ignore = converted(write_model(tmp_path / "m", W.modelopt("a", 2), stated), CT)[1]["ignore"]
+    assert [name for name in PROBES if is_ignored(name, ignore)] == [
+        *("mtp.7.q_proj", "mtp.7.k_proj"),
+        *(name for name in PROBES if name.startswith("draft.61.")),
+    ]
+
+
+def test_an_exclusion_that_cannot_cross_is_warned_of(tmp_path):
+    ignore = ["re:(?!a).*", r"re:\w+\.fc", "re:(", "re:" + "(x|y)" * 40, "MoEGate", "re:a|b"]
+    source = write_model(tmp_path / "m", W.compressed("a", 2), stating(CT, ignore=ignore))
+    _, config, said = converted(source, "modelopt")
+    assert f"{', '.join(ignore[:-1])}: modelopt has no such pattern" in said
+    assert "re:a|b: it would exclude layers that are quantized" in said
+    assert config["ignore"] == ["b*", "lm_head"]
+
+
 def test_deepseeks_experts_and_fp8_layers(tmp_path):
     w = Weight(4, 64, block=32)
     tensors = {"h.experts.0.w2.weight": w.packed.view("i1"), "h.experts.0.w2.scale": w.scales}

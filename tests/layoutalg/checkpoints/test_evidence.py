@@ -129,6 +129,49 @@ def test_a_scale_is_named_wherever_it_lies(tmp_path, layer, name):
         la.load(tmp_path)[min(layer)]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("scales.h.up", "scales.h.up.weight", "weight_scale_inv/h/up", "quant.amax.h.up"),
+        *("state.dequant_scales.h.up", "h.scale_table.up"),
+        *("h.scales.up", "h.scale_up", "global_scale_h_up", "h.up_scale", "h.up.gs"),
+        *("h.up.alpha", "h.up_alpha", "alpha.h.up", "h.up.inner.scale", "h.up.c"),
+    ],
+)
+def test_a_scale_is_named_however_it_is_spelt(tmp_path, name):
+    layers = Weight(4, 32).modelopt("h.up"), {"h.up.weight": np.ones((4, 32), E4M3)}
+    for layer in layers:
+        write_model(tmp_path, layer | {name: f32([[2]]), "up.weight": floats(4, 32)})
+        with pytest.raises((UserWarning, la.CheckpointError), match=f"'{name}'"):
+            la.load(tmp_path)["h.up.weight"]
+        assert la.load(tmp_path)["up.weight"].shape == (4, 32)
+    write_model(tmp_path, {"h.up.weight": floats(4, 32), name: f32(2)})
+    rows = {row["name"]: row["anomalies"] for row in inspect(la.load(tmp_path))["tensors"]}
+    assert [f"'{name}' beside it" in said for said in rows["h.up.weight"]] == [True]
+
+
+def test_scales_that_are_filed_apart(tmp_path):
+    tensors = Weight(4, 32).modelopt("a") | {"b.weight": floats(4, 32), "up": floats(2, 4, 32)}
+    names = "input_scale.a", "scales.b", "scales.gone", "up_alpha"
+    found = la.load(write_model(tmp_path, tensors | dict.fromkeys(names, f32(2))))
+    assert found["a.weight"].shape == (4, 32)
+    with pytest.warns(UserWarning, match="'scales.b' beside it"):
+        found["b.weight"]
+    assert "no weight is beside it" in anomalies(tmp_path)
+    assert "'up_alpha' beside it" in anomalies(tmp_path)
+
+
+def test_a_float_models_own_parameters_load_in_silence(tmp_path):
+    matrices = "q.weight q.lora_A q.lora_B.weight head.weight scale_head.weight mixer.A_log "
+    matrices += "conv.weight s1.conv.weight multi_scale.conv.weight att.w1 att.r_k gate.weight"
+    matrices += " scale.conv.weight"
+    vectors = "q.bias q.alpha q_norm.weight q_norm.alpha ls1.gamma layer_scale_1 sinks mixer.D "
+    vectors += "mixer.dt_bias att.time_decay gate.e_score_correction_bias gate_scale scale_q"
+    tensors = dict.fromkeys(matrices.split(), floats(4, 16))
+    tensors |= dict.fromkeys(vectors.split(), floats(4))
+    assert dict(la.load(write_model(tmp_path, tensors))).keys() == tensors.keys()
+
+
 def test_mxfp4_with_a_tensor_scale(tmp_path):
     w = Weight(4, 32, block=32)
     write_model(tmp_path, w.compressed("a") | {"a.weight_scale": w.bytes})

@@ -72,6 +72,21 @@ def test_saving_in_place_leaves_nothing_behind(tmp_path):
     assert {*contents(tmp_path)} == {"config.json", "copy.safetensors", "model.safetensors"}
 
 
+@pytest.mark.parametrize("target", ["out", "out.safetensors"])
+@pytest.mark.parametrize("has_a_config", [True, False])
+def test_save_lists_each_file_that_it_leaves_behind(tmp_path, target, has_a_config):
+    files = dict.fromkeys(("README__md", "a__bin", "b__bin", "tokenizer__json"), "{}")
+    source = write_model(tmp_path / "m", FLOATS, **files)
+    write(source / "vae" / "more.safetensors", FLOATS)
+    if not has_a_config:
+        (source / "config.json").unlink()
+    with pytest.warns(UserWarning, match="left behind") as caught:
+        la.save(tmp_path / target, la.load(source))
+    said = " ".join(str(warning.message) for warning in caught)
+    for name in contents(source).keys() - {"model.safetensors", "vae"}:
+        assert (f"'{name}'" in said) != (tmp_path / target / name).exists()
+
+
 def test_floats_beside_an_old_statement_are_quantized(tmp_path):
     old = {"quantization": {"quant_algo": "NVFP4"}}
     source, target = write_model(tmp_path / "m", FLOATS, hf_quant_config__json=old), tmp_path / "o"
