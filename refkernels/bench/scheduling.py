@@ -27,8 +27,9 @@ LAYERS = {
 }
 """`(n, k)` of the projections: q, k and v together, out, gate and up together, and down."""
 ROWS = (1, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-_OTHER_ROWS = (144, 176, 208, 240, 272, 1024, 4096)
-"""They count only towards a weight's binaries."""
+"""Round numbers, for which the planner chooses a weight's tilings."""
+_EVERY = tuple(range(8, 513, 8))
+_ALL_ROWS = (1, *_EVERY, 1024, 4096)
 _FILLED = 0.9
 
 
@@ -79,7 +80,7 @@ def dealt(chosen: Plan, m: int, n: int, k: int) -> Dealt:
 
 def _report_dense() -> None:
     layers = dict.fromkeys(layer for model in LAYERS.values() for layer in model)
-    plans = {(m, *layer): planned(m, *layer) for layer in layers for m in ROWS + _OTHER_ROWS}
+    plans = {(m, *layer): planned(m, *layer) for layer in layers for m in _ALL_ROWS}
 
     def row(m: int) -> list[Any]:
         found = {(n, k): dealt(plans[m, n, k], m, n, k) for n, k in layers}
@@ -91,16 +92,24 @@ def _report_dense() -> None:
         ]
 
     show(
-        f"The projections of {', '.join(LAYERS)}, {len(layers)} shapes in all, on an {CARD.name}:",
+        f"The projections of {', '.join(LAYERS)}, {len(layers)} shapes in all, on an {CARD.name}. "
+        "For fill, m is rounded up to a multiple of 8:",
         [
             *("m", "launches", "mean fill", "most partial sums / weights", "decodes"),
             *("layers in clusters", f"layers under {_FILLED}"),
         ],
         map(row, ROWS),
     )
+    fills = {m: mean(dealt(plans[m, n, k], m, n, k).fill for n, k in layers) for m in _EVERY}
+    worst = min(fills, key=fills.__getitem__)
+    print(
+        f"Over every multiple of 8 up to {_EVERY[-1]}, mean fill averages "
+        f"{mean(fills.values()):.2f}. It is under {_FILLED} at "
+        f"{sum(fill < _FILLED for fill in fills.values())} of those {len(fills)}, and least at "
+        f"m = {worst}: {fills[worst]:.2f}."
+    )
     binaries = (
-        {kernel.source for m in ROWS + _OTHER_ROWS for kernel in plans[m, n, k].kernels}
-        for n, k in layers
+        {kernel.source for m in _ALL_ROWS for kernel in plans[m, n, k].kernels} for n, k in layers
     )
     print(f"The most binaries for one weight, over all m: {max(map(len, binaries))}\n")
 

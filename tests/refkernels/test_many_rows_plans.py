@@ -87,6 +87,15 @@ def test_the_machine_code(m, n, k, most):
     assert code.registers * 3 >= 72 + 2 * 216  # what setmaxnreg shares out
 
 
+@needs_nvrtc
+@needs_nvdisasm
+def test_two_resident_blocks_start_with_the_registers_that_they_share_out():
+    code = sass.disassemble(
+        planned(64, 256, 256, rk.ManyRows(rows=64, lines=128, resident=2)).cubin
+    )
+    assert (code.registers * 3, code.spills) == (64 + 2 * 88, 0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("n", "k"), [*LAYERS, (3584, 18944)])
 def test_no_default_plan_spills(n, k):
