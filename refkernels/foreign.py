@@ -20,12 +20,10 @@ _DTYPES = {
 
 
 def is_tensor(*operands: Any) -> bool:
-    """Whether any of them is. None can be before the caller has imported torch."""
-    if "torch" in sys.modules:
-        tensor = sys.modules["torch"].Tensor
-        for x in operands:
-            if isinstance(x, tensor):
-                return True
+    """Whether any of them is. PyTorch 2.11's compiler fails on a look into `sys.modules`."""
+    for x in operands:  # noqa: SIM110, since every call pays for a generator
+        if hasattr(x, "__torch_dispatch__"):
+            return True
     return False
 
 
