@@ -65,6 +65,7 @@ __device__ void produce(Stages& stages, Piece piece, Element corner, Loader<X> x
     for (unsigned half = 0; half < 2; ++half) {
       const unsigned k = (2 * step + half) * DEPTH;
       stages.wait_until_empty();
+      __syncwarp();  // a lane that lane 0 left a lap behind would wait for a parity that has passed
       x.load(pair, half, {corner.matrix, corner.i, k}, stages.full());
       w.load(pair, half, {corner.matrix, corner.j, k}, stages.full());
       if constexpr (LANES_COPY) arrive_after_copies(stages.full());

@@ -39,7 +39,8 @@ struct Pipeline : Ring<STAGES> {
   __device__ unsigned empty(unsigned stage) const { return full(stage) + 8; }
   __device__ unsigned full() const { return full(this->stage); }
 
-  // This waits for the previous lap, so on the first it passes at once.
+  // This waits for the previous lap, so on the first it passes at once. A parity tells only two laps
+  // apart, so every lane that waits must arrive itself, or meet the one that does before it arrives.
   __device__ void wait_until_empty() const { wait_for_phase(empty(this->stage), this->parity ^ 1); }
   __device__ void wait_until_full() const { wait_for_phase(full(), this->parity); }
 
