@@ -54,6 +54,8 @@ class Route(NamedTuple):
     """What a plan calls it, if `strategy` does not say enough."""
     copies_floats: bool = False
     """Whether it copies a float operand that another route would read in place."""
+    speedup: float = 1
+    """How much faster its instruction multiplies than the card's for 16-bit floats."""
 
 
 class Routine(ABC):

@@ -122,7 +122,7 @@ def make_plan(
         reasons = [f"{title}: {why}{'; run as the transposed product' * turned}", *declined]
         reasons += map(str, route.steps or _by_numpy(product))
         if isinstance(hardware, Hardware):
-            reasons.append(_roofline(product, problem, hardware))
+            reasons.append(_roofline(product, problem, route, hardware))
         return Plan(device, product, route, tuple(reasons))
     raise MatmulError("\n  ".join([f"nothing serves {product} on {device}:", *declined]))
 
@@ -164,13 +164,13 @@ def _route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy)
     return registry.route(problem, hardware, strategy)
 
 
-def _roofline(product: Product, problem: Problem, hardware: Hardware) -> str:
+def _roofline(product: Product, problem: Problem, route: Route, hardware: Hardware) -> str:
     a, b = (prod(operand.shape) * _bytes_a_value(operand) for operand in (product.a, product.b))
     if problem.routing:  # at most one expert is read for each pair
         b *= min(problem.m / problem.routing.experts, 1)
     moved = a + b + prod(product.shape) * product.dtype.itemsize
     flops = 2 * problem.matrices * problem.m * problem.n * problem.k
-    seconds = roofline_seconds(moved, flops, hardware)
+    seconds = roofline_seconds(moved, flops / route.speedup, hardware)
     bound = "memory" if seconds == roofline_seconds(moved, 0, hardware) else "the tensor cores"
     return (
         f"roofline: {1e6 * seconds:,.2f} us on the {hardware.name}, bound by {bound} (an estimate)"

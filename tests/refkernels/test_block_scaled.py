@@ -125,6 +125,12 @@ def test_it_is_the_default_and_few_rows_split_k(shape, rows):
     assert rows == 128 or (plan.strategy.ways > 1 and "A is the right operand" in str(plan))
 
 
+def test_the_roofline_takes_the_rate_of_the_instruction():
+    for strategy, rate in (("block_scaled", 1680e12), ("decode_first", 210e12)):
+        plan = rk.plan(W, W.T, strategy=strategy, device="RTX 5090")
+        assert f"roofline: {2e6 * 8192**3 / rate:,.2f} us" in str(plan)
+
+
 @needs_nvrtc
 @pytest.mark.skipif(not nvdisasm(), reason="nvdisasm is not installed")
 @pytest.mark.parametrize(

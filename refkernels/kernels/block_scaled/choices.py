@@ -15,7 +15,7 @@ from refkernels.kernels.staged.inference import leaf_type
 from refkernels.problem import Problem, ceil_div
 
 _BYTES_A_VALUE = 9 / 16
-_FLOPS_PER_HALF = 8
+_SPEEDUP = 8
 """How much faster than 16-bit floats with float32 sums a GeForce multiplies 4-bit ones."""
 _L2_PER_DRAM = 4
 _PIECE_SECONDS = 1e-6
@@ -50,13 +50,14 @@ class BlockScaledRoutine(Routine):
             return _route(problem, hardware, best)
         except Declined as reason:  # the staged kernel gives the same instruction any layout
             route = block_scaled_leaf(problem, hardware)
-            return route._replace(title=f"{route.title} ({reason})")
+            return route._replace(title=f"{route.title} ({reason})", speedup=_SPEEDUP)
 
 
 def _route(problem: Problem, hardware: Hardware, blueprint: BlockScaled) -> Route:
     shape, schedule = _shape(problem, blueprint), _schedule(problem, blueprint, hardware)
     scratch = schedule.scratch(shape.consumers) if schedule.ways > 1 else ()
-    return Route(blueprint, (layouts.generate(problem, shape, schedule, hardware),), scratch)
+    kernel = layouts.generate(problem, shape, schedule, hardware)
+    return Route(blueprint, (kernel,), scratch, speedup=_SPEEDUP)
 
 
 def _shape(problem: Problem, blueprint: BlockScaled) -> Shape:
@@ -96,7 +97,7 @@ def _estimate(problem: Problem, blueprint: BlockScaled, hardware: Hardware) -> f
     passes = ceil_div(min(problem.m, problem.n), rows)
     seconds_a_line = STEP * _BYTES_A_VALUE / hardware.bytes_per_second
     step = hardware.multiprocessors * max(
-        2 * rows * LINES * STEP / (_FLOPS_PER_HALF * hardware.flops),
+        2 * rows * LINES * STEP / (_SPEEDUP * hardware.flops),
         (LINES / passes + (LINES + rows) / _L2_PER_DRAM) * seconds_a_line,
     )
     return schedule.longest_run * step + schedule.most_pieces * _PIECE_SECONDS
