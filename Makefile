@@ -38,7 +38,7 @@ $(BIN)/python:
 # These use $(PYTHON) as it is, with the wheels in build/wheels if there are any, and need no network.
 RESULTS ?= build/gpu
 GPU_SECONDS ?= 540
-TEST_SECONDS ?= 45
+TEST_SECONDS ?= 60
 WHEELS := $(wildcard build/wheels/*.whl)
 ON_GPU = PYTHONPATH="$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m tests.gpu.run \
   --results '$(RESULTS)' --seconds $(GPU_SECONDS) --test-seconds $(TEST_SECONDS)

@@ -59,8 +59,9 @@ def report(
     deadline = time.monotonic() + (seconds or math.inf)
     if unknown := sorted({*strategies} - {*strategy_names()}):
         raise ValueError(f"no strategy is named {unknown[0]!r}; the names are {strategy_names()}")
+    card = cuda.current({}).hardware
     products = [(layer, m) for layer in _chosen(only, quick=quick) for m in layer.rows]
-    results = Results(cuda.current({}).hardware, json_path, plot_path)
+    results = Results(card, json_path, plot_path)
     try:
         copy = Figure(
             "the copy rate", partial(_copy_seconds, COPY_BYTES), results.copied(COPY_BYTES)

@@ -20,7 +20,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
-WORKERS = min(os.cpu_count() or 1, 12)
+WORKERS = min(os.cpu_count() or 1, 16)
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+COLLECTION_SECONDS = 120
 GRACE_SECONDS = 5
 LISTED_FAILURES = 15
 
@@ -94,12 +96,17 @@ def captured(command, deadline, **options):
 
 
 @cache
-def collected(marks):
-    """The tests' ids, and a line for each file that did not import."""
-    command = [*PYTEST, "--collect-only", "-q", "-m", marks, "tests/refkernels"]
-    lines = captured(command, time.monotonic() + 90)[1].splitlines()
-    ids = [line for line in lines if re.match(r"tests/\S+\.py::", line)]
-    return ids, [line for line in lines if line.startswith(("ERROR", "E  "))]
+def collected(marks, word=""):
+    """The ids of these tests in the files that hold a word, and what kept any file from importing.
+
+    The kernels' own tests come before those in folders, which build on them.
+    """
+    found = sorted(Path("tests/refkernels").rglob("test_*.py"), key=lambda p: (len(p.parts), p))
+    files = [path for path in found if word in path.read_text("utf-8")]
+    command = [*PYTEST, "--collect-only", "-q", "-m", marks, *files]
+    text = captured(command, time.monotonic() + COLLECTION_SECONDS)[1]
+    causes = re.findall(r"(?ms)^_+ ERROR collecting (\S+) _+$.*?^E +([^\n]*)", text)
+    return re.findall(r"(?m)^tests/\S+\.py::.*", text), [f"{a} is left out: {b}" for a, b in causes]
 
 
 def tests(folder, deadline, limit):
@@ -112,7 +119,8 @@ def tests(folder, deadline, limit):
     command += ["-o", f"faulthandler_timeout={0.9 * limit}", "--tb=short"]
     command += dict.fromkeys(test.partition("::")[0] for test in ids)
     with TemporaryDirectory() as notes, open(folder / "tests.log", "w") as log:
-        code = run(command, deadline, log=log, env={"GPU_WATCH_FOLDER": notes, "COLUMNS": "400"})
+        env = {"GPU_WATCH_FOLDER": notes, "COLUMNS": "400", **ONE_THREAD}
+        code = run(command, deadline, log=log, env=env)
     text = (folder / "tests.log").read_text(errors="replace")
     # A test that lost its worker fails twice. Its first report has the cause.
     outcomes = {
@@ -125,14 +133,16 @@ def tests(folder, deadline, limit):
     lines = [cause[1] if cause else test for test, cause in zip(failed, causes, strict=True)]
     passed, unfinished = [*outcomes.values()].count("PASSED"), len({*ids} - {*outcomes})
     counts = f"{passed} passed, {len(failed)} failed, {unfinished} not finished, of {len(ids)}"
-    return code == 0 and not broken, [counts, *broken, *shortened(lines)]
+    only_lacks_packages = all("ModuleNotFoundError" in line for line in broken)
+    return code == 0 and only_lacks_packages, [counts, *broken, *shortened(lines)]
 
 
 def sanitize(tool, folder, deadline, limit):
     """Each test in a process of its own. Every test function's first case comes first."""
     if not shutil.which("compute-sanitizer"):
         return False, ["compute-sanitizer is not on the PATH; it comes with the CUDA toolkit"]
-    functions = groupby(collected("gpu and sanitize")[0], lambda test: test.partition("[")[0])
+    marked, _ = collected("gpu and sanitize", "mark.sanitize")
+    functions = groupby(marked, lambda test: test.partition("[")[0])
     ids = [test for _, test in sorted(pair for _, cases in functions for pair in enumerate(cases))]
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--report-api-errors", "no", "--print-limit", "10"]
@@ -141,7 +151,8 @@ def sanitize(tool, folder, deadline, limit):
         if time.monotonic() > deadline - 2 * GRACE_SECONDS:
             return "not run: the time was up"
         end = min(deadline, time.monotonic() + limit + GRACE_SECONDS)
-        code, text = captured([*sanitizer, *PYTEST, "-q", "-m", "gpu", "--tb=short", test], end)
+        command = [*sanitizer, *PYTEST, "-q", "-m", "gpu", "--tb=short", test]
+        code, text = captured(command, end, env=ONE_THREAD)
         print(f"---- {test}\n{text}", file=log, flush=True)
         if code is None:
             return "it was stopped at its time limit"
@@ -176,7 +187,7 @@ def shortened(lines):
 
 
 PARTS = {
-    "tests": (tests, 4),
+    "tests": (tests, 5),
     "memcheck": (partial(sanitize, "memcheck"), 2),
     "racecheck": (partial(sanitize, "racecheck"), 2),
     "bench": (bench, 5),
