@@ -169,7 +169,7 @@ def sanitize(tool, folder, deadline, limit):
 
 
 def bench(folder, deadline, limit):
-    seconds = max(deadline - 3 * GRACE_SECONDS - time.monotonic(), 1)
+    seconds = max(deadline - 4 * GRACE_SECONDS - time.monotonic(), 1)
     command = [sys.executable, "-m", "refkernels", "bench", "--gpu", f"--seconds={seconds:.0f}"]
     command += ["--json", folder / "bench.json", "--plot", folder / "bench.png"]
     command += os.environ.get("BENCH", "--quick --tune").split()
@@ -178,7 +178,8 @@ def bench(folder, deadline, limit):
         tables.seek(0)
         lines = [line.rstrip() for line in tables if line.strip()]
     last = (folder / "bench.log").read_text(errors="replace").splitlines()[-1:]
-    return code == 0, ["the figures are in bench.json", *lines, *(last if code else ())]
+    last = ["it was stopped at its time limit"] if code is None else last
+    return code == 0, ["the figures are in bench.json", *lines, *(() if code == 0 else last)]
 
 
 def shortened(lines):
