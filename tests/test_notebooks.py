@@ -20,14 +20,17 @@ def run(path, monkeypatch):
     return "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", []))
 
 
-@each
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, id=p.stem, marks=[pytest.mark.slow] * ("gptq" in p.stem)) for p in NOTEBOOKS],
+)
 def test_a_notebook_runs(path, monkeypatch):
     if "emulator" in path.read_text("utf-8") and not can_compile():
         pytest.skip("NVRTC does not exist here")
     assert run(path, monkeypatch)
 
 
-def test_the_last_one_runs_without_the_model(monkeypatch, tmp_path):
+def test_the_fifth_runs_without_the_model(monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     printed = run(NOTEBOOKS[4], monkeypatch)

@@ -1,6 +1,6 @@
 """Layouts and real arrays: strides in both directions, and moving data between layouts."""
 
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from layoutalg.proofs.swizzled import stray
 from layoutalg.swizzle import AnyLayout, Swizzled, hull, links_of, taken_apart
 
 _BOX_VALUES = 2**15
+_CACHE_LINE = 64
 _PASS_BYTES = 2**18
 _MAX_PASSES = 64
 _MAX_DIMS = 32
@@ -89,10 +90,17 @@ def relayout(
             f"src spans at least {needed} values, and the array has {8 * source.nbytes // bits}"
         )
     items, spare = divmod(span(dst, "dst") * bits, 8 * source.itemsize)
-    target = np.zeros(items + bool(spare), source.dtype)
+    target = aligned_zeros((items + bool(spare),), source.dtype)
     if dst.size and not _copy_strided(source, target, src, dst, bits):
         _copy_by_boxes(source, target, src, dst, bits)
     return target
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Starting on a cache line. NumPy's start 16 bytes in, where a vector load straddles two."""
+    size = prod(shape) * dtype.itemsize
+    room = np.zeros(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -_address(room) % _CACHE_LINE)
 
 
 def _address(array: Any) -> int:

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from layoutalg.data.arrays import aligned_zeros
 from layoutalg.data.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.quant import gptq, recipes
@@ -91,7 +92,7 @@ def quantize(
         raise QuantizationError("amax and tensor_scale both set the tensor scale; give only one")
 
     grid = in_blocks(lines.shape, scheme)
-    codes, scales = np.empty(grid, block_type(scheme)), np.empty(grid, scale_type(scheme))
+    codes, scales = aligned_zeros(grid, block_type(scheme)), np.empty(grid, scale_type(scheme))
     if method == "gptq":
         pieces = _by_gptq(lines, scheme, factor, _hessians(hessian, lines.shape, axis))
     else:

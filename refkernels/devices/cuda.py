@@ -1,6 +1,7 @@
 """A GPU, through CuPy's RawKernel on the current stream. A product never copies or synchronises."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from statistics import median
@@ -73,11 +74,13 @@ class Cuda(KernelDevice):
         kept = self._counters.setdefault((capture, stream.ptr, thread), [])
         if kept and kept[-1].size >= size:
             return kept[-1]
-        if capture is None:
-            counters = self._zeros(size)
-        else:
-            with libraries.relaxed_capture(), self._side_stream:
-                counters = self._zeros(size)
+        # From the side stream's pool: this one's may hold memory that a graph still writes.
+        with nullcontext() if capture is None else libraries.relaxed_capture():
+            with self._side_stream:
+                counters = self.empty((max(size, _COUNTER_BYTES),), _BYTE)
+            with stream if capture is None else self._side_stream:
+                counters[...] = 0
+            if capture is not None:
                 self._side_stream.synchronize()
         kept.append(counters)
         return counters
@@ -138,11 +141,6 @@ class Cuda(KernelDevice):
     @cached_property
     def _side_stream(self) -> Any:
         return self._cupy.cuda.Stream(non_blocking=True)
-
-    def _zeros(self, size: int) -> Any:
-        zeros = self.empty((max(size, _COUNTER_BYTES),), _BYTE)
-        zeros[...] = 0
-        return zeros
 
     def _load(self, kernel: Kernel) -> Any:
         check_driver()

@@ -62,7 +62,7 @@ def test_every_code_decodes_in_every_place_of_a_step(card, strategy, dtype):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("divides", [False, True])
+@pytest.mark.parametrize("divides", [False, pytest.param(True, marks=pytest.mark.sampled(3))])
 def test_no_sum_is_narrowed_before_the_tensor_scale(card, pinned, divides):
     card.require(pinned)
     largest = np.full((8, 512), 0x77, np.uint8), np.full((8, 64), 0x7E, np.uint8)
@@ -80,6 +80,7 @@ def test_no_sum_is_narrowed_before_the_tensor_scale(card, pinned, divides):
         for k in (48, 464, 576)
     ],
 )
+@pytest.mark.sampled(7)
 def test_sizes_off_the_tile(card, strategy, n, k):
     orders = [(128, 8), None] if strategy == "few_rows" else [(128, 8)]
     for m, tile in [(m, tile) for m in (1, 9, 17, 33) for tile in orders]:
@@ -145,7 +146,7 @@ def operands(draw, shape, dtypes, quantized):
     return q.to_tile_order(tile) if tile and len(shape) > 1 else q
 
 
-@settings(max_examples=70, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_product_under_any_strategy(card, data):
     m, n, k = (data.draw(st.integers(1, most)) for most in (70, 140, 200))

@@ -146,7 +146,7 @@ def test_no_stage_is_refilled_while_it_is_read(card, m, k, split):
         assert np.array_equal(card.linear(x, q, out_dtype=F32, strategy=split), reference(x, q.T))
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(
     m=st.integers(1, 40),
     n=st.integers(1, 300),

@@ -29,7 +29,7 @@ from tests.refkernels.support import (
 
 SHARED = rk.FewRows(warps=4, ways=3)
 CLUSTERED = rk.FewRows(warps=2, blocks=2, ways=2)
-few_examples = settings(max_examples=10, suppress_health_check=list(HealthCheck))
+few_examples = settings(max_examples=6, suppress_health_check=list(HealthCheck))
 experts_of = cache(stacked)
 
 

@@ -167,3 +167,9 @@ print((x @ q.T).shape, (q @ x.T).shape, (q @ q.T).round()[0, 0])
     root = Path(la.__file__).parent.parent
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
     assert printed == "True\nTrue\n(2, 3) (3, 2) 32.0\n"
+
+
+def test_codes_start_on_a_cache_line():
+    tensors = [la.quantize(np.ones((n, 128))) for n in (1, 3, 8, 4096)]
+    tensors += [q.to_tile_order() for q in tensors]
+    assert [q.packed.ctypes.data % 64 for q in tensors] == [0] * 8
