@@ -131,7 +131,7 @@ def _files(model: str, layer: str | None) -> list[Path]:
                 (s for n, s in shards.items() if not _EMBEDDING.search(n)), ""
             )
             return [Path(hf_hub_download(model, shard))]
-    except OSError as error:
+    except Exception as error:  # the HTTP client's own, such as a proxy's refusal, are no OSErrors
         raise OSError(
             f"{model!r} is no file or folder, and its safetensors weights could not be "
             f"downloaded from Hugging Face ({type(error).__name__})"

@@ -44,7 +44,10 @@ def compiler() -> list[str]:
     """The command in `CC`, or else the first compiler on the path."""
     if os.name != "posix":
         raise CompileError("the CPU kernels need Linux or macOS")
-    named = shlex.split(os.environ.get("CC", ""))
+    try:
+        named = shlex.split(os.environ.get("CC", ""))
+    except ValueError as error:
+        raise CompileError(f"CC is {os.environ['CC']!r}, which is no command: {error}") from None
     for command in [named] if named else [["cc"], ["gcc"], ["clang"]]:
         if shutil.which(command[0]):
             return command
@@ -58,12 +61,13 @@ def compiler() -> list[str]:
 def load(source: str, options: tuple[str, ...] = ()) -> ctypes.CDLL:
     """Its functions release the GIL while they run."""
     command = compiler()
-    flags = [*OPTIONS, *options, "-shared", "-fPIC"]
+    flags = [*OPTIONS, *options, "-shared", "-fPIC", "-fvisibility=default"]
     system = platform.system(), platform.machine(), platform.libc_ver()
     key = repr((_run([*command, "--version"]), command, flags, system, source))
     try:
         # The cache's entry is checked and copied, since loading a damaged file could crash.
-        with TemporaryDirectory() as folder:
+        # NFS cannot remove the folder of a file that is loaded.
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path, stored = Path(folder, "kernel.so"), cache.read("binaries", key)
             if stored:
                 path.write_bytes(stored)

@@ -22,7 +22,7 @@ class Pool:
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
         self._openmp: ctypes.Array[c_void_p] | None = None
-        self._lender = 0
+        self._process = os.getpid()
 
     def start(self) -> None:
         if self._library is None:
@@ -37,12 +37,16 @@ class Pool:
         """Run on the OpenMP threads of a loaded library from now on, if it has any."""
         with suppress(OSError, AttributeError):
             found = (ctypes.cast(getattr(ctypes.CDLL(path), name), c_void_p) for name in _OPENMP)
-            self._openmp, self._lender = (c_void_p * len(_OPENMP))(*found), os.getpid()
+            self._openmp = (c_void_p * len(_OPENMP))(*found)
         self._borrow()
 
     def _borrow(self) -> None:
-        if self._library and self._lender == os.getpid():  # they do not survive a fork
-            self._library.borrow_threads(self._openmp)
+        if not (self._library and self._openmp):
+            return
+        if self._process != os.getpid():  # the parent may have started threads that a fork lost
+            self._openmp[0] = None
+        # This one keeps the GIL too, so that `usable_threads` never sees half of the functions.
+        ctypes.PYFUNCTYPE(None, c_void_p)(("borrow_threads", self._library))(self._openmp)
 
 
 POOL = Pool()

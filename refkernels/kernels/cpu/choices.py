@@ -54,8 +54,10 @@ class _Compiled(Routine):
         w, mix = problem.w, problem.routing and problem.routing.mix
         if w.values.dtype != "e2m1" or problem.x.quantized:
             raise Declined("it multiplies floats by NVFP4 or MXFP4 weights")
-        if w.block_dim != 1 or w.tensor_scale_varies_along_k:
+        if w.block_dim != 1:
             raise Declined("the weights' blocks do not lie along k")
+        if w.tensor_scale_varies_along_k:
+            raise Declined("it applies the tensor scale last, and this one varies along k")
         floats = problem.x.values, problem.y, problem.bias, mix
         if any(operand and operand.dtype not in TYPES for operand in floats):
             raise Declined("it sums in float32, and an operand is float64")

@@ -185,7 +185,7 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
 }
 
 static int64_t processors(void) {
-  if (borrowed.parallel) return least(borrowed.max_threads(), borrowed.processors());
+  if (borrowed.max_threads) return least(borrowed.max_threads(), borrowed.processors());
 #ifdef __linux__
   cpu_set_t allowed;
   if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
@@ -202,8 +202,8 @@ int usable_threads(void) {
 
 void borrow_threads(const OpenMp *runtime) { borrowed = *runtime; }
 
-// A forked child has none of the workers, and its copy of the lock may be held. It cannot use
-// OpenMP either, which would wait for the parent's threads.
+// A forked child has none of the workers, and its copy of the lock may be held. It cannot run on
+// OpenMP either, which would wait for the parent's threads, but it keeps to OpenMP's count.
 static void empty_pool(void) {
   borrowed.parallel = NULL;
   pool.taken = false;

@@ -1,8 +1,11 @@
 """Planning, compiling, threads and memory on the CPU."""
 
+import errno
 import os
+import shlex
 import signal
 import sys
+import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +15,7 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import calls, devices, native
+from refkernels import calls, demo, devices, native
 from refkernels.accuracy import relative_error
 from refkernels.devices import cpu
 from refkernels.devices.base import host_address
@@ -116,6 +119,31 @@ def test_with_no_compiler_numpy_serves(fresh, monkeypatch):
     assert is_right(rk.linear(X, Q))
 
 
+@pytest.mark.parametrize(("command", "cause"), [("'gcc", "no command"), ("no-cc -O", "not found")])
+def test_a_mistake_in_cc_leaves_numpy_to_serve(fresh, monkeypatch, command, cause):
+    monkeypatch.setenv("CC", command)
+    assert cause in str(rk.plan(X, Q.T))
+    assert is_right(rk.linear(X, Q))
+
+
+def test_a_library_loads_with_hidden_symbols_and_a_folder_that_stays(fresh, monkeypatch):
+    def busy(path, **_):
+        raise OSError(errno.ENOTEMPTY, "as on NFS", path)
+
+    monkeypatch.setenv("CC", shlex.join([*native.compiler(), "-fvisibility=hidden"]))
+    monkeypatch.setattr(tempfile, "tempdir", str(fresh))
+    monkeypatch.setattr(os, "rmdir", busy)
+    assert native.load(ANSWER).answer() == 42
+
+
+def test_the_demo_takes_any_failed_download_as_being_offline(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("403 from the proxy")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    assert demo._weight(None, None)[0] == "random"
+
+
 @pytest.mark.parametrize(
     ("script", "complaint"),
     [
@@ -184,6 +212,30 @@ def test_beside_pytorch_its_threads_do_the_work_until_a_fork(pool, monkeypatch):
         monkeypatch.setattr(pool, "usable_threads", lambda: 2)
         assert (rk.linear(x, q) == expected).all()
         assert in_a_child(lambda: (rk.linear(x, q) == expected).all())
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("met_before_the_fork", [False, True])
+def test_a_forked_child_takes_pytorchs_count_but_not_its_threads(pool, met_before_the_fork):
+    torch = pytest.importorskip("torch")
+    x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
+    expected, before = rk.linear(x, q), torch.get_num_threads()
+    if met_before_the_fork:
+        pool.use_threads_of(torch._C.__file__)
+
+    def works():
+        if not met_before_the_fork:
+            pool.use_threads_of(torch._C.__file__)
+        counted, pool.usable_threads = pool.usable_threads, lambda: 2
+        same = (rk.linear(x, q) == expected).all()
+        torch.set_num_threads(1)  # as a DataLoader's workers do
+        return same and counted() == 1
+
+    try:
+        torch.set_num_threads(2)
+        torch.ones(2**20).sum()  # which starts OpenMP's threads
+        assert in_a_child(works)
     finally:
         torch.set_num_threads(before)
 
