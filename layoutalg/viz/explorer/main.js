@@ -18,7 +18,10 @@ function explorer(model, fetch, el) {
   const memory = new Grid("memory", "Its memory, by the byte, low nibble first.",
     "The same keys move by a byte, or with Shift by a nibble. The shaded run is one lane's load, when a warp reads the buffer in order.",
     { point, select: ({ offset }) => select(offset), key: (event) => press(event, memory) });
-  const overview = new Overview((line, k) => select(tensor.offsetOf({ ...weight, line, k })));
+  const overview = new Overview((line, k) => {
+    matrix.frame.focus({ preventScroll: true });
+    select(tensor.offsetOf({ ...weight, line, k }), matrix);
+  });
 
   const controls = {
     tensor: chooser("tensor", "Tensor", (name) => model.send({ choose: name })),

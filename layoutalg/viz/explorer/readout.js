@@ -28,7 +28,7 @@ function readout(tensor, at, isSelected) {
     fields(
       ["at", isSelected ? "selected weight" : "weight pointed at", coordinateOf(tensor, at)],
       ["value", "value", number(at.value)],
-      scene.hasOriginal && ["original", "original", number(at.kind === "weight" ? tensor.original(at) : undefined)],
+      scene.hasOriginal && ["original", "original", at.kind === "weight" ? number(tensor.original(at)) ?? "not loaded" : undefined],
       ["offset", "offset", at.offset],
       ["word", "word", at.word],
       ["byte", "byte", at.byte],
@@ -42,15 +42,15 @@ function readout(tensor, at, isSelected) {
 }
 
 // The order's statement. Fragments that the last change brought are marked.
-function statement({ order, words }, before) {
-  const dims = order.statements[words], names = order.file ? ["line", "k"] : ["line", "block", "place"];
+function statement({ scene, order, words }, before) {
+  const dims = order.statements[words], names = order.file ? ["line", "k"] : ["line", scene.block === 16 ? "block" : "run", "place"];
   const lines = dims.map((fragments, d) => make("div", {}, make("i", {}, names[d]), ...fragments.map(([extent, stride]) => {
     const isNew = before && !before[d]?.some(([e, s]) => e === extent && s === stride);
     return make(isNew ? "mark" : "span", {}, `(${extent}, ${stride})`);
   })));
   const meaning = order.file
     ? `a line and k, from nibble ${order.values.base} of the file's tensor ${order.file.tensor}`
-    : "a line, its block of 16, and the place in that";
+    : `a line, its ${names[1]} of 16 weights, and the place in that`;
   return [
     make("p", { class: "hint" }, make("b", {}, "The statement."), ` The (extent, stride) fragments of ${meaning}.`),
     make("div", { class: "statement", "data-field": "statement" }, ...lines),

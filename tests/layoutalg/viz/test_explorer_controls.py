@@ -125,6 +125,14 @@ def test_a_narrow_touch_screen(user, file, width):
     assert user.page.evaluate("scrollY") == before > 0
     user.assert_in_view("matrix")
 
+    user.page.evaluate("scrollTo(0, 0)")
+    box = user.box("canvas")
+    user.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] * 15.5 / 40)
+    user.assert_in_view("matrix")
+    user.page.mouse.move(0, 0)
+    user.press("Home")
+    assert user.text(".at") == "selected weight[15, 0]"
+
 
 def test_the_readout_stays_in_a_short_window(user, file):
     user.open(file, "#0,0", (1240, 320))

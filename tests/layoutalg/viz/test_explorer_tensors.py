@@ -42,8 +42,9 @@ def test_a_page_holds_a_whole_layer(user, tmp_path):
 
 def test_past_its_size_a_page_says_what_it_holds(user, tmp_path, monkeypatch):
     monkeypatch.setattr(page, "MOST_WEIGHTS", 16 * 8192)
-    q = la.quantize(np.resize(W, (2, 40, 8192)), "int4")
-    viz.explore(q, at=(1, 20, 5000)).save(tmp_path / "a.html")
+    monkeypatch.setattr(page, "MOST_ORIGINALS", 16 * 8192)
+    q = la.quantize(w := np.resize(W, (2, 40, 8192)), "int4")
+    viz.explore(q, at=(1, 20, 5000), original=w).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
     user.assert_shows(q, (1, 20, 5000))
     assert "values of experts 1 to 1, lines 16 to 31, and the addresses" in user.text(".note")
@@ -51,6 +52,8 @@ def test_past_its_size_a_page_says_what_it_holds(user, tmp_path, monkeypatch):
     found = user.fields()
     assert (found["at"], found["byte"]) == ("[0, 20, 5000]", str(q.locate(0, 20, 5000).byte))
     assert (found["value"], found["product"]) == ("–", "its value is not in this page")
+    assert found["original"] == "not loaded"
+    assert "run(512, 16)" in found["statement"]  # int4's blocks have 32
 
 
 def test_a_transposed_tensor_with_padding(user, tmp_path):
