@@ -40,6 +40,8 @@ class Options(NamedTuple):
 
 
 _plans: dict[Any, tuple[Plan, Device]] = {}
+shortcuts: dict[Any, Any] = {}
+"""What callers have made of those plans, which is forgotten with them."""
 _kinds: dict[Any, int] = {}
 _kind_of: WeakKeyDictionary[QuantizedTensor, int] = WeakKeyDictionary()
 _next_kind = count()
@@ -55,6 +57,18 @@ def multiply(
     empty: Any = None,
 ) -> Any:
     """`empty` allocates the result in the device's place."""
+    plan, device = looked_up(a, b, bias, out, options, routed)
+    if out is None:
+        out = (empty or device.empty)(plan._product.shape, plan._product.dtype)
+    else:
+        _check_out(a, b, bias, out, routed or (), plan, device)
+    device.multiply(plan, a, b, bias, out, routed)
+    return out
+
+
+def looked_up(
+    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], routed: Routed
+) -> tuple[Plan, Device]:
     key: Any
     try:
         key = (_key(a), _key(b), _key(bias), _key(out), options, routed and (*map(_key, routed),))
@@ -64,15 +78,9 @@ def multiply(
     if found is None or not found[1].is_current():
         found = _planned(a, b, bias, out, Options(*options), routed)
         if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
+            forget_plans()
         _plans[key or object()] = found
-    plan, device = found
-    if out is None:
-        out = (empty or device.empty)(plan._product.shape, plan._product.dtype)
-    else:
-        _check_out(a, b, bias, out, routed or (), plan, device)
-    device.multiply(plan, a, b, bias, out, routed)
-    return out
+    return found
 
 
 def plan(a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Any) -> Plan:
@@ -89,6 +97,7 @@ def plan(a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Any) -> 
 
 def forget_plans() -> None:
     _plans.clear()
+    shortcuts.clear()
 
 
 def _key(x: Any) -> Any:

@@ -4,16 +4,20 @@ import resource
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from importlib.util import find_spec
 from multiprocessing import get_context
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 
 from refkernels.bench import show
 
-_TOKENS = 64
+_ROUNDS, _TOKENS = 6, 16
 _PROMPT = "Explain what a matrix product is."
+_loaded: list[Any] = []
+"""The model of this process, and its prompt."""
 
 
 def report(source: str) -> None:
@@ -35,16 +39,26 @@ def report(source: str) -> None:
             contenders["transformers, NVFP4 with bfloat16"] = False, packed, "bfloat16"
         else:
             print("For transformers to run the NVFP4 checkpoint: pip install compressed-tensors")
-        rows = []
-        for name, contender in contenders.items():
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                rows.append((name, *process.submit(_measured, *contender).result()))
-    columns = "", "tokens a second", "peak MB", "of which beyond the imports"
-    show(f"{source} on the CPU, the median step of {_TOKENS} tokens", columns, rows)
+        with ExitStack() as stack:
+            processes = [
+                stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+                for _ in contenders
+            ]
+            pairs = zip(processes, contenders.values(), strict=True)
+            imports = [job.result() for job in [p.submit(_load, *each) for p, each in pairs]]
+            # They take turns, so that a busy moment costs them all alike.
+            steps = [[p.submit(_steps).result() for p in processes] for _ in range(_ROUNDS)]
+            peaks = [process.submit(_peak_megabytes).result() for process in processes]
+    rates = (f"{1 / seconds:.1f}" for seconds in np.median(steps, axis=(0, 2)))
+    show(
+        f"{source} on the CPU, from the median step of {_ROUNDS} answers of {_TOKENS} tokens",
+        ("", "tokens a second", "peak MB", "of which beyond the imports"),
+        zip(contenders, rates, peaks, np.subtract(peaks, imports), strict=True),
+    )
 
 
-def _measured(ours: bool, source: str, dtype: str) -> tuple[str, int, int]:
-    import torch
+def _load(ours: bool, source: str, dtype: str) -> int:
+    """Gives the peak memory before the model."""
     import transformers
 
     from refkernels.nn import from_pretrained, generation
@@ -52,12 +66,21 @@ def _measured(ours: bool, source: str, dtype: str) -> tuple[str, int, int]:
     transformers.logging.disable_progress_bar()
     inputs = generation.prompted(transformers.AutoTokenizer.from_pretrained(source), _PROMPT)
     theirs, imports = transformers.AutoModelForCausalLM.from_pretrained, _peak_megabytes()
-    model, clock = (from_pretrained if ours else theirs)(source, dtype=dtype), generation.Clock()
+    _loaded[:] = (from_pretrained if ours else theirs)(source, dtype=dtype), inputs
+    return imports
+
+
+def _steps() -> Any:
+    """The seconds of each token after the first."""
+    import torch
+
+    from refkernels.nn.generation import Clock
+
+    (model, inputs), clock = _loaded, Clock()
     with torch.inference_mode():
         lengths = {"min_new_tokens": _TOKENS, "max_new_tokens": _TOKENS}
         model.generate(**inputs, **lengths, do_sample=False, streamer=clock)
-    rate = 1 / np.median(np.diff(clock.times[1:]))
-    return f"{rate:.1f}", _peak_megabytes(), _peak_megabytes() - imports
+    return np.diff(clock.times[1:])
 
 
 def _peak_megabytes() -> int:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from ctypes import c_bool, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,18 @@ class Cpu(Device):
         else:
             _run(library, kernel, a, b, bias, out, None)
 
+    def by_address(self, plan: Plan, q: Any) -> Callable[[int, int, int], None] | None:
+        """`x @ q + bias` as a function of the addresses of x, the bias and the result.
+
+        The plan and q's memory must outlive it. It is None if no compiled kernel serves.
+        """
+        kernel: Any = plan.kernels and plan.kernels[0]
+        library = kernel and (self._libraries.get(kernel.source) or self.load(kernel))
+        if not library or kernel.transposed:
+            return None
+        fixed = map(host_address, (kernel.job, q.packed, q.scales, q.tensor_scale))
+        return partial(_run_at, library, kernel.threads, *fixed, 0)
+
     def load(self, kernel: CpuKernel) -> ctypes.CDLL | None:
         """None if it cannot be compiled. That is said once, and from then on by each new plan."""
         if not native.can_run(kernel.arch):
@@ -95,21 +107,28 @@ def _library(source: str, instructions: str) -> ctypes.CDLL:
 
 
 def _run(library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, y: Any, ids: Any) -> None:
-    threads = min(kernel.threads, POOL.usable_threads()) if kernel.threads > 1 else 1
-    arguments = _packed(
+    _run_at(
+        library,
+        kernel.threads,
         host_address(kernel.job),
-        host_address(x),
         host_address(q.packed),
         host_address(q.scales),
         host_address(q.tensor_scale),
+        0 if ids is None else host_address(ids),
+        host_address(x),
         0 if bias is None else host_address(bias),
         host_address(y),
-        0 if ids is None else host_address(ids),
-        POOL.share,
-        threads,
     )
+
+
+def _run_at(
+    library: Any, most_threads: int, job: int, codes: int, scales: int, tensor_scale: int, ids: int,
+    x: int, bias: int, y: int,
+) -> None:  # fmt: skip
+    threads = min(most_threads, POOL.usable_threads()) if most_threads > 1 else 1
+    arguments = _packed(job, x, codes, scales, tensor_scale, bias, y, ids, POOL.share, threads)
     if not library.multiply(arguments):
-        size = library.scratch_bytes(host_address(kernel.job), ids is not None, threads)
+        size = library.scratch_bytes(job, ids != 0, threads)
         raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from layoutalg import QuantizedTensor, Scheme
 from refkernels import calls, foreign
+from refkernels.devices.cpu import Cpu
 from refkernels.kernels.routine import Strategy
 from refkernels.operators import weights
 from refkernels.problem import VECTOR_BYTES
@@ -23,6 +24,7 @@ from refkernels.problem.product import FLOATS, Dense, Quantized
 _WEIGHT = "Tensor packed, Tensor scales, Tensor tensor_scale, str statement"
 _OPTIONS = "ScalarType? out_dtype=None, str? strategy=None, str? device=None"
 _NAMES = ("x", "q")
+_MAX_SHORTCUTS = 8192
 _TORCH_TYPES = {dtype: getattr(torch, dtype.name) for dtype in FLOATS}
 
 blueprints: dict[str, Strategy] = {}
@@ -59,8 +61,29 @@ def _linear(
     x: Tensor, packed: Tensor, scales: Tensor, tensor_scale: Tensor, statement: str,
     bias: Tensor | None = None, *options: Any,
 ) -> Any:  # fmt: skip
-    q = weights.quantized(packed, scales, tensor_scale, statement)
-    return _run(x, x, q.T, bias, None, _options(*options), None)
+    """A small model makes hundreds of these calls for a token, each with cold caches, so on the CPU
+    a call that has been seen before goes straight to its kernel."""
+    address = x.data_ptr()
+    key = x.is_cpu and (
+        statement, options, x.shape, x.stride(), x.dtype, address & 3,
+        packed.data_ptr(), packed.nbytes, scales.data_ptr(), scales.nbytes,
+        tensor_scale.data_ptr(), tensor_scale.nbytes,
+        bias is None or (bias.data_ptr(), bias.shape, bias.stride(), bias.dtype),
+    )  # fmt: skip
+    if shortcut := calls.shortcuts.get(key):
+        kernel, shape, dtype, _ = shortcut
+        y = x.new_empty(shape) if dtype is None else x.new_empty(shape, dtype=dtype)
+        kernel(address, 0 if bias is None else bias.data_ptr(), y.data_ptr())
+        return y
+    w, stated = weights.quantized(packed, scales, tensor_scale, statement).T, _options(*options)
+    y = _run(x, x, w, bias, None, stated, None)
+    if key:
+        plan, device = calls.looked_up(_view(x), w, _view(bias), None, stated, None)
+        if isinstance(device, Cpu) and (kernel := device.by_address(plan, w)):
+            if len(calls.shortcuts) >= _MAX_SHORTCUTS:
+                calls.shortcuts.clear()
+            calls.shortcuts[key] = kernel, y.shape, None if y.dtype == x.dtype else y.dtype, plan
+    return y
 
 
 def _fake_linear(
@@ -163,7 +186,11 @@ product_into = torch.ops.refkernels.product_into.default
 
 def call(operator: Any, *arguments: Any) -> Any:
     """With gradients off it skips their Python layer, which costs as much as a small product."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    ):
         return operator(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
         return operator(*arguments)

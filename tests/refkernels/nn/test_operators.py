@@ -265,3 +265,20 @@ def test_the_released_manuals_module(device):
     x, replaced = torch.randn(1, 3, 160, device=device).bfloat16(), QuantizedLinear(layer)
     w = torch.from_numpy(replaced.weight.to("cpu").dequantize()).to(device)
     assert_close(replaced(x), (x.float() @ w.T + layer.bias).bfloat16())
+
+
+def test_a_repeated_call_on_the_cpu_follows_its_operands():
+    layer, other = (
+        nn.Linear(Q, torch.zeros(24)),
+        nn.Linear(weights(24, 48).to_rows()[::-1], normal(24)),
+    )
+    x, square = torch.randn(48, 48), {"rtol": 1e-4, "atol": 1e-3}
+    for rows in (x, x, x.T, x.T, x[:3], x[3:6], x.double(), x.double()):
+        assert_close(layer(rows), rows @ W.T.to(rows), **square)
+    assert (
+        layer(x, out_dtype=torch.float16).dtype
+        == layer(x, out_dtype=torch.float16).dtype
+        != x.dtype
+    )
+    layer.load_state_dict(other.state_dict())
+    assert_close(layer(x), x @ W.flip(0).T + other.bias, **square)
