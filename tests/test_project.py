@@ -4,6 +4,7 @@ import ast
 import doctest
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,11 @@ def test_the_examples_in_the_docs(page):
     if not can_compile() and any("emulator" in example.source for example in examples.examples):
         pytest.skip("NVRTC does not exist here")
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed == 0
+
+
+def test_the_api_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
+    assert written == (ROOT / "docs/api.md").read_text("utf-8"), "run: python docs/write_api.py"
 
 
 def test_the_manuals_links_lead_somewhere():

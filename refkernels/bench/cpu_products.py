@@ -27,7 +27,7 @@ from refkernels.devices.cpu_threads import POOL
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
 _AVX2_BLAS = {"OPENBLAS_CORETYPE": "Haswell", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-_REPEATS = {1: 25, 8: 15, 64: 5, 512: 3}
+_REPEATS = {1: 41, 8: 21, 64: 11, 512: 7}
 """For each number of rows."""
 _MOST_GGML_ROWS = 64
 """It has no kernel for many rows, and takes seconds past this."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from types import ModuleType
@@ -30,6 +30,13 @@ class _Array:
             setattr(self, name, getattr(like, name))
         self.data, self.device = Fields(ptr=next(_addresses), device_id=0), Fields(id=0)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+class _Stream(nullcontext[None]):
+    ptr, is_capturing = 0, bool
+
 
 class _RawKernel:
     def __call__(self, grid: Any, block: Any, args: Any, shared_mem: int) -> None:
@@ -37,7 +44,7 @@ class _RawKernel:
 
 
 def _inert_cupy() -> ModuleType:
-    card, fresh, stream = CARDS["H100"], _Array(np.zeros(1)), Fields(is_capturing=bool)
+    card, fresh, stream = CARDS["H100"], _Array(np.empty(2**20, np.uint8)), _Stream()
     limits = {
         "MultiProcessorCount": card.multiprocessors,
         "MaxSharedMemoryPerMultiprocessor": card.shared_per_multiprocessor,
@@ -51,8 +58,13 @@ def _inert_cupy() -> ModuleType:
         cuda=Fields(
             is_available=lambda: True,
             get_current_stream=lambda: stream,
+            Stream=lambda non_blocking: stream,
             Device=lambda index: Fields(compute_capability="90", attributes=limits),
-            runtime=Fields(getDevice=int, getDeviceProperties=lambda index: {"name": b"inert"}),
+            runtime=Fields(
+                driverGetVersion=lambda: 13000,
+                getDevice=int,
+                getDeviceProperties=lambda index: {"name": b"inert"},
+            ),
         ),
     )
     return cupy

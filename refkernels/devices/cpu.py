@@ -78,8 +78,9 @@ class Cpu(Device):
         library = kernel and (self._libraries.get(kernel.source) or self.load(kernel))
         if not library or kernel.transposed:
             return None
-        fixed = map(host_address, (kernel.job, q.packed, q.scales, q.tensor_scale))
-        return partial(_run_at, library, kernel.threads, *fixed, 0)
+        arrays = kernel.job, q.packed, q.scales, q.tensor_scale
+        job, codes, scales, tensor_scale = map(host_address, arrays)
+        return partial(_run_at, library, kernel.threads, job, codes, scales, tensor_scale, 0)
 
     def load(self, kernel: CpuKernel) -> ctypes.CDLL | None:
         """None if it cannot be compiled. That is said once, and from then on by each new plan."""

@@ -60,7 +60,7 @@ def route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy) 
             except Declined as refusal:
                 refusals.append(refusal)
                 continue
-            if routine.weight_only and problem.x.quantized:
+            if routine.weight_only and problem.x.quantized and isinstance(hardware, Hardware):
                 return with_smaller_decoded(routine, problem, hardware, strategy)
             return routine.route(problem, hardware, strategy)
     raise refusals[0] if refusals else Declined("it needs a GPU; try device='emulator:sm_90'")

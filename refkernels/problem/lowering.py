@@ -188,8 +188,9 @@ def _batch_as_rows(problem: Problem) -> Problem:
         return replace(operand, batch=Layout([]))
 
     def each_part(change: Callable[[Operand], Operand], factor: Factor) -> Factor:
-        parts = {name: getattr(factor, name) for name in ("values", "scales", "tensor_scale")}
-        return replace(factor, **{name: change(part) for name, part in parts.items() if part})
+        scales, tensor_scale = (x and change(x) for x in (factor.scales, factor.tensor_scale))
+        values = change(factor.values)
+        return replace(factor, values=values, scales=scales, tensor_scale=tensor_scale)
 
     return replace(
         problem,

@@ -183,7 +183,8 @@ def test_the_drivers_constants():
         assert driver.CUtensorMapDataType(code).name.endswith(f"_UINT{8 * size}")
     for span, code in libraries._SWIZZLES.items():
         assert driver.CUtensorMapSwizzle(code).name.endswith(f"_{span}B" if span else "_NONE")
-    assert driver.CUtensorMapL2promotion(libraries._L2_PROMOTION_128B).name.endswith("L2_128B")
+    for size, value in libraries._L2_PROMOTIONS.items():
+        assert driver.CUtensorMapL2promotion(value).name.endswith(f"L2_{size}B")
 
 
 @pytest.mark.parametrize("call", [lambda: Q.to("cuda"), lambda: rk.linear(X, Q, device="cuda")])
@@ -230,7 +231,6 @@ def test_the_stand_in_has_cupys_signatures():
         "empty",
         "asarray",
         "asnumpy",
-        "from_dlpack",
         "RawKernel",
         "RawModule",
         "cuda",
