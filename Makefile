@@ -8,11 +8,12 @@ DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 demo: .venv/.demo
 	$(BIN)/refkernels demo
 
+# Many tests start a Python of their own, which would otherwise compile the packages again.
 test: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 -q
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 # JupyterLab hides the saved pictures of a notebook until it is trusted.
 notebooks: .venv/.notebooks

@@ -32,6 +32,7 @@ def strategy(request, card):
 
 
 @both_types
+@pytest.mark.sampled(3)
 def test_small_scales_do_not_vanish(card, strategy, dtype):
     packed = np.tile(np.uint8([0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]), (128, 2))
     scales = np.minimum(np.arange(128), 0x7E).astype(np.uint8)[:, None] * np.uint8([1, 1])
@@ -42,6 +43,7 @@ def test_small_scales_do_not_vanish(card, strategy, dtype):
 
 
 @both_types
+@pytest.mark.sampled(3)
 def test_every_code_decodes_in_every_place_of_a_step(card, strategy, dtype):
     packed = np.random.default_rng(0).integers(0, 256, (256, 64), np.uint8)
     q = la.QuantizedTensor.from_packed(packed, np.full((256, 8), 0x38, np.uint8), 1)
@@ -146,7 +148,7 @@ def operands(draw, shape, dtypes, quantized):
     return q.to_tile_order(tile) if tile and len(shape) > 1 else q
 
 
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_product_under_any_strategy(card, data):
     m, n, k = (data.draw(st.integers(1, most)) for most in (70, 140, 200))

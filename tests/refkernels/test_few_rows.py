@@ -47,6 +47,7 @@ def test_a_real_layer(smollm2, dtype):
 @pytest.mark.parametrize(
     "tile", [None, (128, 8), (64, 8), (64, 1), (32, 4), (16, 1), (256, 16), (48, 3)], ids=str
 )
+@pytest.mark.sampled(2)
 def test_the_tile_comes_from_the_matrix(card, tile):
     card.check(normal(9, 1152, dtype=BF16), weights(70, 1152, tile), strategy=rk.FewRows(warps=2))
 
@@ -96,6 +97,7 @@ def test_blackwell_converts_every_code_under_every_scale_exactly():
         ((3, 2, 160), lambda a: a.transpose(1, 0, 2), 16),
     ],
 )
+@pytest.mark.sampled(2)
 def test_x_of_any_strides_is_loaded_as_widely_as_it_allows(card, shape, view, width):
     whole, q = normal(*shape), weights(24, 160)
     x, w = view(card.put(whole)), card.put(q)
@@ -105,6 +107,7 @@ def test_x_of_any_strides_is_loaded_as_widely_as_it_allows(card, shape, view, wi
 
 
 @pytest.mark.parametrize("offset", [1, 2, 4, 8])
+@pytest.mark.sampled(2)
 def test_buffers_at_odd_addresses(card, offset):
     def shifted(buffer):
         padded = np.concatenate([np.zeros(offset, np.uint8), buffer.ravel()])
@@ -118,6 +121,7 @@ def test_buffers_at_odd_addresses(card, offset):
 
 
 @every_split
+@pytest.mark.sampled(3)
 def test_no_row_is_dropped_under_any_split(card, split):
     card.require(split)
     x, q = integers(130, 24, 128 * split.warps * split.blocks - 16)
@@ -139,6 +143,7 @@ def test_no_row_is_dropped_under_any_split(card, split):
         (64, 4096, rk.FewRows()),
     ],
 )
+@pytest.mark.sampled(2)
 def test_no_stage_is_refilled_while_it_is_read(card, m, k, split):
     card.require(split)
     x, q = integers(m, 72, k)

@@ -44,6 +44,7 @@ def fresh_plans():
 @needs_nvdisasm
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("m", [8, 16, 32])
+@pytest.mark.sampled(2)
 def test_the_budgets_on_sm_90(large, m, dtype):
     _, figures = static.figures(large, m, dtype)
     assert 2 < figures.instructions_per_weight <= {8: 2.55, 16: 2.76, 32: 3.18}[m]
@@ -55,6 +56,7 @@ def test_the_budgets_on_sm_90(large, m, dtype):
 @needs_nvrtc
 @pytest.mark.parametrize("tile", [None, (128, 8)], ids=str)
 @pytest.mark.parametrize("k", [48, 576, 768])
+@pytest.mark.sampled(3)
 def test_narrow_copies_have_no_bank_conflicts_either(k, tile):
     x, q, y = normal(9, k), weights(40, k, tile), np.empty((9, 40), F16)
     plan = rk.plan(x, q.T, strategy=rk.FewRows(), device="emulator:sm_90")

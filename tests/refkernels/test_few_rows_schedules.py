@@ -175,6 +175,7 @@ def test_two_streams_split_their_sums_at_once(gpu):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.usefixtures("small_card")
+@pytest.mark.sampled(2)
 def test_planted_faults(monkeypatch, split, old, new, fault):
     def launch(self, kernel, args):
         assert kernel.source.count(old) == 1

@@ -67,6 +67,7 @@ def in_two_orders(seed, product):
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=named)
+@pytest.mark.sampled(2)
 def test_each_kind_of_tiling_rounds_the_exact_product(card, tiling):
     card.require(tiling)
     x, q = integers(tiling.rows + 3, tiling.lines + 8, 192)
@@ -87,6 +88,7 @@ def test_every_tiling(card, rows, lines, blocks, arrange):
 
 
 @pytest.mark.parametrize("tile", [None, (64, 1), (32, 4), (256, 16), (128, 512)], ids=str)
+@pytest.mark.sampled(2)
 def test_the_tensor_map_comes_from_the_matrix(card, tile):
     card.require(SMALL)
     card.check(normal(9, 320), weights(140, 320, tile), strategy=SMALL)

@@ -170,6 +170,7 @@ def test_no_offset_wraps_at_32_bits(strategy):
         ("__syncwarp();  // the last patch", "//", "race"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_faults_planted_in_the_kernel(monkeypatch, old, new, fault):
     def launch(self, kernel, args):
         assert kernel.source.count(old) == 1

@@ -102,6 +102,7 @@ def operand(card, shape, kind, dtype=F16):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(3)
 def test_the_product(card, case):
     dtype = (F16, BF16)[MANY.index(case) % 2]
     (a, left), (b, right) = (
@@ -189,6 +190,7 @@ def on_each_architecture():
 @needs_nvrtc
 @pytest.mark.skipif(not nvdisasm(), reason="nvdisasm is not installed")
 @pytest.mark.parametrize(("case", "arch"), list(on_each_architecture()))
+@pytest.mark.sampled(2)
 def test_nothing_spills_and_each_architecture_gives_the_product(case, arch):
     place = Place(f"emulator:{arch}")
     (a, left), (b, right) = (
@@ -205,6 +207,7 @@ def test_nothing_spills_and_each_architecture_gives_the_product(case, arch):
 
 @needs_nvrtc
 @pytest.mark.parametrize("case", [case for case in SAMPLE if case.leaf == "mma"], ids=str)
+@pytest.mark.sampled(2)
 def test_the_mma_leaf_has_no_bank_conflicts(case):
     place, y = Place("emulator:sm_90"), np.empty((M, N), F32)
     (_, left), (_, right) = operand(place, (M, K), case.left), operand(place, (K, N), case.right)

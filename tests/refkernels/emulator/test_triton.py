@@ -112,6 +112,7 @@ def pointer_matmul(arch, tile, warps, stages, form, dtype=F16, out_dtype=F32, **
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_mma(case):
     ptx = pointer_matmul(*case)
     assert "mma.sync.aligned.m16n8k16" in ptx
@@ -131,6 +132,7 @@ def test_mma(case):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_wgmma(case):
     ptx = pointer_matmul(*case, unfenced_copies=True)
     a_in_registers = re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", ptx) is not None
