@@ -9,7 +9,6 @@ from layoutalg.checkpoints.saving import save
 from layoutalg.data.arrays import from_array, relayout, to_strides
 from layoutalg.errors import CheckpointError, LayoutError, QuantizationError
 from layoutalg.layout import Layout, assemble, fragments
-from layoutalg.moved import keep_paths
 from layoutalg.notation.c import c_function
 from layoutalg.notation.cute import from_cute, to_cute
 from layoutalg.notation.triton import from_triton, to_triton
@@ -93,24 +92,6 @@ __all__ = [
     "widest_vector",
     "witness",
 ]
-
-keep_paths(
-    __name__,
-    {
-        "algebra": "operations.composition",
-        "arrays": "data.arrays",
-        "boxes": "data.boxes",
-        "checking": "proofs.checking",
-        "codegen": "notation.c",
-        "cute": "notation.cute",
-        "inverses": "operations.inverses",
-        "properties": "proofs.properties",
-        "search": "proofs.search",
-        "terminal": "cli.terminal",
-        "tiling": "operations.tiling",
-        "views": "operations.views",
-    },
-)
 
 
 def __getattr__(name: str) -> ModuleType:

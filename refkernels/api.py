@@ -5,12 +5,12 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from layoutalg import QuantizedTensor
-from refkernels import calls
+from refkernels.dispatch import calls
+from refkernels.dispatch.tensors import is_tensor
 from refkernels.errors import MatmulError
-from refkernels.foreign import is_tensor
 from refkernels.kernels.routine import Strategy
 from refkernels.planning.plan import Plan
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
 
 
 def matmul(

@@ -10,9 +10,8 @@ from layoutalg.quant.placement import has_gpu
 from refkernels import demo as demonstration
 from refkernels.bench import algebra as algebra_bench
 from refkernels.bench import checkpoints as checkpoints_bench
-from refkernels.bench import cpu, cpu_products, gpu, pictures, static, warm_call
-from refkernels.bench import explorer as explorer_bench
-from refkernels.compiler import can_compile
+from refkernels.bench import cpu_products, gpu, static
+from refkernels.compile.nvrtc import can_compile
 from refkernels.errors import CompileError
 
 app = typer.Typer(
@@ -91,9 +90,6 @@ def bench(
             "--checkpoints", help="Time the quantizers and 4 GB checkpoints instead. Needs Linux."
         ),
     ] = False,
-    explorer: Annotated[
-        bool, typer.Option("--explorer", help="Time the explorer instead. Needs Chromium.")
-    ] = False,
     model: Annotated[
         str | None,
         typer.Option(help="Time this model of floats instead, quantized, beside transformers."),
@@ -110,9 +106,6 @@ def bench(
             from refkernels.bench.model import report  # which needs Unix
 
             report(model)
-            return
-        if explorer:
-            explorer_bench.report()
             return
         if algebra:
             algebra_bench.report()
@@ -140,7 +133,3 @@ def bench(
         else:
             print("There is no GPU and no NVRTC here, so the kernels are left out.")
         cpu_products.report()
-        cpu.report()
-        pictures.report()
-        if can_compile():
-            warm_call.report()

@@ -15,12 +15,13 @@ from layoutalg.quant.placement import is_on_gpu
 from layoutalg.quant.quantizer import FLOAT_NAMES, checked_axis, checked_tensor_scale
 from layoutalg.quant.tensor import QuantizedTensor, permuted
 from layoutalg.tile_order import checked_tile
-from refkernels import devices, foreign
-from refkernels.calls import what
+from refkernels import devices
 from refkernels.devices.base import KernelDevice, named
+from refkernels.dispatch import tensors
+from refkernels.dispatch.calls import what
 from refkernels.errors import MatmulError
 from refkernels.hardware import Hardware
-from refkernels.kernels.conversion import layouts
+from refkernels.kernels.cuda.conversion import layouts
 from refkernels.kernels.steps import Kernel
 from refkernels.problem import Operand
 from refkernels.problem.lowering import MAX_EXTENT, factor_of
@@ -49,8 +50,8 @@ def quantize(
     >>> quantize(np.ones((3, 32), np.float16), tile=(128, 8))
     <QuantizedTensor nvfp4 shape=(3, 32) axis=1 tile=(128, 8) device=cpu>
     """
-    with foreign.on_stream_of(w) if foreign.is_tensor(w) else nullcontext():
-        w, given = foreign.as_array(w), foreign.as_array(tensor_scale)
+    with tensors.on_stream_of(w) if tensors.is_tensor(w) else nullcontext():
+        w, given = tensors.as_array(w), tensors.as_array(tensor_scale)
         if not (isinstance(w, np.ndarray) or is_on_gpu(w)):
             raise MatmulError(f"w must be a NumPy or CuPy array, not {what(w)}")
         where = devices.resolve(
@@ -105,7 +106,7 @@ def dequantize(
     """
     if not isinstance(q, QuantizedTensor):
         raise MatmulError(f"dequantize takes a QuantizedTensor, not {what(q)}")
-    item, where = float_type(foreign.as_dtype(dtype), "dtype"), devices.resolve(device, {"q": q})
+    item, where = float_type(tensors.as_dtype(dtype), "dtype"), devices.resolve(device, {"q": q})
     if not isinstance(where, KernelDevice):
         return q.dequantize().astype(item, copy=False)
     lines = q if q.axis == q.ndim - 1 else permuted(q, _axis_last(q.ndim, q.axis))

@@ -16,9 +16,9 @@ import layoutalg as la
 from layoutalg.checkpoints import safetensors_file
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from layoutalg.quant.quantizer import FLOAT_NAMES
-from refkernels.accuracy import relative_error, tolerance
 from refkernels.api import linear, plan
-from refkernels.compiler import can_compile
+from refkernels.compile.nvrtc import can_compile
+from refkernels.problem.accuracy import relative_error, tolerance
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EMULATED_LINES = 512

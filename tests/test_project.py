@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from refkernels.compiler import can_compile
+from refkernels.compile.nvrtc import can_compile
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,15 +24,14 @@ LEVELS = [
     "layoutalg.checkpoints",
     "layoutalg.viz",
     "layoutalg.strategies layoutalg.cli layoutalg.__main__",
-    "refkernels.semirings",
-    "refkernels.errors refkernels.cache refkernels.hardware refkernels.problem refkernels.accuracy",
-    "refkernels.compiler refkernels.native refkernels.codegen",
+    "refkernels.errors",
+    "refkernels.hardware refkernels.problem refkernels.problem.accuracy",
+    "refkernels.compile refkernels.codegen",
     "refkernels.kernels",
     "refkernels.planning",
     "refkernels.emulator",
     "refkernels.devices",
-    "refkernels.autotune refkernels.foreign",
-    "refkernels.calls",
+    "refkernels.dispatch",
     "refkernels.operators",
     "refkernels.api refkernels.conversion",
     "refkernels",
@@ -62,7 +61,7 @@ def test_imports_go_one_way():
             if imported.startswith(("layoutalg", "refkernels")):
                 assert level(imported) <= level(module), f"{module} imports {imported}"
                 if module.startswith("refkernels.emulator"):
-                    allowed = "refkernels.emulator", "refkernels.compiler", "refkernels.errors"
+                    allowed = "refkernels.emulator", "refkernels.compile", "refkernels.errors"
                     assert imported.startswith(allowed), f"{module} imports {imported}"
 
 

@@ -10,8 +10,8 @@ from refkernels.bench.sass import disassemble
 from refkernels.devices.base import named
 from refkernels.devices.emulated import Emulated
 from refkernels.hardware import CARDS
-from refkernels.kernels.block_scaled.choices import BlockScaled
-from refkernels.kernels.block_scaled.layouts import LINES, STEP, Shape
+from refkernels.kernels.cuda.block_scaled.choices import BlockScaled
+from refkernels.kernels.cuda.block_scaled.layouts import LINES, STEP, Shape
 from refkernels.kernels.steps import Kernel
 from refkernels.problem.product import placeholder
 

@@ -18,12 +18,12 @@ from unittest.mock import patch
 import numpy as np
 
 import layoutalg as la
-from refkernels import native
-from refkernels.accuracy import relative_error
 from refkernels.api import grouped_linear, linear
 from refkernels.bench import ggml, median_seconds, random_weights, show
-from refkernels.devices.cpu import Cpu
-from refkernels.devices.cpu_threads import POOL
+from refkernels.compile import cc
+from refkernels.devices.cpu.device import Cpu
+from refkernels.devices.cpu.threads import POOL
+from refkernels.problem.accuracy import relative_error
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "VECLIB_MAXIMUM_THREADS": "1"}
 _AVX2_BLAS = {"OPENBLAS_CORETYPE": "Haswell", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
@@ -46,7 +46,7 @@ def report(n: int = 14336, k: int = 4096) -> None:
         return
     if not ggml.load():
         print(ggml.HOW_TO_GET)
-    for name in filter(native.can_run, native.INSTRUCTION_SETS):
+    for name in filter(cc.can_run, cc.INSTRUCTION_SETS):
         held = name == "avx2"
         show(
             f"One core with {name}{', and BLAS held to it' * held}: {n} x {k} NVFP4 in tile order, "

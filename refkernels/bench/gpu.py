@@ -22,7 +22,7 @@ from refkernels.bench import contenders, harness, isolation, layers
 from refkernels.bench.contenders import OURS
 from refkernels.bench.layers import BF16, Layer
 from refkernels.bench.results import Results
-from refkernels.devices import cuda
+from refkernels.devices.cuda import device as cuda
 from refkernels.errors import MatmulError
 from refkernels.kernels.registry import find, strategy_names
 from refkernels.planning.plan import Plan, candidates

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.accuracy import relative_error
 from refkernels.problem import ceil_div
+from refkernels.problem.accuracy import relative_error
 
 COLD_BYTES = 200 * 10**6
 """A graph goes round this much in copies of the weights, so that none stays in the cache."""

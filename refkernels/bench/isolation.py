@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
 
 OUT_OF_TIME = "not run: the time was up"
 _PROCESSES: Any = multiprocessing.get_context("spawn")  # CUDA does not survive a fork

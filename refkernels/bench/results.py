@@ -10,10 +10,10 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from refkernels import compiler
 from refkernels.bench import show
 from refkernels.bench.contenders import OURS, PEERS
 from refkernels.bench.layers import Layer
+from refkernels.compile import nvrtc
 from refkernels.hardware import Hardware
 
 Record = dict[str, Any]
@@ -97,7 +97,7 @@ class Results:
             return
         saved = {
             "card": self.card.name,
-            "nvrtc": ".".join(map(str, compiler.version())),
+            "nvrtc": ".".join(map(str, nvrtc.version())),
             "copy_rate": self._copy_rate,
             "conversions": self._conversions,
             "products": [r for records in self._layers.values() for r in records.values()],

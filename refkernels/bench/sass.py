@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refkernels.errors import CompileError
-from refkernels.kernels.many_rows.shape import CONSUMER_WARPS
+from refkernels.kernels.cuda.many_rows.shape import CONSUMER_WARPS
 from refkernels.kernels.scheduler import Schedule
 
 _WEIGHTS_PER_LANE_AND_MMA = 16 * 16 // 32

@@ -17,7 +17,7 @@ from refkernels.devices.base import named
 from refkernels.devices.emulated import Emulated
 from refkernels.emulator import Report
 from refkernels.emulator.memory import SECTOR
-from refkernels.kernels.many_rows.choices import ManyRows
+from refkernels.kernels.cuda.many_rows.choices import ManyRows
 from refkernels.kernels.routine import Strategy
 from refkernels.kernels.scheduler import Schedule
 from refkernels.kernels.steps import Kernel

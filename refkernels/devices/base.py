@@ -16,7 +16,7 @@ from refkernels.kernels.steps import Gemm, Kernel
 from refkernels.planning.plan import Plan
 from refkernels.problem import VECTOR_BYTES
 from refkernels.problem.product import Dense, Quantized
-from refkernels.semirings import SEMIRINGS
+from refkernels.problem.semirings import SEMIRINGS
 
 Buffers = dict[str, Any]
 Routed = tuple[Any, Any, Any] | None
@@ -117,7 +117,7 @@ class KernelDevice(Device):
         for step in route.steps:
             if isinstance(step, Kernel):
                 self.launch(step, self.arguments(step, buffers))
-            else:
+            elif isinstance(step, Gemm):
                 self.gemm(step, buffers)
 
     def arguments(self, kernel: Kernel, buffers: Buffers) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
 from refkernels.emulator import signature
 from refkernels.emulator.arguments import initial_bytes, symbols_of
 from refkernels.emulator.decoder import decode

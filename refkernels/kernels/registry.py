@@ -1,19 +1,21 @@
 """Every routine. Strategy names, dispatch and autotune all come from this list."""
 
+from typing import Any
+
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
-from refkernels.kernels.block_scaled.choices import BlockScaledRoutine
 from refkernels.kernels.cpu.choices import CpuFewRows, CpuFloor, CpuManyRows
-from refkernels.kernels.decode_first.choices import DecodeFirst
-from refkernels.kernels.decode_first.smaller import with_smaller_decoded
-from refkernels.kernels.few_rows.choices import FewRowsRoutine
-from refkernels.kernels.grouped.floor import GroupedFloor
-from refkernels.kernels.many_rows.choices import ManyRowsRoutine
+from refkernels.kernels.cuda.block_scaled.choices import BlockScaledRoutine
+from refkernels.kernels.cuda.decode_first.choices import DecodeFirst
+from refkernels.kernels.cuda.decode_first.smaller import with_smaller_decoded
+from refkernels.kernels.cuda.few_rows.choices import FewRowsRoutine
+from refkernels.kernels.cuda.grouped.floor import GroupedFloor
+from refkernels.kernels.cuda.many_rows.choices import ManyRowsRoutine
+from refkernels.kernels.cuda.staged.choices import StagedRoutine
 from refkernels.kernels.routine import Route, Routine, Strategy
-from refkernels.kernels.staged.choices import StagedRoutine
 from refkernels.problem import Problem
 
-ROUTINES: tuple[Routine, ...] = (
+ROUTINES: tuple[Routine[Hardware] | Routine[Processor], ...] = (
     FewRowsRoutine(),
     ManyRowsRoutine(),
     DecodeFirst(),
@@ -31,7 +33,7 @@ def strategy_names() -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for routine in ROUTINES for name in routine.names))
 
 
-def find(strategy: object) -> tuple[Routine, Strategy]:
+def find(strategy: object) -> tuple[Routine[Hardware] | Routine[Processor], Strategy]:
     """The routine that a strategy belongs to, and the strategy as that routine spells it."""
     for routine in ROUTINES:
         if routine.blueprint and isinstance(strategy, routine.blueprint):
@@ -45,7 +47,7 @@ def find(strategy: object) -> tuple[Routine, Strategy]:
     )
 
 
-def routines_for(hardware: Hardware | Processor) -> list[Routine]:
+def routines_for(hardware: Hardware | Processor) -> list[Routine[Any]]:
     return [routine for routine in ROUTINES if isinstance(hardware, routine.runs_on)]
 
 

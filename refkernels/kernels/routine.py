@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import product
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from refkernels.errors import Declined, MatmulError
-from refkernels.hardware import Hardware
-from refkernels.kernels.steps import Gemm, Kernel
+from refkernels.hardware import Hardware, Processor
+from refkernels.kernels.steps import Gemm, Program
 from refkernels.problem import Operand, Problem
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
+
+Machine = TypeVar("Machine", Hardware, Processor)
 
 
 class Blueprint:
@@ -31,7 +33,7 @@ class Enumerated(Blueprint):
         for field in fields(self):
             value, allowed = getattr(self, field.name), self._CHOICES[field.name]
             if not any(type(value) is type(each) and value == each for each in allowed):
-                kind = "the integers " * (type(allowed[0]) is int)
+                kind = "the integers " if type(allowed[0]) is int else ""
                 raise MatmulError(f"{field.name} must be one of {kind}{allowed}, not {value!r}")
 
     @classmethod
@@ -47,7 +49,7 @@ class Route(NamedTuple):
 
     strategy: Strategy
     """What to ask for to get this route again."""
-    steps: tuple[Kernel | Gemm, ...]
+    steps: tuple[Program | Gemm, ...]
     scratch: tuple[Operand, ...] = ()
     """Dense buffers that the steps need beside the operands."""
     title: str = ""
@@ -58,13 +60,13 @@ class Route(NamedTuple):
     """How much faster its instruction multiplies than the card's for 16-bit floats."""
 
 
-class Routine(ABC):
+class Routine(ABC, Generic[Machine]):
     """A kernel, or a family of them, as the planner, autotune and the benchmark see it."""
 
     name: ClassVar[str]
     blueprint: ClassVar[type[Blueprint] | None] = None
-    runs_on: ClassVar[type] = Hardware
-    """What its methods are given as `hardware`: a card's `Hardware`, or a `Processor`."""
+    runs_on: ClassVar[type[Hardware | Processor]] = Hardware
+    """The routine's `Machine`, for the registry to test at run time."""
     takes_semirings: ClassVar[bool] = False
     takes_routing: ClassVar[bool] = False
     weight_only: ClassVar[bool] = False
@@ -79,17 +81,17 @@ class Routine(ABC):
         """The one of `names` that a user's spelling stands for."""
         return name if name in self.names else None
 
-    def check(self, problem: Problem, hardware: Any) -> None:
+    def check(self, problem: Problem, hardware: Machine) -> None:
         """Decline a whole kind of product. Another routine of the same name may serve it."""
         if problem.semiring != SUM_PRODUCT and not self.takes_semirings:
             raise Declined(f"it cannot do {problem.semiring}; the floor can")
         if problem.routing and not self.takes_routing:
             raise Declined("it takes no routed experts")
 
-    def candidates(self, problem: Problem, hardware: Any) -> Iterable[Strategy]:
+    def candidates(self, problem: Problem, hardware: Machine) -> Iterable[Strategy]:
         """What autotune should time beside the names in the planner's table."""
         return ()
 
     @abstractmethod
-    def route(self, problem: Problem, hardware: Any, strategy: Strategy) -> Route:
+    def route(self, problem: Problem, hardware: Machine, strategy: Strategy) -> Route:
         """Prove the layouts and write the sources, or raise `Declined` with the reason."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from layoutalg import Layout
 from refkernels.codegen.digits import Index
-from refkernels.compiler import Binary, compile_source
+from refkernels.compile.nvrtc import Binary, compile_source
 from refkernels.errors import Declined
 from refkernels.kernels.scheduler import Schedule
 from refkernels.problem import ceil_div
@@ -37,19 +37,25 @@ class WeightPath(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """A source and its launch. It compiles when `ptx` or `cubin` is first read."""
+class Program:
+    """Generated source code for one architecture: CUDA for a GPU, or C for a CPU."""
 
     name: str
     arch: str
     source: str = field(repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False, kw_only=True)
+    """What the layouts proved, as lines for a printed plan."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Program):
+    """A CUDA source and its launch. It compiles when `ptx` or `cubin` is first read."""
+
     grid: tuple[int, ...]
     block: tuple[int, ...]
     args: tuple[Any, ...]
     """Each the name of a buffer, a NumPy scalar, or the description of a tensor map."""
     shared_mem: int = 0
-    notes: tuple[str, ...] = field(default=(), repr=False)
-    """What the layouts proved, as lines for a printed plan."""
     schedule: Schedule | None = field(default=None, repr=False)
     """How its tiles are dealt out, if its blocks are persistent."""
     weight_path: WeightPath | None = field(default=None, repr=False)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import layoutalg as la
 from layoutalg import QuantizedTensor
-from refkernels import foreign
+from refkernels.dispatch import tensors
 from refkernels.errors import MatmulError
 from refkernels.nn.packed import PackedWeight
 from refkernels.operators import library, weights
@@ -201,5 +201,5 @@ def like(experts: torch.nn.Module, up: QuantizedTensor, down: QuantizedTensor) -
 def _quantized(weight: Tensor, options: dict[str, Any]) -> QuantizedTensor:
     on_host = {k: v.detach().cpu() if isinstance(v, Tensor) else v for k, v in options.items()}
     weight = weight.detach().cpu()
-    arrays = {name: foreign.as_array(value) for name, value in ({"pad": True} | on_host).items()}
-    return la.quantize(foreign.as_array(weight), **arrays)
+    arrays = {name: tensors.as_array(value) for name, value in ({"pad": True} | on_host).items()}
+    return la.quantize(tensors.as_array(weight), **arrays)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from layoutalg import QuantizedTensor
-from refkernels import foreign
 from refkernels.errors import MatmulError
 from refkernels.operators import library, weights
 
@@ -89,7 +88,7 @@ class PackedWeight(torch.nn.Module):
         *tensors, text = (state[key] for key in keys)
         try:
             statement, on_host = bytes(text.tolist()).decode(), [t.cpu() for t in tensors]
-            shape = weights.holding(statement, *map(foreign.as_array, on_host)).shape
+            shape = weights.holding(statement, *map(tensors.as_array, on_host)).shape
             if shape != self.shape:
                 raise MatmulError(f"it has shape {shape}, and the layer {tuple(self.shape)}")
         except (ValueError, TypeError) as error:

@@ -10,7 +10,7 @@ import torch
 
 import layoutalg as la
 from layoutalg import CheckpointError
-from refkernels import foreign
+from refkernels.dispatch import tensors
 from refkernels.nn import layers
 from refkernels.nn.parallel import Ranks
 from refkernels.nn.sharding import Sharding
@@ -41,7 +41,7 @@ def from_pretrained(
     ranks = None if mesh is None else Ranks(mesh)
     device = device if device is not None else ranks.device if ranks else "cpu"
     if dtype not in (None, "auto"):
-        dtype = getattr(torch, float_type(foreign.as_dtype(dtype), "dtype").name)
+        dtype = getattr(torch, float_type(tensors.as_dtype(dtype), "dtype").name)
     checkpoint = la.load(path, convention, revision=revision)
     skeleton = Skeleton(checkpoint, None if dtype == "auto" else dtype, device)
     _check_unused(skeleton)

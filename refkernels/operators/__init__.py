@@ -6,7 +6,7 @@ imports it to define the operators.
 
 import torch
 
-from refkernels.devices.cpu_threads import POOL
+from refkernels.devices.cpu.threads import POOL
 from refkernels.operators import gradients as gradients
 from refkernels.operators.calling import multiply
 

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from layoutalg import QuantizedTensor
 from layoutalg.quant.placement import is_on_gpu
-from refkernels import calls, devices, foreign
+from refkernels import devices
+from refkernels.dispatch import calls, tensors
 from refkernels.errors import MatmulError
 from refkernels.kernels import registry
 from refkernels.operators import library, weights
 from refkernels.problem.product import float_type
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
 
 _Function = TypeVar("_Function")
 _held = SimpleNamespace()
@@ -81,7 +82,7 @@ def multiply(
         return library.product(operands, call)
     library.product_into(target, operands, call)
     if not isinstance(out, Tensor) and min(out.strides, default=0) < 0:
-        out[...] = foreign.as_array(target)  # which was a copy
+        out[...] = tensors.as_array(target)  # which was a copy
     return out
 
 
@@ -115,7 +116,7 @@ def _hold(address: int, transposed: bool) -> str:
 
 @_constant
 def _dtype(given: Any) -> Any:
-    return getattr(torch, float_type(foreign.as_dtype(given), "out_dtype").name)
+    return getattr(torch, float_type(tensors.as_dtype(given), "out_dtype").name)
 
 
 @_constant
@@ -128,5 +129,5 @@ def _blueprint(address: int) -> str:
 @_constant
 def _call(a: str | None, b: str | None, grouped: bool, options: tuple[Any, ...]) -> str:
     return json.dumps(
-        [a, b, grouped, [foreign.as_dtype(options[0]), *options[1:]]], default=lambda _: 0
+        [a, b, grouped, [tensors.as_dtype(options[0]), *options[1:]]], default=lambda _: 0
     )

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from layoutalg import QuantizedTensor, Scheme
-from refkernels import calls, foreign
-from refkernels.devices.cpu import Cpu
+from refkernels.devices.cpu.device import Cpu
+from refkernels.dispatch import calls, tensors
 from refkernels.kernels.routine import Strategy
 from refkernels.operators import weights
 from refkernels.problem import VECTOR_BYTES
@@ -37,12 +37,12 @@ def _run(like: Tensor, a: Any, b: Any, bias: Any, out: Any, options: Any, routed
     def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nonlocal out
         out = like.new_empty(shape, dtype=_TORCH_TYPES[dtype])
-        return foreign.borrowed(out)
+        return tensors.borrowed(out)
 
     routed = routed and tuple(map(_view, routed))
     call = _view(a), _view(b), _view(bias), _view(out), options, routed, empty
     if like.is_cuda:
-        with foreign.on_stream_of(like):
+        with tensors.on_stream_of(like):
             calls.multiply(*call)
     else:
         calls.multiply(*call)
@@ -50,7 +50,7 @@ def _run(like: Tensor, a: Any, b: Any, bias: Any, out: Any, options: Any, routed
 
 
 def _view(x: Any) -> Any:
-    return x if x is None or type(x) is QuantizedTensor else foreign.borrowed(x)
+    return x if x is None or type(x) is QuantizedTensor else tensors.borrowed(x)
 
 
 def _options(out_dtype: Any = None, strategy: Any = None, device: Any = None) -> tuple[Any, ...]:
@@ -131,7 +131,7 @@ def _fake_product(operands: Sequence[Any], call: str) -> Any:
     def dense(x: Any) -> Any:
         if x is None:
             return None
-        shape, dtype = tuple(map(int, x.shape)), np.dtype(foreign.as_dtype(x.dtype))
+        shape, dtype = tuple(map(int, x.shape)), np.dtype(tensors.as_dtype(x.dtype))
         return Dense(shape, (0,) * len(shape), dtype, VECTOR_BYTES)
 
     def described(*parts: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from layoutalg import Layout, QuantizedTensor
-from refkernels import foreign
+from refkernels.dispatch import tensors
 from refkernels.errors import MatmulError
 
 _MAX_WEIGHTS = 8192
@@ -72,7 +72,7 @@ def quantized(
         if len(_weights) >= _MAX_WEIGHTS:
             _weights.clear()
         q = _weights[key] = holding(
-            statement, *map(foreign.borrowed, (packed, scales, tensor_scale))
+            statement, *map(tensors.borrowed, (packed, scales, tensor_scale))
         )
     return q
 

@@ -14,12 +14,12 @@ from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
 from refkernels.kernels import registry
 from refkernels.kernels.routine import Route, Strategy
-from refkernels.kernels.steps import Kernel, WeightPath
+from refkernels.kernels.steps import Kernel, Program, WeightPath
 from refkernels.planning.tables import table_for
 from refkernels.problem import BITS, Problem
 from refkernels.problem.lowering import lower
 from refkernels.problem.product import Dense, Product, Quantized
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,11 +37,13 @@ class Plan:
         return self._route.strategy if self._route else None
 
     @cached_property
-    def kernels(self) -> tuple[Kernel, ...]:
-        """The generated kernels, in the order of their launch."""
-        return tuple(
-            step for step in (self._route.steps if self._route else ()) if isinstance(step, Kernel)
-        )
+    def kernels(self) -> tuple[Any, ...]:
+        """The generated kernels, in launch order.
+
+        Each has a `name` and a `source`. A GPU's also have `ptx`, `cubin`, `grid` and `block`.
+        """
+        steps = self._route.steps if self._route else ()
+        return tuple(step for step in steps if isinstance(step, Program))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,7 +58,7 @@ class Plan:
     def _weight_path(self) -> tuple[str, WeightPath, tuple[int, int]]:
         """For `layoutalg.viz.explore`: a kernel, the path of its weights, and their n and k."""
         for kernel in self.kernels:
-            if kernel.weight_path:
+            if isinstance(kernel, Kernel) and kernel.weight_path:
                 problem = lower(self._product)[0]
                 return kernel.name, kernel.weight_path, (problem.n, problem.k)
         raise MatmulError(
@@ -118,8 +120,9 @@ def make_plan(
             else f"the first of the {table} table that serves it"
         )
         title = route.title or route.strategy
-        turned = transposed and bool(route.steps)
-        reasons = [f"{title}: {why}{'; run as the transposed product' * turned}", *declined]
+        if transposed and route.steps:
+            why += "; run as the transposed product"
+        reasons = [f"{title}: {why}", *declined]
         reasons += map(str, route.steps or _by_numpy(product))
         if isinstance(hardware, Hardware):
             reasons.append(_roofline(product, problem, route, hardware))

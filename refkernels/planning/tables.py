@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from refkernels.hardware import Hardware, Processor
 from refkernels.kernels.cpu.layouts import TILINGS
-from refkernels.kernels.decode_first.smaller import smaller_first
+from refkernels.kernels.cuda.decode_first.smaller import smaller_first
 from refkernels.problem import Problem
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
 
 _FEW_ROWS = 32
 _FEW_ROWS_AN_EXPERT = 16
@@ -29,8 +29,9 @@ def table_for(problem: Problem, hardware: Hardware | Processor) -> Table:
     if isinstance(hardware, Processor):
         return _on_cpu(problem, hardware)
     if problem.routing:
-        few = problem.m <= _FEW_ROWS_AN_EXPERT * problem.routing.experts
-        return Table("grouped", (*("many_rows",) * (not few), "few_rows", "floor"))
+        if problem.m <= _FEW_ROWS_AN_EXPERT * problem.routing.experts:
+            return Table("grouped", ("few_rows", "floor"))
+        return Table("grouped", ("many_rows", "few_rows", "floor"))
     if not problem.w.quantized:
         return Table("float", ("decode_first", "staged", "floor"))
     if not problem.x.quantized:

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import gcd, prod
 
 from layoutalg import Layout, Scheme, scheme, widest_vector
-from refkernels.semirings import SUM_PRODUCT
+from refkernels.problem.semirings import SUM_PRODUCT
 
 BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64, "int32": 32}
 HALVES = ("float16", "bfloat16")

@@ -17,7 +17,7 @@ from layoutalg.tile_order import checked_tile
 from refkernels.errors import MatmulError
 from refkernels.problem.contraction import Contraction, read
 from refkernels.problem.operands import VECTOR_BYTES
-from refkernels.semirings import SEMIRINGS, SUM_PRODUCT
+from refkernels.problem.semirings import SEMIRINGS, SUM_PRODUCT
 
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 IDS = np.dtype(np.int32)

@@ -54,15 +54,16 @@ def check_the_machine():
             f"{sys.executable} lacks {', '.join(missing)}. Install them, name another Python with "
             "PYTHON=, or with no network bring them along: see `make gpu-wheels` in the manual."
         )
-    from refkernels import CompileError, DeviceError, compiler
-    from refkernels.devices import cuda
+    from refkernels import CompileError, DeviceError
+    from refkernels.compile import nvrtc
+    from refkernels.devices.cuda import device as cuda
 
     try:
         card = cuda.current({}).hardware
         cuda.check_driver()
     except (CompileError, DeviceError) as error:
         sys.exit(f"make gpu cannot run: {error}")
-    version = ".".join(map(str, compiler.version()))
+    version = ".".join(map(str, nvrtc.version()))
     return f"{card.name}, {card.arch}, NVRTC {version}, Python {sys.version.split()[0]}"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu
-from refkernels.devices.cuda import Cuda
+from refkernels.devices.cuda.device import Cuda
 from refkernels.kernels.registry import find
 
 FOLDER = "GPU_WATCH_FOLDER"

@@ -1,8 +1,9 @@
 import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
-from refkernels import calls, conversion
-from refkernels.devices import cuda
+from refkernels import conversion
+from refkernels.devices.cuda import device as cuda
+from refkernels.dispatch import calls
 from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import Place, needs_nvrtc
 

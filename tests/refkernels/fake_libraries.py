@@ -11,8 +11,9 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from refkernels import compiler, emulator
-from refkernels.devices import libraries
+from refkernels import emulator
+from refkernels.compile import nvrtc
+from refkernels.devices.cuda import libraries
 from tests.refkernels import fake_cupy
 
 TYPES = {0: np.float32, 2: np.float16, 14: ml_dtypes.bfloat16}
@@ -22,13 +23,13 @@ settings = {}
 def install(monkeypatch):
     """Put these in the libraries' place, and the stand-in in CuPy's."""
 
-    def compile_and_remember(*args, original=compiler._cached):
+    def compile_and_remember(*args, original=nvrtc._cached):
         binary = original(*args)
         fake_cupy.ptx_of_cubin[binary.cubin] = binary.ptx
         return binary
 
     monkeypatch.setitem(sys.modules, "cupy", fake_cupy)
-    monkeypatch.setattr(compiler, "_cached", compile_and_remember)
+    monkeypatch.setattr(nvrtc, "_cached", compile_and_remember)
     for name in ("device", "capability", "available", "driver", "mishaps", "faulted"):
         monkeypatch.setattr(fake_cupy.state, name, getattr(fake_cupy.state, name))
     for name in ("driver", "cublas"):

@@ -6,8 +6,8 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.accuracy import relative_error, tolerance
-from refkernels.compiler import can_compile
+from refkernels.compile.nvrtc import can_compile
+from refkernels.problem.accuracy import relative_error, tolerance
 
 BF16, F16, F32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 ROUTES = ("few_rows", "many_rows", "decode_first", "floor", "staged")

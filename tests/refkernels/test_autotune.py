@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels import autotune, cache, calls, compiler
-from refkernels.devices.cuda import Cuda
+from refkernels.compile import cache, nvrtc
+from refkernels.devices.cuda.device import Cuda
+from refkernels.dispatch import autotune, calls
 from tests.refkernels.support import F32, integers, needs_nvrtc, reference
 
 X, Q = integers(40, 8, 128)
@@ -20,13 +21,13 @@ X, Q = integers(40, 8, 128)
 def few_candidates(stand_in, monkeypatch):
     """many_rows (two launches, the default), then few_rows (one) and decode_first (two)."""
     monkeypatch.setattr(
-        "refkernels.kernels.few_rows.choices.FewRowsRoutine.candidates", lambda *_: ()
+        "refkernels.kernels.cuda.few_rows.choices.FewRowsRoutine.candidates", lambda *_: ()
     )
     monkeypatch.setattr(
-        "refkernels.kernels.many_rows.choices.ManyRowsRoutine.candidates", lambda *_: ()
+        "refkernels.kernels.cuda.many_rows.choices.ManyRowsRoutine.candidates", lambda *_: ()
     )
-    monkeypatch.setattr("refkernels.kernels.many_rows.choices._arranges", lambda *_: True)
-    monkeypatch.setattr("refkernels.devices.cuda._TIMINGS", 1)
+    monkeypatch.setattr("refkernels.kernels.cuda.many_rows.choices._arranges", lambda *_: True)
+    monkeypatch.setattr("refkernels.devices.cuda.device._TIMINGS", 1)
     return stand_in.asarray(X), Q.to("cuda")
 
 
@@ -91,13 +92,11 @@ def folder(tmp_path, monkeypatch):
 
 @needs_nvrtc
 def test_a_binary_is_compiled_once_and_again_if_it_is_damaged(folder, monkeypatch):
-    compiled, original = [], compiler._compile
-    monkeypatch.setattr(
-        compiler, "_compile", lambda *args: compiled.append(args) or original(*args)
-    )
+    compiled, original = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(args) or original(*args))
 
     def in_a_new_process():
-        return compiler._cached.__wrapped__('extern "C" __global__ void k() {}', "sm_90", ()).cubin
+        return nvrtc._cached.__wrapped__('extern "C" __global__ void k() {}', "sm_90", ()).cubin
 
     first = in_a_new_process()
     assert (in_a_new_process(), len(compiled)) == (first, 1)

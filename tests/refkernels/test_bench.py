@@ -11,24 +11,17 @@ from refkernels.bench import (
     algebra,
     block_scaled,
     checkpoints,
-    cpu,
-    pictures,
     sass,
     scheduling,
     static,
-    warm_call,
 )
 from tests.refkernels.support import needs_nvrtc
 
 
 def test_on_the_cpu(capsys):
-    cpu.report(256)
-    pictures.report((16, 256))
     algebra.report(pairs=2, side=128, lines=8, k=128)
     out = capsys.readouterr().out
-    assert all(
-        re.search(rf"\| {row} +\| [\d.]+ +\| [\d.]+", out) for row in ("dequantize", "relayout")
-    )
+    assert all(re.search(rf"\| {row} +\| [\d.]+ +\| [\d.]+", out) for row in ("relayout",))
 
 
 @needs_nvrtc
@@ -59,12 +52,6 @@ def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
         "staged",
     ):
         assert re.search(rf"\| {kernel} +\| \d+ +\| \d+ +\| 0 ", out)
-
-
-@needs_nvrtc
-def test_a_warm_call(capsys):
-    warm_call.report(2)
-    assert re.search(r"\| 64 +\| [\d.]+ +\| [\d.]+", capsys.readouterr().out)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -12,7 +12,7 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.bench.block_scaled import loop_of, one_tile
 from refkernels.bench.sass import nvdisasm
-from refkernels.kernels.staged.blueprint import LOADERS
+from refkernels.kernels.cuda.staged.blueprint import LOADERS
 from tests.refkernels.support import BF16, F32, Place, needs_nvrtc, normal, reference, weights
 
 W = rk.placeholder((8192, 8192), "nvfp4", tile=(128, 8))

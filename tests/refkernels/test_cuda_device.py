@@ -10,8 +10,8 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import compiler
-from refkernels.devices import libraries
+from refkernels.compile import nvrtc
+from refkernels.devices.cuda import libraries
 from tests.refkernels import fake_cupy
 from tests.refkernels.support import F32, ROUTES, integers, needs_nvrtc, normal, reference, weights
 
@@ -149,7 +149,7 @@ def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
 
 @needs_nvrtc
 @pytest.mark.parametrize(
-    ("nvrtc", "driver", "message"),
+    ("version", "driver", "message"),
     [
         ((13, 0), 12080, r"NVRTC 13\.0 is too new .* CUDA 12\.8; .*pip install '\.\[cuda12\]'"),
         ((12, 8), 11040, r"CUDA 11\.4; update the driver"),
@@ -157,8 +157,10 @@ def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
         ((12, 8), 13000, None),
     ],
 )
-def test_an_nvrtc_too_new_for_the_driver_is_refused(stand_in, monkeypatch, nvrtc, driver, message):
-    monkeypatch.setattr(compiler, "version", lambda: nvrtc)
+def test_an_nvrtc_too_new_for_the_driver_is_refused(
+    stand_in, monkeypatch, version, driver, message
+):
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
     stand_in.state.driver = driver
     with pytest.raises(la.DeviceError, match=message) if message else nullcontext():
         assert np.array_equal(rk.dequantize(Q.to("cuda")).get(), Q.dequantize())

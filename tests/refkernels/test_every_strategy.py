@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.accuracy import relative_error
-from refkernels.kernels.few_rows.choices import SPLITS
+from refkernels.kernels.cuda.few_rows.choices import SPLITS
+from refkernels.problem.accuracy import relative_error
 from tests import oracle
 from tests.refkernels.support import (
     BF16,

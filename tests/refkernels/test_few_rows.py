@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import layoutalg as la
 import refkernels as rk
 from refkernels.demo import read_layer
-from refkernels.kernels.few_rows.choices import SPLITS
+from refkernels.kernels.cuda.few_rows.choices import SPLITS
 from tests.refkernels.support import (
     BF16,
     F16,

@@ -5,13 +5,13 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import calls
 from refkernels.bench import random_weights, sass, static
 from refkernels.codegen.digits import Index
 from refkernels.codegen.prelude import Prelude
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
+from refkernels.dispatch import calls
 from refkernels.hardware import CARDS
-from refkernels.kernels.few_rows.choices import SPLITS
+from refkernels.kernels.cuda.few_rows.choices import SPLITS
 from refkernels.problem import Operand
 from tests.refkernels.support import (
     BF16,

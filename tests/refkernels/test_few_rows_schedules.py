@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import refkernels as rk
-from refkernels import calls
 from refkernels.devices.emulated import Emulated
+from refkernels.dispatch import calls
 from refkernels.emulator import KernelFault
 from refkernels.hardware import CARDS
 from refkernels.kernels.scheduler import COUNTERS

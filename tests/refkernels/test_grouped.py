@@ -9,7 +9,7 @@ import layoutalg as la
 import refkernels as rk
 from refkernels import devices
 from refkernels.hardware import CARDS
-from refkernels.kernels.grouped import passes
+from refkernels.kernels.cuda.grouped import passes
 from refkernels.kernels.routine import Route
 from refkernels.problem.lowering import lower
 from tests.refkernels.support import (

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import calls, devices
+from refkernels import devices
 from refkernels.devices.emulated import Emulated
+from refkernels.dispatch import calls
 from tests.refkernels.support import (
     BF16,
     F16,

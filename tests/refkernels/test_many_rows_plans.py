@@ -9,7 +9,7 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.bench import random_weights, sass, scheduling, static
 from refkernels.codegen.tensor_maps import tensor_map
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
 from refkernels.devices.emulated import Emulated
 from refkernels.emulator import KernelFault
 from tests.refkernels.support import BF16, F16, integers, needs_nvrtc, normal, stacked

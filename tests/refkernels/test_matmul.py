@@ -5,7 +5,7 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.bench.cpu import scratch_bytes
+from tests.memory import scratch_bytes
 from tests.refkernels.support import BF16, F16, F32, integers, normal, reference, weights
 
 Q = weights(24, 160)

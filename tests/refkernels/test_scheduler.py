@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import refkernels as rk
-from refkernels.compiler import compile_source
-from refkernels.devices import cuda
+from refkernels.compile.nvrtc import compile_source
+from refkernels.devices.cuda import device as cuda
 from refkernels.errors import Declined
 from refkernels.kernels.scheduler import Schedule
 from refkernels.kernels.steps import shipped

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 from typing import cast
 
 import numpy as np
 
 from layoutalg import Scheme
-from refkernels.compiler import Binary
-from refkernels.errors import CompileError, Declined
+from refkernels.errors import Declined
 from refkernels.hardware import Processor
 from refkernels.kernels.cpu.job import job_for
 from refkernels.kernels.cpu.layouts import PASS_ROWS, TILINGS, TYPES, source_for
 from refkernels.kernels.routine import Route, Routine, Strategy
-from refkernels.kernels.steps import Kernel
+from refkernels.kernels.steps import Program
 from refkernels.problem import Problem
 
 _WORK_A_THREAD = 400_000
@@ -27,7 +25,7 @@ _DECODING = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CpuKernel(Kernel):
+class CpuKernel(Program):
     """A C source, and the arguments that a plan fixes. `arch` is its instruction set."""
 
     job: np.ndarray = field(repr=False)
@@ -36,16 +34,12 @@ class CpuKernel(Kernel):
     transposed: bool
     """Whether the weights are the left operand."""
 
-    @cached_property
-    def _binary(self) -> Binary:
-        raise CompileError("a CPU kernel is C, with no PTX; plan with device='H100' for those")
-
     def __str__(self) -> str:
         threads = f"up to {self.threads} threads" if self.threads > 1 else "one thread"
         return "\n  ".join([f"{self.name} for {self.arch}: work for {threads}", *self.notes])
 
 
-class _Compiled(Routine):
+class _Compiled(Routine[Processor]):
     runs_on = Processor
     takes_routing = True
 
@@ -65,7 +59,7 @@ class _Compiled(Routine):
             raise Declined(hardware.refusal)
 
     def candidates(self, problem: Problem, hardware: Processor) -> Iterable[Strategy]:
-        return (self.name,) * (problem.m <= _TUNED_ROWS * prod(problem.stack))
+        return [self.name] if problem.m <= _TUNED_ROWS * prod(problem.stack) else []
 
     def _route(self, problem: Problem, name: str, group_rows: int, few_rows: int) -> Route:
         tiling = TILINGS[name]
@@ -81,9 +75,6 @@ class _Compiled(Routine):
             self.name,
             name,
             source_for(name, Scheme.named(cast(Scheme, problem.w.scheme).name)),
-            grid=(),
-            block=(),
-            args=(),
             notes=(reading,),
             job=np.array(job.numbers, np.int64),
             threads=min(max(work // _WORK_A_THREAD, 1), 256),
@@ -112,7 +103,7 @@ class CpuManyRows(_Compiled):
         return self._route(problem, hardware.name, PASS_ROWS, few)
 
 
-class CpuFloor(Routine):
+class CpuFloor(Routine[Processor]):
     """NumPy, which serves every product. The device runs it for a route with no steps."""
 
     name = "floor"

@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import layoutalg as la
 from layoutalg.strategies import layouts, tile_orders
-from refkernels.bench.cpu import scratch_bytes
 from tests.layoutalg.drawn import maybe_swizzled
+from tests.memory import scratch_bytes
 from tests.oracle import table
 
 ROWS = la.Layout.row_major((4, 6))

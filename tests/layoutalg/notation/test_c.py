@@ -9,7 +9,7 @@ import layoutalg as la
 import refkernels as rk
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.strategies import layouts
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
 from tests.layoutalg.drawn import maybe_swizzled
 from tests.refkernels.support import needs_nvrtc
 

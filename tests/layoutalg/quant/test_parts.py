@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
-from refkernels.bench.cpu import scratch_bytes
+from tests.memory import scratch_bytes
 
 W = np.random.default_rng(0).standard_normal((3, 10, 120))
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import layoutalg as la
-from refkernels.bench.cpu import scratch_bytes
 from tests import oracle
+from tests.memory import scratch_bytes
 
 
 def normal(*shape):

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
-from refkernels import calls, native
-from refkernels.devices import cpu
+from refkernels.compile import cc
+from refkernels.devices.cpu import device as cpu
+from refkernels.dispatch import calls
 from refkernels.kernels.steps import shipped
 
 CROSS_COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -42,17 +43,17 @@ def cross_compiled(tmp_path_factory):
         main = Path(__file__).with_name("under_qemu.c").read_text()
         (folder / "kernel.c").write_text(source + main)
         (folder / "threads.c").write_text(shipped("cpu/threads.c"))
-        options = *native.OPTIONS, "-Wall", "-Werror", "-static"
+        options = *cc.OPTIONS, "-Wall", "-Werror", "-static"
         subprocess.run([CROSS_COMPILER, *options, "kernel.c", "threads.c"], cwd=folder, check=True)
         return folder / "a.out"
 
     return program
 
 
-@pytest.fixture(scope="module", params=native.INSTRUCTION_SETS)
+@pytest.fixture(scope="module", params=cc.INSTRUCTION_SETS)
 def device(request, cross_compiled):
     with pytest.MonkeyPatch.context() as patch:
-        if not native.can_run(request.param):
+        if not cc.can_run(request.param):
             if request.param != "neon":
                 pytest.skip(f"this processor has no {request.param}")
             if not (shutil.which(CROSS_COMPILER) and shutil.which(QEMU)):

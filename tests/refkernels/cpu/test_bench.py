@@ -7,7 +7,7 @@ import pytest
 
 import layoutalg as la
 from refkernels.bench import cpu_products, ggml, random_weights
-from refkernels.devices.cpu import Cpu
+from refkernels.devices.cpu.device import Cpu
 
 
 @pytest.mark.skipif(bool(Cpu().hardware.refusal), reason="no kernel runs here")

@@ -15,11 +15,13 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import calls, demo, devices, native
-from refkernels.accuracy import relative_error
-from refkernels.devices import cpu
+from refkernels import demo, devices
+from refkernels.compile import cc
 from refkernels.devices.base import host_address
-from refkernels.devices.cpu_threads import Pool
+from refkernels.devices.cpu import device as cpu
+from refkernels.devices.cpu.threads import Pool
+from refkernels.dispatch import calls
+from refkernels.problem.accuracy import relative_error
 from tests.refkernels.support import BF16, F32, normal, reference, stacked, weights
 
 X, Q = normal(2, 160, dtype=F32), weights(24, 160)
@@ -96,7 +98,7 @@ def test_numpy_serves_the_rest_and_the_plan_says_why(x, q, reason, strategy):
 
 
 def test_an_instruction_set_that_is_not_here_is_planned_but_not_run():
-    absent = next(name for name in native.INSTRUCTION_SETS if not native.can_run(name))
+    absent = next(name for name in cc.INSTRUCTION_SETS if not cc.can_run(name))
     assert f"few_rows for {absent}" in str(rk.plan(X, Q.T, device=f"cpu:{absent}"))
     with pytest.raises(rk.DeviceError, match=f"this processor has no {absent}"):
         rk.linear(X, Q, device=f"cpu:{absent}")
@@ -130,10 +132,10 @@ def test_a_library_loads_with_hidden_symbols_and_a_folder_that_stays(fresh, monk
     def busy(path, **_):
         raise OSError(errno.ENOTEMPTY, "as on NFS", path)
 
-    monkeypatch.setenv("CC", shlex.join([*native.compiler(), "-fvisibility=hidden"]))
+    monkeypatch.setenv("CC", shlex.join([*cc.compiler(), "-fvisibility=hidden"]))
     monkeypatch.setattr(tempfile, "tempdir", str(fresh))
     monkeypatch.setattr(os, "rmdir", busy)
-    assert native.load(ANSWER).answer() == 42
+    assert cc.load(ANSWER).answer() == 42
 
 
 def test_the_demo_takes_any_failed_download_as_being_offline(monkeypatch):
@@ -164,16 +166,16 @@ def test_a_failing_compiler_is_reported_once(fresh, monkeypatch, script, complai
 
 
 def test_binaries_are_cached_by_their_options_and_damage_is_repaired(fresh, monkeypatch):
-    assert native.load(ANSWER).answer() == 42
+    assert cc.load(ANSWER).answer() == 42
     (entry,) = (fresh / "cache/binaries").iterdir()
     whole, stamp = entry.read_bytes(), entry.stat().st_ino
-    assert (native.load(ANSWER).answer(), entry.stat().st_ino) == (42, stamp)
+    assert (cc.load(ANSWER).answer(), entry.stat().st_ino) == (42, stamp)
     for damaged in (b"", whole[: len(whole) // 2], whole[:999] + bytes(len(whole) - 999)):
         entry.write_bytes(damaged)
-        assert native.load(ANSWER).answer() == 42
-    assert native.load(ANSWER, ("-Danswer=other",)).other() == 42
+        assert cc.load(ANSWER).answer() == 42
+    assert cc.load(ANSWER, ("-Danswer=other",)).other() == 42
     monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(entry))  # a file, so nothing can be written
-    assert native.load(ANSWER).answer() == 42
+    assert cc.load(ANSWER).answer() == 42
 
 
 @pytest.mark.parametrize("m", [1, 4, 9, 300])

@@ -13,8 +13,8 @@ from numpy.lib.array_utils import byte_bounds
 import layoutalg as la
 import refkernels as rk
 from layoutalg.quant.codecs import SCALES
-from refkernels.accuracy import relative_error
 from refkernels.kernels.cpu.layouts import TILINGS
+from refkernels.problem.accuracy import relative_error
 from tests.refkernels.support import BF16, F16, F32, grouped_reference, normal, reference
 
 KERNELS = ("few_rows", "many_rows")

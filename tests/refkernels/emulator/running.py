@@ -3,7 +3,7 @@ import tempfile
 from unittest import mock
 
 import refkernels as rk
-from refkernels.compiler import compile_source
+from refkernels.compile.nvrtc import compile_source
 
 
 def compiled(body, parameters="int* out", attributes="", before="", arch="sm_90"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels import compiler
+from refkernels.compile import nvrtc
 from refkernels.emulator import KernelFault, PtxError, TensorMap
 from refkernels.kernels.steps import shipped
 from tests.refkernels.support import needs_nvrtc
@@ -46,11 +46,9 @@ def run_small(monkeypatch, rounds, fence=FENCE, a="", b="", sums=""):
         + shipped("include/hopper.cuh")
         + source.replace("WAIT_FOR_SUMS", sums)
     )
-    monkeypatch.setattr(
-        compiler, "_SLOW_PATHS", "none: the assembler's repairs are not wanted here"
-    )
+    monkeypatch.setattr(nvrtc, "_SLOW_PATHS", "none: the assembler's repairs are not wanted here")
     out = np.full(129, rounds, np.float32)
-    rk.emulator.run(compiler.compile_source(source, "sm_90a").ptx, (1,), (128,), (out,), 8192)
+    rk.emulator.run(nvrtc.compile_source(source, "sm_90a").ptx, (1,), (128,), (out,), 8192)
     return out[:128]
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels.accuracy import relative_error
 from refkernels.emulator import launch
 from refkernels.emulator.instructions import mma
+from refkernels.problem.accuracy import relative_error
 from tests.refkernels.emulator.running import compiled_by_triton as compiled
 from tests.refkernels.support import BF16, F16, F32, normal, reference
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import foreign, nn
+from refkernels import nn
 from refkernels.operators import library
 from tests.refkernels.support import (
     BF16,
@@ -246,7 +246,7 @@ def test_a_gpus_tensors_go_as_pointers_on_pytorchs_stream(stand_in, monkeypatch,
     with stand_in.cuda.Stream():
         stand_in.log.clear()
         y = library._linear(*tensors, statement).as_subclass(torch.Tensor)
-    assert np.array_equal(foreign.as_array(y), reference(x, q.T).astype(BF16))
+    assert np.array_equal(tensors.as_array(y), reference(x, q.T).astype(BF16))
     assert {what for what, _ in stand_in.log} == {"load", "launch"}
     assert {stream.ptr for _, stream in stand_in.log if stream} == {pointer}
 

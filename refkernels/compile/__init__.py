@@ -1,0 +1,1 @@
+"""Source to binary: NVRTC for CUDA, the C compiler for the CPU, and their cache on disk."""

@@ -1,0 +1,1 @@
+"""The CPU: its compiled kernels, its threads, and NumPy for the other products."""

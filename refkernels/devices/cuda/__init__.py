@@ -1,0 +1,1 @@
+"""A GPU, through CuPy, the driver and cuBLAS."""

@@ -1,0 +1,1 @@
+"""From a call to a launch: argument checks, the table of warm calls, and autotune."""

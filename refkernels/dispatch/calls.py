@@ -1,0 +1,207 @@
+"""Checks a call's arguments and plans it, once for each kind of call. A warm call is one lookup."""
+
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from layoutalg import QuantizedTensor
+from layoutalg.quant.placement import is_on_gpu
+from refkernels import devices
+from refkernels.devices.base import Device, Routed, host_address
+from refkernels.dispatch import autotune, tensors
+from refkernels.errors import MatmulError
+from refkernels.hardware import CARDS
+from refkernels.kernels import registry
+from refkernels.planning.plan import Plan, is_empty, make_plan
+from refkernels.problem.grouping import checked_grouped_product
+from refkernels.problem.product import (
+    Dense,
+    Grouping,
+    Product,
+    Quantized,
+    checked_product,
+    float_type,
+)
+from refkernels.problem.semirings import SUM_PRODUCT
+
+_MAX_PLANS = 4096
+
+
+class Options(NamedTuple):
+    out_dtype: Any
+    accumulate: bool
+    strategy: Any
+    device: Any
+    names: tuple[str, str]
+    """What errors call the two operands."""
+    semiring: Any = SUM_PRODUCT
+    pattern: Any = None
+
+
+_plans: dict[Any, tuple[Plan, Device]] = {}
+shortcuts: dict[Any, Any] = {}
+"""What callers have made of those plans, which is forgotten with them."""
+_kinds: dict[Any, int] = {}
+_kind_of: WeakKeyDictionary[QuantizedTensor, int] = WeakKeyDictionary()
+_next_kind = count()
+
+
+def multiply(
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    options: tuple[Any, ...],
+    routed: Routed = None,
+    empty: Any = None,
+) -> Any:
+    """`empty` allocates the result in the device's place."""
+    plan, device = looked_up(a, b, bias, out, options, routed)
+    if out is None:
+        out = (empty or device.empty)(plan._product.shape, plan._product.dtype)
+    else:
+        _check_out(a, b, bias, out, routed or (), plan, device)
+    device.multiply(plan, a, b, bias, out, routed)
+    return out
+
+
+def looked_up(
+    a: Any, b: Any, bias: Any, out: Any, options: tuple[Any, ...], routed: Routed
+) -> tuple[Plan, Device]:
+    key: Any
+    try:
+        key = (_key(a), _key(b), _key(bias), _key(out), options, routed and (*map(_key, routed),))
+        found = _plans.get(key)
+    except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
+        key = found = None
+    if found is None or not found[1].is_current():
+        found = _planned(a, b, bias, out, Options(*options), routed)
+        if len(_plans) >= _MAX_PLANS:
+            forget_plans()
+        _plans[key or object()] = found
+    return found
+
+
+def plan(a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Any) -> Plan:
+    """Runs nothing, so operands may be placeholders, and the device may be a card's name."""
+    a, b, bias, out = map(tensors.as_array, (a, b, bias, out))
+    routed = routed and tuple(map(tensors.as_array, routed))
+    operands = _operands(a, b, bias, out, options, routed, planning=True)
+    if isinstance(options.device, str) and options.device in CARDS:
+        product = _product(a, b, bias, out, options, routed, devices.resolve(None, operands))
+        return make_plan(product, options.device, CARDS[options.device], _pinned(options.strategy))
+    device = devices.resolve(options.device, operands)
+    return _choose(_product(a, b, bias, out, options, routed, device), device, options.strategy)
+
+
+def forget_plans() -> None:
+    _plans.clear()
+    shortcuts.clear()
+
+
+def _key(x: Any) -> Any:
+    """All that a plan depends on."""
+    if x is None:
+        return None
+    if isinstance(x, np.ndarray):
+        return x.shape, x.strides, x.dtype, host_address(x) & 15
+    if type(x) is not QuantizedTensor:
+        data = x.data
+        return x.shape, x.strides, x.dtype, data.ptr & 15, data.device_id
+    kind = _kind_of.get(x)
+    if kind is None:
+        buffers = tuple(map(_key, (x.packed, x.scales, x.tensor_scale)))
+        stated = x.scheme, x.shape, x.axis, x.layout, x.scale_layout, x.divides, buffers
+        kind = _kind_of[x] = _kinds.setdefault(stated, next(_next_kind))
+    return kind
+
+
+def _operands(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, planning: bool = False
+) -> dict[str, Any]:
+    """Those that hold data, by name."""
+    given = dict(zip(options.names, (a, b), strict=True))
+    others = zip(("bias", "out", *Grouping._fields), (bias, out, *(routed or ())), strict=False)
+    given |= {name: x for name, x in others if x is not None}
+    operands = {}
+    for name, x in given.items():
+        is_factor = name in options.names
+        if (
+            isinstance(x, np.ndarray)
+            or is_on_gpu(x)
+            or (is_factor and isinstance(x, QuantizedTensor))
+        ):
+            operands[name] = x
+        elif not (planning and isinstance(x, Dense | Quantized if is_factor else Dense)):
+            kinds = "NumPy or CuPy array" + ", or a QuantizedTensor" * is_factor
+            raise MatmulError(f"{name} must be a {kinds}, not {what(x)}")
+    return operands
+
+
+def what(value: Any) -> str:
+    if isinstance(value, Dense | Quantized):
+        return "a placeholder, which only plan takes"
+    return repr(value) if isinstance(value, QuantizedTensor) else f"a {type(value).__name__}"
+
+
+def _product(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, device: Device
+) -> Product:
+    given = tensors.as_dtype(options.out_dtype)
+    dtype = None if given is None else float_type(given, "out_dtype")
+    left, right, added, target = map(device.describe, (a, b, bias, out))
+    if routed:
+        grouping = Grouping(*map(device.describe, routed))
+        return checked_grouped_product(left, right, added, target, dtype, grouping)
+    rest = bool(options.accumulate), options.names, options.semiring, options.pattern
+    return checked_product(left, right, added, target, dtype, *rest)
+
+
+def _pinned(strategy: Any) -> Any:
+    """The strategy that must run, or None if the choice is ours."""
+    if strategy is None or (isinstance(strategy, str) and strategy == "autotune"):
+        return None
+    return registry.find(strategy)[1]
+
+
+def _choose(product: Product, device: Device, strategy: Any) -> Plan:
+    pinned = _pinned(strategy)
+    winner = None if pinned or is_empty(product) else autotune.remembered(product, device)
+    return make_plan(product, device.name, device.hardware, pinned, winner)
+
+
+def _planned(
+    a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed
+) -> tuple[Plan, Device]:
+    device = devices.resolve(options.device, _operands(a, b, bias, out, options, routed))
+    product = _product(a, b, bias, out, options, routed, device)
+    plan = _choose(product, device, options.strategy)
+    tunes = options.strategy is not None and _pinned(options.strategy) is None
+    if tunes and plan._route and plan._route.steps and not autotune.remembered(product, device):
+        winner = autotune.tune(product, device, a, b, bias, routed)
+        forget_plans()  # calls that choose for themselves now take the winner too
+        plan = make_plan(product, device.name, device.hardware, None, winner)
+    return plan, device
+
+
+def _check_out(
+    a: Any, b: Any, bias: Any, out: Any, routed: tuple[Any, ...], plan: Plan, device: Device
+) -> None:
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise MatmulError("out is read-only")
+    if device.overlaps(
+        out, _arrays(a) + _arrays(b) + _arrays(bias) + sum(map(_arrays, routed), ())
+    ):
+        named = zip(
+            (*plan._product.names, "bias", *Grouping._fields), (a, b, bias, *routed), strict=False
+        )
+        name = next(name for name, x in named if device.overlaps(out, _arrays(x)))
+        raise MatmulError(f"out shares memory with {name}, which would change while it is read")
+
+
+def _arrays(x: Any) -> tuple[Any, ...]:
+    if type(x) is QuantizedTensor:
+        return x.packed, x.scales, x.tensor_scale
+    return () if x is None else (x,)

@@ -1,0 +1,75 @@
+"""The sizes that one binary of the many-rows kernel is compiled for, and its shared memory."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from refkernels.kernels.cuda.as_stored import STEP
+
+THREADS = 384
+CONSUMER_WARPS = 8
+SECTOR = 32
+PATCH_BYTES = 4 * (128 + 64)
+"""A warp's room to transpose its output in: four 8 x 8 matrices, and their padding."""
+_MOST_STAGES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """Nothing here depends on m, so products that differ only in m can share a binary."""
+
+    rows: int
+    lines: int
+    cluster: int
+    """The blocks that split the k of one tile."""
+    arranged: bool
+    """Whether `arrange_x` reorders x first. Otherwise the producer does."""
+    resident: int
+    """The blocks that share a multiprocessor."""
+    step_scales: int
+    """The bytes of scales that a line has in one step."""
+    shared_limit: int
+
+    @property
+    def scale_steps(self) -> int:
+        """The steps whose scales fill a sector, and are copied at once."""
+        return SECTOR // self.step_scales
+
+    @property
+    def slot_padding(self) -> int:
+        """Four lines' worth, which keeps the slots that one copy writes in different banks."""
+        return 4 * self.step_scales
+
+    @property
+    def stage_bytes(self) -> tuple[int, int]:
+        """Of x and of the codes."""
+        return self.rows * STEP * 2, self.lines * STEP // 2
+
+    def scale_slots(self, stages: int) -> int:
+        """A batch of scales is copied while the `stages - 1` steps before it may be in use.
+
+        A power of two makes a step's slot cheap to find.
+        """
+        return 1 << (stages - 2 + self.scale_steps).bit_length()
+
+    def _starts(self, stages: int) -> dict[str, int]:
+        slot = self.lines * self.step_scales + self.slot_padding
+        sizes = (
+            *(stages * size for size in self.stage_bytes),
+            self.scale_slots(stages) * slot,
+            CONSUMER_WARPS * PATCH_BYTES,
+            16 * stages,
+        )
+        names = "x", "weights", "scales", "patches", "mbarriers", "end"
+        return dict(zip(names, accumulate(sizes, initial=0), strict=True))
+
+    @cached_property
+    def stages(self) -> int:
+        """As many as fit."""
+        counts = range(_MOST_STAGES, 0, -1)
+        return next((n for n in counts if self._starts(n)["end"] <= self.shared_limit), 0)
+
+    @cached_property
+    def starts(self) -> dict[str, int]:
+        """Where each region of shared memory starts."""
+        return self._starts(self.stages)
