@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # CuPy and its CUDA libraries are large, so the demo installs them only beside a driver.
-DEMO_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+DEMO_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda),emulator)
 
 .PHONY: demo test notebooks gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench gpu-wheels
 
@@ -25,7 +26,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.$(DEMO_EXTRA)'
+	$(BIN)/python -m pip install -q -e '.[$(DEMO_EXTRA)]'
 	touch $@
 
 .venv/.notebooks: pyproject.toml | $(BIN)/python

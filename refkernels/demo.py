@@ -27,7 +27,7 @@ _TIMING_SECONDS = 0.2
 
 
 def run(model: str | None, layer: str | None, rows: int) -> None:
-    name, w = _weight(model, layer)
+    name, w = _choose_weight(model, layer)
     print(f"weight    {name!r}, {w.dtype}{list(w.shape)}")
     q = la.quantize(w, pad=True).to_tile_order()
     print(f"packed    {q}, {8 * q.nbytes / w.size:.2f} bits a weight")
@@ -36,23 +36,31 @@ def run(model: str | None, layer: str | None, rows: int) -> None:
 
     on_gpu = has_gpu()
     print(f"device    {'the GPU' if on_gpu else 'no GPU found, so the CPU'}")
-    y, product = _checked(x, q, "cuda" if on_gpu else "cpu")
+    y, product = _check_product(x, q, "cuda" if on_gpu else "cpu")
     lost = relative_error(y, x.astype(np.float64) @ w.astype(np.float64).T)
     print(f"          {lost:.1e} against that of the original weights: the cost of 4 bits")
-    ours = _seconds(product, cupy_with_gpu().cuda.Device().synchronize if on_gpu else lambda: None)
-    dense = _seconds(partial(np.matmul, x.astype(np.float32), w.astype(np.float32).T), lambda: None)
+    ours = _time_product(
+        product, cupy_with_gpu().cuda.Device().synchronize if on_gpu else lambda: None
+    )
+    dense = _time_product(
+        partial(np.matmul, x.astype(np.float32), w.astype(np.float32).T), lambda: None
+    )
     print(
         f"time      {1e6 * ours:,.0f} us, and {1e6 * dense:,.0f} us in dense float32 NumPy: "
         f"{dense / ours:.1f} times its speed"
     )
 
-    if not on_gpu and can_compile():
+    if on_gpu:
+        return
+    if can_compile():
         q = q[:_EMULATED_LINES]
         print(f"\nThe CUDA kernel, on the emulator and the first {q.shape[0]} lines:")
-        _checked(x, q, "emulator:sm_90")
+        _check_product(x, q, "emulator:sm_90")
+    else:
+        print("\nTo see the CUDA kernel too, on Linux or Windows: pip install '.[emulator]'")
 
 
-def _weight(model: str | None, layer: str | None) -> tuple[str, Any]:
+def _choose_weight(model: str | None, layer: str | None) -> tuple[str, Any]:
     if model is not None:
         return read_layer(model, layer)
     if layer is not None:
@@ -65,8 +73,8 @@ def _weight(model: str | None, layer: str | None) -> tuple[str, Any]:
         return "random", np.random.default_rng(0).standard_normal((2048, 4096), np.float32) / 64
 
 
-def _checked(x: Any, q: la.QuantizedTensor, device: str) -> tuple[Any, Callable[[], Any]]:
-    """Print the plan and the error. Gives the result, and a function that computes it again."""
+def _check_product(x: Any, q: la.QuantizedTensor, device: str) -> tuple[Any, Callable[[], Any]]:
+    """Print the plan and the error. Return the result and a function that recomputes it."""
     inputs, weights = (cupy_with_gpu().asarray(x), q.to("cuda")) if device == "cuda" else (x, q)
     product = partial(linear, inputs, weights, out_dtype=np.float32, device=device)
     y = product().get() if device == "cuda" else product()
@@ -79,7 +87,7 @@ def _checked(x: Any, q: la.QuantizedTensor, device: str) -> tuple[Any, Callable[
     return y, product
 
 
-def _seconds(product: Callable[[], Any], wait: Callable[[], None]) -> float:
+def _time_product(product: Callable[[], Any], wait: Callable[[], None]) -> float:
     """The median of as many runs as fit in a moment."""
     times: list[float] = []
     end = time.perf_counter() + _TIMING_SECONDS
@@ -94,7 +102,7 @@ def read_layer(model: str, layer: str | None) -> tuple[str, Any]:
     """The name and values of one float matrix: `layer`, or the largest that is no embedding."""
     found = {
         name: stored
-        for path in _files(model, layer)
+        for path in _find_files(model, layer)
         for name, stored in safetensors_file.read(path).tensors.items()
         if len(stored.shape) == 2 and stored.nbytes and stored.type_name in FLOAT_NAMES
     }
@@ -110,7 +118,7 @@ def read_layer(model: str, layer: str | None) -> tuple[str, Any]:
     return name, found[name].array()
 
 
-def _files(model: str, layer: str | None) -> list[Path]:
+def _find_files(model: str, layer: str | None) -> list[Path]:
     path = Path(model)
     if path.is_dir():
         return sorted(path.glob("*.safetensors"))

@@ -33,8 +33,9 @@ def nvrtc() -> Any:
         bindings.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise CompileError(
-            "kernels are compiled by NVRTC, which did not load; on Linux or Windows, run: "
-            "pip install cuda-bindings 'cuda-toolkit[nvrtc]'"
+            "CUDA kernels need NVRTC, which exists for Linux and Windows and did not load; in the "
+            "checkout, run: pip install '.[emulator]', or with a GPU '.[cuda]' ('.[cuda12]' under "
+            "a CUDA 12 driver)"
         ) from error
     return bindings
 
