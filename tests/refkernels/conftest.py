@@ -2,6 +2,7 @@ import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from refkernels import conversion
+from refkernels.compile import cache
 from refkernels.devices.cuda import device as cuda
 from refkernels.dispatch import calls
 from tests.refkernels import fake_cupy, fake_libraries
@@ -14,9 +15,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 @pytest.fixture
 def stand_in(monkeypatch, tmp_path):
-    """Puts the stand-in in CuPy's place."""
+    """Puts the stand-in in CuPy's place. Binaries are shared, but no test sees another's tuning."""
     fake_libraries.install(monkeypatch)
-    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path / "cache"))
+
+    def path(kind, key, shared=cache._path):
+        return tmp_path / shared(kind, key).name if kind == "tuning" else shared(kind, key)
+
+    monkeypatch.setattr(cache, "_path", path)
     calls.forget_plans()
     conversion.quantizer_kernels.cache_clear()
     conversion.dequantizer_kernel.cache_clear()
@@ -50,6 +55,7 @@ def gpu(request):
     return _place(request)
 
 
-@pytest.fixture(params=["cpu", EMULATOR, STAND_IN, GPU])
+@pytest.fixture(params=["cpu", STAND_IN, GPU])
 def anywhere(request):
+    """Each kind of device. The stand-in hands its launches to the emulator, so it covers both."""
     return _place(request)
