@@ -1,8 +1,8 @@
-"""Runs PTX in NumPy, and checks it as it runs. It knows nothing of layouts or of matmul."""
+"""A PTX interpreter in NumPy that checks kernels as they run. Independent of layouts and matmul."""
 
 from refkernels.emulator.faults import KernelFault, PtxError
-from refkernels.emulator.launch import run, shuffled
-from refkernels.emulator.raw_kernel import RawKernel
+from refkernels.emulator.launch.raw_kernel import RawKernel
+from refkernels.emulator.launch.running import run, shuffled
 from refkernels.emulator.report import Report
 from refkernels.emulator.tensor_map import TensorMap
 

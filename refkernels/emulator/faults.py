@@ -1,5 +1,7 @@
 """What the emulator raises."""
 
+from refkernels.emulator.arrays import Array
+
 
 class PtxError(ValueError):
     """The PTX holds something that the emulator does not know, or the launch does not fit it."""
@@ -27,3 +29,10 @@ class Violation(Exception):
 
     def __init__(self, kind: str, thread: int, detail: str, pc: int | None = None) -> None:
         self.kind, self.thread, self.detail, self.pc = kind, int(thread), detail, pc
+
+
+def refuse(kind: str, wrong: Array, threads: Array, addresses: Array, detail: str) -> None:
+    """Fault the first thread that is wrong. `detail` is formatted with its address."""
+    if wrong.any():
+        i = wrong.argmax()
+        raise Violation(kind, threads[i], detail.format(addresses[i]))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.operands import Array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,20 +1,18 @@
 """`atom`, `red` and fences. Threads that meet at one address go in the order of their numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from refkernels.emulator import semantics
+from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import transfers
-from refkernels.emulator.memory import Update
-from refkernels.emulator.operands import HALVES, TYPES, Action, Array, Form, Mask, elements
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.addresses import Update
+from refkernels.emulator.ptx import semantics
+from refkernels.emulator.ptx.operands import Form, elements
+from refkernels.emulator.ptx.types import HALVES, TYPES
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,

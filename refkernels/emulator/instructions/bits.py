@@ -1,17 +1,15 @@
 """Logic, shifts, bit fields and moves."""
 
-from __future__ import annotations
-
 from functools import cache, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.instructions.handlers import Decoder, apply, simple
-from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, elements
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, elements
+from refkernels.emulator.ptx.types import TYPES
 
 _NIBBLE_SHIFTS = np.arange(0, 16, 4)
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)

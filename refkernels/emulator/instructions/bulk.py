@@ -1,24 +1,20 @@
 """TMA: bulk copies between global and shared memory, of a run of bytes or a tensor map's box."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array, Mask, distinct
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import atomics
-from refkernels.emulator.operands import Action, Array, Form, Mask, Reader, distinct
-from refkernels.emulator.semantics import PLAIN, RELAXED
-from refkernels.emulator.shared_addresses import RANK_SHIFT
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
+from refkernels.emulator.ptx.operands import Form, Reader
+from refkernels.emulator.ptx.semantics import PLAIN, RELAXED
 from refkernels.emulator.tensor_map import swizzled
 
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-_Chunks = Callable[["Machine", int], tuple[Array, Array, Array]]
+_Chunks = Callable[[Machine, int], tuple[Array, Array, Array]]
 """For each 16 bytes of a thread's copy: the shared and global address, and the bytes in range."""
 
 
@@ -35,7 +31,7 @@ def _box(form: Form, shared: Reader, operand: str) -> _Chunks:
     start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
 
     def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
-        found = m.launch.bound.tensor_maps.get(_own(m, thread, handle))
+        found = m.arguments.tensor_maps.get(_own(m, thread, handle))
         if found is None or len(found[0].shape) != len(start):
             raise Violation("out-of-bounds", thread, f"names no tensor map of {len(start)} dims")
         (tensor, pointer), origin = found, _own(m, thread, shared)
@@ -99,12 +95,14 @@ def _store(form: Form, chunks: _Chunks) -> Action:
             threads = np.full(len(places), thread)
             data = m.stores.read(threads, places).view(np.uint8).reshape(-1, 16)
             if bind:
-                m.memory.update(threads, targets, 16, bind([data]), RELAXED, False, in_bulk=True)
+                m.memory.update(
+                    threads, targets, 16, bind([data]), RELAXED, False, groups=m.stores.committed
+                )
                 continue
             for size in distinct(sizes[sizes > 0]):
                 part = sizes == size
                 items = data[part, :size].copy().view(f"V{size}")[:, 0]
-                m.memory.store(threads[part], targets[part], items, in_bulk=True)
+                m.memory.store(threads[part], targets[part], items, groups=m.stores.committed)
 
     return run
 

@@ -1,18 +1,16 @@
 """Comparing and selecting."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.instructions import floats
+from refkernels.emulator.arrays import Array, Mask
+from refkernels.emulator.instructions.floats import FLOAT_TYPES
 from refkernels.emulator.instructions.handlers import Decoder, apply, reader, simple
-from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form
+from refkernels.emulator.ptx.types import TYPES
 
 _RELATIONS: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
@@ -73,7 +71,7 @@ def _set(form: Form) -> Action:
 
     def run(a: Array, b: Array, *given: Array) -> Any:
         holds = join(relation(a, b).T, *given).T
-        if to in floats.TYPES:
+        if to in FLOAT_TYPES:
             return holds.astype(np.float32)
         ones = -holds.astype(np.int16 if "x2" in own else TYPES[to], "C")
         return ones.view(TYPES[to]).reshape(-1)

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.instructions.handlers import apply
 from refkernels.emulator.instructions.rounding import FORMATS, MODES, clamped, narrow, to_odd
-from refkernels.emulator.operands import HALVES, TYPES, Action, Array, Form
+from refkernels.emulator.machine import Action
+from refkernels.emulator.ptx.operands import Form
+from refkernels.emulator.ptx.types import HALVES, TYPES
 
 _TO_WHOLE = {f"{mode}i": function for mode, function in MODES.items()}
 _PAIRS = {f"{name}x2": name for name in FORMATS if name not in TYPES and name != "tf32"}

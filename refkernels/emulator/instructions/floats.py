@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.instructions.handlers import Decoder, apply, simple
 from refkernels.emulator.instructions.rounding import clamped, narrow, to_odd
-from refkernels.emulator.operands import Action, Array, Form
+from refkernels.emulator.machine import Action
+from refkernels.emulator.ptx.operands import Form
 
-TYPES = frozenset(["f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"])
+FLOAT_TYPES = frozenset(["f16", "f16x2", "bf16", "bf16x2", "f32", "f32x2", "f64"])
 _NAN = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
 _DIRECTED = ("rz", "rm", "rp")
 

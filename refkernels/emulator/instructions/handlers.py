@@ -1,16 +1,13 @@
 """What the handlers of arithmetic share: from a function of arrays to an instruction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.operands import Action, Array, Form, Mask, Reader
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.arrays import Array, Mask
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, Reader
 
 Decoder = Callable[[Form], Action]
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}

@@ -1,17 +1,15 @@
 """Integer arithmetic."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.instructions.handlers import Decoder, apply, simple
-from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form
+from refkernels.emulator.ptx.types import TYPES
 
 _CARRY = "%carry"
 

@@ -4,34 +4,22 @@ Lane `4 * g + t` holds rows g and g + 8 of A and of the sums, and column g of B.
 registers' worth of k, it holds the t-th.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 import ml_dtypes
 import numpy as np
 
+from refkernels.emulator.arrays import LANES, Array, Mask
+from refkernels.emulator.faults import refuse
 from refkernels.emulator.instructions.rounding import FORMATS
-from refkernels.emulator.instructions.warp import LANES, uniform, whole_warps
-from refkernels.emulator.memory import refuse
-from refkernels.emulator.operands import (
-    HALVES,
-    TYPES,
-    Action,
-    Array,
-    Form,
-    Mask,
-    elements,
-    half_values,
-)
+from refkernels.emulator.instructions.warp import uniform, whole_warps
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, elements
+from refkernels.emulator.ptx.types import HALVES, TYPES, half_values
 
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-_Factor = Callable[["Machine", Array], Array]
+_Factor = Callable[[Machine, Array], Array]
 """From the warps that take part to their A or B, as `[warp, row of A or column of B, k]`."""
 
 _BYTES = np.arange(256, dtype=np.uint8)

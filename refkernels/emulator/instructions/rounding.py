@@ -6,7 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refkernels.emulator.operands import HALVES, Array
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.ptx.types import HALVES
 
 FORMATS: dict[str, Any] = {
     **HALVES,

@@ -1,21 +1,17 @@
 """What CUDA's runtime gives a kernel: `printf` and `assert`."""
 
-from __future__ import annotations
-
 import re
 import struct
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator.arrays import Mask
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import transfers
 from refkernels.emulator.instructions.control import call_parts
 from refkernels.emulator.instructions.handlers import Decoder
-from refkernels.emulator.operands import Action, Form, Mask
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form
 
 _CONVERSION = re.compile(r"%([-+ #0]*(?:\*|\d*)(?:\.(?:\*|\d*))?)(hh?|ll?|z)?([a-zA-Z%])")
 _SIZES = {"hh": "b", "h": "h", None: "i"}

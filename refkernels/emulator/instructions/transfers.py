@@ -1,22 +1,20 @@
 """Instructions that load, store and copy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from refkernels.emulator import semantics
+from refkernels.emulator.arrays import Array, Mask, distinct
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.mbarriers import arrive_after_copies
-from refkernels.emulator.memory import WINDOWS, Part, load_parameters
-from refkernels.emulator.operands import TYPES, Action, Array, Form, Mask, distinct, elements
-from refkernels.emulator.semantics import CACHED, PLAIN, Semantics, semantics_of
-from refkernels.emulator.shared_addresses import RANK_SHIFT
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.instructions.mbarriers import arrive_after_copies
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.addresses import WINDOWS, Part
+from refkernels.emulator.memory.arguments import load_parameters
+from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
+from refkernels.emulator.ptx import semantics
+from refkernels.emulator.ptx.operands import Form, elements
+from refkernels.emulator.ptx.semantics import CACHED, PLAIN, Semantics, semantics_of
+from refkernels.emulator.ptx.types import TYPES
 
 SPACES = {
     **{space: space for space in ("global", "local", "param", "shared")},
@@ -69,7 +67,7 @@ def load(
         elif where == "local":
             data[part] = m.local.load(some, at, width)
         elif where == "param":
-            data[part] = load_parameters(m.launch.bound.parameters, some, at, width)
+            data[part] = load_parameters(m.arguments.parameters, some, at, width)
         else:
             data[part] = m.shared.load(some, at, width, where == "cluster", how.in_shared)
     return data

@@ -1,24 +1,13 @@
 """Instructions that a warp runs as one. The fragment orders are those of the PTX ISA."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator.arrays import LANES, Array, Mask, ballot
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.operands import Action, Array, Form, Mask, Reader, elements
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-LANES = 32
-
-
-def ballot(threads: Array) -> Array:
-    """For each thread, the lanes of its warp that are set, as bits."""
-    return np.packbits(threads, bitorder="little").view(np.uint32).repeat(LANES)
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, Reader, elements
 
 
 def whole_warps(m: Machine, mask: Mask) -> Array:

@@ -1,23 +1,19 @@
 """`wgmma`. Each warp computes its own 16 rows at once, and owns its operands until the wait."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator.arrays import LANES, Array, Mask
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import mma
-from refkernels.emulator.instructions.warp import LANES, whole_warps
-from refkernels.emulator.operands import Action, Array, Form, Mask
-from refkernels.emulator.shared_addresses import RANK_SHIFT
+from refkernels.emulator.instructions.warp import whole_warps
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
+from refkernels.emulator.ptx.operands import Form
 from refkernels.emulator.tensor_map import swizzled
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
 
 _SPANS = (0, 128, 64, 32)
 """A descriptor's swizzle, in bytes, by its top two bits."""

@@ -1,32 +1,20 @@
 """`wmma`, on 16 x 16 matrices. A GPU's fragments are opaque, so here each kind is shuffled."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from refkernels.emulator.faults import Violation
+from refkernels.emulator.arrays import LANES, Array, Mask
+from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.instructions import transfers
-from refkernels.emulator.instructions.warp import LANES, uniform, whole_warps
-from refkernels.emulator.memory import WINDOWS, refuse
-from refkernels.emulator.operands import (
-    HALVES,
-    TYPES,
-    Action,
-    Array,
-    Form,
-    Mask,
-    Reader,
-    elements,
-    half_values,
-)
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.instructions.warp import uniform, whole_warps
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.addresses import WINDOWS
+from refkernels.emulator.ptx.operands import Form, Reader, elements
+from refkernels.emulator.ptx.types import HALVES, TYPES, half_values
 
 _SIDE, _CHUNK = 16, 16
 _REGISTERS = {"f16": 8, "bf16": 4, "f32": 8}
@@ -62,23 +50,13 @@ def _fragment(matrix: str, order: str, type_: str) -> _Fragment:
     )
 
 
-class Fragments:
-    """What each factor was loaded as. They are known by their contents, so copies are known too."""
-
-    def __init__(self) -> None:
-        self._names: dict[int, set[str]] = {}
-
-    def note(self, fragment: _Fragment, registers: Array) -> None:
-        for held in registers:
-            self._names.setdefault(hash(held.tobytes()), set()).add(fragment.name)
-
-    def check(self, fragment: _Fragment, warps: Array, registers: Array) -> None:
-        for warp, held in zip(warps, registers, strict=True):
-            names = self._names.get(hash(held.tobytes()), {fragment.name})
-            # A constant matrix is the same in every order, and the kernel may have filled it.
-            if fragment.name not in names and np.ptp(held):
-                detail = f"multiplies as {fragment.name} a fragment that was loaded as {min(names)}"
-                raise Violation("undefined", warp[0], detail)
+def _check_loaded_as(m: Machine, fragment: _Fragment, warps: Array, registers: Array) -> None:
+    for warp, held in zip(warps, registers, strict=True):
+        names = m.fragments.get(hash(held.tobytes()), {fragment.name})
+        # A constant matrix is the same in every order, and the kernel may have filled it.
+        if fragment.name not in names and np.ptp(held):
+            detail = f"multiplies as {fragment.name} a fragment that was loaded as {min(names)}"
+            raise Violation("undefined", warp[0], detail)
 
 
 def _passes(type_: str, order: str) -> Array:
@@ -171,7 +149,8 @@ def _load(form: Form) -> Action:
             data[:, chunks] = loaded.reshape(warps.shape)
         lines = data.view(fragment.bits).reshape(-1, _SIDE, _SIDE)
         registers = fragment.registers(lines.transpose(axes))
-        m.fragments.note(fragment, registers)
+        for held in registers:
+            m.fragments.setdefault(hash(held.tobytes()), set()).add(fragment.name)
         deliver(m, mask, warps, registers)
 
     return run
@@ -208,7 +187,7 @@ def _multiply(form: Form) -> Action:
 
     def factor(m: Machine, warps: Array, fragment: _Fragment, reads: Reader) -> Array:
         registers = _held(m, warps, reads)
-        m.fragments.check(fragment, warps, registers)
+        _check_loaded_as(m, fragment, warps, registers)
         return half_values(half).take(fragment.matrices(registers))
 
     def run(m: Machine, mask: Mask) -> None:

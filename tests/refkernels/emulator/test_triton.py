@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels.emulator import launch
 from refkernels.emulator.instructions import mma
+from refkernels.emulator.launch import running
 from refkernels.problem.accuracy import relative_error
 from tests.refkernels.emulator.running import compiled_by_triton as compiled
 from tests.refkernels.support import BF16, F16, F32, normal, reference
@@ -245,5 +245,5 @@ MISREADINGS = {
 @pytest.mark.parametrize(("name", "spoil"), MISREADINGS.values(), ids=MISREADINGS)
 def test_triton_would_show_a_misreading_of_the_block_scaled_mma(name, spoil, monkeypatch):
     monkeypatch.setattr(mma, name, spoil(getattr(mma, name)))
-    monkeypatch.setattr(launch, "decode", launch.decode.__wrapped__)  # past the cache
+    monkeypatch.setattr(running, "decode", running.decode.__wrapped__)  # past the cache
     assert block_scaled_error(16, 32, 2, side=32) > 0.5

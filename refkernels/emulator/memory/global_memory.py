@@ -1,55 +1,26 @@
-"""Global and local memory. Data moves as arrays of opaque items, one item for each thread."""
-
-from __future__ import annotations
+"""Global memory: the launch's arrays and variables, with checks of bounds and races."""
 
 import ctypes
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from refkernels.emulator.faults import Violation
-from refkernels.emulator.history import History
-from refkernels.emulator.operands import Array, distinct
-from refkernels.emulator.semantics import IN_FLIGHT, PLAIN, Semantics
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-Part = Array | slice
-"""Some of the threads that run an instruction."""
-Update = Callable[[Array, Array, Part], Array]
-"""Does an atomic's work on items of memory, at some places, and returns what they held."""
-
-SECTOR = 32
-WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
-"""Where the other spaces appear among generic addresses."""
-PARAMETER_PITCH = 1 << 16
-_SLOT_SHIFT = 40
-
-
-def items(memory: Array, width: int) -> Array:
-    """A view of bytes whose element `i` is the `width` bytes from byte `i` on."""
-    return np.ndarray(max(len(memory) - width + 1, 0), f"V{width}", memory, strides=(1,))
-
-
-def refuse(kind: str, wrong: Array, threads: Array, addresses: Array, detail: str) -> None:
-    """Fault the first thread that is wrong. `detail` is formatted with its address."""
-    if wrong.any():
-        i = wrong.argmax()
-        raise Violation(kind, threads[i], detail.format(addresses[i]))
-
-
-def check_alignment(threads: Array, addresses: Array, width: int) -> None:
-    if np.bitwise_or.reduce(addresses) % width:
-        detail = f"accesses {width} bytes at {{:#x}}, which is not a multiple of {width}"
-        refuse("misaligned", addresses % width != 0, threads, addresses, detail)
-
-
-def slot_start(slot: int) -> int:
-    """Buffers lie far apart, and above every address of this process."""
-    return (1 << 57) + (2 * slot + 1 << _SLOT_SHIFT - 1)
+from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.faults import Violation, refuse
+from refkernels.emulator.memory import SECTOR
+from refkernels.emulator.memory.addresses import (
+    SLOT_SHIFT,
+    Part,
+    Update,
+    check_alignment,
+    items,
+    slot_start,
+)
+from refkernels.emulator.memory.history import History
+from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.sync.clocks import Clocks
 
 
 class Buffer:
@@ -89,9 +60,9 @@ def start_afresh(buffers: list[Buffer]) -> None:
 class GlobalMemory:
     """The launch's arrays, as one machine's threads see them. Any other address is a fault."""
 
-    def __init__(self, machine: Machine, buffers: list[Buffer]) -> None:
-        self._m = machine
-        self._buffers = {buffer.start >> _SLOT_SHIFT: buffer for buffer in buffers}
+    def __init__(self, machine: Threads, clocks: Clocks, buffers: list[Buffer]) -> None:
+        self._m, self._clocks = machine, clocks
+        self._buffers = {buffer.start >> SLOT_SHIFT: buffer for buffer in buffers}
         self._landing: list[tuple[Buffer, Array, Array, int, int, Array]] = []
 
     def load(
@@ -101,13 +72,13 @@ class GlobalMemory:
         data = np.empty(len(threads), f"V{width}")
         for buffer, part, at in self._locate(threads, addresses, width, alignment or width):
             some = threads[part]
-            buffer.history.read(m, some, at, width, how)
+            buffer.history.read(self._clocks, some, at, width, how)
             if how.scope:
                 since = buffer.history.stored_at(at)
-                m.clocks.signal(some, m.now, how, at, since, writes=False)
+                self._clocks.signal(some, m.now, how, at, since, writes=False)
             data[part] = items(buffer.bytes, width)[at - buffer.low]
             if buffer.slot < len(m.report.sectors_by_arg):
-                sectors = (some >> 5 << _SLOT_SHIFT) + (at - (buffer.low & -16)) // SECTOR
+                sectors = (some >> 5 << SLOT_SHIFT) + (at - (buffer.low & -16)) // SECTOR
                 sectors.sort()
                 count = 1 + np.count_nonzero(sectors[1:] != sectors[:-1])
                 m.report.sectors_by_arg[buffer.slot] += int(count)
@@ -115,7 +86,7 @@ class GlobalMemory:
 
     def literal(self, address: int) -> bytes | None:
         """The C string at an address, if it lies in an array that nothing has written."""
-        buffer = self._buffers.get(address >> _SLOT_SHIFT)
+        buffer = self._buffers.get(address >> SLOT_SHIFT)
         if buffer is None or buffer.original is not None or address < buffer.start:
             return None
         text, ends, _ = buffer.bytes[address - buffer.start :][:4096].tobytes().partition(b"\0")
@@ -141,18 +112,25 @@ class GlobalMemory:
         addresses: Array,
         data: Array,
         how: Semantics = PLAIN,
-        in_bulk: bool = False,
+        groups: Array | None = None,
     ) -> None:
+        """A bulk store gives `groups`, the number of groups that each thread has committed."""
         m, width = self._m, data.itemsize
-        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
+        for buffer, part, at in self._locate(
+            threads, addresses, width, width if groups is None else 16
+        ):
             some, values = threads[part], data[part]
             memory, offsets = self._writable(buffer, some, at, width), at - buffer.low
-            time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
-            buffer.history.write(m, some, at, width, how, _same(memory[offsets], values), time)
+            time = self._start_write(buffer, some, at, width, how, groups)
+            buffer.history.write(
+                self._clocks, some, at, width, how, _same(memory[offsets], values), time
+            )
             memory[offsets] = values
-            buffer.history.check_together(m, some, at, how, ~_same(memory[offsets], values))
+            buffer.history.check_together(
+                self._clocks, some, at, how, ~_same(memory[offsets], values)
+            )
             if how.scope:
-                m.clocks.signal(some, m.now, how, at, None, writes=True)
+                self._clocks.signal(some, m.now, how, at, None, writes=True)
 
     def update(
         self,
@@ -162,19 +140,21 @@ class GlobalMemory:
         update: Update,
         how: Semantics,
         returns: bool,
-        in_bulk: bool = False,
+        groups: Array | None = None,
     ) -> Array:
         """An atomic. Only one that `returns` the old value can receive a signal."""
         m = self._m
         old = np.empty(len(threads), f"V{width}")
-        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
+        for buffer, part, at in self._locate(
+            threads, addresses, width, width if groups is None else 16
+        ):
             some = threads[part]
             memory = self._writable(buffer, some, at, width)
-            time = self._take_off(buffer, some, at, width, how) if in_bulk else m.now
-            buffer.history.write(m, some, at, width, how, None, time)
-            buffer.history.check_together(m, some, at, how, np.ones(len(at), bool))
+            time = self._start_write(buffer, some, at, width, how, groups)
+            buffer.history.write(self._clocks, some, at, width, how, None, time)
+            buffer.history.check_together(self._clocks, some, at, how, np.ones(len(at), bool))
             since = buffer.history.stored_at(at) if returns else None
-            m.clocks.signal(some, m.now, how, at, since, writes=True)
+            self._clocks.signal(some, m.now, how, at, since, writes=True)
             old[part] = update(memory, at - buffer.low, part)
         return old
 
@@ -183,16 +163,24 @@ class GlobalMemory:
         landing, self._landing = self._landing, []
         for buffer, threads, addresses, width, scope, groups in landing:
             done = groups < finished[threads]
-            buffer.history.land(self._m, threads[done], addresses[done], width, scope)
+            buffer.history.land(self._clocks, threads[done], addresses[done], width, scope)
             if not done.all():
                 left = threads[~done], addresses[~done], width, scope, groups[~done]
                 self._landing.append((buffer, *left))
 
-    def _take_off(
-        self, buffer: Buffer, threads: Array, addresses: Array, width: int, how: Semantics
+    def _start_write(
+        self,
+        buffer: Buffer,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        how: Semantics,
+        groups: Array | None,
     ) -> int:
-        groups = self._m.stores.committed[threads]
-        self._landing.append((buffer, threads, addresses, width, how.scope, groups))
+        """The time to stamp a write with. A bulk store is in flight until `land` ends it."""
+        if groups is None:
+            return self._m.now
+        self._landing.append((buffer, threads, addresses, width, how.scope, groups[threads]))
         return IN_FLIGHT
 
     def _writable(self, buffer: Buffer, threads: Array, addresses: Array, width: int) -> Array:
@@ -209,7 +197,7 @@ class GlobalMemory:
     ) -> Iterator[tuple[Buffer, Part, Array]]:
         """Each buffer that is accessed, with the threads that do and where the bytes really lie."""
         low, high = int(addresses.min()), int(addresses.max())
-        buffer = self._buffers.get(low >> _SLOT_SHIFT)
+        buffer = self._buffers.get(low >> SLOT_SHIFT)
         if buffer and buffer.start <= low and high + width <= buffer.start + len(buffer.bytes):
             check_alignment(threads, addresses, alignment)
             yield buffer, slice(None), addresses + (buffer.low - buffer.start)
@@ -217,7 +205,7 @@ class GlobalMemory:
         for buffer in self._buffers.values():  # a pointer that was stored in memory is a real one
             real = (addresses >= buffer.low) & (addresses < buffer.high)
             addresses = addresses + real * (buffer.start - buffer.low)
-        slots = addresses >> _SLOT_SHIFT
+        slots = addresses >> SLOT_SHIFT
         for slot in distinct(slots):
             part = slots == slot
             if slot not in self._buffers:
@@ -237,46 +225,3 @@ def _same(a: Array, b: Array) -> Array:
     if a.itemsize in (1, 2, 4, 8):
         return np.asarray(a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}"))
     return np.asarray(a == b)
-
-
-class LocalMemory:
-    """Each thread's own stack. An address may be generic or local."""
-
-    def __init__(self, threads: int) -> None:
-        self._size = 0
-        self._stacks = np.zeros((threads, 0), np.uint8)
-
-    def reserve(self, size: int) -> None:
-        self._size = max(self._size, size)
-        if size > self._stacks.shape[1]:
-            more = max(size, 2 * self._stacks.shape[1]) - self._stacks.shape[1]
-            self._stacks = np.pad(self._stacks, ((0, 0), (0, more)), constant_values=0xFF)
-
-    def load(self, threads: Array, addresses: Array, width: int) -> Array:
-        return items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)]
-
-    def store(self, threads: Array, addresses: Array, data: Array) -> None:
-        width = data.itemsize
-        items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)] = data
-
-    def _locate(self, threads: Array, addresses: Array, width: int) -> Array:
-        offsets = addresses.astype(np.int32)
-        if offsets.view(np.uint32).max() > self._size - width:
-            outside = (offsets < 0) | (offsets > self._size - width)
-            detail = (
-                f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"
-            )
-            refuse("out-of-bounds", outside, threads, offsets, detail)
-        check_alignment(threads, offsets, width)
-        return np.asarray(threads * self._stacks.shape[1] + offsets)
-
-
-def load_parameters(parameters: list[Array], threads: Array, addresses: Array, width: int) -> Array:
-    data = np.empty(len(threads), f"V{width}")
-    which, offsets = np.divmod(addresses - WINDOWS["param"], PARAMETER_PITCH)
-    for i in distinct(which):
-        part, size = which == i, len(parameters[i]) if 0 <= i < len(parameters) else 0
-        detail = f"reads {width} bytes at byte {{}} of {size} in parameter {i}"
-        refuse("out-of-bounds", part & (offsets + width > size), threads, offsets, detail)
-        data[part] = items(parameters[i], width)[offsets[part]]
-    return data

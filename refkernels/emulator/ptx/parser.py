@@ -84,6 +84,10 @@ class Program:
     branch_tables: dict[str, list[str]] = field(default_factory=dict)
     register_bits: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def kernel(self) -> Function:
+        return self.functions[self.name]
+
 
 def parse(ptx: str, name: str | None) -> Program:
     """Read the kernel called `name`, or the only one."""

@@ -6,18 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refkernels.emulator.faults import PtxError
-from refkernels.emulator.instructions.control import FUNCTIONS
-from refkernels.emulator.memory import PARAMETER_PITCH, WINDOWS, Buffer, slot_start
-from refkernels.emulator.operands import TYPES, Array, immediate
-from refkernels.emulator.parser import Program, Variable
+from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.faults import PtxError, refuse
+from refkernels.emulator.memory.addresses import (
+    FUNCTIONS,
+    PARAMETER_PITCH,
+    WINDOWS,
+    items,
+    slot_start,
+)
+from refkernels.emulator.memory.global_memory import Buffer
+from refkernels.emulator.ptx.parser import Program, Variable
+from refkernels.emulator.ptx.types import TYPES, immediate
 from refkernels.emulator.tensor_map import TensorMap
 
 _ADDRESS = re.compile(r"(?:0x(FF(?:00)*)\()?(?:generic\()?([%$A-Za-z_][\w$]*)\)?(?:\+(\d+))?\)?")
 """A symbol in an initializer, with an offset, and perhaps a mask that picks one of its bytes."""
 
 
-class Bound(NamedTuple):
+class Arguments(NamedTuple):
     parameters: list[Array]
     buffers: list[Buffer]
     tensor_maps: dict[int, tuple[TensorMap, int]]
@@ -37,11 +44,11 @@ def symbols_of(program: Program) -> dict[str, int]:
     }
 
 
-def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> Bound:
+def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> Arguments:
     """`variables` gains the bytes of those that it lacks."""
     if len(args) != len(program.parameters):
         raise PtxError(f"{program.name} takes {len(program.parameters)} arguments, not {len(args)}")
-    bound = Bound([], [], {}, symbols_of(program))
+    bound = Arguments([], [], {}, symbols_of(program))
     for i, (parameter, arg) in enumerate(zip(program.parameters, args, strict=True)):
         if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
             bound.buffers.append(Buffer(arg, i, f"argument {i}"))
@@ -83,3 +90,14 @@ def initial_bytes(variable: Variable, symbols: dict[str, int]) -> Array:
 
     zeros = np.zeros(variable.size // dtype.itemsize - len(variable.values), dtype)
     return np.concatenate([*map(value, variable.values), zeros]).view(np.uint8)
+
+
+def load_parameters(parameters: list[Array], threads: Array, addresses: Array, width: int) -> Array:
+    data = np.empty(len(threads), f"V{width}")
+    which, offsets = np.divmod(addresses - WINDOWS["param"], PARAMETER_PITCH)
+    for i in distinct(which):
+        part, size = which == i, len(parameters[i]) if 0 <= i < len(parameters) else 0
+        detail = f"reads {width} bytes at byte {{}} of {size} in parameter {i}"
+        refuse("out-of-bounds", part & (offsets + width > size), threads, offsets, detail)
+        data[part] = items(parameters[i], width)[offsets[part]]
+    return data

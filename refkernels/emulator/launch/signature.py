@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.parser import Program, module_variables
+from refkernels.emulator.ptx.parser import Program, module_variables
 
 VARIABLE = "refkernels_types"
 _C_NAMES = {"b1": "bool", "f2": "half", "f4": "float", "f8": "double"}

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from refkernels.emulator import barriers, mbarriers
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.instructions import (
     atomics,
+    barriers,
     bits,
     bulk,
     comparisons,
@@ -16,6 +17,7 @@ from refkernels.emulator.instructions import (
     conversions,
     floats,
     integers,
+    mbarriers,
     mma,
     runtime,
     transfers,
@@ -23,10 +25,13 @@ from refkernels.emulator.instructions import (
     warpgroup,
     wmma,
 )
+from refkernels.emulator.instructions.floats import FLOAT_TYPES
 from refkernels.emulator.instructions.handlers import Decoder
-from refkernels.emulator.operands import Action, Array, Form, Reader, blank_registers
-from refkernels.emulator.parser import Program, parse
-from refkernels.emulator.semantics import semantics_of
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, Reader
+from refkernels.emulator.ptx.parser import Program, parse
+from refkernels.emulator.ptx.semantics import semantics_of
+from refkernels.emulator.ptx.special_registers import blank_registers
 
 _COLLECTIVE = warp.DECODERS | mma.DECODERS | wmma.DECODERS | warpgroup.DECODERS
 _DECODERS: dict[str, Decoder] = {
@@ -51,7 +56,7 @@ class Step(NamedTuple):
     action: Action | None = None
     members: Reader | None = None
     """The lanes that must be here before it runs."""
-    gate: Callable[[Any, Array], Array] | None = None
+    gate: Callable[[Machine, Array], Array] | None = None
     """Gives those of the threads that may run it now, and parks the others."""
     target: int | None = None
     """Where a branch goes. Leaving the kernel is a branch past its last step."""
@@ -154,7 +159,7 @@ def _step(form: Form, has_wgmma: bool) -> Step:
 
 
 def _decoder(form: Form) -> Decoder:
-    if form.name in floats.DECODERS and not floats.TYPES.isdisjoint(form.types):
+    if form.name in floats.DECODERS and not FLOAT_TYPES.isdisjoint(form.types):
         return floats.DECODERS[form.name]
     if form.name == "cp" and "bulk" in form.modifiers:
         return bulk.bulk_copy

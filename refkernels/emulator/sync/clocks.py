@@ -9,9 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from refkernels.emulator.operands import Array, distinct
-from refkernels.emulator.semantics import CLUSTER, IN_FLIGHT, Semantics, thread_of
-from refkernels.emulator.signals import Event, Signals
+from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.ptx.semantics import CLUSTER, IN_FLIGHT, Semantics, thread_of
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.sync.signals import Event, Signals
 
 AGENTS = 256
 """The columns for mbarriers."""
@@ -23,9 +24,10 @@ class Clocks:
     Threads that leave a barrier together have seen the same, so they share one row.
     """
 
-    def __init__(self, threads: int, first: int, signals: Signals) -> None:
+    def __init__(self, machine: Threads, signals: Signals) -> None:
+        self.machine, threads = machine, machine.size
         self._per_block, self._per_cluster = signals.per_block, signals.per_cluster
-        self._first, self._signals = first, signals
+        self.first, self.signals = machine.first, signals
         self._fenced = self._per_cluster + AGENTS
         self._passed = np.zeros((1, self._per_cluster), np.int32)
         self._passed_of = np.zeros(threads, np.intp)
@@ -52,11 +54,11 @@ class Clocks:
     def has_seen_column(self, threads: Array, columns: Array, times: Array | int) -> Array:
         seen: Array = self._rows[self._row_of[threads], columns] >= times
         seen |= threads % self._per_cluster == columns
-        if self._signals.any_read and not seen.all():
+        if self.signals.any_read and not seen.all():
             threads, columns, times = (
                 a[~seen] for a in np.broadcast_arrays(threads, columns, times)
             )
-            clusters = (threads + self._first) // self._per_cluster
+            clusters = (threads + self.first) // self._per_cluster
             seen[~seen] = self._was_signalled(threads, clusters, columns, times)
         return seen
 
@@ -67,8 +69,8 @@ class Clocks:
         clusters, columns = np.divmod(thread_of(stamps), self._per_cluster)
         times = stamps >> 32
         seen: Array = self._rows[self._row_of[threads], columns] >= times
-        seen &= clusters == (threads + self._first) // self._per_cluster
-        if self._signals.any_read and not seen.all():
+        seen &= clusters == (threads + self.first) // self._per_cluster
+        if self.signals.any_read and not seen.all():
             i = np.flatnonzero(~seen)
             atomics = np.stack([addresses[i], stamps[i]])
             seen[i] = self._was_signalled(
@@ -108,7 +110,7 @@ class Clocks:
 
     def fence(self, threads: Array, now: int, how: Semantics) -> None:
         for _, event in self._events(threads, now, how):
-            self._signals.fence(event)
+            self.signals.fence(event)
 
     def signal(
         self,
@@ -121,15 +123,15 @@ class Clocks:
     ) -> None:
         """An atomic access, as `Signals.access` takes it."""
         for part, event in self._events(threads, now, how):
-            self._signals.access(
+            self.signals.access(
                 event, addresses[part], since if since is None else since[part], writes
             )
 
     def fenced_by(self, threads: Array, now: int) -> Array:
         """What these threads of one cluster have released to it with fences."""
-        row, cluster = self.blank(), (int(threads[0]) + self._first) // self._per_cluster
+        row, cluster = self.blank(), (int(threads[0]) + self.first) // self._per_cluster
         clock = self.given_by(threads, now)[: self._fenced]
-        row[: self._fenced] = self._signals.released(cluster, clock, CLUSTER)
+        row[: self._fenced] = self.signals.released(cluster, clock, CLUSTER)
         return row
 
     def proxy_fence(self, threads: Array, now: int) -> None:
@@ -142,7 +144,7 @@ class Clocks:
 
     def _events(self, threads: Array, now: int, how: Semantics) -> Iterator[tuple[Array, Event]]:
         for part, clock in self._by_clock(threads):
-            yield part, Event(now, threads[part] + self._first, how, clock)
+            yield part, Event(now, threads[part] + self.first, how, clock)
 
     def _by_clock(self, threads: Array) -> Iterator[tuple[Array, Array]]:
         """The places in `threads` of those that share a cluster and a clock, with that clock."""
@@ -166,7 +168,7 @@ class Clocks:
         seen = np.zeros(len(threads), bool)
 
         def ask(part: Array, clock: Array, past: int) -> None:
-            known = self._signals.known(int(threads[part[0]]) + self._first, clock, past, cached)
+            known = self.signals.known(int(threads[part[0]]) + self.first, clock, past, cached)
             for other in known.clocks.keys() & clusters[part].tolist():
                 some = part[clusters[part] == other]
                 seen[some] |= known.clocks[other][columns[some]] >= times[some]
@@ -177,7 +179,7 @@ class Clocks:
         for part, clock in self._by_clock(threads):
             ask(part, clock, 0)
             rest = part[~seen[part]]  # a thread may have received more since its last barrier
-            pasts = self._signals.pasts(threads[rest] + self._first)
+            pasts = self.signals.pasts(threads[rest] + self.first)
             for past in set(pasts.tolist()) - {0}:
                 ask(rest[pasts == past], clock, past)
         return seen

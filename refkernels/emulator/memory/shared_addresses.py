@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refkernels.emulator.memory import check_alignment, refuse
-from refkernels.emulator.operands import Array
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.faults import refuse
+from refkernels.emulator.memory.addresses import check_alignment
 
 RANK_SHIFT = 24
 """A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""

@@ -1,18 +1,13 @@
 """Races in global memory: who last wrote each cell of an array, and who has read it since."""
 
-from __future__ import annotations
-
 from math import gcd
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.operands import Array
-from refkernels.emulator.semantics import BLOCK, GPU, IN_FLIGHT, Semantics, stamp, thread_of
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
+from refkernels.emulator.ptx.semantics import BLOCK, GPU, IN_FLIGHT, Semantics, stamp, thread_of
+from refkernels.emulator.sync.clocks import Clocks
 
 _MOST_UNFILED = 2**21
 _WRITE, _STORE, _FIRST_READ, _OTHER_READ, _LAST_READ = range(5)
@@ -35,19 +30,23 @@ class History:
         self._unfiled_count = 0
 
     def read(
-        self, m: Machine, threads: Array, addresses: Array, width: int, how: Semantics
+        self, clocks: Clocks, threads: Array, addresses: Array, width: int, how: Semantics
     ) -> None:
         if _WRITE in self._stamps:
             cells = self._cells(addresses, width)
-            self._check(m, threads, addresses, how, "reads", self._stamps[_WRITE][cells], "wrote")
-        self._unfiled.append((m.now, threads + m.first, how.scope, addresses, width))
+            self._check(
+                clocks, threads, addresses, how, "reads", self._stamps[_WRITE][cells], "wrote"
+            )
+        self._unfiled.append(
+            (clocks.machine.now, threads + clocks.first, how.scope, addresses, width)
+        )
         self._unfiled_count += len(threads)
         if self._unfiled_count > _MOST_UNFILED:
             self._file_reads()
 
     def write(
         self,
-        m: Machine,
+        clocks: Clocks,
         threads: Array,
         addresses: Array,
         width: int,
@@ -58,11 +57,13 @@ class History:
         """`unchanged` tells which threads store what is there already. An atomic gives None."""
         self._file_reads()
         cells = self._cells(addresses, width)
-        written, mine = self._table(_WRITE), stamp(time, threads + m.first, how.scope)[:, None]
-        self._check(m, threads, addresses, how, "writes", written[cells], "wrote", unchanged)
+        written, mine = self._table(_WRITE), stamp(time, threads + clocks.first, how.scope)[:, None]
+        self._check(clocks, threads, addresses, how, "writes", written[cells], "wrote", unchanged)
         if _LAST_READ in self._stamps and self._stamps[_LAST_READ][cells].any():
             for kind in (_LAST_READ, _OTHER_READ, _FIRST_READ):
-                self._check(m, threads, addresses, how, "writes", self._stamps[kind][cells], "read")
+                self._check(
+                    clocks, threads, addresses, how, "writes", self._stamps[kind][cells], "read"
+                )
                 if not how.scope:  # an atomic was not checked against atomic reads
                     self._stamps[kind][cells] = 0
         written[cells] = mine
@@ -72,17 +73,21 @@ class History:
             self._table(_STORE)[cells] = mine
 
     def check_together(
-        self, m: Machine, threads: Array, addresses: Array, how: Semantics, lost: Array
+        self, clocks: Clocks, threads: Array, addresses: Array, how: Semantics, lost: Array
     ) -> None:
         """Check one instruction's writes against each other. `lost` are those that did not last."""
         winners = self._stamps[_WRITE][(addresses - self._origin) // self._cell]
-        if (thread_of(winners) != threads + m.first).any():
-            self._check(m, threads, addresses, how, "writes", winners[:, None], "wrote", ~lost)
+        if (thread_of(winners) != threads + clocks.first).any():
+            self._check(clocks, threads, addresses, how, "writes", winners[:, None], "wrote", ~lost)
 
-    def land(self, m: Machine, threads: Array, addresses: Array, width: int, scope: int) -> None:
+    def land(
+        self, clocks: Clocks, threads: Array, addresses: Array, width: int, scope: int
+    ) -> None:
         """An asynchronous write has been waited for."""
         cells = self._cells(addresses, width)
-        self._stamps[_WRITE][cells] = stamp(m.now, threads + m.first, scope)[:, None]
+        self._stamps[_WRITE][cells] = stamp(clocks.machine.now, threads + clocks.first, scope)[
+            :, None
+        ]
 
     def stored_at(self, addresses: Array) -> Array:
         """When each address last had a store that was no read-modify-write."""
@@ -92,7 +97,7 @@ class History:
 
     def _check(
         self,
-        m: Machine,
+        clocks: Clocks,
         threads: Array,
         addresses: Array,
         how: Semantics,
@@ -105,18 +110,20 @@ class History:
         if not earlier.any():
             return
         pending = earlier >> 32 == IN_FLIGHT
-        others = thread_of(earlier) != (threads + m.first)[:, None]
+        others = thread_of(earlier) != (threads + clocks.first)[:, None]
         i, j = np.nonzero((earlier != 0) & others | pending)
         if len(i) == 0:
             return
         stamps = earlier[i, j]
-        distance = m.signals.distance(threads[i] + m.first, thread_of(stamps))
+        distance = clocks.signals.distance(threads[i] + clocks.first, thread_of(stamps))
         suspect = np.minimum(stamps & 3, how.scope) < distance
         if unchanged is not None:  # threads may all store the same value
-            suspect &= ~unchanged[i] | (distance > (GPU if m.launch.repeated_stores else BLOCK))
+            suspect &= ~unchanged[i] | (
+                distance > (GPU if clocks.machine.launch.repeated_stores else BLOCK)
+            )
         i, stamps = i[suspect], stamps[suspect]
         cached = how.cached and did == "wrote"
-        seen = m.clocks.has_seen_access(threads[i], stamps, addresses[i], cached)
+        seen = clocks.has_seen_access(threads[i], stamps, addresses[i], cached)
         if seen.all():
             return
         at, other = i[seen.argmin()], stamps[seen.argmin() :][:1]
@@ -125,12 +132,12 @@ class History:
             raise Violation("async", threads[at], f"{what} before the bulk store to it has ended")
         if distance[suspect][seen.argmin()] == BLOCK:
             lacks = "no barrier in between"
-        elif cached and m.clocks.has_seen_access(threads[[at]], other, addresses[[at]], False)[0]:
+        elif cached and clocks.has_seen_access(threads[[at]], other, addresses[[at]], False)[0]:
             lacks = "no fence after the atomic that orders the two, so the cache may be stale"
         else:
             what += ", as another block does" * (does == "writes" and did == "wrote")
             lacks = "no fence and atomic that order the two"
-        culprit = m.signals.describe(thread_of(other)[0])
+        culprit = clocks.signals.describe(thread_of(other)[0])
         raise Violation("race", threads[at], f"{what}; {culprit} {did} it, with {lacks}")
 
     def _file_reads(self) -> None:

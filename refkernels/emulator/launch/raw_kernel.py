@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from refkernels.compile.nvrtc import compile_source
-from refkernels.emulator import signature
-from refkernels.emulator.arguments import initial_bytes, symbols_of
-from refkernels.emulator.decoder import decode
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.launch import MAX_STEPS, run
-from refkernels.emulator.operands import Array
-from refkernels.emulator.parser import kernel_names, module_variables
+from refkernels.emulator.launch import signature
+from refkernels.emulator.launch.decoder import decode
+from refkernels.emulator.launch.running import MAX_STEPS, run
+from refkernels.emulator.memory.arguments import initial_bytes, symbols_of
+from refkernels.emulator.ptx.parser import kernel_names, module_variables
 from refkernels.emulator.report import Report
 from refkernels.errors import CompileError
 

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arguments import bind
-from refkernels.emulator.decoder import decode
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import KernelFault, PtxError
-from refkernels.emulator.machine import Launch, Machine
-from refkernels.emulator.memory import Buffer, start_afresh
-from refkernels.emulator.operands import Array
-from refkernels.emulator.parser import Program
+from refkernels.emulator.launch.decoder import Code, decode
+from refkernels.emulator.launch.interpreter import interpret
+from refkernels.emulator.machine import Machine
+from refkernels.emulator.memory.arguments import Arguments, bind
+from refkernels.emulator.memory.global_memory import Buffer, start_afresh
+from refkernels.emulator.ptx.grid import Launch
+from refkernels.emulator.ptx.parser import Program
 from refkernels.emulator.report import Report
-from refkernels.emulator.signals import Signals
+from refkernels.emulator.sync.signals import Signals
 
 MAX_STEPS = 500_000
 _MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -103,35 +105,60 @@ def run(
     for slot, (array, name) in enumerate(others, len(args) + len(code.program.variables)):
         bound.buffers.append(Buffer(array, slot, name))
     barrier = bound.buffers[-1].pointer if cooperative else 0
-    options = max_steps, one_warp_at_a_time, unfenced_copies, repeated_stores
-    launch = Launch(code, grid, block, cluster, shared_mem, bound, barrier, *options)
+    launch = Launch(
+        program=code.program,
+        grid=grid,
+        block=block,
+        cluster=cluster,
+        shared_mem=shared_mem,
+        grid_barrier=barrier,
+        max_steps=max_steps,
+        one_warp_at_a_time=one_warp_at_a_time,
+        unfenced_copies=unfenced_copies,
+        repeated_stores=repeated_stores,
+    )
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    return _run_checked(launch, _batches(launch, np.unique(chosen // cluster)))
+    return _run_checked(launch, code, bound, _batches(launch, np.unique(chosen // cluster)))
 
 
-def _run_checked(launch: Launch, batches: list[Array]) -> Report:
-    """To read padding is harmless, so see whether other junk in it changes anything."""
-    buffers, junk = launch.bound.buffers, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
+def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list[Array]) -> Report:
+    """Run a launch. If it reads an undefined value, see whether other values change the result."""
+    buffers, junk = arguments.buffers, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
 
-    def blank() -> Report:
-        arguments = len(launch.bound.parameters)
-        return Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * arguments)
+    def run_all(junk: dict[str, bytes], report: Report) -> dict[str, KernelFault]:
+        start_afresh(buffers)
+        signals = Signals(launch.per_block, launch.per_block * launch.cluster)
+        suspects: dict[str, KernelFault] = {}
+        with np.errstate(all="ignore"):
+            for ids in batches:
+                machine = Machine(
+                    launch,
+                    arguments,
+                    ids,
+                    registers=code.registers,
+                    cell=code.cell,
+                    junk=junk,
+                    signals=signals,
+                    report=report,
+                )
+                suspects = interpret(machine, code) | suspects
+        return suspects
+
+    def blank_report() -> Report:
+        return Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * len(arguments.parameters))
 
     def results(report: Report) -> tuple[str, dict[int, bytes]]:
-        return report.printed, {
-            b.slot: b.bytes.tobytes() for b in buffers if b.original is not None
-        }
+        written = [buffer for buffer in buffers if buffer.original is not None]
+        return report.printed, {buffer.slot: buffer.bytes.tobytes() for buffer in written}
 
-    start_afresh(buffers)
-    report = blank()
+    report = blank_report()
     try:
-        for kind, suspect in _run_batches(launch, batches, junk, report).items():
+        for kind, suspect in run_all(junk, report).items():
             first = results(report)
             for other in _JUNK[1:]:
-                start_afresh(buffers)
-                _run_batches(launch, batches, junk | {kind: other}, again := blank())
+                run_all(junk | {kind: other}, again := blank_report())
                 if results(again) != first:
                     raise suspect
     except KernelFault:
@@ -154,17 +181,6 @@ def _batches(launch: Launch, clusters: Array) -> list[Array]:
         together = len(clusters)
     ids = clusters[:, None] * launch.cluster + np.arange(launch.cluster)
     return [ids[first : first + together].reshape(-1) for first in range(0, len(ids), together)]
-
-
-def _run_batches(
-    launch: Launch, batches: list[Array], junk: dict[str, bytes], report: Report
-) -> dict[str, KernelFault]:
-    signals = Signals(launch.per_block, launch.per_block * launch.cluster)
-    suspects: dict[str, KernelFault] = {}
-    with np.errstate(all="ignore"):
-        for block_ids in batches:
-            suspects = Machine(launch, block_ids, junk, signals, report).run() | suspects
-    return suspects
 
 
 def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:

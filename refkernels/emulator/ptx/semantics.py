@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, TypeVar
 
-from refkernels.emulator.operands import Array, Form
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.ptx.operands import Form
 
 _Threads = TypeVar("_Threads", int, Array)
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refkernels.emulator.operands import Array
-from refkernels.emulator.semantics import BLOCK, CLUSTER, GPU, Semantics, stamp
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.ptx.semantics import BLOCK, CLUSTER, GPU, Semantics, stamp
 
 
 class Event(NamedTuple):

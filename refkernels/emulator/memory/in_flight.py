@@ -1,40 +1,26 @@
 """What an asynchronous reader owns until its wait: wgmma's and a TMA store's sources."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
-
 import numpy as np
 
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.operands import Array
-from refkernels.emulator.shared_addresses import Span
-
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-
-class Read(NamedTuple):
-    threads: Array
-    cells: Array
-    groups: Array
-    span: Span
+from refkernels.emulator.memory.shared_memory import AsyncRead, SharedMemory
 
 
 class InFlight:
     """The groups of one kind of instruction. The wait that covers a read counts as that read."""
 
-    def __init__(self, machine: Machine, name: str) -> None:
-        self._m, self.name = machine, name
-        self.reads: list[Read] = []
-        self.committed = np.zeros(machine.size, np.int32)
-        self._finished = np.zeros(machine.size, np.int32)
+    def __init__(self, shared: SharedMemory, size: int, name: str) -> None:
+        self._shared, self.name = shared, name
+        self._reads = shared.async_reads.setdefault(name, [])
+        self.committed = np.zeros(size, np.int32)
+        self._finished = np.zeros(size, np.int32)
         self.registers: dict[str, Array] = {}
         """For each register, and each thread, the first group that does not own it."""
 
     def read(self, threads: Array, addresses: Array) -> Array:
-        data, cells, span = self._m.shared.load_in_bulk(threads, addresses)
-        self.reads.append(Read(threads, cells, self.committed[threads], span))
+        data, cells, span = self._shared.load_in_bulk(threads, addresses)
+        self._reads.append(AsyncRead(threads, cells, self.committed[threads], span))
         return data
 
     def own(self, registers: list[str], running: Array) -> None:
@@ -50,17 +36,18 @@ class InFlight:
         self._finished[threads] = np.maximum(
             self._finished[threads], self.committed[threads] - pending
         )
-        reads, self.reads = self.reads, []
+        reads = self._reads.copy()
+        self._reads.clear()
         for who, cells, groups, span in reads:
             done = groups < self._finished[who]
             count = np.count_nonzero(done)
             if count == len(done):
-                self._m.shared.note_read(who, cells, span)
+                self._shared.note_read(who, cells, span)
             elif count == 0:
-                self.reads.append(Read(who, cells, groups, span))
+                self._reads.append(AsyncRead(who, cells, groups, span))
             else:
-                self._m.shared.note_read(who[done], cells[done], span)
-                self.reads.append(Read(who[~done], cells[~done], groups[~done], span))
+                self._shared.note_read(who[done], cells[done], span)
+                self._reads.append(AsyncRead(who[~done], cells[~done], groups[~done], span))
         arrays = {id(until): until for until in self.registers.values()}
         owned = {key for key, until in arrays.items() if (until > self._finished).any()}
         self.registers = {n: until for n, until in self.registers.items() if id(until) in owned}

@@ -1,57 +1,26 @@
-"""An instruction's modifiers, types and operands, as functions of the machine's registers.
+"""An instruction's modifiers, types and operands, as functions of the threads' registers.
 
 A register is an array with one entry for each thread, or a single entry if all threads agree. It
 has the type that was last written to it, and is replaced, never changed in place.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from operator import is_
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
+from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.parser import Instruction, Program
-from refkernels.emulator.special_registers import CLOCKS, SPECIAL
+from refkernels.emulator.ptx.parser import Instruction, Program
+from refkernels.emulator.ptx.special_registers import CLOCKS, SPECIAL
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.ptx.types import HALVES, RAW_TYPES, TYPES, half_values, immediate
 
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-Array = NDArray[Any]
-Mask = NDArray[np.bool_] | None
-"""The threads that run an instruction. None stands for all that are alive."""
-Reader = Callable[["Machine"], Array]
-Writer = Callable[["Machine", Mask, Array], None]
-Action = Callable[["Machine", Mask], None]
-
-HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
-TYPES: dict[str, np.dtype[Any]] = {
-    "pred": np.dtype(bool),
-    **{
-        f"{letter}{8 * size}": np.dtype(f"{kind}{size}")
-        for letter, kind in ("bu", "uu", "si")
-        for size in (1, 2, 4, 8)
-    },
-    "f32": np.dtype("f4"),
-    "f64": np.dtype("f8"),
-    "f32x2": np.dtype("u8"),
-    **{half: np.dtype("u2") for half in HALVES},
-    **{f"{half}x2": np.dtype("u4") for half in HALVES},
-}
-_RAW = {1: TYPES["pred"], **{bits: TYPES[f"b{bits}"] for bits in (8, 16, 32, 64)}}
-
-
-@cache
-def half_values(half: str) -> Array:
-    """The float64 value of each 16-bit pattern."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(np.arange(2**16, dtype=np.uint16).view(HALVES[half]), np.float64)
+Reader = Callable[[Threads], Array]
+Writer = Callable[[Threads, Mask, Array], None]
 
 
 @cache
@@ -117,10 +86,10 @@ class Form:
             return lambda m: np.array([m.now]).astype(dtype)
         name, raw = self._register(operand)
         if raw.itemsize != dtype.itemsize:
-            sized = _RAW[8 * dtype.itemsize]
+            sized = RAW_TYPES[8 * dtype.itemsize]
             return lambda m: m.registers[name].view(raw).astype(sized).view(dtype)
 
-        def read(m: Machine) -> Array:
+        def read(m: Threads) -> Array:
             value = m.registers[name]
             return value if value.dtype is dtype else value.view(dtype)
 
@@ -137,10 +106,10 @@ class Form:
             return lambda m, mask, v: bits(m, mask, v.astype(half, "C").reshape(-1).view(dtype))
         if raw.itemsize != dtype.itemsize:
             whole = self.writer(operand, f"b{8 * raw.itemsize}")
-            narrow = _RAW[8 * dtype.itemsize] if dtype.kind == "f" else dtype
+            narrow = RAW_TYPES[8 * dtype.itemsize] if dtype.kind == "f" else dtype
             return lambda m, mask, value: whole(m, mask, value.astype(dtype).view(narrow))
 
-        def write(m: Machine, mask: Mask, value: Array) -> None:
+        def write(m: Threads, mask: Mask, value: Array) -> None:
             if value.dtype is not dtype:
                 value = value.astype(dtype)
             if mask is not None:
@@ -154,7 +123,7 @@ class Form:
         reads, dtype = [self.reader(part, type_) for part in elements(operand)], TYPES[type_]
         names = self._vector(operand, type_)
 
-        def read(m: Machine) -> Array:
+        def read(m: Threads) -> Array:
             kept = m.registers.vectors.get(names)
             if kept and all(map(is_, kept[1], map(m.registers.get, names))):
                 return kept[0].copy().view(dtype)
@@ -169,7 +138,7 @@ class Form:
         writes, dtype = [self.writer(part, type_) for part in elements(operand)], TYPES[type_]
         names = self._vector(operand, type_)
 
-        def write(m: Machine, mask: Mask, values: Array) -> None:
+        def write(m: Threads, mask: Mask, values: Array) -> None:
             if names and mask is None and values.dtype is dtype and len(values) == m.size:
                 columns = list(values.T)
                 m.registers.update(zip(names, columns, strict=True))
@@ -201,34 +170,11 @@ class Form:
     def _register(self, operand: str) -> tuple[str, np.dtype[Any]]:
         name = self.instruction.scope[operand]
         bits = self.program.register_bits.get(name) or SPECIAL.get(name)
-        if bits not in _RAW:
+        if bits not in RAW_TYPES:
             raise self.unknown(f"it does not know {operand}")
-        return name, _RAW[bits]
+        return name, RAW_TYPES[bits]
 
 
 def elements(operand: str) -> list[str]:
     """The registers of `{a, b}`, or the one register."""
     return operand.strip("{}").split(",")
-
-
-def distinct(values: Array) -> list[int]:
-    """The different values, in order. There are seldom many, and `np.unique` is slow to start."""
-    changes = values[1:][values[1:] != values[:-1]]
-    return sorted({*values[:1].tolist(), *changes.tolist()})
-
-
-def blank_registers(program: Program) -> dict[str, Array]:
-    """Registers as they start: a pattern that no kernel would get right by luck."""
-    blank = {bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(raw) for bits, raw in _RAW.items()}
-    return {name: blank.get(bits, blank[64]) for name, bits in program.register_bits.items()}
-
-
-@lru_cache(maxsize=4096)
-def immediate(text: str, dtype: np.dtype[Any]) -> Array:
-    if text[:2].lower() in ("0f", "0d"):
-        size = 4 if text[1] in "fF" else 8
-        bits = np.array([int(text[2:], 16)], f"u{size}")
-        return (bits.view(f"f{size}") if dtype.kind == "f" else bits).astype(dtype)
-    if dtype.kind == "f":
-        return np.array([float(text)], dtype)
-    return np.array([int(text.rstrip("U"), 0) % 2**64], np.uint64).astype(dtype)

@@ -1,27 +1,21 @@
 """Where threads wait for one another, and when they go on."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from refkernels.emulator.instructions.warp import LANES, ballot
-from refkernels.emulator.operands import Action, Array, Form, Mask, distinct
+from refkernels.emulator.arrays import LANES, Array, ballot, distinct
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.sync.clocks import Clocks
+from refkernels.emulator.sync.mbarriers import Mbarriers
 
-if TYPE_CHECKING:
-    from refkernels.emulator.machine import Machine
-
-# What a thread waits for. A block's barrier number b is `_BLOCK + b`.
-RUNNING, POLLING, _WARP_INSTRUCTION, _MBARRIER, _WARP, _CLUSTER, _BLOCK = range(7)
+# What a thread waits for. A block's barrier number b is `AT_BLOCK + b`.
+RUNNING, POLLING, _WARP_INSTRUCTION, _MBARRIER, AT_WARP, AT_CLUSTER, AT_BLOCK = range(7)
 
 
 class Barriers:
     """The parked threads. A thread that has exited counts as having arrived everywhere."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._m = machine
+    def __init__(self, machine: Threads, clocks: Clocks, mbarriers: Mbarriers) -> None:
+        self._m, self._clocks, self._mbarriers = machine, clocks, mbarriers
         self.waiting = np.full(machine.size, RUNNING)
         self._needs = np.zeros(machine.size, np.uint32)  # lanes, or a count of threads (0 for all)
         self._arrivals, self._waits = np.zeros((2, machine.size), np.int32)
@@ -52,10 +46,10 @@ class Barriers:
         m = self._m
         self._arrivals[threads] += 1
         for key, group in self._by_phase(threads, self._arrivals):
-            given = m.clocks.given_by(group, m.now)
+            given = self._clocks.given_by(group, m.now)
             if relaxed:
                 self._relaxed_phases[key] = np.maximum(self._relaxed_phases.get(key, 0), given)
-                given = m.clocks.fenced_by(group, m.now)
+                given = self._clocks.fenced_by(group, m.now)
             self._phases[key] = np.maximum(self._phases.get(key, given), given)
 
     def arrive_at_block(self, threads: Array, numbers: Array) -> None:
@@ -63,7 +57,7 @@ class Barriers:
         keys = threads // m.per_block << 32 | numbers
         for key in distinct(keys):
             for warp in distinct(threads[keys == key] // LANES):
-                given = m.clocks.given_by(threads[threads // LANES == warp], m.now)
+                given = self._clocks.given_by(threads[threads // LANES == warp], m.now)
                 self._arrived.setdefault(divmod(key, 2**32), []).append(given)
 
     def release(self) -> None:
@@ -77,17 +71,17 @@ class Barriers:
                 for pc in distinct(m.pcs[here]):
                     self.waiting[self._with_partners(here & (m.pcs == pc))] = RUNNING
             elif kind == _MBARRIER:
-                self.waiting[m.mbarriers.have_passed(here)] = RUNNING
-            elif kind == _WARP:
+                self.waiting[self._mbarriers.have_passed(here)] = RUNNING
+            elif kind == AT_WARP:
                 threads = np.flatnonzero(self._with_partners(here))
                 groups = threads // LANES << 32 | self._needs[threads]
                 for group in distinct(groups):
-                    m.clocks.meet(threads[groups == group], m.now)
+                    self._clocks.meet(threads[groups == group], m.now)
                 self.waiting[threads] = RUNNING
-            elif kind == _CLUSTER:
+            elif kind == AT_CLUSTER:
                 self._release_clusters(here)
             else:
-                self._release_blocks(here, kind - _BLOCK)
+                self._release_blocks(here, kind - AT_BLOCK)
 
     def has_passed(self, thread: int) -> bool:
         """Whether a parked thread's program counter is already past what it waits at."""
@@ -97,11 +91,10 @@ class Barriers:
         kind = int(self.waiting[thread])
         if kind == _MBARRIER:
             return "waits for a phase of an mbarrier whose arrivals or bytes never all come"
-        if kind >= _BLOCK:
-            return f"waits at barrier {kind - _BLOCK} for threads of its block that never come"
-        return (
-            f"waits for threads of its {'cluster' if kind == _CLUSTER else 'warp'} that never come"
-        )
+        if kind >= AT_BLOCK:
+            return f"waits at barrier {kind - AT_BLOCK} for threads of its block that never come"
+        group = "cluster" if kind == AT_CLUSTER else "warp"
+        return f"waits for threads of its {group} that never come"
 
     def _with_partners(self, here: Array) -> Array:
         complete: Array = here & (self._needs & ~ballot(here | ~self._m.alive) == 0)
@@ -120,9 +113,9 @@ class Barriers:
             count -= LANES * len(early)
             group = np.concatenate([parked, gone]) if whole else parked[:count]
             if len(group) == count:
-                m.clocks.meet(group, m.now)
+                self._clocks.meet(group, m.now)
                 for given in early:
-                    m.clocks.take(group, given)
+                    self._clocks.take(group, given)
                 del arrived[: len(early)]
                 self.waiting[group] = RUNNING
                 voters = parked[:count]
@@ -136,58 +129,12 @@ class Barriers:
         for (cluster, phase), group in self._by_phase(np.flatnonzero(here), self._waits + 1):
             members = slice(cluster * m.per_cluster, (cluster + 1) * m.per_cluster)
             if (self._arrivals[members] >= phase)[m.alive[members]].all():
-                m.clocks.take(group, self._phases[cluster, phase])
+                self._clocks.take(group, self._phases[cluster, phase])
                 if (cluster, phase) in self._relaxed_phases:
-                    m.clocks.note_passed(group, self._relaxed_phases[cluster, phase])
+                    self._clocks.note_passed(group, self._relaxed_phases[cluster, phase])
                 self._waits[group] += 1
                 self.waiting[group] = RUNNING
 
     def _by_phase(self, threads: Array, phases: Array) -> list[tuple[tuple[int, int], Array]]:
         keys = threads // self._m.per_cluster << 32 | phases[threads]
         return [(divmod(key, 2**32), threads[keys == key]) for key in distinct(keys)]
-
-
-def _barrier(form: Form) -> Action:
-    """`bar` and `barrier`, for a warp, a block or a cluster."""
-    if "cluster" in form.modifiers:
-        form.allow("cluster arrive wait aligned release acquire relaxed")
-        if "arrive" in form.modifiers:
-            relaxed = "relaxed" in form.modifiers
-            return lambda m, mask: m.barriers.arrive_at_cluster(m.threads(mask), relaxed)
-        return lambda m, mask: m.barriers.park(m.threads(mask), _CLUSTER)
-    form.allow("sync arrive aligned cta warp red popc and or")
-    reduces = "red" in form.modifiers
-    operands = form.operands[1:-1] if reduces else form.operands
-    first, count = (form.reader(operand, "u32") for operand in (*operands, "0")[:2])
-    vote = form.reader(form.operands[-1], "pred") if reduces else None
-
-    def run(m: Machine, mask: Mask) -> None:
-        threads = m.threads(mask)
-        if vote:
-            m.barriers.votes[0, threads] = m.of(threads, vote(m))
-        if "warp" in form.modifiers:
-            m.barriers.park(threads, _WARP, m.of(threads, first(m)))
-        elif "arrive" in form.modifiers:
-            m.barriers.arrive_at_block(threads, m.of(threads, first(m)))
-        else:
-            m.barriers.park(threads, _BLOCK + m.of(threads, first(m)), m.of(threads, count(m)))
-
-    return run
-
-
-def _tally(form: Form) -> Action:
-    """The step after a `bar.red`, which gives the threads its result."""
-    write = form.writer(form.operands[0], form.types[0])
-
-    def run(m: Machine, mask: Mask) -> None:
-        _, votes, voters = m.barriers.votes
-        write(m, mask, votes == voters if "and" in form.modifiers else votes.copy())
-
-    return run
-
-
-DECODERS: dict[str, Callable[[Form], Action]] = {
-    "bar": _barrier,
-    "barrier": _barrier,
-    "tally": _tally,
-}

@@ -1,0 +1,1 @@
+"""From CUDA source or PTX to a finished launch."""

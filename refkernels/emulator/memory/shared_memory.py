@@ -1,0 +1,332 @@
+"""Shared memory, with its checks: races, copies in flight and unwritten cells."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.faults import Violation, refuse
+from refkernels.emulator.memory.addresses import Update, items
+from refkernels.emulator.memory.shared_addresses import Geometry, Span, locate, overlap
+from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.sync.clocks import Clocks
+
+_NOTHING, _STORE, _ATOMIC, _COPY, _BULK = range(5)  # what wrote a cell
+
+
+class _Access(NamedTuple):
+    time: int
+    pc: int
+    threads: Array
+    cells: Array
+    span: Span
+    remote: bool
+    atomic: bool = False
+
+
+class AsyncRead(NamedTuple):
+    threads: Array
+    cells: Array
+    groups: Array
+    span: Span
+
+
+class _Copy(NamedTuple):
+    threads: Array
+    cells: Array
+    groups: Array
+
+
+class SharedMemory:
+    """The shared memory of all the blocks that run together.
+
+    A cell is as wide as the kernel's narrowest shared store. It keeps its last write, and a log
+    keeps the reads. A read must have seen the write; a write must have seen the write and every
+    read. An asynchronous copy lands at once, but its cells stay locked until its wait.
+    """
+
+    def __init__(
+        self, machine: Threads, clocks: Clocks, regions: tuple[Span, ...], cell: int
+    ) -> None:
+        self._m, self._clocks, self._cell = machine, clocks, cell
+        self._pitch = -(-max([end for _, end in regions], default=0) // 128) * 128
+        self._geometry = Geometry(regions, self._pitch, cell, machine.per_block, machine.cluster)
+        size, fill = machine.blocks * self._pitch, machine.junk["uninitialized"]
+        self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
+        cells = len(self._bytes) // cell
+        self._writer, self._written_at, self._read_at, self._origin = np.zeros((4, cells), np.int32)
+        self._has_agents = False
+        self._reads: dict[bytes, _Access] = {}
+        self._trimmed_to = 0
+        self._remote: list[_Access] = []
+        self.async_reads: dict[str, list[AsyncRead]] = {}
+        """The reads that no wait has ended yet, by the kind of instruction that made them."""
+        self._copies: list[_Copy] = []
+        self._committed = np.zeros(machine.size, np.int32)
+
+    def load(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool = False,
+        how: Semantics = PLAIN,
+    ) -> Array:
+        places, access = self._read(threads, addresses, width, any_block, True, bool(how.scope))
+        self._log(access)
+        if how.scope:
+            self._signal(threads, places, how, reads=True, writes=False)
+        return items(self._bytes, width)[places]
+
+    def update(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        update: Update,
+        how: Semantics,
+        returns: bool,
+    ) -> Array:
+        """An atomic."""
+        places, access = self._read(threads, addresses, width, True, in_banks=True, atomic=True)
+        self._check_reads(access, addresses)
+        self._stamp(access, _ATOMIC)
+        self._signal(threads, places, how, reads=returns, writes=True)
+        return update(items(self._bytes, width), places, slice(None))
+
+    def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array, Span]:
+        """A read of 16-byte chunks by wgmma or TMA, which see a store only past a proxy fence."""
+        places, access = self._read(threads, addresses, 16, any_block=False, in_banks=False)
+        origin = self._origin[access.cells]
+        last_exposed = _ATOMIC if self._m.launch.unfenced_copies else _COPY
+        exposed = (origin >= _STORE) & (origin <= last_exposed)
+        if exposed.any():
+            writes = self._writer[access.cells], self._written_at[access.cells]
+            exposed &= ~self._clocks.has_fenced(threads[:, None], *writes)
+            detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
+            refuse("async", np.asarray(exposed.any(axis=1)), threads, addresses, detail)
+        return items(self._bytes, 16)[places], access.cells, access.span
+
+    def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:
+        """An arrival at an mbarrier, whose block must be running."""
+        self._locate(threads, addresses, 8, any_block, in_banks=False)
+
+    def note_read(self, threads: Array, cells: Array, span: Span) -> None:
+        """An asynchronous read has just ended."""
+        self._log(_Access(self._m.now, self._m.pc, threads, cells, span, remote=False))
+
+    def store(
+        self,
+        threads: Array,
+        addresses: Array,
+        data: Array,
+        any_block: bool = False,
+        how: Semantics = PLAIN,
+        origin: int = _STORE,
+    ) -> Array:
+        """Returns the cells written."""
+        banked, atomic = origin != _BULK, bool(how.scope)
+        places, access = self._locate(threads, addresses, data.itemsize, any_block, banked, atomic)
+        self._check_last_write(access, addresses, "writes")
+        self._check_reads(access, addresses)
+        memory = items(self._bytes, data.itemsize)
+        memory[places] = data
+        if how.scope:
+            self._signal(threads, places, how, reads=False, writes=True)
+        elif memory[places].tobytes() != data.tobytes():
+            clash = "writes {:#x} in shared memory while another thread writes something else there"
+            refuse("race", memory[places] != data, threads, addresses, clash)
+        self._stamp(access, _ATOMIC if how.scope else origin)
+        return access.cells
+
+    def store_in_bulk(self, threads: Array, addresses: Array, data: Array, column: int) -> None:
+        """A TMA load: checked as its issuer's write, and stamped as its mbarrier's."""
+        remote = len(self._remote)
+        self._writer[self.store(threads, addresses, data, True, origin=_BULK)] = column
+        del self._remote[remote:]  # the receiver learns of it through its mbarrier
+        self._has_agents = True
+
+    def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
+        cells = self.store(threads, addresses, data, origin=_COPY)
+        self._written_at[cells] = IN_FLIGHT
+        self._copies.append(_Copy(threads, cells, self._committed[threads]))
+
+    def commit(self, threads: Array) -> None:
+        self._committed[threads] += 1
+
+    def wait(self, threads: Array, pending: int, column: int | None = None) -> None:
+        """Finish all but the last `pending` groups, as the threads' writes or an mbarrier's."""
+        finished = np.zeros_like(self._committed)
+        finished[threads] = self._committed[threads] - pending
+        copies, self._copies = self._copies, []
+        in_flight = np.zeros(self._m.blocks, np.int64)
+        for copy in copies:
+            done = copy.groups < finished[copy.threads]
+            count = np.count_nonzero(done)
+            if count:
+                cells = copy.cells if count == len(done) else copy.cells[done]
+                self._written_at[cells] = self._m.now
+                if column is not None:
+                    self._writer[cells], self._has_agents = column, True
+            if count < len(done):
+                left = _Copy(*(part[~done] for part in copy)) if count else copy
+                self._copies.append(left)
+                counts = np.bincount(left.threads // self._m.per_block, minlength=self._m.blocks)
+                in_flight += counts * (left.cells.shape[1] * self._cell)
+        self._m.report.bytes_in_flight = max(self._m.report.bytes_in_flight, int(in_flight.max()))
+
+    def check_exit(self) -> None:
+        """A block must not end before it has seen every other block's access to its memory."""
+        block = np.arange(self._m.per_block)
+        for access in self._remote:
+            owners = self._owners(access)
+            seen = self._clocks.has_passed(owners, access.threads, access.time)
+            if not seen.all():  # the block's first thread may have left early, so ask them all
+                everyone = owners[:, None] + block
+                each = self._clocks.has_passed(everyone, access.threads[:, None], access.time)
+                seen = np.asarray(each.any(axis=1))
+            if not seen.all():
+                detail = "accesses the shared memory of a block that may already have exited"
+                raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
+
+    def _read(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool,
+        in_banks: bool,
+        atomic: bool = False,
+    ) -> tuple[Array, _Access]:
+        places, access = self._locate(threads, addresses, width, any_block, in_banks, atomic)
+        written_at = self._check_last_write(access, addresses, "reads")
+        if np.count_nonzero(written_at) < written_at.size:
+            i = (written_at == 0).any(axis=1).argmax()
+            detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
+            self._m.suspect("uninitialized", threads[i], detail)
+        return places, access
+
+    def _stamp(self, write: _Access, origin: int) -> None:
+        self._writer[write.cells] = write.threads[:, None] % self._m.per_cluster
+        self._written_at[write.cells], self._origin[write.cells] = write.time, origin
+
+    def _signal(
+        self, threads: Array, places: Array, how: Semantics, reads: bool, writes: bool
+    ) -> None:
+        m = self._m
+        addresses = -2 - places - m.first // m.per_block * self._pitch  # unlike any other
+        since = np.zeros(len(threads), np.int64) if reads else None
+        self._clocks.signal(threads, m.now, how, addresses, since, writes)
+
+    def _log(self, read: _Access) -> None:
+        settled = self._clocks.settled_for_all(self._m.alive)
+        if settled > self._trimmed_to:
+            self._reads = {key: r for key, r in self._reads.items() if r.remote or r.time > settled}
+            self._trimmed_to = settled
+        # A read stands for every earlier one of the same cells by the same threads.
+        self._reads[read.threads.tobytes() + read.cells.tobytes()] = read
+        # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
+        stamp = IN_FLIGHT if read.remote else read.time
+        self._read_at[read.cells] = (
+            np.maximum(self._read_at[read.cells], stamp) if self._remote else stamp
+        )
+
+    def _owners(self, access: _Access) -> Array:
+        """The first thread of the block whose memory each thread accesses."""
+        first: Array = access.cells[:, 0] * self._cell // self._pitch * self._m.per_block
+        return first
+
+    def _locate(
+        self,
+        threads: Array,
+        addresses: Array,
+        width: int,
+        any_block: bool,
+        in_banks: bool,
+        atomic: bool = False,
+    ) -> tuple[Array, _Access]:
+        m = self._m
+        found = locate(self._geometry, threads, addresses, width, any_block, in_banks)
+        m.report.bank_conflicts += found.conflicts
+        remote = found.remote is not None
+        access = _Access(m.now, m.pc, threads, found.cells, found.span, remote, atomic)
+        if found.remote is not None:
+            self._remote.append(access)
+            early = found.remote & ~self._clocks.has_passed(threads, self._owners(access), 1)
+            detail = "accesses {:#x} in a block that may not have started"
+            refuse("race", early, threads, addresses, detail)
+        return found.places, access
+
+    def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
+        written_at: Array = self._written_at[access.cells]
+        latest, clocks = written_at.max(), self._clocks
+        if not latest or (
+            not (access.remote or self._has_agents)
+            and (latest <= self._trimmed_to or latest <= clocks.settled[access.threads].min())
+        ):
+            return written_at
+        writers = self._writer[access.cells]
+        times = (
+            written_at * (self._origin[access.cells] != _ATOMIC) if access.atomic else written_at
+        )
+        unseen = ~clocks.has_seen_column(access.threads[:, None], writers, times)
+        if latest < IN_FLIGHT and not unseen.any():
+            return written_at
+        locked = (written_at == IN_FLIGHT).any(axis=1)
+        detail = (
+            f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
+        )
+        refuse("async", locked, access.threads, addresses, detail)
+        if unseen.any():
+            i, j = np.argwhere(unseen)[0]
+            thread, per_cluster = access.threads[i], self._m.per_cluster
+            if writers[i, j] >= per_cluster:
+                raise Violation("async", thread, detail.format(addresses[i]))
+            writer = thread // per_cluster * per_cluster + writers[i, j]
+            raise self._race(thread, verb, addresses[i], writer, "wrote")
+        return written_at
+
+    def _check_reads(self, write: _Access, addresses: Array) -> None:
+        settled = 0 if write.remote else self._clocks.settled[write.threads, None]
+        owned = [
+            (name, read.cells)
+            for name, pending in self.async_reads.items()
+            for read in pending
+            if overlap(read.span, write.span)
+        ]
+        reads = [
+            read
+            for read in (
+                self._reads.values() if (self._read_at[write.cells] > settled).any() else ()
+            )
+            if overlap(read.span, write.span) and not (read.atomic and write.atomic)
+        ]
+        if not owned and not reads:
+            return
+        written_by = np.full(len(self._read_at), -1, np.int32)
+        written_by[write.cells] = np.arange(len(write.threads))[:, None]
+        for name, cells in owned:
+            if (i := written_by[cells].max()) >= 0:
+                detail = f"writes {addresses[i]:#x} in shared memory while a {name} reads it"
+                raise Violation("async", write.threads[i], detail)
+        if reads:
+            writers = written_by[np.concatenate([read.cells for read in reads], axis=None)]
+            readers = np.concatenate([read.threads.repeat(read.cells.shape[1]) for read in reads])
+            times = np.repeat([read.time for read in reads], [read.cells.size for read in reads])
+            hit = np.flatnonzero(writers >= 0)
+            unseen = hit[
+                ~self._clocks.has_passed(write.threads[writers[hit]], readers[hit], times[hit])
+            ]
+            if len(unseen):
+                i, reader = writers[unseen[0]], readers[unseen[0]]
+                raise self._race(write.threads[i], "writes", addresses[i], reader, "read")
+
+    def _race(self, thread: int, verb: str, address: int, other: int, did: str) -> Violation:
+        block, index = self._m.place(other)
+        return Violation(
+            "race",
+            thread,
+            f"{verb} {address:#x} in shared memory, which thread {index} of block {block} {did} "
+            "with no barrier in between",
+        )

@@ -1,0 +1,99 @@
+"""Each thread's local memory and its stack of calls.
+
+A function has one set of registers. A thread that enters it again saves those of the outer call.
+"""
+
+import numpy as np
+
+from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.faults import Violation, refuse
+from refkernels.emulator.memory.addresses import WINDOWS, check_alignment, items
+from refkernels.emulator.ptx.parser import Function
+from refkernels.emulator.ptx.threads import Threads
+
+_MOST_DEPTH = 256
+
+
+class LocalMemory:
+    """Each thread's own stack. An address may be generic or local."""
+
+    def __init__(self, threads: int) -> None:
+        self._size = 0
+        self._stacks = np.zeros((threads, 0), np.uint8)
+
+    def reserve(self, size: int) -> None:
+        self._size = max(self._size, size)
+        if size > self._stacks.shape[1]:
+            more = max(size, 2 * self._stacks.shape[1]) - self._stacks.shape[1]
+            self._stacks = np.pad(self._stacks, ((0, 0), (0, more)), constant_values=0xFF)
+
+    def load(self, threads: Array, addresses: Array, width: int) -> Array:
+        return items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)]
+
+    def store(self, threads: Array, addresses: Array, data: Array) -> None:
+        width = data.itemsize
+        items(self._stacks.ravel(), width)[self._locate(threads, addresses, width)] = data
+
+    def _locate(self, threads: Array, addresses: Array, width: int) -> Array:
+        offsets = addresses.astype(np.int32)
+        if offsets.view(np.uint32).max() > self._size - width:
+            outside = (offsets < 0) | (offsets > self._size - width)
+            detail = (
+                f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"
+            )
+            refuse("out-of-bounds", outside, threads, offsets, detail)
+        check_alignment(threads, offsets, width)
+        return np.asarray(threads * self._stacks.shape[1] + offsets)
+
+
+class Calls:
+    """Every thread's stack of calls."""
+
+    def __init__(self, machine: Threads, local: LocalMemory, kernel: Function) -> None:
+        self._m, self._local = machine, local
+        self._depths: dict[Function, Array] = {}
+        self._returns: dict[tuple[Function, int], Array] = {}
+        """For each function and depth of its recursion: the instruction after, and the old top."""
+        self._kept: dict[tuple[Function, int], dict[str, Array]] = {}
+        self._top = np.zeros(machine.size, np.int64)
+        if kernel.frame:
+            self._push(kernel, np.ones(machine.size, bool), {})
+
+    def enter(self, function: Function, calling: Array, arguments: list[Array]) -> None:
+        m = self._m
+        depths = self._depths.setdefault(function, np.zeros(m.size, np.int64))
+        for depth in distinct(depths[calling]):
+            some, key = calling & (depths == depth), (function, depth)
+            if depth == _MOST_DEPTH:
+                detail = f"overflows its stack, {depth} calls deep in {function.name}"
+                raise Violation("out-of-bounds", int(some.argmax()), detail)
+            returns = self._returns.setdefault(key, np.zeros((2, m.size), np.int64))
+            returns[0, some], returns[1, some] = m.pc + 1, self._top[some]
+            if depth:
+                current = {name: m.registers[name] for name in function.registers}
+                _copy(current, self._kept.setdefault(key, current), some)
+        depths += calling
+        self._push(function, calling, dict(zip(function.parameters, arguments, strict=True)))
+
+    def leave(self, function: Function, leaving: Array) -> Array:
+        depths, targets = self._depths[function], np.zeros(self._m.size, np.int64)
+        depths -= leaving
+        for depth in distinct(depths[leaving]):
+            some = leaving & (depths == depth)
+            targets[some], self._top[some] = self._returns[function, depth][:, some]
+            if depth:
+                _copy(self._kept[function, depth], self._m.registers, some)
+        return targets
+
+    def _push(self, function: Function, some: Array, arguments: dict[str, Array]) -> None:
+        base = self._top + -self._top % 16
+        places = {name: WINDOWS["local"] + base + at for name, at in function.frame.items()}
+        _copy(places | arguments, self._m.registers, some)
+        self._top = np.where(some, base + function.frame_size, self._top)
+        self._local.reserve(int(self._top.max()))
+
+
+def _copy(source: dict[str, Array], target: dict[str, Array], some: Array) -> None:
+    for name, value in source.items():
+        if value is not target[name]:
+            target[name] = np.where(some, value, target[name].view(value.dtype))

@@ -1,0 +1,1 @@
+"""Barriers, fences and atomics: which threads wait, and which accesses are ordered."""
