@@ -7,7 +7,7 @@ import layoutalg as la
 import refkernels as rk
 from layoutalg import viz
 from refkernels.emulator.instructions import mma
-from refkernels.emulator.shared_memory import SharedMemory
+from refkernels.emulator.memory.shared_memory import SharedMemory
 from tests.refkernels.support import needs_nvrtc
 
 N, K = 256, 512
