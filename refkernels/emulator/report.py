@@ -14,6 +14,8 @@ class Report:
     """Extra passes through shared memory, over all of its accesses."""
     bytes_in_flight: int = 0
     """The most bytes of a block's asynchronous copies that stayed in flight past a wait."""
+    multiply_adds: int = 0
+    """The sum of m * n * k over the tensor-core instructions that ran."""
     printed: str = field(default="", repr=False)
     """What `printf` wrote."""
 

@@ -65,15 +65,21 @@ def types_of(form: Form) -> list[str]:
     return [word for word in form.words if word in FACTORS or word in ("f32", "s32")]
 
 
-def accumulator(form: Form, source: str) -> Callable[[Machine, Mask, Array, Array, Array], None]:
-    """Writes `source`, where it is kept, plus some warps' products `[warp, row, column]`."""
+def accumulator(
+    form: Form, source: str
+) -> Callable[[Machine, Mask, Array, Array, Array, Array], None]:
+    """A function that multiplies some warps' A and B, and adds `source` where `keeps` is set."""
     type_ = types_of(form)[0]
     bits = "b32" if type_ == "f16" else type_
     read, write = form.vector_reader(source, bits), form.vector_writer(form.operands[0], bits)
     dtype = np.dtype(FORMATS.get(type_, np.int32))
 
-    def accumulate(m: Machine, mask: Mask, threads: Array, products: Array, keeps: Array) -> None:
+    def accumulate(
+        m: Machine, mask: Mask, threads: Array, a: Array, b: Array, keeps: Array
+    ) -> None:
+        products = a @ b.swapaxes(1, 2)
         warps, rows, columns = products.shape
+        m.report.multiply_adds += a.size * columns
         held = products.reshape(warps, rows // 8, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
         sums = read(m).view(dtype)
         part = slice(None) if len(threads) == m.size else threads
@@ -156,7 +162,7 @@ def _mma(form: Form) -> Action:
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
-        accumulate(m, mask, warps.ravel(), a(m, warps) @ b(m, warps).swapaxes(1, 2), always)
+        accumulate(m, mask, warps.ravel(), a(m, warps), b(m, warps), always)
 
     return run
 

@@ -201,14 +201,21 @@ def _map_to_block(form: Form) -> Action:
 
 
 def _hint(form: Form) -> Action:
-    """What changes only the timing. Each launch here ends before the next one starts."""
+    """An instruction that changes only the timing."""
     return lambda m, mask: None
 
 
+def _grid_dependency(form: Form) -> Action:
+    """A dependent must wait however early it starts, so `launch_dependents` is only a hint."""
+    form.allow("wait launch_dependents")
+    if "wait" in form.modifiers:
+        return lambda m, mask: m.memory.wait_for_earlier_kernels(m.threads(mask))
+    return _hint(form)
+
+
 DECODERS: dict[str, Callable[[Form], Action]] = {
-    **dict.fromkeys(
-        ["prefetch", "prefetchu", "createpolicy", "griddepcontrol", "nanosleep"], _hint
-    ),
+    **dict.fromkeys(["prefetch", "prefetchu", "createpolicy", "nanosleep"], _hint),
+    "griddepcontrol": _grid_dependency,
     "ldu": _load,
     "ld": _load,
     "st": _store,

@@ -76,7 +76,7 @@ def _multiply(form: Form) -> Action:
         else:
             matrix = unpack_a(_from_shared(m, warps, left(m), 16, transposed_a, own_rows=True))
         other = unpack_b(_from_shared(m, warps, right(m), n, transposed_b, own_rows=False))
-        accumulate(m, mask, threads, sign * matrix @ other.swapaxes(1, 2), keeps(m))
+        accumulate(m, mask, threads, sign * matrix, other, keeps(m))
         m.wgmmas.own(owned, m.alive if mask is None else mask)
 
     return run

@@ -193,6 +193,7 @@ def _multiply(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         left, right = (factor(m, warps, *each) for each in factors)
+        m.report.multiply_adds += len(warps) * _SIDE**3
         total = left @ right + sums.matrices(_held(m, warps, addend)).view(np.float32)
         deliver(m, mask, warps, sums.registers(total.astype(np.float32)))
 

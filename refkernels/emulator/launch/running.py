@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from refkernels.emulator.arrays import Array
-from refkernels.emulator.faults import KernelFault, PtxError
+from refkernels.emulator.faults import KernelFault, PtxError, Violation
 from refkernels.emulator.launch.decoder import Code, decode
 from refkernels.emulator.launch.interpreter import interpret
 from refkernels.emulator.machine import Machine
@@ -63,6 +63,7 @@ def run(
     unfenced_copies: bool = False,
     repeated_stores: bool = False,
     cooperative: bool = False,
+    dependent: bool = False,
     variables: dict[str, Array] | None = None,
     reaches: Sequence[Array] = (),
 ) -> Report:
@@ -79,6 +80,9 @@ def run(
     and waits in another order. `unfenced_copies` lets wgmma read what `cp.async` wrote with no
     proxy fence, as Triton 3.6 does against the PTX ISA. `repeated_stores` lets several blocks store
     the same value to one address.
+
+    `dependent` says that the launch is a programmatic dependent of the kernel before it, which may
+    still be running. Any access to global memory before `griddepcontrol.wait` is then a race.
 
     `cooperative` keeps all blocks running at once, so that they can wait for one another.
     `variables` holds the bytes of the `__device__` and `__constant__` variables by name, and gains
@@ -116,6 +120,7 @@ def run(
         one_warp_at_a_time=one_warp_at_a_time,
         unfenced_copies=unfenced_copies,
         repeated_stores=repeated_stores,
+        dependent=dependent,
     )
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
@@ -144,6 +149,9 @@ def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list
                     report=report,
                 )
                 suspects = interpret(machine, code) | suspects
+        if launch.dependent and report.blocks == prod(launch.grid) and not signals.has_waited:
+            detail = "ends with no griddepcontrol.wait, so later kernels may overtake earlier ones"
+            raise machine.fault(Violation("race", 0, detail))
         return suspects
 
     def blank_report() -> Report:

@@ -75,7 +75,7 @@ def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> 
         if array.nbytes != variable.size or not array.flags.c_contiguous or array.ctypes.data % 16:
             raise PtxError(f"the variable {name} needs a whole array of {variable.size} bytes")
         array.flags.writeable &= not variable.constant
-        bound.buffers.append(Buffer(array, slot, f"the variable {name}"))
+        bound.buffers.append(Buffer(array, slot, f"the variable {name}", variable.constant))
     return bound
 
 

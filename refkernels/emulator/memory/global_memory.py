@@ -26,9 +26,9 @@ from refkernels.emulator.sync.clocks import Clocks
 class Buffer:
     """The bytes of an array argument or a variable, alone in their part of the address space."""
 
-    def __init__(self, array: Array, slot: int, name: str) -> None:
+    def __init__(self, array: Array, slot: int, name: str, constant: bool = False) -> None:
         low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
-        self.array, self.slot, self.name = array, slot, name
+        self.array, self.slot, self.name, self.constant = array, slot, name, constant
         self.bytes = np.asarray((ctypes.c_ubyte * (high - low)).from_address(low))
         # An allocation starts on a sector, and a view keeps its misalignment.
         self.start = slot_start(slot) + low % 16
@@ -64,6 +64,13 @@ class GlobalMemory:
         self._m, self._clocks = machine, clocks
         self._buffers = {buffer.start >> SLOT_SHIFT: buffer for buffer in buffers}
         self._landing: list[tuple[Buffer, Array, Array, int, int, Array]] = []
+        self._waited_at = np.full(machine.size, IN_FLIGHT) if machine.launch.dependent else None
+
+    def wait_for_earlier_kernels(self, threads: Array) -> None:
+        """`griddepcontrol.wait`."""
+        self._clocks.signals.has_waited = True
+        if self._waited_at is not None:
+            self._waited_at[threads] = np.minimum(self._waited_at[threads], self._m.now)
 
     def load(
         self, threads: Array, addresses: Array, width: int, how: Semantics, alignment: int = 0
@@ -200,6 +207,7 @@ class GlobalMemory:
         buffer = self._buffers.get(low >> SLOT_SHIFT)
         if buffer and buffer.start <= low and high + width <= buffer.start + len(buffer.bytes):
             check_alignment(threads, addresses, alignment)
+            self._check_waited(threads, buffer)
             yield buffer, slice(None), addresses + (buffer.low - buffer.start)
             return
         for buffer in self._buffers.values():  # a pointer that was stored in memory is a real one
@@ -217,7 +225,18 @@ class GlobalMemory:
             outside = (offsets < 0) | (offsets + width > size)
             refuse("out-of-bounds", outside, threads[part], offsets, detail)
             check_alignment(threads[part], addresses[part], alignment)
+            self._check_waited(threads[part], buffer)
             yield buffer, part, offsets + buffer.low
+
+    def _check_waited(self, threads: Array, buffer: Buffer) -> None:
+        """In a dependent kernel, an access must follow its thread's wait or one that it saw."""
+        if self._waited_at is None or buffer.constant:
+            return
+        early = threads[self._waited_at[threads] == IN_FLIGHT]
+        early = early[~self._clocks.has_seen_any(early, self._waited_at)]
+        if len(early):
+            detail = "before griddepcontrol.wait, while an earlier kernel may still use it"
+            raise Violation("race", early[0], f"accesses {buffer.name} {detail}")
 
 
 def _same(a: Array, b: Array) -> Array:

@@ -20,6 +20,7 @@ class Launch:
     one_warp_at_a_time: bool
     unfenced_copies: bool
     repeated_stores: bool
+    dependent: bool
 
     @property
     def total_shared(self) -> int:

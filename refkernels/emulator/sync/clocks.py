@@ -78,6 +78,15 @@ class Clocks:
             )
         return np.asarray(seen & (times != IN_FLIGHT))
 
+    def has_seen_any(self, threads: Array, times: Array) -> Array:
+        """Whether each of `threads` has seen any thread `t` of its cluster reach `times[t]`."""
+        seen = np.zeros(len(threads), bool)
+        by_cluster = times.reshape(-1, self._per_cluster)
+        for part, clock in self._by_clock(threads):
+            wanted = by_cluster[threads[part[0]] // self._per_cluster]
+            seen[part] = (clock[: self._per_cluster] >= wanted).any()
+        return seen
+
     def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether `others` are known to have run that far, though their writes may not show yet."""
         passed = self._passed[self._passed_of[threads], others % self._per_cluster] >= times

@@ -62,6 +62,8 @@ class Signals:
         self.block_ids: list[int] = []
         """The place in the grid of each block that has started."""
         self.now = 0
+        self.has_waited = False
+        """Whether any thread has run `griddepcontrol.wait`."""
         self.any_read = self._any_narrow = False
         self._log: list[tuple[Event, Array, Array | None, bool]] = []
         self._fences: dict[int, list[Event]] = defaultdict(list)

@@ -5,7 +5,7 @@ import pytest
 
 import refkernels as rk
 from refkernels.emulator import PtxError
-from tests.refkernels.emulator.running import compiled, launch
+from tests.refkernels.emulator.running import assembled, compiled, launch
 from tests.refkernels.support import needs_nvrtc
 
 pytestmark = needs_nvrtc
@@ -209,3 +209,14 @@ def test_ptx_that_is_cut_short():
     ptx = compiled("out[t] = 1;")
     with pytest.raises(PtxError, match="cut short"):
         rk.emulator.run(ptx[: ptx.index("ret;")], (1,), (64,), (ints(),))
+
+
+def test_the_report_counts_the_multiply_adds_that_ran():
+    body = """
+    @first mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
+      {r0, r1, r2, r3}, {r4, r5, r6, r7}, {r8, r9}, {r0, r1, r2, r3};
+    mov.u64 d0, 64; wgmma.fence.sync.aligned;
+    wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {r0, r1, r2, r3}, d0, d0, 0, 1, 1, 0, 0;
+    wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
+    report = rk.emulator.run(assembled(body), (3,), (128,), (ints(),))
+    assert report.multiply_adds == 3 * (16 + 64) * 8 * 16
