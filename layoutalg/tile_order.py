@@ -1,4 +1,4 @@
-"""NVFP4 tile order: one buffer, and the statements of it that writers and readers use.
+"""NVFP4 tile order: one buffer, and the layouts of it that writers and readers use.
 
 A matrix has `k` values along the contraction on each of its `lines`. Tiles of `(tk, tl)` lie one
 after another along k, and inside a tile each line's `tk` values lie together.
@@ -27,7 +27,7 @@ __all__ = [
 
 
 def scheme() -> Scheme:
-    """The scheme of the matrix statement `[k, lines]`: NVFP4 with blocks along k."""
+    """The scheme of the matrix layout `[k, lines]`: NVFP4 with blocks along k."""
     return along(NVFP4, packed_dim=1)
 
 
@@ -62,24 +62,24 @@ def values_storage(across: str, tile: Sequence[int], words_per_load: int) -> Sto
 def kernel_values_read(
     k: int, lines: int, tile: Sequence[int], words_per_load: int, across: str = "N"
 ) -> Layout:
-    """The kernel statement, of shape `[lines, k / 16, 16]`.
+    """The kernel layout, of shape `[lines, k / 16, 16]`.
 
     >>> kernel_values_read(256, 16, (128, 8), 4).shape
     (16, 16, 16)
     """
     storage = values_storage(across, tile, words_per_load)
-    k, lines = _checked_size(k, lines, tile)
+    k, lines = _check_size(k, lines, tile)
     return storage.physical(zip(values_axes(across), (lines, k // BLOCK, BLOCK), strict=True))
 
 
 def matrix_values(kernel: Layout) -> Layout:
-    """The matrix statement `[k, lines]` of a kernel statement."""
+    """The matrix layout `[k, lines]` of a kernel layout."""
     lines, blocks, positions = fragments(kernel, rank=3)
     return Layout([blocks + positions, lines], base=kernel.base)
 
 
 def values_in_rows(matrix: Layout) -> Layout:
-    """The rows statement `[lines, k]` of a matrix statement, with no idle fragment in a tile."""
+    """The rows layout `[lines, k]` of a matrix layout, with no idle fragment in a tile."""
     dims = reversed(fragments(matrix, rank=2))
     return Layout(
         [[grid, *(f for f in tile if f[0] != 1)] for grid, *tile in dims], base=matrix.base
@@ -89,7 +89,7 @@ def values_in_rows(matrix: Layout) -> Layout:
 def rows_read(
     k: int, lines: int, tile: Sequence[int], words_per_load: int, across: str = "N"
 ) -> Layout:
-    """The rows statement `[lines, k]`.
+    """The rows layout `[lines, k]`.
 
     >>> rows_read(256, 16, (128, 8), 4)
     Layout([[(2, 2048), (8, 128)], [(2, 1024), (4, 32), (2, 16), (2, 8), (8, 1)]])
@@ -99,7 +99,7 @@ def rows_read(
 
 def kernel_values(matrix: Layout) -> Layout | None:
     """The inverse of `matrix_values`, or None unless k's finest fragments close a block."""
-    split = _block_split(matrix)
+    split = _find_block_split(matrix)
     if split is None:
         return None
     k, lines = matrix.dims
@@ -113,8 +113,8 @@ def kernel_values(matrix: Layout) -> Layout | None:
 
 
 def stored_tile(matrix: Layout) -> tuple[int, int] | None:
-    """The `(tk, tl)` of a matrix statement, or None unless its addresses are tile order's."""
-    if _block_split(matrix) is None or matrix.size == 0 or matrix.tile[0] % BLOCK:
+    """The `(tk, tl)` of a matrix layout, or None unless its addresses are tile order's."""
+    if _find_block_split(matrix) is None or matrix.size == 0 or matrix.tile[0] % BLOCK:
         return None
     k, lines = matrix.shape
     expected = matrix_values(kernel_values_read(k, lines, matrix.tile, 1))
@@ -128,7 +128,7 @@ def words_in_tiles(k: int, lines: int, tile: Sequence[int]) -> Layout:
     Layout([[(2, 256)], [(2, 128)], [(8, 16)], [(16, 1)]])
     """
     tk, tl = checked_tile(tile)
-    k, lines = _checked_size(k, lines, tile)
+    k, lines = _check_size(k, lines, tile)
     return Layout.row_major((lines // tl, k // tk, tl, tk // WORD))
 
 
@@ -144,7 +144,7 @@ def checked_tile(tile: Sequence[int]) -> tuple[int, int]:
     return tk, tl
 
 
-def _checked_size(k: int, lines: int, tile: Sequence[int]) -> tuple[int, int]:
+def _check_size(k: int, lines: int, tile: Sequence[int]) -> tuple[int, int]:
     k, lines = integer(k, "k", least=1), integer(lines, "lines", least=1)
     tk, tl = checked_tile(tile)
     check_whole_tiles("k", k, tk)
@@ -152,8 +152,8 @@ def _checked_size(k: int, lines: int, tile: Sequence[int]) -> tuple[int, int]:
     return k, lines
 
 
-def _block_split(matrix: Layout) -> int | None:
-    """Where the shortest tail of k's fragments that makes exactly one block starts."""
+def _find_block_split(matrix: Layout) -> int | None:
+    """The index at which the shortest tail of k's fragments that makes one block starts."""
     if matrix.ndim != 2 or not matrix.is_tiled:
         return None
     k = matrix.dims[0]

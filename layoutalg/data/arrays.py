@@ -82,22 +82,29 @@ def relayout(
     >>> relayout(np.arange(6), Layout.row_major((2, 3)), Layout.row_major((3, 2)).T)
     array([0, 3, 1, 4, 2, 5])
     """
-    bits = _checked(array, src, dst, value_bits)
+    bits = _check_relayout(array, src, dst, value_bits)
     source = array.reshape(-1)
     needed = span(src, "src", 8 * source.nbytes // bits)
     if needed * bits > 8 * source.nbytes:
         raise LayoutError(
             f"src spans at least {needed} values, and the array has {8 * source.nbytes // bits}"
         )
-    items, spare = divmod(span(dst, "dst") * bits, 8 * source.itemsize)
-    target = aligned_zeros((items + bool(spare),), source.dtype)
-    if dst.size and not _copy_strided(source, target, src, dst, bits):
-        _copy_by_boxes(source, target, src, dst, bits)
+    items = -(-span(dst, "dst") * bits // (8 * source.itemsize))
+    target = aligned_zeros((items,), source.dtype)
+    copy_values(source, target, src, dst, bits)
     return target
 
 
+def copy_values(
+    source: NDArray[Any], target: NDArray[Any], src: AnyLayout, dst: AnyLayout, bits: int
+) -> None:
+    """Copy between flat buffers, whose layouts the caller has checked. `target` starts as zeros."""
+    if dst.size and not _copy_strided(source, target, src, dst, bits):
+        _copy_by_boxes(source, target, src, dst, bits)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Starting on a cache line. NumPy's start 16 bytes in, where a vector load straddles two."""
+    """Zeros that start on a cache line, so that no vector load straddles two. NumPy's do not."""
     size = prod(shape) * dtype.itemsize
     room = np.zeros(size + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, room, -_address(room) % _CACHE_LINE)
@@ -107,8 +114,10 @@ def _address(array: Any) -> int:
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
-def _checked(array: NDArray[Any], src: AnyLayout, dst: AnyLayout, value_bits: int | None) -> int:
-    """Returns the bits of one value."""
+def _check_relayout(
+    array: NDArray[Any], src: AnyLayout, dst: AnyLayout, value_bits: int | None
+) -> int:
+    """Check the arguments of `relayout`, and return the bits of one value."""
     if not isinstance(array, np.ndarray) or array.dtype.hasobject or not array.itemsize:
         raise LayoutError(f"relayout moves a NumPy array of plain values, not {array!r:.60}")
     check_buffer(array, "the array")
@@ -172,9 +181,12 @@ def _common_fragments(src: Layout, dst: Layout) -> list[tuple[int, int, int]] | 
             extent = min(m, n)
             if max(m, n) % extent:
                 return None
-            common += [(extent, from_stride, to_stride)] * (extent > 1)
-            left += [(m // extent, from_stride * extent)] * (m > extent)
-            right += [(n // extent, to_stride * extent)] * (n > extent)
+            if extent > 1:
+                common.append((extent, from_stride, to_stride))
+            if m > extent:
+                left.append((m // extent, from_stride * extent))
+            if n > extent:
+                right.append((n // extent, to_stride * extent))
     return common
 
 

@@ -20,8 +20,8 @@ def value_type(bits: int) -> np.dtype[Any]:
     return np.dtype(f"u{max(bits // 8, 1)}")
 
 
-def packed_by(packer: Callable[[Any], Any], values: NDArray[Any]) -> NDArray[Any]:
-    """A copy of the packer's buffer, flat and in the type of the values."""
+def call_packer(packer: Callable[[Any], Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy of the packer's buffer, flat and in the type of the values."""
     buffer = packer(values)
     if not isinstance(buffer, np.ndarray | bytes | bytearray):
         raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")

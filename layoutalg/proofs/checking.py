@@ -9,7 +9,7 @@ import numpy as np
 
 from layoutalg.data.arrays import relayout, span
 from layoutalg.data.boxes import boxes, coordinates
-from layoutalg.data.packers import MAX_PACKED, packed_by, value_type
+from layoutalg.data.packers import MAX_PACKED, call_packer, value_type
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import MAX_LISTED, Layout, unravel
 from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
@@ -117,7 +117,7 @@ def _check_packer(
     numbers = np.arange(1, prod(shape) + 1, dtype=np.uint32)
 
     def through_packer(values: Any) -> Any:
-        stored = packed_by(packer, values.reshape(shape).copy())
+        stored = call_packer(packer, values.reshape(shape).copy())
         highest = span(layout, "the layout") - 1
         if highest >= (held := 8 * stored.nbytes // bits):
             at = unravel(int((layout.offsets() >= held).argmax()), layout.shape)

@@ -5,7 +5,7 @@ an array, and the layouts say where it and its scale lie.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg import tile_order
-from layoutalg.data.arrays import relayout
+from layoutalg.data.arrays import aligned_zeros
 from layoutalg.data.boxes import Box, boxes, coordinates
+from layoutalg.data.regions import Region, as_slice, copy_region
 from layoutalg.errors import QuantizationError
 from layoutalg.layout import Layout
 from layoutalg.operations.views import broadcast, recast
@@ -33,6 +34,11 @@ _CODES_OF_BYTE = {4: _BYTES >> np.array([0, 4], np.uint8) & 15, 8: _BYTES}
 def in_blocks(shape: Sequence[int], scheme: Scheme) -> tuple[int, ...]:
     """A shape with its last dim counted in blocks, a partial one included."""
     return (*shape[:-1], -(-shape[-1] // scheme.block_size))
+
+
+def block_ranges(shape: Sequence[int], scheme: Scheme) -> list[range]:
+    """The coordinates of all the blocks of a shape of values, as a range for each dim."""
+    return [range(extent) for extent in in_blocks(shape, scheme)]
 
 
 def in_values(box: Box, scheme: Scheme) -> Box:
@@ -64,18 +70,24 @@ class Order(NamedTuple):
 
     @property
     def scale_layout(self) -> Layout:
-        """With no block scales, every block reads one number, which is 1."""
+        """The layout of the scales. In a scheme without block scales, every block reads one 1."""
         grid = in_blocks(self.layout.shape, self.scheme)
         return Layout.row_major(grid) if self.scheme.block_scale else broadcast(Layout([]), grid)
 
     def holding(self, codes: NDArray[Any], scales: NDArray[Any]) -> "Blocks":
-        """From contiguous buffers that are in this order already."""
+        """Wrap contiguous buffers that are in this order already."""
         packed = codes.reshape(-1).view(np.uint8).reshape(self.packed_shape)
         if self.scheme.block_scale:
             scales = scales.reshape(self.scale_layout.shape)
         else:
             scales = np.ones(1, np.float32)
         return Blocks(packed, self.layout, scales, self.scale_layout, self.scheme)
+
+    def allocate(self) -> "Blocks":
+        """New buffers of zeros in this order."""
+        count = self.scale_layout.size if self.scheme.block_scale else 0
+        codes = aligned_zeros(self.packed_shape, np.dtype(np.uint8))
+        return self.holding(codes, aligned_zeros((count,), scale_type(self.scheme)))
 
 
 @dataclass(frozen=True)
@@ -91,8 +103,8 @@ class Blocks:
     def read(self, box: Box) -> tuple[NDArray[Any], NDArray[Any]]:
         """The packed codes and the stored scale of each block in the box. Its slices may step."""
         return (
-            _gathered(self._items, self._in_blocks(self.layout), box),
-            _gathered(self.scales, self.scale_layout, box),
+            _gather_box(self._items, self._item_layout, box),
+            _gather_box(self.scales, self.scale_layout, box),
         )
 
     def codes(self, box: Box, out: NDArray[np.uint8]) -> None:
@@ -101,12 +113,12 @@ class Blocks:
         out[...] = codes.reshape(*out.shape[:-1], -1)[..., : out.shape[-1]]
 
     def steps(self, stored: NDArray[Any], factor: Any, divides: bool) -> NDArray[np.float32]:
-        """What the codes of these blocks are multiplied by: `scale * factor`, or the quotient."""
+        """The multiplier of each block's codes: `scale * factor`, or `scale / factor`."""
         scales = scale_values(self.scheme.block_scale, stored)
         return np.asarray(scales / factor if divides else scales * factor)
 
     def values(self, box: Box, factor: Any, divides: bool, out: NDArray[np.float32]) -> None:
-        """Write `code * step` for the box to `out` likewise."""
+        """Write `code * step` for the box to `out`, which may end in a partial block."""
         items, scales = self.read(box)
         size, table = items.size * self.scheme.block_size, self._values_of_byte
         direct = out.flags.c_contiguous and out.size == size
@@ -118,13 +130,33 @@ class Blocks:
         if not direct:
             out[...] = values.reshape(*out.shape[:-1], -1)[..., : out.shape[-1]]
 
-    def moved(self, shape: Sequence[int], target: Order) -> "Blocks":
-        """The same tensor of `shape` in another order, with zeros in all of its padding."""
-        grid, scales = in_blocks(shape, self.scheme), self.scales
-        source, wanted = self._in_blocks(self.layout), self._in_blocks(target.layout)
+    def __getitem__(self, key: int | tuple[int | slice, ...]) -> "Blocks":
+        """A view of the same buffers without the dims that `key` gives an integer for."""
+        return replace(self, layout=self.layout[key], scale_layout=self.scale_layout[key])
+
+    def select(self, kept: Sequence[range | int], order: Order) -> "Blocks":
+        """The blocks with these coordinates, in `order`. An integer drops its dim."""
+        if not order.layout.is_tiled:  # `read` gives rows order, and shares memory where it can
+            ranges = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
+            return order.holding(*self.read(tuple(map(as_slice, ranges))))
+        target = order.allocate()
+        source = self[tuple(part if isinstance(part, int) else slice(None) for part in kept)]
+        source.copy_to(target, [part for part in kept if isinstance(part, range)])
+        return target
+
+    def copy_to(self, target: "Blocks", taken: Sequence[range], corner: Sequence[int] = ()) -> None:
+        """Copy the blocks with these coordinates into `target`, starting at its `corner`."""
+        starts = corner or [0] * len(taken)
+        put = [range(start, start + len(part)) for start, part in zip(starts, taken, strict=True)]
+        copy_region(
+            Region(self._items, self._item_layout, taken),
+            Region(target._items, target._item_layout, put),
+        )
         if self.scheme.block_scale:
-            scales = _restated(scales, self.scale_layout, grid, target.scale_layout)
-        return target.holding(_restated(self._items, source, grid, wanted), scales)
+            copy_region(
+                Region(self.scales.reshape(-1), self.scale_layout, taken),
+                Region(target.scales.reshape(-1), target.scale_layout, put),
+            )
 
     @property
     def _items(self) -> NDArray[Any]:
@@ -134,31 +166,20 @@ class Blocks:
     def _values_of_byte(self) -> NDArray[np.float32]:
         return np.asarray(VALUES[self.scheme.value][_CODES_OF_BYTE[self.scheme.bits]])
 
-    def _in_blocks(self, layout: Layout) -> Layout:
-        return recast(layout, 1, self.scheme.block_size)
+    @cached_property
+    def _item_layout(self) -> Layout:
+        return recast(self.layout, 1, self.scheme.block_size)
 
 
-def _gathered(buffer: NDArray[Any], layout: Layout, box: Box) -> NDArray[Any]:
-    if same_addresses(layout, Layout.row_major(layout.shape)):
+def _gather_box(buffer: NDArray[Any], layout: Layout, box: Box) -> NDArray[Any]:
+    if buffer.size == layout.size and same_addresses(layout, Layout.row_major(layout.shape)):
         return np.ascontiguousarray(buffer.reshape(layout.shape)[box])
     inside = [slice(*part.indices(extent)) for part, extent in zip(box, layout.shape, strict=True)]
     return np.asarray(buffer.take(layout.offset(*coordinates(tuple(inside)))))
 
 
-def _restated(
-    buffer: NDArray[Any], source: Layout, shape: Sequence[int], target: Layout
-) -> NDArray[Any]:
-    """`relayout` between layouts that pad `shape` differently."""
-    if not source.shape == target.shape == tuple(shape):
-        rows = relayout(buffer, source, Layout.row_major(source.shape)).reshape(source.shape)
-        buffer, source = np.zeros(target.shape, buffer.dtype), Layout.row_major(target.shape)
-        inside = tuple(map(slice, shape))
-        buffer[inside] = rows[inside]
-    return relayout(buffer, source, target)
-
-
 def in_rows(shape: Sequence[int], scheme: Scheme = NVFP4) -> Order:
-    """A line after another, each padded to whole blocks."""
+    """Rows order: one line after another, each padded to whole blocks."""
     *lines, k = *shape[:-1], in_blocks(shape, scheme)[-1] * scheme.block_size
     return Order(Layout.row_major((*lines, k)), (*lines, k * scheme.bits // 8), scheme)
 
@@ -178,3 +199,8 @@ def in_tiles(shape: Sequence[int], tile: tuple[int, int], scheme: Scheme = NVFP4
     )
     layout = Layout(Layout.row_major((*batch, matrix.size)).dims[:-1] + matrix.T.dims)
     return Order(layout, (*batch, lines // tl, k // tk, tl, tk * scheme.bits // 8), scheme)
+
+
+def choose_order(shape: Sequence[int], tile: tuple[int, int] | None, scheme: Scheme) -> Order:
+    """Tile order if there is a tile and the shape has lines, and otherwise rows order."""
+    return in_tiles(shape, tile, scheme) if tile and len(shape) > 1 else in_rows(shape, scheme)

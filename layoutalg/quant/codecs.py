@@ -38,7 +38,7 @@ def encode_e2m1(values: ArrayLike) -> NDArray[np.uint8]:
     >>> encode_e2m1([0.25, 0.75, 5.0, -100.0])
     array([ 0,  2,  6, 15], dtype=uint8)
     """
-    return round_to_e2m1(_numbers(values))
+    return round_to_e2m1(_to_float32(values))
 
 
 def decode_e2m1(codes: ArrayLike) -> NDArray[np.float32]:
@@ -52,7 +52,7 @@ def encode_e4m3(values: ArrayLike) -> NDArray[np.uint8]:
     >>> [hex(byte) for byte in encode_e4m3([1.0, 2.0**-9, 1e6])]
     ['0x38', '0x1', '0x7e']
     """
-    capped = np.asarray(_numbers(values).clip(-E4M3_MAX, E4M3_MAX))
+    capped = np.asarray(_to_float32(values).clip(-E4M3_MAX, E4M3_MAX))
     return capped.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
@@ -77,7 +77,7 @@ def round_to_e2m1(scratch: NDArray[np.float32], *, signed_zero: bool = False) ->
     return codes
 
 
-def _numbers(values: ArrayLike) -> NDArray[np.float32]:
+def _to_float32(values: ArrayLike) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         numbers = np.array(values, np.float32)
     if np.isnan(numbers).any():

@@ -23,10 +23,10 @@ LINES = 1024
 _PANEL = 128  # inputs that take all the earlier errors in one matrix product; whole blocks
 
 
-def adjusted(
+def adjust_weights(
     scheme: Scheme, lines: Floats, factors: Factors, factor: np.float32
 ) -> tuple[Floats, NDArray[Any]]:
-    """For `[lines, k]` weights: those whose nearest codes are GPTQ's, and the blocks' scales."""
+    """Move `[lines, k]` weights so that their nearest codes are GPTQ's. Also returns the scales."""
     size, between = scheme.block_size, factors.between
     errors = lines.T[factors.order]  # a row holds its weights until they are rounded
     targets, scales = np.empty_like(errors), {}
@@ -36,8 +36,8 @@ def adjusted(
             block, own = start // size, slice(start, start + size)
             wanted = between[own, panel:start] @ errors[panel:start]
             wanted += moves[start - panel :][:size]
-            wanted = _where_finite(wanted + errors[own], errors[own])
-            aimed, chosen = _rounded(
+            wanted = _keep_finite(wanted + errors[own], errors[own])
+            aimed, chosen = _round_block(
                 scheme, wanted, factors.within[block], factors.costs[block], factor
             )
             steps = recipes.steps_of(scheme, chosen, factor)
@@ -47,10 +47,10 @@ def adjusted(
     return np.ascontiguousarray(targets.T), np.stack([scales[b] for b in sorted(scales)], axis=1)
 
 
-def _rounded(
+def _round_block(
     scheme: Scheme, wanted: Floats, within: Floats, costs: Floats, factor: np.float32
 ) -> tuple[Floats, NDArray[Any]]:
-    """One block: what each weight has become when its turn comes, under its line's best scale."""
+    """Round one block. Returns each weight as it was when rounded, and each line's best scale."""
     tried = recipes.tried_scales(
         scheme, recipes.scales_of_peaks(scheme, np.abs(wanted).max(axis=0), factor)
     )
@@ -64,10 +64,10 @@ def _rounded(
     error = np.einsum("j,ji,ji->i", costs, residues, residues).reshape(steps.shape)
     best, line = (error * (steps / steps[0]) ** 2).argmin(axis=0), np.arange(steps.shape[1])
     left = residues.take(best * len(line) + line, axis=1) * steps[best, line]
-    return _where_finite(wanted + np.tril(within, -1) @ left, wanted), tried[best, line]
+    return _keep_finite(wanted + np.tril(within, -1) @ left, wanted), tried[best, line]
 
 
-def _where_finite(moved: Floats, before: Floats) -> Floats:
-    """Next to float32's largest numbers, a weight stays where it was."""
+def _keep_finite(moved: Floats, before: Floats) -> Floats:
+    """Undo each move that overflowed float32."""
     finite = np.isfinite(moved)
     return moved if finite.all() else np.where(finite, moved, before)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.errors import QuantizationError
 from layoutalg.quant.codecs import first_where
-from layoutalg.quant.placement import DeviceError, is_on_gpu
+from layoutalg.quant.placement import DeviceError, is_on_gpu, to_numpy
 from layoutalg.quant.recipes import Floats
 
 _OF_THE_MEAN = 0.2  # of the damping, which also reaches dead inputs
@@ -16,7 +16,7 @@ _ASYMMETRY = 0.02  # more than rounding to bfloat16 leaves
 
 
 class Factors(NamedTuple):
-    """What rounding one input's weights does to the others. Inputs are numbered in `order`."""
+    """How rounding one input's weights moves the others'. Inputs are numbered as in `order`."""
 
     order: NDArray[np.intp]
     """The inputs, padded to whole blocks, as they are rounded. A block's stay together."""
@@ -50,7 +50,7 @@ class Hessian:
             raise QuantizationError(
                 f"damping must be a finite number of at least {_LEAST_DAMPING}, not {damping!r}"
             )
-        self._matrix, self._damping = _normalized(matrix), float(damping)
+        self._matrix, self._damping = _normalize_matrix(matrix), float(damping)
         self._factors: dict[int, Factors] = {}
 
     @property
@@ -61,17 +61,17 @@ class Hessian:
     def __repr__(self) -> str:
         return f"<Hessian shape={self.shape} damping={self._damping}>"
 
-    def _factored(self, size: int) -> Factors:
+    def _factorize(self, size: int) -> Factors:
         if size not in self._factors:
-            self._factors[size] = _factors(self._matrix, size, self._damping)
+            self._factors[size] = _compute_factors(self._matrix, size, self._damping)
         return self._factors[size]
 
 
-def _normalized(matrix: ArrayLike) -> Floats:
-    """A checked copy whose largest entry is 1."""
+def _normalize_matrix(matrix: ArrayLike) -> Floats:
+    """Check a Hessian, and return a copy whose largest entry is 1."""
     if is_on_gpu(matrix):
         raise DeviceError("GPTQ runs on the host, and the Hessian is on the GPU; pass its .get()")
-    given = np.asarray(matrix)
+    given = to_numpy(matrix, "the Hessian")
     if given.ndim != 2 or given.shape[0] != given.shape[1]:
         raise QuantizationError(f"a Hessian is x.T @ x, of shape (k, k), not {given.shape}")
     if not np.can_cast(given.dtype, np.float64):
@@ -97,7 +97,7 @@ def _normalized(matrix: ArrayLike) -> Floats:
     return scaled
 
 
-def _factors(matrix: Floats, size: int, damping: float) -> Factors:
+def _compute_factors(matrix: Floats, size: int, damping: float) -> Factors:
     """Write H as U U', with U upper triangular: the error is a sum of squares, one an input.
 
     Input j's square involves only the errors of inputs up to j. Rounding in that order can
@@ -125,7 +125,7 @@ def _factors(matrix: Floats, size: int, damping: float) -> Factors:
 
 
 def _damped_cholesky(h: NDArray[np.float64], damping: float) -> NDArray[Any]:
-    """With more damping, where rounding has left the matrix a little indefinite."""
+    """Factorize `h`, raising the damping if rounding has left it a little indefinite."""
     diagonal = h.diagonal().copy()
     added = diagonal + _OF_THE_MEAN * (diagonal.mean() or 1)
     while True:

@@ -23,7 +23,7 @@ from layoutalg.quant.blocks import (
 )
 from layoutalg.quant.codecs import first_where
 from layoutalg.quant.hessian import Hessian
-from layoutalg.quant.placement import DeviceError, is_on_gpu
+from layoutalg.quant.placement import DeviceError, is_on_gpu, to_numpy
 from layoutalg.quant.recipes import Floats
 from layoutalg.quant.tensor import QuantizedTensor, with_buffers
 from layoutalg.scheme import NVFP4, Scheme
@@ -49,6 +49,8 @@ def quantize(
     hessian: ArrayLike | Hessian | Sequence[Hessian] | None = None,
 ) -> QuantizedTensor:
     """Quantize `w` in rows order, with blocks along `axis`.
+
+    `w` and the other arrays may also be PyTorch tensors or parameters.
 
     The methods differ in how they choose codes and scales, and all give the same format:
 
@@ -78,13 +80,15 @@ def quantize(
         )
     if is_on_gpu(w):
         raise DeviceError("layoutalg quantizes on the host; on the GPU, use refkernels.quantize")
-    values = np.asarray(w)
+    values = to_numpy(w, "w")
     axis = checked_axis(values, axis, pad, scheme)
     lines = np.moveaxis(values, axis, -1)
-    weights = None if importance is None else _weights(importance, lines.shape[-1], scheme)
+    weights = (
+        None if importance is None else _normalize_importance(importance, lines.shape[-1], scheme)
+    )
     own = largest_magnitude(values, axis, scheme)
     if tensor_scale is None:
-        largest = own if amax is None else _checked_amax(amax, own, scheme)
+        largest = own if amax is None else _check_amax(amax, own, scheme)
         factor = recipes.tensor_scale(scheme, largest)
     elif amax is None:
         factor = checked_tensor_scale(tensor_scale, scheme)
@@ -94,24 +98,24 @@ def quantize(
     grid = in_blocks(lines.shape, scheme)
     codes, scales = aligned_zeros(grid, block_type(scheme)), np.empty(grid, scale_type(scheme))
     if method == "gptq":
-        pieces = _by_gptq(lines, scheme, factor, _hessians(hessian, lines.shape, axis))
+        pieces = _scale_by_gptq(lines, scheme, factor, _list_hessians(hessian, lines.shape, axis))
     else:
-        pieces = _by_block(lines, scheme, factor, method, weights)
+        pieces = _scale_by_block(lines, scheme, factor, method, weights)
     for box, blocks, chosen, scratch in pieces:
-        packed = recipes.packed_codes(scheme, blocks, chosen, factor, scratch)
+        packed = recipes.pack_codes(scheme, blocks, chosen, factor, scratch)
         codes[box] = packed.view(codes.dtype).reshape(codes[box].shape)
         scales[box] = chosen.reshape(codes[box].shape)
     stored = in_rows(lines.shape, scheme).holding(codes, scales)
     return with_buffers(stored, values.shape, axis, np.array(factor))
 
 
-def _by_block(
+def _scale_by_block(
     lines: NDArray[Any], scheme: Scheme, factor: np.float32, method: str, weights: Floats | None
 ) -> Iterator[_Piece]:
     padded = prod(in_blocks(lines.shape, scheme)) * scheme.block_size
     scratch = np.empty((2, min(padded, BOX_VALUES)), np.float32)
     for box in block_boxes(lines.shape, scheme):
-        part = _as_blocks(lines, box, scheme, scratch[0])
+        part = _load_blocks(lines, box, scheme, scratch[0])
         blocks = part.reshape(-1, scheme.block_size)
         chosen = recipes.absmax_scales(scheme, blocks, factor, scratch[1])
         if method == "search":
@@ -119,11 +123,11 @@ def _by_block(
             if weights is not None:
                 by_line = np.broadcast_to(weights[in_values(box, scheme)[-1]], part.shape)
                 by_value = by_line.reshape(blocks.shape)
-            chosen = recipes.searched_scales(scheme, blocks, chosen, factor, by_value)
+            chosen = recipes.search_scales(scheme, blocks, chosen, factor, by_value)
         yield box, blocks, chosen, scratch[1]
 
 
-def _by_gptq(
+def _scale_by_gptq(
     lines: NDArray[Any], scheme: Scheme, factor: np.float32, hessians: list[Any]
 ) -> Iterator[_Piece]:
     *grid, blocks = in_blocks(lines.shape, scheme)
@@ -133,18 +137,18 @@ def _by_gptq(
     for box in boxes((*grid, blocks), count * blocks):
         if (expert := 0 if shared else box[0].start) != owner:
             owner = expert
-            factors = _hessian(hessians[owner], lines.shape[-1])._factored(scheme.block_size)
-        part = _as_blocks(lines, box, scheme, scratch).reshape(-1, k)
-        targets, chosen = gptq.adjusted(scheme, part, factors, factor)
+            factors = _check_hessian(hessians[owner], lines.shape[-1])._factorize(scheme.block_size)
+        part = _load_blocks(lines, box, scheme, scratch).reshape(-1, k)
+        targets, chosen = gptq.adjust_weights(scheme, part, factors, factor)
         yield box, targets.reshape(-1, scheme.block_size), chosen.reshape(-1), scratch
 
 
-def _hessians(given: Any, shape: tuple[int, ...], axis: int) -> list[Any]:
-    """One for all the lines, or one for each expert. Those are factorized one at a time."""
+def _list_hessians(given: Any, shape: tuple[int, ...], axis: int) -> list[Any]:
+    """One Hessian for all the lines, or one for each expert, which the caller checks in turn."""
     first = given[0] if isinstance(given, list | tuple) and given else given
     of_experts = len(getattr(first, "shape", ())) == (3 if first is given else 2)
     if not (of_experts and len(shape) == 3 and axis):
-        return [_hessian(given, shape[-1])]
+        return [_check_hessian(given, shape[-1])]
     if len(given) != shape[0]:
         raise QuantizationError(
             f"there are {len(given)} Hessians for {shape[0]} experts; give one for each or for all"
@@ -152,7 +156,7 @@ def _hessians(given: Any, shape: tuple[int, ...], axis: int) -> list[Any]:
     return list(given)
 
 
-def _hessian(given: Any, k: int) -> Hessian:
+def _check_hessian(given: Any, k: int) -> Hessian:
     if (shape := tuple(np.shape(given))) != (k, k):
         raise QuantizationError(
             f"the Hessian has shape {shape}, and a weight with k={k} needs {k, k}: "
@@ -173,7 +177,7 @@ def check_method(scheme: Scheme, method: str, *, weighted: bool) -> None:
 
 
 def checked_axis(values: Any, axis: int, pad: bool, scheme: Scheme = NVFP4) -> int:
-    """Refuse what cannot be quantized, whatever it holds. Returns the axis, counted from 0."""
+    """Refuse a dtype or shape that cannot be quantized, and return the axis counted from 0."""
     if values.dtype.name not in FLOAT_NAMES:
         raise QuantizationError(
             f"cannot quantize {values.dtype}: pass float32, float16, bfloat16 or float64, "
@@ -192,12 +196,12 @@ def checked_axis(values: Any, axis: int, pad: bool, scheme: Scheme = NVFP4) -> i
 
 
 def largest_magnitude(values: NDArray[Any], axis: int, scheme: Scheme) -> np.float32:
-    """Refuses what is not finite."""
+    """The largest magnitude of the values. A value that is not finite in float32 is refused."""
     lines, largest = np.moveaxis(values, axis, -1), np.float32(0)
     padded = prod(in_blocks(lines.shape, scheme)) * scheme.block_size
     scratch = np.empty(min(padded, BOX_VALUES), np.float32)
     for box in block_boxes(lines.shape, scheme):
-        part = _as_blocks(lines, box, scheme, scratch)
+        part = _load_blocks(lines, box, scheme, scratch)
         peak = np.maximum(part.max(), -part.min())
         if not np.isfinite(peak):
             inside = first_where(~np.isfinite(part))
@@ -215,7 +219,7 @@ def checked_tensor_scale(tensor_scale: ArrayLike, scheme: Scheme = NVFP4) -> np.
     """A given tensor scale, as the float32 that is stored."""
     if scheme.tensor_scale is None:
         raise QuantizationError(f"{scheme} has no tensor scale, so it takes no tensor_scale")
-    given = np.asarray(tensor_scale)
+    given = to_numpy(tensor_scale, "tensor_scale")
     if given.size == 1 and (given.dtype.kind in "iu" or given.dtype.name in FLOAT_NAMES):
         with np.errstate(over="ignore"):
             factor = np.float32(given.flat[0])
@@ -226,11 +230,11 @@ def checked_tensor_scale(tensor_scale: ArrayLike, scheme: Scheme = NVFP4) -> np.
     )
 
 
-def _checked_amax(amax: float, own: np.float32, scheme: Scheme) -> np.float32:
+def _check_amax(amax: float, own: np.float32, scheme: Scheme) -> np.float32:
     if scheme.tensor_scale is None:
         raise QuantizationError(f"amax sets the tensor scale, and {scheme} has none")
     with np.errstate(over="ignore"):
-        given = np.float32(amax)
+        given = np.float32(to_numpy(amax, "amax"))
     if given.ndim or not own <= given < np.inf:
         raise QuantizationError(
             f"amax must be one finite number of at least {own}, the tensor's largest magnitude, "
@@ -239,9 +243,9 @@ def _checked_amax(amax: float, own: np.float32, scheme: Scheme) -> np.float32:
     return given
 
 
-def _weights(importance: ArrayLike, k: int, scheme: Scheme) -> Floats:
-    """Filled to whole blocks. Only ratios inside a block matter, so each block's largest is 1."""
-    given = np.asarray(importance, np.float64)
+def _normalize_importance(importance: ArrayLike, k: int, scheme: Scheme) -> Floats:
+    """Pad the importance to whole blocks. Only ratios count, so each block's largest is 1."""
+    given = to_numpy(importance, "importance").astype(np.float64)
     if given.shape != (k,):
         raise QuantizationError(
             f"the importance has shape {given.shape}; give one number for each of k={k} channels"
@@ -256,7 +260,7 @@ def _weights(importance: ArrayLike, k: int, scheme: Scheme) -> Floats:
     return (by_block / np.where(peaks == 0, 1, peaks)).astype(np.float32).reshape(-1)
 
 
-def _as_blocks(lines: NDArray[Any], box: Box, scheme: Scheme, scratch: Floats) -> Floats:
+def _load_blocks(lines: NDArray[Any], box: Box, scheme: Scheme, scratch: Floats) -> Floats:
     """The box as contiguous float32, filled with zeros to whole blocks. Do not write to it."""
     part = lines[in_values(box, scheme)]
     k = part.shape[-1]

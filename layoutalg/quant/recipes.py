@@ -53,7 +53,7 @@ def absmax_scales(
 
 
 def scales_of_peaks(scheme: Scheme, peaks: Floats, factor: np.float32) -> NDArray[Any]:
-    """The same, given those magnitudes."""
+    """Each block's scale as it is stored, given its largest magnitude."""
     if scheme.block_scale is None:
         return np.ones(len(peaks), np.float32)
     if scheme.block_scale == "ue8m0":  # the peak's exponent less 2, which puts it in [4, 8)
@@ -66,7 +66,7 @@ def scales_of_peaks(scheme: Scheme, peaks: Floats, factor: np.float32) -> NDArra
 
 
 def tried_scales(scheme: Scheme, first: NDArray[Any]) -> NDArray[Any]:
-    """The scales worth trying, one in each row, given absmax's. Those are the first row."""
+    """The scales worth trying, a row for each candidate. The first row is `first`, absmax's."""
     if scheme.block_scale is None:
         return first[None]
     if scheme.block_scale == "f32":
@@ -77,7 +77,7 @@ def tried_scales(scheme: Scheme, first: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(tried.clip(least, most), np.uint8)
 
 
-def searched_scales(
+def search_scales(
     scheme: Scheme, blocks: Floats, first: NDArray[Any], factor: np.float32, weights: Floats | None
 ) -> NDArray[Any]:
     """The scale byte near `first` with the least squared error. A tie keeps `first`."""
@@ -100,7 +100,7 @@ def searched_scales(
     return best
 
 
-def packed_codes(
+def pack_codes(
     scheme: Scheme, blocks: Floats, scales: NDArray[Any], factor: np.float32, scratch: Floats
 ) -> NDArray[np.uint8]:
     """The nearest codes under these scales, the first of each byte in its lowest bits."""
@@ -119,12 +119,12 @@ def packed_codes(
 
 
 def steps_of(scheme: Scheme, scales: NDArray[Any], factor: np.float32) -> Floats:
-    """What a code is multiplied by under each scale. It is never zero."""
+    """The multiplier of a code under each scale, which is never zero."""
     return np.asarray(np.maximum(codecs.scale_values(scheme.block_scale, scales) * factor, _TINY))
 
 
 def _integer_step(peak: Any, scheme: Scheme) -> Any:
-    """Never zero, and never so large that the largest code overflows float32."""
+    """The step of an integer code: never zero, nor so large that the largest code overflows."""
     limit = np.float32(LARGEST[scheme.value])
     return np.clip(peak / limit, _TINY, np.nextafter(np.finfo(np.float32).max / limit, 0))
 
@@ -154,7 +154,7 @@ def _to_two_bits(scaled: Floats, out: Floats, scratch: Floats) -> Floats:
 
 
 def _squared_error(sizes: Floats, steps: Floats, weights: Floats | None, scratch: Floats) -> Floats:
-    """For each column, in steps, of rounding magnitudes to e2m1."""
+    """The squared error of rounding each column's magnitudes to e2m1, counted in steps."""
     scaled = np.divide(sizes, steps, out=scratch[0])
     error = _to_two_bits(scaled, scratch[1], scratch[2])
     np.minimum(error, E2M1_MAX, out=error)

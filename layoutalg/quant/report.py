@@ -1,4 +1,4 @@
-"""What quantizing cost."""
+"""Measuring the error of a quantized tensor."""
 
 from dataclasses import dataclass
 from math import inf, sqrt
@@ -10,6 +10,7 @@ from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError
 from layoutalg.quant.blocks import block_boxes, in_values
 from layoutalg.quant.codecs import LARGEST, VALUES
+from layoutalg.quant.placement import to_numpy
 from layoutalg.quant.tensor import QuantizedTensor
 
 _ROUNDING = 1 + 2.0**-20
@@ -18,7 +19,7 @@ _ROUNDING = 1 + 2.0**-20
 
 @dataclass(frozen=True, repr=False)
 class ErrorReport:
-    """Shares are of all the tensor's values."""
+    """The error of a quantized tensor. Each share is a fraction of all its values."""
 
     relative_error: float
     """The norm of the error over that of the original."""
@@ -29,7 +30,7 @@ class ErrorReport:
     code_counts: tuple[int, ...]
     """How many values have each code."""
     code_values: tuple[float, ...]
-    """What each code stands for."""
+    """The number that each code stands for."""
 
     def _repr_svg_(self) -> str:
         return drawn("losses", "report", self)
@@ -50,7 +51,7 @@ def error_report(w: ArrayLike, q: QuantizedTensor) -> ErrorReport:
     """
     if not isinstance(q, QuantizedTensor):
         raise QuantizationError(f"q must be a QuantizedTensor, not a {type(q).__name__}")
-    stored, original = q._blocks(), np.asarray(w)
+    stored, original = q._blocks(), to_numpy(w, "w")
     if original.shape != q.shape:
         raise QuantizationError(f"w has shape {original.shape}, and q has shape {q.shape}")
     scheme, lines = stored.scheme, np.moveaxis(original, q.axis, -1)

@@ -16,10 +16,10 @@ from layoutalg.data.boxes import Box, boxes
 from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
-from layoutalg.quant import blocks, invariants
+from layoutalg.quant import blocks, invariants, selection
 from layoutalg.quant.blocks import Blocks, Order, block_boxes, in_blocks, in_values
 from layoutalg.quant.codecs import VALUES, scale_values
-from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu
+from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu, to_numpy
 from layoutalg.scheme import Scheme, along
 
 _SCALES_AS_FLOATS = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
@@ -85,7 +85,13 @@ class QuantizedTensor:
     __array_ufunc__ = None  # so that NumPy's and CuPy's `@` defer to `__rmatmul__`
 
     def __post_init__(self) -> None:
-        invariants.check(self)
+        invariants.check_buffers(self.packed, self.scales, self.tensor_scale, self.scheme)
+        invariants.check_shapes(self.shape, self.axis, self.tensor_scale)
+        stored = Blocks(self.packed, self.layout, self.scales, self.scale_layout, self.scheme)
+        invariants.check_layouts(stored, self.shape, self.axis)
+        if self.device == "cpu":
+            invariants.check_block_scales(self.scales, self.scheme)
+            invariants.check_tensor_scale(self.tensor_scale, self.divides, self.scheme)
 
     @classmethod
     def from_packed(
@@ -109,7 +115,7 @@ class QuantizedTensor:
         """
         if any(map(is_on_gpu, (packed, scales, tensor_scale))):
             raise DeviceError("from_packed checks NumPy arrays; call .to('cuda') on its result")
-        scheme, codes = Scheme.named(scheme), np.asarray(packed, order="C")
+        scheme, codes = Scheme.named(scheme), np.asarray(to_numpy(packed, "packed"), order="C")
         invariants.check_type("packed", codes, np.uint8)
         block_bytes = blocks.block_type(scheme).itemsize
         if codes.ndim == 0 or codes.shape[-1] % block_bytes:
@@ -117,7 +123,8 @@ class QuantizedTensor:
                 f"packed has shape {codes.shape}, and a line is whole blocks of {block_bytes} bytes"
             )
         shape = (*codes.shape[:-1], codes.shape[-1] * 8 // scheme.bits)
-        block_scales, grid = np.asarray(scales, order="C"), in_blocks(shape, scheme)
+        block_scales = np.asarray(to_numpy(scales, "scales"), order="C")
+        grid = in_blocks(shape, scheme)
         if block_scales.dtype.type is _SCALES_AS_FLOATS.get(scheme.block_scale or ""):
             block_scales = block_scales.view(np.uint8)
         if scheme.block_scale is None and scales is not None:
@@ -128,7 +135,7 @@ class QuantizedTensor:
                 f"{scheme.block_size} along k={shape[-1]}, not {block_scales.shape}"
             )
         with np.errstate(over="ignore"):
-            factor = np.array(tensor_scale, np.float32)
+            factor = np.array(to_numpy(tensor_scale, "tensor_scale"), np.float32)
         padding = (1,) * (len(shape) - factor.ndim)
         factor = factor.reshape(() if factor.size == 1 else factor.shape + padding)
         stored = blocks.in_rows(shape, scheme).holding(codes, block_scales)
@@ -146,7 +153,7 @@ class QuantizedTensor:
 
     @property
     def device(self) -> str:
-        """Where the buffers are: "cpu" or "cuda"."""
+        """The device that holds the buffers: "cpu" or "cuda"."""
         return "cuda" if is_on_gpu(self.packed) else "cpu"
 
     @cached_property
@@ -172,16 +179,16 @@ class QuantizedTensor:
             raise QuantizationError(f"tile order needs two dims, and the shape is {self.shape}")
         if self.tile == checked:
             return self
-        return self._moved_to(blocks.in_tiles(self._inner_shape, checked, self.scheme))
+        return self._copy_in_order(blocks.in_tiles(self._inner_shape, checked, self.scheme))
 
     def to_rows(self) -> QuantizedTensor:
-        """The same values a line after another, as `from_packed` takes them."""
+        """The same values one line after another, as `from_packed` takes them."""
         rows = blocks.in_rows(self._inner_shape, self.scheme)
         stored = self.layout.permute(*self._axis_last), self.scale_layout.permute(*self._axis_last)
-        return self if stored == (rows.layout, rows.scale_layout) else self._moved_to(rows)
+        return self if stored == (rows.layout, rows.scale_layout) else self._copy_in_order(rows)
 
     def to(self, device: str) -> QuantizedTensor:
-        """The same tensor with its buffers on "cuda" (the current GPU) or "cpu". It waits."""
+        """The same tensor with its buffers on "cuda" (the current GPU) or "cpu", once copied."""
         if device not in ("cpu", "cuda"):
             raise DeviceError(f"a tensor moves to 'cpu' or 'cuda', not to {device!r}")
         if device == self.device == "cpu":
@@ -225,15 +232,23 @@ class QuantizedTensor:
         return Location(bit // 32, byte, shift // 4, code, scale_index, float(scale), float(value))
 
     def __getitem__(self, key: Any) -> QuantizedTensor:
-        """Some lines, an expert, or whole blocks, with the same codes and scales.
+        """Some lines, an expert, or whole blocks. Adjacent lines in rows order are not copied.
 
         >>> q = QuantizedTensor.from_packed(np.zeros((4, 32), "u1"), np.zeros((4, 4), "u1"))
         >>> q[1:3, 32:]
         <QuantizedTensor nvfp4 shape=(2, 32) axis=1 tile=None device=cpu>
         """
-        from layoutalg.quant.parts import select  # which is built on this module
-
-        return select(self, key)
+        keys = selection.expand_key(key, self.shape)
+        kept = [range(extent)[k] for k, extent in zip(keys, self.shape, strict=True)]
+        *line_dims, axis = self._axis_last
+        run = selection.select_blocks(kept[axis], axis, self.shape[axis], self.scheme.block_size)
+        shape = tuple(len(part) for part in kept if isinstance(part, range))
+        new_axis = len([part for part in kept[:axis] if isinstance(part, range)])
+        inner_shape = (*shape[:new_axis], *shape[new_axis + 1 :], shape[new_axis])
+        order = blocks.choose_order(inner_shape, self.tile, self.scheme)
+        stored = self._blocks().select([*(kept[d] for d in line_dims), run], order)
+        factor = copy_tensor_scale(selection.select_tensor_scale(self.tensor_scale, keys))
+        return with_buffers(stored, shape, new_axis, factor, self.divides)
 
     def __matmul__(self, other: Any) -> Any:
         """`refkernels.matmul(self, other)`, once `refkernels` is imported."""
@@ -281,15 +296,16 @@ class QuantizedTensor:
         by_line = self.tensor_scale.transpose(self._axis_last)
         return np.broadcast_to(by_line, (*self._inner_shape[:-1], 1))[box[:-1]]
 
-    def _moved_to(self, order: Order) -> QuantizedTensor:
-        moved = self._blocks().moved(self._inner_shape, order)
+    def _copy_in_order(self, order: Order) -> QuantizedTensor:
+        source, moved = self._blocks(), order.allocate()
+        source.copy_to(moved, blocks.block_ranges(self._inner_shape, self.scheme))
         return with_buffers(moved, self.shape, self.axis, self.tensor_scale, self.divides)
 
 
 def with_buffers(
     stored: Blocks, shape: tuple[int, ...], axis: int, tensor_scale: Any, divides: bool = False
 ) -> QuantizedTensor:
-    """The tensor whose `axis` is the last dim of `stored`."""
+    """Make a tensor from stored blocks. Their last dim becomes its `axis`."""
     last = len(shape) - 1
     order = [*range(axis), last, *range(axis, last)]
     return QuantizedTensor(
@@ -303,6 +319,11 @@ def with_buffers(
         divides=divides,
         scheme_name=stored.scheme.name,
     )
+
+
+def copy_tensor_scale(factor: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Copy a tensor scale. A single number loses its dims."""
+    return np.array(factor.reshape(()) if factor.size == 1 else factor)
 
 
 def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.data.packers import MAX_PACKED, packed_by, value_type
+from layoutalg.data.packers import MAX_PACKED, call_packer, value_type
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import unravel
 from layoutalg.recovery.tables import from_offsets
@@ -39,9 +39,9 @@ def infer(packer: Callable[[Any], Any], shape: Sequence[int], *, value_bits: int
     # A value has too few bits for its own number, so each call packs one digit of it. A last call
     # packs the first digit's complement, which tells values from padding and from constants.
     shifts = range(0, max(size - 1, 1).bit_length(), bits)
-    buffers = [packed_by(packer, _digits(size, s, bits, dtype).reshape(extents)) for s in shifts]
+    buffers = [call_packer(packer, _digits(size, s, bits, dtype).reshape(extents)) for s in shifts]
     inverted = _digits(size, 0, bits, dtype) ^ dtype.type((1 << bits) - 1)
-    buffers.append(packed_by(packer, inverted.reshape(extents)))
+    buffers.append(call_packer(packer, inverted.reshape(extents)))
     del inverted
     if len(lengths := {buffer.nbytes for buffer in buffers}) > 1:
         raise LayoutError(

@@ -195,7 +195,7 @@ def test_a_missing_gpu_or_cupy_is_named(stand_in, monkeypatch, call):
     with pytest.raises(la.DeviceError, match="no CUDA GPU"):
         call()
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(la.DeviceError, match="pip install 'cupy-cuda13x"):
+    with pytest.raises(la.DeviceError, match=r"pip install '\.\[cuda\]'"):
         call()
 
 

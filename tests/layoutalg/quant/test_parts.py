@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
+from layoutalg.quant.tensor import strips
 from tests.memory import scratch_bytes
 
 W = np.random.default_rng(0).standard_normal((3, 10, 120))
@@ -119,3 +120,39 @@ def test_a_part_copies_no_more_than_itself(key, tiled):
     q = la.QuantizedTensor.from_packed(*(np.zeros((16, 256, n), np.uint8) for n in (512, 64)))
     q = q.to_tile_order() if tiled else q
     assert scratch_bytes(lambda: q[key]) < q.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda rows, tiled: rows.to_tile_order(),
+        lambda rows, tiled: tiled.to_rows(),
+        lambda rows, tiled: tiled.to_tile_order((48, 3)),
+        lambda rows, tiled: tiled[3:],
+        lambda rows, tiled: la.concatenate([tiled, rows]),
+        lambda rows, tiled: la.stack([tiled, rows]),
+    ],
+)
+def test_a_padded_copy_needs_little_more_memory_than_its_result(copy):
+    rows = la.QuantizedTensor.from_packed(*(np.zeros((2881, n), np.uint8) for n in (1440, 180)))
+    tiled = rows.to_tile_order()
+    assert scratch_bytes(lambda: copy(rows, tiled)) < 1.5 * 2**20 < rows.nbytes / 2
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int8", "int8-tensor", "int4-tensor"])
+@pytest.mark.parametrize("shape", [(3, 0), (0, 32), (0, 0), (2, 3, 0), (0, 3, 32), (2, 0, 32)])
+def test_an_empty_tensor_takes_every_operation(scheme, shape):
+    w = np.ones(shape, np.float32)
+    rows = la.quantize(w, scheme)
+    for q in (rows, rows.to_tile_order()):
+        for result, expected in [
+            (q[1:], w[1:]),
+            (q[..., :0], w[..., :0]),
+            (q.T.to_rows(), w.swapaxes(-1, -2)),
+            (la.concatenate([q, rows]), np.concatenate([w, w])),
+            (la.stack([q, rows]), np.stack([w, w])),
+        ]:
+            assert result.dequantize().shape == result.codes().shape == expected.shape
+        assert la.error_report(w, q).relative_error == 0
+        if q.ndim == 2:
+            assert sum(len(strip) for _, strip in strips(q, (), 64)) == shape[0]
