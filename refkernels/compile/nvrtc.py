@@ -11,9 +11,10 @@ from functools import cache, lru_cache
 from typing import Any
 
 from refkernels.compile import cache as disk
+from refkernels.compile import includes
 from refkernels.errors import CompileError
 
-_SLOW_PATHS = "(C75"
+_SLOW_PATHS = b"(C75"
 """The assembler only mentions these: that it serialised wgmma, or ignored setmaxnreg."""
 
 
@@ -58,32 +59,42 @@ def can_compile() -> bool:
 def compile_source(source: str, arch: str, *, options: Sequence[str] = ()) -> Binary:
     """Compile a source for an architecture such as "sm_90", with any further NVRTC `options`.
 
-    It needs no GPU. The result has a `ptx` and a `cubin`, and is cached on disk by the source,
-    the options and NVRTC's version. The text of an included file is no part of that key.
+    It needs no GPU, and finds CUDA's and CuPy's headers. The result has a `ptx` and a `cubin`. It
+    is cached on disk by the source, the files that it includes, the options and NVRTC's version.
     """
     if not isinstance(source, str):
         raise CompileError(f"the source must be text, not a {type(source).__name__}")
     if isinstance(options, str) or not all(isinstance(option, str) for option in options):
         raise CompileError(f"options must be strings in a tuple, as in ('-DN=4',), not {options!r}")
     dialect = () if any(o.startswith(("--std", "-std")) for o in options) else ("--std=c++17",)
-    return _cached(source, arch, (*dialect, "--generate-line-info", *options))
+    flags, headers = (f"--gpu-architecture={arch}", *dialect, "--generate-line-info", *options), ""
+    if includes.uses_headers(source, options):
+        nvrtc()  # its error comes before a missing pathfinder's
+        flags += includes.library_options()
+        if (hashed := includes.hash_headers(source, options)) is None:
+            return _split(_compile(source, arch, flags))
+        headers = hashed
+    return _cached(source, arch, flags, headers)
 
 
 @lru_cache(maxsize=256)
-def _cached(source: str, arch: str, options: tuple[str, ...]) -> Binary:
-    flags = [option.encode() for option in (f"--gpu-architecture={arch}", *options)]
-    key = repr((version(), flags, source))
+def _cached(source: str, arch: str, flags: tuple[str, ...], headers: str) -> Binary:
+    key = repr((version(), flags, headers, source))
     stored = disk.read("binaries", key)
     if stored is None:
         stored = _compile(source, arch, flags)
         disk.write("binaries", key, stored)
+    return _split(stored)
+
+
+def _split(stored: bytes) -> Binary:
     ptx, _, cubin = stored.partition(b"\0")
     return Binary(ptx.decode(), cubin)
 
 
-def _compile(source: str, arch: str, options: list[bytes]) -> bytes:
+def _compile(source: str, arch: str, flags: tuple[str, ...]) -> bytes:
     """The PTX, a zero byte, and the cubin."""
-    api = nvrtc()
+    api, options = nvrtc(), [flag.encode() for flag in flags]
     _, program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(size_of: Any, read: Any) -> bytes:
@@ -93,9 +104,11 @@ def _compile(source: str, arch: str, options: list[bytes]) -> bytes:
 
     try:
         (status,) = api.nvrtcCompileProgram(program, len(options), options)
-        log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).rstrip(b"\0")
         if status != api.nvrtcResult.NVRTC_SUCCESS or _SLOW_PATHS in log:
-            raise CompileError(f"NVRTC could not compile for {arch}:\n{log}")
+            raise CompileError(
+                f"NVRTC could not compile for {arch}:\n{log.decode(errors='replace')}"
+            )
         ptx = fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX).rstrip(b"\0")
         return ptx + b"\0" + fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)
     finally:

@@ -1,4 +1,4 @@
-"""PyTorch tensors as arrays: the same memory, on PyTorch's current stream. It imports no torch."""
+"""PyTorch tensors as arrays: the same memory, on PyTorch's current stream."""
 
 import sys
 from collections.abc import Iterator
@@ -17,10 +17,12 @@ _DTYPES = {
     np.dtype(item).name: np.dtype(item)
     for item in (ml_dtypes.bfloat16, *np.typecodes["AllInteger"], *"?efd")
 }
+_LEGACY_STREAM = 1
+"""The stream that PyTorch means by the handle 0. To CuPy, 0 may mean each thread's own stream."""
 
 
 def is_tensor(*operands: Any) -> bool:
-    """Whether any of them is. PyTorch 2.11's compiler fails on a look into `sys.modules`."""
+    """Whether any is a tensor. PyTorch 2.11's compiler fails on a look into `sys.modules`."""
     for x in operands:  # noqa: SIM110, since every call pays for a generator
         if hasattr(x, "__torch_dispatch__"):
             return True
@@ -29,12 +31,17 @@ def is_tensor(*operands: Any) -> bool:
 
 def as_array(x: Any) -> Any:
     """A CuPy or NumPy view of a tensor. Anything else is returned as it is."""
-    return _view(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, x) if is_tensor(x) else x
+    if not is_tensor(x):
+        return x
+    if hasattr(x, "__tensor_flatten__"):  # a wrapper has no values behind its pointer
+        x = x.clone()
+    x = x.resolve_neg()
+    return _view(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device, x)
 
 
 def borrowed(x: Any) -> Any:
     """A view that the tensor must outlive. It serves whichever tensor next has that memory."""
-    return _remembered(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
+    return _cached_view(x.data_ptr(), x.shape, x.stride(), x.dtype, x.device)
 
 
 def _view(pointer: int, shape: Any, steps: Any, dtype: Any, device: Any, owner: Any = None) -> Any:
@@ -54,7 +61,7 @@ def _view(pointer: int, shape: Any, steps: Any, dtype: Any, device: Any, owner: 
     )
 
 
-_remembered = lru_cache(maxsize=4096)(_view)
+_cached_view = lru_cache(maxsize=4096)(_view)
 
 
 def as_dtype(given: Any) -> Any:
@@ -68,14 +75,15 @@ def on_stream_of(tensor: Any) -> Iterator[None]:
     if not tensor.is_cuda:
         yield
         return
-    cuda, index = cupy_with_gpu().cuda, tensor.device.index
-    with cuda.Device(index):
-        pointer = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream
-        with _stream(cuda.Stream, index, pointer):
+    torch = sys.modules["torch"]
+    # CuPy follows this switch. Its own would make a context on the GPU that it switches back to.
+    with torch.cuda.device(tensor.device):
+        handle = torch.cuda.current_stream(tensor.device).cuda_stream or _LEGACY_STREAM
+        with _wrap_stream(cupy_with_gpu().cuda.Stream, tensor.device.index, handle):
             yield
 
 
 @lru_cache(maxsize=256)
-def _stream(kind: Any, index: int, pointer: int) -> Any:
-    stream = SimpleNamespace(__cuda_stream__=lambda: (0, pointer))
-    return kind.from_external(stream) if pointer else kind.null
+def _wrap_stream(stream_type: Any, gpu: int, handle: int) -> Any:
+    """CuPy ties the stream to the current GPU, so `gpu` is part of the cache's key."""
+    return stream_type.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))

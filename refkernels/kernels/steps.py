@@ -59,6 +59,8 @@ class Kernel(Program):
     schedule: Schedule | None = field(default=None, repr=False)
     """How its tiles are dealt out, if its blocks are persistent."""
     weight_path: WeightPath | None = field(default=None, repr=False)
+    dependent: bool = field(default=False, repr=False)
+    """Whether it may start while the kernel before it runs. See `include/dependent.cuh`."""
 
     def __post_init__(self) -> None:
         if any(blocks > most for blocks, most in zip(self.grid, MAX_BLOCKS, strict=False)):

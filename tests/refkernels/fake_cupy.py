@@ -8,10 +8,12 @@ synchronise or launch. `test_cuda_device.py` compares its signatures with CuPy's
 import ctypes
 import os
 import re
+import threading
 import time
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +22,9 @@ from refkernels import emulator
 log = []
 ptx_of_cubin = {}
 tensor_maps = []
+functions = []
+array_at = WeakValueDictionary()
+"""The array whose address was last asked for, so that a launch by address can find it."""
 state = SimpleNamespace(
     device=0,
     capability="90",
@@ -30,6 +35,10 @@ state = SimpleNamespace(
     mishaps={},
     faulted=False,
 )
+thread = threading.local()
+"""`thread.has_context` is set once a launch, a load or `setDevice` has bound a context to it."""
+contexts = set()
+"""The GPUs that `setDevice` has made a context on, which takes memory there."""
 _captures = count(1)
 GLOBAL, RELAXED = 0, 2
 
@@ -43,6 +52,11 @@ def _call(what, stream):
     if state.faulted:
         raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
     log.append((what, stream))
+
+
+def set_device(device):
+    state.device, thread.has_context = device, True
+    contexts.add(device)
 
 
 def _enqueue(what, work):
@@ -98,6 +112,7 @@ class ndarray:
     def data(self):
         pointer = MemoryPointer(self._array)
         pointer.device_id = self.device.id
+        array_at[pointer.ptr] = self
         return pointer
 
     @property
@@ -142,7 +157,11 @@ def asnumpy(a):
 def _argument(arg):
     if isinstance(arg, np.ndarray):
         assert (arg.size, arg.nbytes) == (1, 128), "a host array is passed only by value"
-        return tensor_maps[int(arg["opaque"][0, 0])]
+        number, flags = arg["opaque"][0, :2].tolist()
+        boxes = tensor_maps[number]
+        if int(state.capability) >= 100 and flags >> 21 & 1 and boxes.array.size < 2**17:
+            state.faulted = True  # Blackwell reads past a small tensor
+        return boxes
     assert isinstance(arg, ndarray | np.generic)
     return getattr(arg, "_array", arg)
 
@@ -152,21 +171,30 @@ class RawKernel:
     preferred_shared_memory_carveout = -1
 
     def __init__(self, code, name):
-        self._ptx, self._name = code, name
+        self._ptx, self._name, self._function = code, name, len(functions)
+        functions.append(self)
+
+    @property
+    def kernel(self):
+        return SimpleNamespace(ptr=self._function)
 
     def __call__(self, grid, block, args, **kwargs):
         shared_mem = kwargs.pop("shared_mem", 0)
         assert not kwargs
         assert {type(grid), type(block), type(args)} == {tuple}
+        thread.has_context = True
+        self._launch(grid, block, args, shared_mem)
+
+    def _launch(self, grid, block, args, shared_mem, **options):
         assert shared_mem <= self.max_dynamic_shared_size_bytes
         assert re.search(rf"\.target sm_{state.capability}a?\n", self._ptx)
         host = [_argument(arg) for arg in args]
-        _enqueue("launch", lambda: self._run(grid, block, host, shared_mem))
+        _enqueue("launch", lambda: self._run(grid, block, host, shared_mem, **options))
 
-    def _run(self, *launch):
+    def _run(self, *launch, **options):
         match state.mishaps.get(self._name):
             case None:
-                emulator.run(self._ptx, *launch, kernel=self._name)
+                emulator.run(self._ptx, *launch, kernel=self._name, **options)
             case "hang":
                 time.sleep(3600)
             case "fault":
@@ -182,6 +210,7 @@ class RawModule:
 
     def get_function(self, name):
         log.append(("load", None))
+        thread.has_context = True
         return RawKernel(self._ptx, name)
 
 
@@ -201,10 +230,11 @@ class Device:
         _call("synchronize", None)
 
     def __enter__(self):
-        self._before, state.device = state.device, self.id
+        self._before = state.device
+        set_device(self.id)
 
     def __exit__(self, *args):
-        state.device = self._before
+        set_device(self._before)
 
 
 class Event:
@@ -274,8 +304,8 @@ cuda = SimpleNamespace(
     UnownedMemory=UnownedMemory,
     is_available=lambda: state.available,
     runtime=SimpleNamespace(
-        driverGetVersion=lambda: state.driver,
         getDevice=lambda: state.device,
+        setDevice=set_device,
         getDeviceProperties=lambda device: {"name": b"Stand-in"},
     ),
     set_allocator=lambda allocator=None: None,

@@ -1,15 +1,9 @@
-"""Autotune, and the caches on disk. The stand-in's clock counts launches."""
-
-import os
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
+"""Autotune. The stand-in's clock counts launches."""
 
 import numpy as np
 import pytest
 
 import refkernels as rk
-from refkernels.compile import cache, nvrtc
 from refkernels.devices.cuda.device import Cuda
 from refkernels.dispatch import autotune, calls
 from tests.refkernels.support import F32, integers, needs_nvrtc, reference
@@ -82,56 +76,3 @@ def test_autotune_gives_the_product(card):
         card.linear(X, Q, np.ones(8, F32), out_dtype=F32, strategy="autotune"),
         reference(X, Q.T) + 1,
     )
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path))
-    return tmp_path
-
-
-@needs_nvrtc
-def test_a_binary_is_compiled_once_and_again_if_it_is_damaged(folder, monkeypatch):
-    compiled, original = [], nvrtc._compile
-    monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(args) or original(*args))
-
-    def in_a_new_process():
-        return nvrtc._cached.__wrapped__('extern "C" __global__ void k() {}', "sm_90", ()).cubin
-
-    first = in_a_new_process()
-    assert (in_a_new_process(), len(compiled)) == (first, 1)
-    (entry,) = folder.glob("binaries/*")
-    for damaged in (entry.read_bytes()[:-1], b"", entry.read_bytes().replace(b"sm_90", b"sm_80")):
-        entry.write_bytes(damaged)
-        assert in_a_new_process() == first
-    assert len(compiled) == 4
-
-
-def test_a_folder_that_cannot_be_written(folder, monkeypatch):
-    def refuse(*_):
-        raise PermissionError("read-only file system")
-
-    cache.write("kind", "key", b"old")
-    monkeypatch.setattr(Path, "replace", refuse)
-    cache.write("kind", "key", b"new")
-    assert (cache.read("kind", "key"), len(os.listdir(folder / "kind"))) == (b"old", 1)
-
-    (folder / "file").touch()
-    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(folder / "file"))
-    cache.write("kind", "key", b"new")
-    assert cache.read("kind", "key") is None
-
-
-def write_and_read(byte):
-    seen = set()
-    for _ in range(50):
-        cache.write("kind", "key", bytes([byte]) * 100_000)
-        seen.add(frozenset(cache.read("kind", "key")))
-    return seen
-
-
-def test_concurrent_processes_see_whole_entries(folder):
-    with ProcessPoolExecutor(3, get_context("spawn")) as pool:
-        seen = set().union(*pool.map(write_and_read, range(3)))
-    assert all(len(entry) == 1 for entry in seen)
-    assert len(os.listdir(folder / "kind")) == 1

@@ -1,8 +1,13 @@
-"""NVRTC, with no GPU."""
+"""NVRTC with no GPU, and the cache on disk."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import refkernels as rk
+from refkernels.compile import cache, nvrtc
 from tests.refkernels.support import needs_nvrtc
 
 STORES_N = 'extern "C" __global__ void k(int* y) { *y = N; }'
@@ -16,3 +21,86 @@ def test_options_reach_nvrtc_and_are_part_of_the_key():
         rk.compile_source(STORES_N, "sm_90", options=("--no-such-option",))
     with pytest.raises(rk.CompileError, match="strings in a tuple"):
         rk.compile_source(STORES_N, "sm_90", options="-DN=1")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("first_line", "options"),
+    [
+        ('#include "outer.cuh"', ["-Iheaders"]),
+        ("  # include <outer.cuh>", ["--include-path=headers"]),
+        ('#include "headers/outer.cuh"', []),
+        ("#include OUTER", ['-DOUTER="headers/outer.cuh"']),
+        ("", ["--pre-include=headers/outer.cuh"]),
+        ("", ["-include", "outer.cuh", "-I", "headers"]),
+    ],
+)
+def test_an_edit_to_an_included_file_is_compiled(tmp_path, monkeypatch, first_line, options):
+    monkeypatch.chdir(tmp_path)
+    Path("headers").mkdir()
+    Path("headers/outer.cuh").write_text('#pragma once\n#include "inner.cuh"')
+    for n in ("1234", "4321"):
+        Path("headers/inner.cuh").write_text(f'#include "outer.cuh"\n#define N {n}')
+        assert n in rk.compile_source(f"{first_line}\n{STORES_N}", "sm_90", options=options).ptx
+
+
+@needs_nvrtc
+def test_cudas_headers_are_found():
+    source = "#include <cuda_fp16.h>\n#define N (1230 + sizeof(half2))\n" + STORES_N
+    assert "1234" in rk.compile_source(source, "sm_90").ptx
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@needs_nvrtc
+def test_a_binary_is_compiled_once_and_again_if_it_is_damaged(folder, monkeypatch):
+    compiled, original = [], nvrtc._compile
+    monkeypatch.setattr(nvrtc, "_compile", lambda *args: compiled.append(args) or original(*args))
+
+    def in_a_new_process():
+        flags = ("--gpu-architecture=sm_90",)
+        return nvrtc._cached.__wrapped__(
+            'extern "C" __global__ void k() {}', "sm_90", flags, ""
+        ).cubin
+
+    first = in_a_new_process()
+    assert (in_a_new_process(), len(compiled)) == (first, 1)
+    (entry,) = folder.glob("binaries/*")
+    for damaged in (entry.read_bytes()[:-1], b"", entry.read_bytes().replace(b"sm_90", b"sm_80")):
+        entry.write_bytes(damaged)
+        assert in_a_new_process() == first
+    assert len(compiled) == 4
+
+
+def test_a_folder_that_cannot_be_written(folder, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("read-only file system")
+
+    cache.write("kind", "key", b"old")
+    monkeypatch.setattr(Path, "replace", refuse)
+    cache.write("kind", "key", b"new")
+    assert (cache.read("kind", "key"), len(os.listdir(folder / "kind"))) == (b"old", 1)
+
+    (folder / "file").touch()
+    monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(folder / "file"))
+    cache.write("kind", "key", b"new")
+    assert cache.read("kind", "key") is None
+
+
+def write_and_read(byte):
+    seen = set()
+    for _ in range(50):
+        cache.write("kind", "key", bytes([byte]) * 100_000)
+        seen.add(frozenset(cache.read("kind", "key")))
+    return seen
+
+
+def test_concurrent_writers_see_whole_entries(folder):
+    with ThreadPoolExecutor(3) as pool:
+        seen = set().union(*pool.map(write_and_read, range(3)))
+    assert all(len(entry) == 1 for entry in seen)
+    assert len(os.listdir(folder / "kind")) == 1

@@ -3,16 +3,21 @@
 import inspect
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels.codegen.tensor_maps import tensor_map
 from refkernels.compile import nvrtc
-from refkernels.devices.cuda import libraries
-from tests.refkernels import fake_cupy
+from refkernels.devices.cuda import cublas, driver
+from refkernels.devices.cuda import device as cuda
+from refkernels.dispatch import tensors
+from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import F32, ROUTES, integers, needs_nvrtc, normal, reference, weights
 
 X, Q = normal(3, 160), weights(24, 160)
@@ -58,11 +63,11 @@ def test_the_calls_of_a_graph_share_scratch_and_two_graphs_do_not(stand_in):
             rk.linear(rows, there, out=out, strategy="decode_first")
         return [what for what, _ in stand_in.log].count("allocate")
 
-    assert calls() == 3
+    assert calls() == 6  # the decoded weights, and cuBLAS's workspace
     with stand_in.cuda.Stream() as stream:
         for _ in range(2):
             stream.begin_capture(fake_cupy.GLOBAL)
-            assert calls() == 1
+            assert calls() == 2
             graph = stream.end_capture()
         outs[2][...] = 0
         graph.launch()
@@ -141,7 +146,7 @@ def test_a_warm_call_is_refused_on_another_gpu(stand_in):
 
 @needs_nvrtc
 def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
-    monkeypatch.setattr(libraries, "cublas", lambda: None)
+    monkeypatch.setattr(cublas, "library", lambda: None)
     plan = rk.plan(stand_in.asarray(X.astype(F32)), Q.to("cuda").T)
     assert plan.strategy == "floor"
     assert "decode_first declined: cuBLAS did not load" in str(plan)
@@ -149,7 +154,7 @@ def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
 
 @needs_nvrtc
 @pytest.mark.parametrize(
-    ("version", "driver", "message"),
+    ("version", "supported", "message"),
     [
         ((13, 0), 12080, r"NVRTC 13\.0 is too new .* CUDA 12\.8; .*pip install '\.\[cuda12\]'"),
         ((12, 8), 11040, r"CUDA 11\.4; update the driver"),
@@ -158,35 +163,68 @@ def test_without_cublas_the_plan_says_so(stand_in, monkeypatch):
     ],
 )
 def test_an_nvrtc_too_new_for_the_driver_is_refused(
-    stand_in, monkeypatch, version, driver, message
+    stand_in, monkeypatch, version, supported, message
 ):
     monkeypatch.setattr(nvrtc, "version", lambda: version)
-    stand_in.state.driver = driver
+    stand_in.state.driver = supported
     with pytest.raises(la.DeviceError, match=message) if message else nullcontext():
         assert np.array_equal(rk.dequantize(Q.to("cuda")).get(), Q.dequantize())
 
 
+@needs_nvrtc
+def test_a_librarys_failure_is_named(stand_in, monkeypatch):
+    failed = driver.bindings().CUresult.CUDA_ERROR_INVALID_VALUE, None
+    monkeypatch.setattr(driver.bindings(), "cuDriverGetVersion", lambda: failed)
+    with pytest.raises(RuntimeError, match="Version failed with status 1, CUDA_ERROR_INVALID_VAL"):
+        driver.version()
+    with pytest.raises(RuntimeError, match="cublasX failed with status 13, CUBLAS_STATUS_EXEC"):
+        cublas._check("cublasX", 13)
+
+
+def on_a_new_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_a_new_threads_first_work_can_need_a_tensor_map(gpu):
+    tiling = rk.ManyRows(rows=16, lines=128)
+    gpu.require(tiling)
+    x, q = integers(5, 24, 128)
+    operands, out = (gpu.put(x), gpu.put(q)), gpu.put(np.zeros((5, 24), F32))
+    on_a_new_thread(lambda: rk.linear(*operands, out=out, strategy=tiling))
+    assert np.array_equal(out.get(), reference(x, q.T))
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(
-    ("call", "status", "cause"),
-    [
-        ("cuInit", 1, "CUDA_ERROR_INVALID_VALUE"),
-        ("cuInit", 7, "unknown"),
-        ("cublasX", 13, "CUBLAS_"),
-    ],
+    ("supported", "lines", "bit"), [(13010, 2047, 0), (13010, 2049, 1), (13020, 2049, 1)]
 )
-def test_a_librarys_failure_is_named(stand_in, call, status, cause):
-    with pytest.raises(RuntimeError, match=f"{call} failed with status {status}, {cause}"):
-        libraries._check(call, status)
+def test_a_small_tensors_map_is_mended_for_blackwell(stand_in, supported, lines, bit):
+    stand_in.state.driver = supported
+    boxes = tensor_map("w", la.Layout.row_major((lines, 64)), 1, (8, 64))
+    encoded = cuda.current({}).encode(boxes, stand_in.empty((lines, 64), np.uint8))
+    assert encoded["opaque"][0, 1] == bit << 21
 
 
-def test_the_drivers_constants():
-    driver = pytest.importorskip("cuda.bindings.driver", reason="CUDA's bindings do not exist here")
-    for size, code in libraries._ITEM_TYPES.items():
-        assert driver.CUtensorMapDataType(code).name.endswith(f"_UINT{8 * size}")
-    for span, code in libraries._SWIZZLES.items():
-        assert driver.CUtensorMapSwizzle(code).name.endswith(f"_{span}B" if span else "_NONE")
-    for size, value in libraries._L2_PROMOTIONS.items():
-        assert driver.CUtensorMapL2promotion(value).name.endswith(f"L2_{size}B")
+@needs_nvrtc
+@pytest.mark.parametrize(("per_thread", "sets"), [("0", 1), ("1", 3)])
+def test_threads_share_counters_only_if_they_share_a_stream(
+    stand_in, monkeypatch, per_thread, sets
+):
+    monkeypatch.setenv("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", per_thread)
+    device = cuda.current({})
+    assert len({on_a_new_thread(lambda: device.counters(64)).data.ptr for _ in range(3)}) == sets
+
+
+def test_a_tensor_brings_pytorchs_default_stream_and_touches_no_other_gpu(stand_in, monkeypatch):
+    default = SimpleNamespace(cuda_stream=0)
+    torch_cuda = SimpleNamespace(
+        device=fake_libraries.TorchDevice, current_stream=lambda _: default
+    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=torch_cuda))
+    with tensors.on_stream_of(SimpleNamespace(is_cuda=True, device=SimpleNamespace(index=1))):
+        assert (stand_in.cuda.runtime.getDevice(), stand_in.cuda.get_current_stream().ptr) == (1, 1)
+    assert stand_in.contexts == {1}
 
 
 @pytest.mark.parametrize("call", [lambda: Q.to("cuda"), lambda: rk.linear(X, Q, device="cuda")])

@@ -1,12 +1,13 @@
 """A GPU, through CuPy's RawKernel on the current stream. A product never copies or synchronises."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from statistics import median
 from tempfile import NamedTemporaryFile, TemporaryDirectory
-from threading import Lock, get_ident
+from threading import Lock, get_native_id
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +18,7 @@ from layoutalg.quant.placement import cupy_with_gpu
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.compile import nvrtc
 from refkernels.devices.base import Buffers, KernelDevice
-from refkernels.devices.cuda import libraries
+from refkernels.devices.cuda import cublas, driver
 from refkernels.hardware import BY_ARCH, CARDS, Hardware
 from refkernels.kernels.steps import Gemm, Kernel
 
@@ -25,6 +26,7 @@ _FLUSH_BYTES = 256 * 2**20
 _TIMINGS = 7
 _COUNTER_BYTES = 16 * 1024
 """Enough for every schedule on today's cards, so that a stream's counters are made only once."""
+_LEGACY_STREAM = 1
 _PER_THREAD_STREAM = 2
 """This one handle names another stream in each thread."""
 _BYTE = np.dtype(np.uint8)
@@ -40,7 +42,10 @@ class Cuda(KernelDevice):
         self._loaded: dict[tuple[bytes, str], Any] = {}
         self._captured: dict[tuple[int, int, str], list[Any]] = {}
         self._counters: dict[tuple[int | None, int, int], list[Any]] = {}
-        self._encoded = lru_cache(maxsize=4096)(libraries.encode_tensor_map)
+        self._encoded = lru_cache(maxsize=4096)(self._encode)
+        per_thread = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
+        self._default_stream = _PER_THREAD_STREAM if per_thread else _LEGACY_STREAM
+        """The stream that CuPy launches on when its current one has the handle 0."""
         self._cublas_lock = Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
@@ -55,9 +60,10 @@ class Cuda(KernelDevice):
         stream = self._cupy.cuda.get_current_stream()
         if not stream.is_capturing():
             return self.empty((size,), _BYTE)
-        kept = self._captured.setdefault((libraries.capture_id(stream.ptr), stream.ptr, name), [])
+        handle = self._handle_of(stream)
+        kept = self._captured.setdefault((driver.capture_id(handle), handle, name), [])
         if not kept or kept[-1].size < size:
-            with libraries.relaxed_capture():
+            with driver.relaxed_capture():
                 kept.append(self.empty((size,), _BYTE))
         return kept[-1]
 
@@ -69,13 +75,15 @@ class Cuda(KernelDevice):
         that faults may leave a count, but no kernel runs in its context after that.
         """
         stream = self._cupy.cuda.get_current_stream()
-        capture = libraries.capture_id(stream.ptr) if stream.is_capturing() else None
-        thread = get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
-        kept = self._counters.setdefault((capture, stream.ptr, thread), [])
+        handle = self._handle_of(stream)
+        capture = driver.capture_id(handle) if stream.is_capturing() else None
+        # Python's own thread ids are reused at once, while the last thread's kernels may still run.
+        thread = get_native_id() if handle == _PER_THREAD_STREAM else 0
+        kept = self._counters.setdefault((capture, handle, thread), [])
         if kept and kept[-1].size >= size:
             return kept[-1]
         # From the side stream's pool: this one's may hold memory that a graph still writes.
-        with nullcontext() if capture is None else libraries.relaxed_capture():
+        with nullcontext() if capture is None else driver.relaxed_capture():
             with self._side_stream:
                 counters = self.empty((max(size, _COUNTER_BYTES),), _BYTE)
             with stream if capture is None else self._side_stream:
@@ -105,17 +113,24 @@ class Cuda(KernelDevice):
 
     def launch(self, kernel: Kernel, args: tuple[Any, ...]) -> None:
         raw_kernel = self._loaded.get((kernel.cubin, kernel.name)) or self._load(kernel)
-        raw_kernel(kernel.grid, kernel.block, args, shared_mem=kernel.shared_mem)
+        if not kernel.dependent:
+            raw_kernel(kernel.grid, kernel.block, args, shared_mem=kernel.shared_mem)
+            return
+        # RawKernel takes no launch attributes.
+        on_gpu, stream = self._cupy.ndarray, self._cupy.cuda.get_current_stream()
+        values = [np.asarray(np.uintp(a.data.ptr) if isinstance(a, on_gpu) else a) for a in args]
+        self._bind_context()
+        driver.launch_dependent(raw_kernel.kernel.ptr, kernel, values, self._handle_of(stream))
 
     def gemm(self, step: Gemm, buffers: Buffers) -> None:
         addresses = {m.buffer: buffers[m.buffer].data.ptr for m in (step.x, step.w, step.y)}
+        stream = self._handle_of(self._cupy.cuda.get_current_stream())
+        workspace = self.scratch("cublas", cublas.workspace_bytes(self.hardware.capability))
         with self._cublas_lock:
             handle, zero, one = self._cublas
-            alpha, stream = (
-                buffers[step.alpha] if step.alpha else one,
-                self._cupy.cuda.get_current_stream(),
-            )
-            handle.gemm(step, addresses, alpha.data.ptr, zero.data.ptr, stream.ptr)
+            alpha = buffers[step.alpha] if step.alpha else one
+            handle.use_stream(stream, workspace.data.ptr, workspace.size)
+            handle.gemm(step, addresses, alpha.data.ptr, zero.data.ptr)
 
     def seconds(self, work: Callable[[], None]) -> float:
         """The median, from a cold cache. The flush also occupies the GPU while `work` is queued."""
@@ -131,12 +146,23 @@ class Cuda(KernelDevice):
             times.append(cuda.get_elapsed_time(start, end) / 1e3)
         return median(times)
 
+    def _handle_of(self, stream: Any) -> int:
+        return int(stream.ptr or self._default_stream)
+
+    def _bind_context(self) -> None:
+        """Driver calls need a current context, and a new thread has none until it launches."""
+        self._cupy.cuda.runtime.setDevice(self._index)
+
+    def _encode(self, boxes: TensorMap, address: int) -> Any:
+        self._bind_context()
+        return driver.encode_tensor_map(boxes, address)
+
     @cached_property
-    def _cublas(self) -> tuple[libraries.Cublas, Any, Any]:
+    def _cublas(self) -> tuple[cublas.Handle, Any, Any]:
         zero, one = (
             self._cupy.asarray(np.full(1, value, np.float32), blocking=True) for value in (0, 1)
         )
-        return libraries.Cublas(), zero, one
+        return cublas.Handle(), zero, one
 
     @cached_property
     def _side_stream(self) -> Any:
@@ -172,28 +198,25 @@ _device = cache(Cuda)
 
 def check_driver() -> None:
     """A driver loads the binaries of its own major version of CUDA and earlier."""
-    driver = cupy_with_gpu().cuda.runtime.driverGetVersion()  # 12080 is 12.8
-    major, minor = nvrtc.version()
-    if driver // 1000 >= major:
+    (major, minor), supported = nvrtc.version(), driver.version()
+    if supported // 1000 >= major:
         return
     way_out = (
         "use NVRTC 12 in its place: `pip uninstall nvidia-cuda-nvrtc`, "
         "then `pip install '.[cuda12]'` in layoutalg's folder"
-        if driver // 1000 == 12
+        if supported // 1000 == 12
         else "update the driver to one for CUDA 12 or later"
     )
     raise DeviceError(
         f"NVRTC {major}.{minor} is too new for this driver, which supports CUDA "
-        f"{driver // 1000}.{driver % 1000 // 10}; {way_out}"
+        f"{supported // 1000}.{supported % 1000 // 10}; {way_out}"
     )
 
 
 def _hardware(cupy: Any, index: int) -> Hardware:
     """The card's own limits, with the rates of the known card that is most like it."""
-    card, name = (
-        cupy.cuda.Device(index),
-        cupy.cuda.runtime.getDeviceProperties(index)["name"].decode(),
-    )
+    card = cupy.cuda.Device(index)
+    name = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
     named = (known for known in CARDS.values() if known.name in name.replace("-", " ").split())
     like = next(named, BY_ARCH.get(f"sm_{card.compute_capability}", CARDS["RTX 4090"]))
     multiprocessors = card.attributes["MultiProcessorCount"]
@@ -204,7 +227,7 @@ def _hardware(cupy: Any, index: int) -> Hardware:
         multiprocessors=multiprocessors,
         shared_per_multiprocessor=card.attributes["MaxSharedMemoryPerMultiprocessor"],
         flops=like.flops * multiprocessors / like.multiprocessors,
-        has_cublas=libraries.cublas() is not None,
+        has_cublas=cublas.library() is not None,
     )
 
 

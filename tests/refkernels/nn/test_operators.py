@@ -248,7 +248,7 @@ def test_a_gpus_tensors_go_as_pointers_on_pytorchs_stream(stand_in, monkeypatch,
         y = library._linear(*tensors, statement).as_subclass(torch.Tensor)
     assert np.array_equal(tensors.as_array(y), reference(x, q.T).astype(BF16))
     assert {what for what, _ in stand_in.log} == {"load", "launch"}
-    assert {stream.ptr for _, stream in stand_in.log if stream} == {pointer}
+    assert {stream.ptr for _, stream in stand_in.log if stream} == {pointer or 1}
 
 
 def test_the_released_manuals_module(device):
