@@ -49,7 +49,7 @@ def multiply(
     transposed: bool = False,
 ) -> Any:
     """`calls.multiply`. With `transposed` it takes `b.T`, which a compiler could not trace."""
-    out_dtype, accumulate, strategy, device, names, semiring, pattern = calls.Options(*options)
+    out_dtype, accumulate, strategy, device, names, semiring, pattern = calls.Options(*options)[:7]
     if not isinstance(device, str | None):
         devices.resolve(device, {})  # which names the mistake
     dtype = None if out_dtype is None else _dtype(out_dtype)
