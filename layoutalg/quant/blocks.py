@@ -6,13 +6,13 @@ an array, and the layouts say where it and its scale lie.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg import tile_order
+from layoutalg.caching import cached_property
 from layoutalg.data.arrays import aligned_zeros
 from layoutalg.data.boxes import Box, boxes, coordinates
 from layoutalg.data.regions import Region, as_slice, copy_region

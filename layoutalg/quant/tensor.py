@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import ml_dtypes
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
+from layoutalg.caching import cached_property
 from layoutalg.data.boxes import Box, boxes
 from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from html import escape
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from layoutalg.caching import cached_property
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
 from refkernels.kernels import registry

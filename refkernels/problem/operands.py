@@ -1,10 +1,10 @@
 """A product in device memory, described with no data. Plans and sources are functions of it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import gcd, prod
 
 from layoutalg import Layout, Scheme, scheme, widest_vector
+from layoutalg.caching import cached_property
 from refkernels.problem.semirings import SUM_PRODUCT
 
 BITS = scheme.BITS | {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64, "int32": 32}
