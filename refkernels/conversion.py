@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize` where the data is, with the same bits as on the CPU."""
+"""`quantize` and `dequantize` on the data's own device, and `repack` for a device."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -13,19 +13,21 @@ import layoutalg as la
 from layoutalg.quant.blocks import Order, in_rows, in_tiles
 from layoutalg.quant.placement import is_on_gpu
 from layoutalg.quant.quantizer import FLOAT_NAMES, checked_axis, checked_tensor_scale
-from layoutalg.quant.tensor import QuantizedTensor, permuted
+from layoutalg.quant.tensor import QuantizedTensor, interleave_lines, permuted
 from layoutalg.tile_order import checked_tile
 from refkernels import devices
 from refkernels.devices.base import KernelDevice, named
 from refkernels.dispatch import tensors
 from refkernels.dispatch.calls import what
 from refkernels.errors import MatmulError
-from refkernels.hardware import Hardware
+from refkernels.hardware import CARDS, Hardware
 from refkernels.kernels.cuda.conversion import layouts
 from refkernels.kernels.steps import Kernel
 from refkernels.problem import Operand
 from refkernels.problem.lowering import MAX_EXTENT, factor_of
 from refkernels.problem.product import Dense, Quantized, float_type
+
+_GPU_TILE = (128, 8)
 
 
 def quantize(
@@ -115,6 +117,32 @@ def dequantize(
         kernel = dequantizer_kernel(where.describe(lines), item.name, where.hardware)
         where.launch(kernel, where.arguments(kernel, named("q", q) | {"out": out}))
     return out.transpose(_axis_back(q.ndim, q.axis))
+
+
+def repack(q: QuantizedTensor, device: str | None = None) -> QuantizedTensor:
+    """The same values, in the stored layout that `device` multiplies fastest.
+
+    That is tile order on a GPU. On the CPU it is interleaved order for NVFP4 and MXFP4, and rows
+    order for the integer schemes. `device` is any that `plan` takes, and by default the tensor's
+    own. The buffers stay on the device where they are, and `q` is returned if it suits already.
+
+    >>> repack(la.quantize(np.ones((3, 32))))
+    <QuantizedTensor nvfp4 shape=(3, 32) axis=1 tile=(16, 16) interleaved device=cpu>
+    """
+    if not isinstance(q, QuantizedTensor):
+        raise MatmulError(f"repack takes a QuantizedTensor, not {what(q)}")
+    name = q.device if device is None else device
+    for_gpu = name in ("cuda", *CARDS) or isinstance(devices.resolve(name, {}), KernelDevice)
+    if q.ndim < 2 or (for_gpu and q.tile == _GPU_TILE):
+        return q
+    on_host = q.to("cpu")
+    if for_gpu:
+        moved = on_host.to_tile_order(_GPU_TILE)
+    elif q.scheme.value == "e2m1":
+        moved = interleave_lines(on_host)
+    else:
+        moved = on_host.to_rows()
+    return q if moved is on_host else moved.to(q.device)
 
 
 @lru_cache(maxsize=256)

@@ -26,6 +26,9 @@ from layoutalg.scheme import NVFP4, Scheme
 BOX_VALUES = 2**19
 """Values handled at once: 2 MiB of float32, which stays in the processor's cache."""
 
+INTERLEAVED_LINES = 16
+"""One for each float32 of a CPU's widest vector."""
+
 _WORDS_PER_LOAD = 4  # tile order is stated for 16-byte loads; its addresses do not depend on this
 _BYTES = np.arange(256, dtype=np.uint8)[:, None]
 _CODES_OF_BYTE = {4: _BYTES >> np.array([0, 4], np.uint8) & 15, 8: _BYTES}
@@ -62,23 +65,32 @@ def scale_type(scheme: Scheme) -> np.dtype[Any]:
 
 
 class Order(NamedTuple):
-    """A way to store a tensor. Its scales are always in rows."""
+    """A way to store a tensor."""
 
     layout: Layout
     packed_shape: tuple[int, ...]
     scheme: Scheme
+    scales_follow_codes: bool = False
+    """Whether the scales lie in the same order as their blocks. Otherwise they are in rows."""
 
     @property
     def scale_layout(self) -> Layout:
         """The layout of the scales. In a scheme without block scales, every block reads one 1."""
         grid = in_blocks(self.layout.shape, self.scheme)
-        return Layout.row_major(grid) if self.scheme.block_scale else broadcast(Layout([]), grid)
+        if not self.scheme.block_scale:
+            return broadcast(Layout([]), grid)
+        if self.scales_follow_codes:
+            return recast(self.layout, 1, self.scheme.block_size)
+        return Layout.row_major(grid)
 
     def holding(self, codes: NDArray[Any], scales: NDArray[Any]) -> "Blocks":
         """Wrap contiguous buffers that are in this order already."""
         packed = codes.reshape(-1).view(np.uint8).reshape(self.packed_shape)
         if self.scheme.block_scale:
-            scales = scales.reshape(self.scale_layout.shape)
+            by_block = self.packed_shape[:-1]
+            scales = scales.reshape(
+                by_block if self.scales_follow_codes else self.scale_layout.shape
+            )
         else:
             scales = np.ones(1, np.float32)
         return Blocks(packed, self.layout, scales, self.scale_layout, self.scheme)
@@ -201,6 +213,13 @@ def in_tiles(shape: Sequence[int], tile: tuple[int, int], scheme: Scheme = NVFP4
     return Order(layout, (*batch, lines // tl, k // tk, tl, tk * scheme.bits // 8), scheme)
 
 
-def choose_order(shape: Sequence[int], tile: tuple[int, int] | None, scheme: Scheme) -> Order:
-    """Tile order if there is a tile and the shape has lines, and otherwise rows order."""
-    return in_tiles(shape, tile, scheme) if tile and len(shape) > 1 else in_rows(shape, scheme)
+def in_interleaved_lines(shape: Sequence[int], scheme: Scheme = NVFP4) -> Order:
+    """Interleaved order: one block of each of 16 lines, and then their next blocks.
+
+    The codes are in tile order with tiles of one block by 16 lines, and the scales lie likewise.
+
+    >>> in_interleaved_lines((32, 48)).scale_layout.offsets()[[0, 1, 16]].tolist()
+    [[0, 16, 32], [1, 17, 33], [48, 64, 80]]
+    """
+    tiles = in_tiles(shape, (scheme.block_size, INTERLEAVED_LINES), scheme)
+    return tiles._replace(scales_follow_codes=True)

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import QuantizationError, integer
-from layoutalg.quant.blocks import block_ranges, choose_order
+from layoutalg.quant.blocks import block_ranges
 from layoutalg.quant.tensor import QuantizedTensor, copy_tensor_scale, with_buffers
 
 
 def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedTensor:
-    """Join tensors of one scheme along `axis`, in the order (rows or tiles) of the first.
+    """Join tensors of one scheme along `axis`, in the stored order of the first.
 
     Where their tensor scales differ, the result has one for each line.
 
@@ -25,7 +25,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     first = parts[0]
     factor = _join_tensor_scales(parts, axis)
     shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
-    joined = choose_order([shape[d] for d in first._axis_last], first.tile, first.scheme).allocate()
+    joined = first._order_for([shape[d] for d in first._axis_last]).allocate()
     along, corner = first._axis_last.index(axis), [0] * first.ndim
     for q in parts:
         taken = block_ranges(q._inner_shape, q.scheme)
@@ -38,7 +38,7 @@ def stack(tensors: Iterable[QuantizedTensor]) -> QuantizedTensor:
     """Stack `[n, k]` weights of one shape and scheme as `[experts, n, k]`, with no requantizing.
 
     Each keeps its tensor scale, so `stack(tensors)[i]` has exactly the values of `tensors[i]`.
-    The result is in the order (rows or tiles) of the first.
+    The result is in the stored order of the first.
 
     >>> from layoutalg import quantize
     >>> experts = stack([quantize(np.full((4, 16), value)) for value in (21.0, 42.0)])
@@ -58,14 +58,14 @@ def stack(tensors: Iterable[QuantizedTensor]) -> QuantizedTensor:
                     f"cannot stack: tensor {i} has {what} {own}, and tensor 0 has {what} {wanted}"
                 )
     _check_divides(parts)
-    stacked = choose_order((len(parts), *first._inner_shape), first.tile, first.scheme).allocate()
-    one = choose_order(first._inner_shape, first.tile, first.scheme)
+    stacked = first._order_for((len(parts), *first._inner_shape)).allocate()
+    one = first._order_for(first._inner_shape)
     for i, q in enumerate(parts):
         member = q._blocks()
         if (member.layout, member.scale_layout) == (one.layout, one.scale_layout):
             stacked.packed[i] = member.packed.reshape(one.packed_shape)
             if q.scheme.block_scale:
-                stacked.scales[i] = member.scales.reshape(one.scale_layout.shape)
+                stacked.scales[i] = member.scales.reshape(stacked.scales.shape[1:])
         else:
             member.copy_to(stacked[i], block_ranges(q._inner_shape, q.scheme))
     factors = np.stack(np.broadcast_arrays(*map(_expand_tensor_scale, parts)))

@@ -18,7 +18,14 @@ from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
 from layoutalg.quant import blocks, invariants, selection
-from layoutalg.quant.blocks import Blocks, Order, block_boxes, in_blocks, in_values
+from layoutalg.quant.blocks import (
+    INTERLEAVED_LINES,
+    Blocks,
+    Order,
+    block_boxes,
+    in_blocks,
+    in_values,
+)
 from layoutalg.quant.codecs import VALUES, scale_values
 from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu, to_numpy
 from layoutalg.scheme import Scheme, along
@@ -178,7 +185,7 @@ class QuantizedTensor:
         checked = tile_order.checked_tile(tile)
         if self.ndim < 2:
             raise QuantizationError(f"tile order needs two dims, and the shape is {self.shape}")
-        if self.tile == checked:
+        if self.tile == checked and not self._is_interleaved:
             return self
         return self._copy_in_order(blocks.in_tiles(self._inner_shape, checked, self.scheme))
 
@@ -246,7 +253,7 @@ class QuantizedTensor:
         shape = tuple(len(part) for part in kept if isinstance(part, range))
         new_axis = len([part for part in kept[:axis] if isinstance(part, range)])
         inner_shape = (*shape[:new_axis], *shape[new_axis + 1 :], shape[new_axis])
-        order = blocks.choose_order(inner_shape, self.tile, self.scheme)
+        order = self._order_for(inner_shape)
         stored = self._blocks().select([*(kept[d] for d in line_dims), run], order)
         factor = copy_tensor_scale(selection.select_tensor_scale(self.tensor_scale, keys))
         return with_buffers(stored, shape, new_axis, factor, self.divides)
@@ -269,7 +276,8 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         return (
             f"<QuantizedTensor {self.scheme} shape={self.shape} axis={self.axis} "
-            f"tile={self.tile} device={self.device}>"
+            f"tile={self.tile}{' interleaved' if self._is_interleaved else ''} "
+            f"device={self.device}>"
         )
 
     @property
@@ -279,6 +287,21 @@ class QuantizedTensor:
     @property
     def _inner_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[d] for d in self._axis_last)
+
+    @cached_property
+    def _is_interleaved(self) -> bool:
+        if not self.scheme.block_scale or self.tile != (self.scheme.block_size, INTERLEAVED_LINES):
+            return False
+        order = blocks.in_interleaved_lines(self._inner_shape, self.scheme)
+        return self.scale_layout.permute(*self._axis_last) == order.scale_layout
+
+    def _order_for(self, inner_shape: Sequence[int]) -> Order:
+        """This tensor's kind of order (rows, tiles or interleaved) for another shape."""
+        if not self.tile or len(inner_shape) < 2:
+            return blocks.in_rows(inner_shape, self.scheme)
+        if self._is_interleaved:
+            return blocks.in_interleaved_lines(inner_shape, self.scheme)
+        return blocks.in_tiles(inner_shape, self.tile, self.scheme)
 
     def _blocks(self) -> Blocks:
         if self.device != "cpu":
@@ -320,6 +343,13 @@ def with_buffers(
         divides=divides,
         scheme_name=stored.scheme.name,
     )
+
+
+def interleave_lines(q: QuantizedTensor) -> QuantizedTensor:
+    """The same values in interleaved order, which `blocks.in_interleaved_lines` describes."""
+    if q._is_interleaved:
+        return q
+    return q._copy_in_order(blocks.in_interleaved_lines(q._inner_shape, q.scheme))
 
 
 def copy_tensor_scale(factor: NDArray[np.float32]) -> NDArray[np.float32]:
