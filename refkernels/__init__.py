@@ -5,7 +5,7 @@ from layoutalg.quant.tensor import multiply_with
 from refkernels import emulator
 from refkernels.api import contract, grouped_linear, linear, matmul, plan
 from refkernels.compile.nvrtc import compile_source
-from refkernels.conversion import dequantize, quantize
+from refkernels.conversion import dequantize, quantize, repack
 from refkernels.errors import CompileError, MatmulError
 from refkernels.kernels.cuda.block_scaled.choices import BlockScaled
 from refkernels.kernels.cuda.few_rows.choices import FewRows
@@ -32,6 +32,7 @@ __all__ = [
     "placeholder",
     "plan",
     "quantize",
+    "repack",
     "strategy_names",
 ]
 
