@@ -1,4 +1,4 @@
-"""What it costs when threads access a stored layout.
+"""The cost of threads' accesses to a stored layout: bank conflicts and sectors.
 
 `threads` is a thread-value layout: dims `(thread, value)`, giving row-major indices into `stored`.
 With no `threads`, `stored` itself has those dims. Threads form warps of 32. Each instruction moves
@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Layout, plain
-from layoutalg.operations.composition import MAX_ENUMERATED
+from layoutalg.layout import MAX_ENUMERATED, Layout, require_plain
 from layoutalg.operations.views import merge
 from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
 
@@ -58,7 +57,7 @@ def sectors(
     16
     """
     addresses, _ = byte_addresses(stored, threads, value_bits, access_bytes)
-    return int(_distinct(addresses // _SECTOR_BYTES, _WARP)[1].sum())
+    return int(_mark_distinct(addresses // _SECTOR_BYTES, _WARP)[1].sum())
 
 
 def find_swizzle(
@@ -70,15 +69,17 @@ def find_swizzle(
 ) -> Swizzle | None:
     """The simplest swizzle of `stored` under which none of `threads` has a bank conflict.
 
-    It counts bytes, keeps every access whole, and has no bits if there is no conflict to remove.
-    None means that no single XOR field does it.
+    The swizzle counts bytes, keeps every access whole, and has no bits if there is no conflict.
+    None means that no single XOR field removes the conflicts.
 
     >>> rows = Layout([[(8, 64)], [(8, 1)]])
     >>> find_swizzle(Layout.row_major((8, 64)), rows, value_bits=16)
     Swizzle(bits=3, base=4, shift=3, unit_bits=8)
     """
     patterns = list(threads) if isinstance(threads, Sequence) else [threads]
-    accesses = [byte_addresses(plain(stored), tv, value_bits, access_bytes) for tv in patterns]
+    accesses = [
+        byte_addresses(require_plain(stored), tv, value_bits, access_bytes) for tv in patterns
+    ]
     whole = max([_BANK_BYTES, *(width for _, width in accesses)]).bit_length() - 1
     row = _ROW_BYTES.bit_length() - 1
     top = max([int(addresses.max()).bit_length() for addresses, _ in accesses], default=0)
@@ -106,7 +107,7 @@ def byte_addresses(
     in_one_dim = merge(stored)
     pattern = stored if threads is None else threads
     if not isinstance(pattern, Swizzled):
-        plain(pattern, "threads")
+        require_plain(pattern, "threads")
     if pattern.ndim != 2 or not 0 < pattern.size <= MAX_ENUMERATED:
         raise LayoutError(
             f"a thread-value layout has two dims and 1 to {MAX_ENUMERATED} elements, "
@@ -127,7 +128,9 @@ def byte_addresses(
     )
 
 
-def _distinct(units: NDArray[np.int64], lanes: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def _mark_distinct(
+    units: NDArray[np.int64], lanes: int
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """Each instruction's groups of `lanes` threads as sorted rows, and which entries are new."""
     filled = np.pad(units, [(0, -len(units) % lanes), (0, 0)], mode="edge")
     rows = np.sort(filled.T.reshape(-1, lanes), axis=1)
@@ -137,7 +140,7 @@ def _distinct(units: NDArray[np.int64], lanes: int) -> tuple[NDArray[np.int64], 
 def conflicts_of(addresses: NDArray[np.int64], width: int) -> int:
     unit = max(width, _BANK_BYTES)
     lanes = _ROW_BYTES // unit
-    rows, new = _distinct(addresses // unit, lanes)
+    rows, new = _mark_distinct(addresses // unit, lanes)
     banks = np.arange(len(rows))[:, None] * lanes + rows % lanes
     passes = np.bincount(banks[new], minlength=rows.size).reshape(rows.shape).max(axis=1)
     return int((passes - 1).sum())

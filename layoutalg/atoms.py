@@ -74,10 +74,10 @@ MMA_M16N8K64_B_SCALES = Layout([[(8, 1), (4, 0)], [(4, 8)]])
 """The right operand's scales in `mma.m16n8k64`, over `[block=4, n=8]`. Four lanes hold each."""
 
 LDMATRIX_X4 = Layout([[(32, 2)], [(4, 64), (2, 1)]])
-"""What `ldmatrix.x4` loads, over `[32, 8]`: the 16-bit row that each lane names."""
+"""The values that `ldmatrix.x4` loads, over `[32, 8]`: the 16-bit row that each lane names."""
 
 LDMATRIX_X4_TRANS = Layout([[(8, 1), (4, 16)], [(4, 64), (2, 8)]])
-"""What `ldmatrix.x4.trans` loads, over the same `[32, 8]`."""
+"""The values that `ldmatrix.x4.trans` loads, over the same `[32, 8]`."""
 
 WGMMA_A = Layout([[(4, 256), *MMA_M16N8K16_A.dims[0]], MMA_M16N8K16_A.dims[1]])
 """The left operand of `wgmma` in the registers of a warpgroup, over `[m=64, k=16]`, for any n."""

@@ -29,6 +29,6 @@ def integer(value: Any, what: str, *, least: int | None = None) -> int:
 
 
 def integers(values: Any, what: str, *, least: int | None = None) -> tuple[int, ...]:
-    """The same for a shape. As in NumPy, one integer is a shape of one dim."""
+    """Return a shape as a tuple of `int`. As in NumPy, one integer is a shape of one dim."""
     many = values if isinstance(values, Iterable) else [values]
     return tuple(integer(value, what, least=least) for value in many)

@@ -12,11 +12,40 @@ from numpy.typing import NDArray
 
 from layoutalg.display import drawn
 from layoutalg.errors import LayoutError, integer, integers
+from layoutalg.strided.fragments import (
+    MAX_ENUMERATED,
+    Dim,
+    Fragment,
+    bounds,
+    check_int64,
+    extent_of,
+    flat,
+    format_layout,
+    list_offsets,
+    merge_fragments,
+    offset_along,
+    unravel,
+)
+from layoutalg.strided.indexing import index_strided
 
-Fragment = tuple[int, int]
-"""An `(extent, stride)` pair."""
-Dim = tuple[Fragment, ...]
-"""The fragments of one logical dim, coarsest first."""
+__all__ = [
+    "MAX_ENUMERATED",
+    "MAX_LISTED",
+    "Dim",
+    "Fragment",
+    "Layout",
+    "Physical",
+    "assemble",
+    "bounds",
+    "extent_of",
+    "flat",
+    "fragments",
+    "level_major",
+    "merge_fragments",
+    "require_plain",
+    "unravel",
+    "wrap_parts",
+]
 
 MAX_LISTED = 2**28
 """The most elements that `Layout.offsets` lists: 2 GiB of int64."""
@@ -37,7 +66,7 @@ class Layout:
 
     Each logical dim is a list of `(extent, stride)` fragments, coarsest first. A coordinate is
     written in mixed radix over its dim's extents, and each digit adds `digit * stride` to `base`.
-    `==` compares statements; `same_addresses` compares what they address.
+    `==` compares the fragments as they are written, and `same_addresses` compares the offsets.
 
     >>> layout = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
     >>> layout.shape, layout.tile, layout.offset(5, 7)
@@ -51,7 +80,7 @@ class Layout:
 
     def __init__(self, dims: Iterable[Iterable[Sequence[int]]], *, base: int = 0) -> None:
         try:
-            stated = tuple(tuple(_fragment(pair) for pair in dim) for dim in dims)
+            stated = tuple(tuple(_read_fragment(pair) for pair in dim) for dim in dims)
         except TypeError:
             raise LayoutError(
                 f"expected a list of (extent, stride) pairs for each dim, not {dims!r}"
@@ -102,7 +131,7 @@ class Layout:
 
     @property
     def physical(self) -> Physical:
-        """The shape, strides and tiling of the physical dims. It leaves out `base`."""
+        """The shape, strides and tiling of the physical dims, without `base`."""
         tiling = tuple(map(len, self.dims))
         flat = [self.dims[d][level] for d, level in level_major(tiling)]
         return Physical(tuple(e for e, _ in flat), tuple(s for _, s in flat), tiling)
@@ -174,13 +203,7 @@ class Layout:
                 f"shape {self.shape} has {self.size} elements and offsets() lists at most "
                 f"{MAX_LISTED}; ask offset() for the ones that you need"
             )
-        if self.size == 0:
-            return np.zeros(self.shape, np.int64)
-        check_int64(self)
-        total = np.array([self.base], np.int64)
-        for extent, stride in reversed([f for dim in self.dims for f in dim if f[0] > 1]):
-            total = (np.arange(extent)[:, None] * stride + total).reshape(-1)
-        return total.reshape(self.shape)
+        return list_offsets(self)
 
     def __getitem__(self, key: Any) -> Layout:
         """Index as in NumPy: `layout[key].offsets() == layout.offsets()[key]`, or an error.
@@ -188,9 +211,7 @@ class Layout:
         >>> Layout.row_major((4, 6))[1, ::-2]
         Layout([[(3, -2)]], base=11)
         """
-        from layoutalg.operations.views import select  # which is built on this module
-
-        return select(self, key)
+        return wrap_parts(*index_strided(self, key))
 
     __iter__ = None
 
@@ -198,7 +219,7 @@ class Layout:
         return drawn("layouts", "grid", self)
 
     def __repr__(self) -> str:
-        return f"Layout({fragments(self)}{f', base={self.base}' if self.base else ''})"
+        return format_layout(self)
 
 
 def assemble(dims: Iterable[Iterable[Sequence[int]]], base: int = 0) -> Layout:
@@ -215,7 +236,7 @@ def fragments(layout: Layout, *, rank: int | None = None) -> list[list[Fragment]
     >>> fragments(assemble([[(2, 48), (4, 3)], [(12, 1)]]))
     [[(2, 48), (4, 3)], [(12, 1)]]
     """
-    plain(layout, "what has fragments")
+    require_plain(layout, "the argument of fragments")
     if rank is not None and layout.ndim != rank:
         raise LayoutError(
             f"expected {rank} logical dims, but shape {layout.shape} has {layout.ndim}"
@@ -223,46 +244,19 @@ def fragments(layout: Layout, *, rank: int | None = None) -> list[list[Fragment]
     return [list(dim) for dim in layout.dims]
 
 
-def trusted(dims: tuple[Dim, ...], base: int) -> Layout:
-    """A layout from tuples that an operation has just built, without checking them again."""
+def wrap_parts(dims: tuple[Dim, ...], base: int) -> Layout:
+    """Make a layout of tuples that an operation has just built, without checking them again."""
     layout = object.__new__(Layout)
     object.__setattr__(layout, "dims", dims)
     object.__setattr__(layout, "base", base)
     return layout
 
 
-def plain(layout: object, what: str = "the layout") -> Layout:
-    """Refuse whatever is not a `Layout`, a swizzled one included."""
+def require_plain(layout: object, what: str = "the layout") -> Layout:
+    """Return a `Layout` as it is, and refuse anything else, a swizzled layout included."""
     if not isinstance(layout, Layout):
         raise LayoutError(f"{what} must be a plain Layout, not a {type(layout).__name__}")
     return layout
-
-
-def flat(layout: Layout) -> Dim:
-    """All the fragments, as those of the row-major flat index."""
-    return sum(layout.dims, ()) or ((1, 0),)
-
-
-def unravel(index: int, shape: Sequence[int]) -> tuple[int, ...]:
-    """The digits of a row-major flat index."""
-    digits = []
-    for extent in reversed(shape):
-        index, digit = divmod(index, extent)
-        digits.append(digit)
-    return tuple(reversed(digits))
-
-
-def check_int64(layout: Layout) -> None:
-    low, high = bounds(layout)
-    if max(-low, high, high - low, *layout.shape) >= 2**63:
-        raise LayoutError(
-            f"shape {layout.shape} with offsets {low} to {high} does not fit in int64"
-        )
-
-
-def extent_of(dim: Iterable[Fragment]) -> int:
-    """The logical extent of a list of fragments."""
-    return prod([extent for extent, _ in dim])
 
 
 def level_major(tiling: Sequence[int]) -> list[tuple[int, int]]:
@@ -271,29 +265,7 @@ def level_major(tiling: Sequence[int]) -> list[tuple[int, int]]:
     return [(d, level) for level in levels for d, count in enumerate(tiling) if level < count]
 
 
-def offset_along(dim: Dim, index: Any) -> Any:
-    """What one dim adds to the offset, for an integer or an array of them."""
-    total = index * 0
-    for extent, stride in reversed(dim):
-        if extent > 1:
-            index, digit = divmod(index, extent)
-            total += digit * stride
-    return total
-
-
-def bounds(layout: Layout) -> tuple[int, int]:
-    """The lowest and the highest offset of a layout that is not empty."""
-    low = high = layout.base
-    for dim in layout.dims:
-        for extent, stride in dim:
-            if stride < 0:
-                low += (extent - 1) * stride
-            else:
-                high += (extent - 1) * stride
-    return low, high
-
-
-def _fragment(pair: Sequence[int]) -> Fragment:
+def _read_fragment(pair: Sequence[int]) -> Fragment:
     if len(pair) != 2:
         raise LayoutError(f"a fragment is an (extent, stride) pair, not {pair!r}")
     return integer(pair[0], "an extent", least=0), integer(pair[1], "a stride")

@@ -1,4 +1,4 @@
-"""What the bits of a quantized tensor mean."""
+"""`Scheme`: the meaning of a quantized tensor's bits."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def is_named(name: object) -> bool:
 
 
 def along(scheme: Scheme, packed_dim: int) -> Scheme:
-    """With words and blocks along the dim that lies `packed_dim` before the last."""
+    """The scheme with its words and blocks along the dim `packed_dim` before the last."""
     block = scheme.block and (scheme.block_size,) + (1,) * packed_dim
     return replace(scheme, block=block, packed_dim=packed_dim)
 

@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Layout, plain
+from layoutalg.layout import Layout, require_plain
 
 __all__ = ["Matrix", "Space", "as_matrix", "contracted", "merge", "output_matrix", "shared_depth"]
 
@@ -74,14 +74,16 @@ class Matrix(NamedTuple):
     def restate(self, layout: Layout, space: Space) -> Layout:
         """The `[*batch, rows, columns]` statement of a layout whose dims are `space`'s axes.
 
-        It is the same memory. An axis that `space` lacks, or has only 1 of, is broadcast. The first
-        axis of a part may be longer in the layout, as padding makes it.
+        The memory is the same. An axis that `space` lacks, or has only 1 of, is broadcast. The
+        first axis of a part may be longer in the layout, as padding makes it.
 
         >>> space = Space(M=8, KB=4, KI=16)
         >>> as_matrix(space, 8, 64).restate(Layout.row_major((4, 8, 16)).permute(1, 0, 2), space)
         Layout([[(8, 16)], [(4, 128), (16, 1)]])
         """
-        if plain(layout).ndim != len(space.axes) or any(map(int.__lt__, layout.shape, space.shape)):
+        if require_plain(layout).ndim != len(space.axes) or any(
+            map(int.__lt__, layout.shape, space.shape)
+        ):
             raise LayoutError(f"a layout of shape {layout.shape} cannot hold {space}")
         whole = merge(*self)
         if lost := [axis for axis in space.axes if axis not in whole and space[axis] != 1]:
@@ -100,13 +102,13 @@ class Matrix(NamedTuple):
 
 
 def merge(*spaces: Space) -> Space:
-    """All the axes, in the order in which they first occur. Extents must agree, but 1 yields.
+    """All the axes, in the order in which they first occur. Extents must agree, or be 1.
 
     >>> merge(Space(B=1, M=8, K=64), Space(B=3, K=64, N=5))
     Space({'B': 3, 'M': 8, 'K': 64, 'N': 5})
     """
     extents: dict[str, int] = {}
-    for space in map(_checked, spaces):
+    for space in map(_check_space, spaces):
         for axis, extent in zip(space.axes, space.shape, strict=True):
             known = extents.get(axis, 1)
             if 1 not in (known, extent) and known != extent:
@@ -119,7 +121,7 @@ def merge(*spaces: Space) -> Space:
 
 def contracted(operand: Space, output: Space) -> tuple[str, ...]:
     """The operand's axes that the output lacks, in the operand's order."""
-    return tuple(axis for axis in _checked(operand).axes if axis not in _checked(output))
+    return tuple(axis for axis in _check_space(operand).axes if axis not in _check_space(output))
 
 
 def shared_depth(lhs: Space, rhs: Space, output: Space) -> Space:
@@ -146,7 +148,7 @@ def output_matrix(output: Space, lhs: Space) -> Matrix:
     >>> output_matrix(Space(B=2, M=8, NB=4, NI=16), Space(B=2, M=8, K=64)).columns
     Space({'NB': 4, 'NI': 16})
     """
-    axes, lhs = _checked(output).axes, _checked(lhs)
+    axes, lhs = _check_space(output).axes, _check_space(lhs)
     if len(axes) < 2:
         raise LayoutError(f"{output} has no reading as a matrix, which takes two axes")
     first = len(axes) - 1
@@ -161,7 +163,7 @@ def as_matrix(operand: Space, rows: int, columns: int) -> Matrix:
     >>> as_matrix(Space(M=8, KB=4, KI=16), 8, 64).columns
     Space({'KB': 4, 'KI': 16})
     """
-    cuts = [len(_checked(operand).axes)]
+    cuts = [len(_check_space(operand).axes)]
     for size in (integer(columns, "columns", least=1), integer(rows, "rows", least=1)):
         start = end = cuts[0]
         while start > 0 and prod(operand.shape[start:end]) < size:
@@ -175,7 +177,7 @@ def as_matrix(operand: Space, rows: int, columns: int) -> Matrix:
     return _cut(operand, cuts[0], cuts[1])
 
 
-def _checked(space: Space) -> Space:
+def _check_space(space: Space) -> Space:
     if not isinstance(space, Space):
         raise LayoutError(f"expected a Space, not {space!r}")
     return space

@@ -31,22 +31,22 @@ class Storage:
     order: tuple[str, ...]
 
     def __init__(self, pieces: Pieces, order: Iterable[str]) -> None:
-        object.__setattr__(self, "pieces", _pairs(pieces, "count", least=1))
+        object.__setattr__(self, "pieces", _read_pairs(pieces, "count", least=1))
         object.__setattr__(self, "order", tuple(order))
 
     def physical(self, extents: Pieces) -> Layout:
         """The dense layout of a tensor with these `(axis, extent)` pairs as its logical dims."""
-        sizes = _pairs(extents, "extent", least=0)
+        sizes = _read_pairs(extents, "extent", least=0)
         dims: dict[str, list[Fragment]] = {axis: [] for axis, _ in sizes}
         stride = 1
-        for axis, count in self._chain(sizes):
+        for axis, count in self._list_pieces(sizes):
             dims[axis].insert(0, (count, stride))
             stride *= count
         return Layout(dims.values())
 
     def labels(self, extents: Pieces) -> tuple[str, ...]:
         """The axis of each physical dim of `physical(extents)`."""
-        sizes = _pairs(extents, "extent", least=0)
+        sizes = _read_pairs(extents, "extent", least=0)
         return tuple(sizes[d][0] for d, _ in level_major(self.physical(sizes).physical.tiling))
 
     def windows(self, extents: Pieces) -> list[dict[str, int]]:
@@ -57,7 +57,7 @@ class Storage:
         """
         boxes: list[dict[str, int]] = []
         box: dict[str, int] = {}
-        for axis, count in self._chain(_pairs(extents, "extent", least=0)):
+        for axis, count in self._list_pieces(_read_pairs(extents, "extent", least=0)):
             if count == 1:
                 continue
             if axis in box and axis != next(reversed(box)):
@@ -66,7 +66,7 @@ class Storage:
             boxes.append(box)
         return boxes
 
-    def _chain(self, sizes: tuple[Piece, ...]) -> list[Piece]:
+    def _list_pieces(self, sizes: tuple[Piece, ...]) -> list[Piece]:
         """The pieces, then a count of tiles for each axis of the grid."""
         axes = [axis for axis, _ in sizes]
         if len(set(axes)) != len(axes) or sorted(self.order) != sorted(axes):
@@ -96,7 +96,7 @@ class StorageLevels:
     """
 
     def __init__(self, level: Pieces) -> None:
-        self._pieces = _pairs(level, "count", least=1)
+        self._pieces = _read_pairs(level, "count", least=1)
 
     def tile(self, level: Pieces) -> StorageLevels:
         """These levels, with a coarser one around them."""
@@ -127,7 +127,7 @@ def read_back(layout: Layout, axes: Sequence[str]) -> Storage | None:
     """
     kept = [
         entry
-        for entry in _by_stride(layout, axes)
+        for entry in _sort_by_stride(layout, axes)
         if (entry.extent > 1 and entry.stride > 0) or (entry.extent == 1 and entry.level > 0)
     ]
     pieces = [entry for entry in kept if entry.level > 0]
@@ -146,8 +146,8 @@ def serves(layout: Layout, axes: Sequence[str], read: Pieces) -> Verdict:
     >>> bool(serves(layout, "KN", {"N": 32})), serves(layout, "KN", {"N": 8})
     (True, Verdict(reason='overshoots'))
     """
-    wanted = _pairs(read, "count", least=1)
-    entries = _by_stride(layout, axes)
+    wanted = _read_pairs(read, "count", least=1)
+    entries = _sort_by_stride(layout, axes)
     for axis, _ in wanted:
         if axis not in list(axes):
             raise LayoutError(f"the read names axis {axis!r}, which is not one of {list(axes)}")
@@ -157,7 +157,7 @@ def serves(layout: Layout, axes: Sequence[str], read: Pieces) -> Verdict:
     if read_back(layout, axes) is None:
         return Verdict("not_partitioned")
     moving = [entry for entry in entries if entry.extent > 1 and entry.stride > 0]
-    reason = _chain_fault(sorted(moving, key=lambda entry: entry.level == 0), wanted)
+    reason = _find_chain_fault(sorted(moving, key=lambda entry: entry.level == 0), wanted)
     if reason:
         return Verdict(reason)
 
@@ -196,7 +196,7 @@ class _Entry(NamedTuple):
     stride: int
 
 
-def _by_stride(layout: Layout, axes: Sequence[str]) -> list[_Entry]:
+def _sort_by_stride(layout: Layout, axes: Sequence[str]) -> list[_Entry]:
     """The fragments of the named dims, in memory order."""
     batch = layout.ndim - len(axes)
     if batch < 0 or len(set(axes)) != len(axes):
@@ -211,8 +211,8 @@ def _by_stride(layout: Layout, axes: Sequence[str]) -> list[_Entry]:
     return sorted(entries, key=lambda entry: (entry.stride, entry.extent != 1))
 
 
-def _chain_fault(chain: list[_Entry], read: tuple[Piece, ...]) -> str | None:
-    """Take the read off the front of the chain, and say what stops that."""
+def _find_chain_fault(chain: list[_Entry], read: tuple[Piece, ...]) -> str | None:
+    """Take the read off the front of the chain. Returns the reason if that cannot be done."""
     for axis, need in read:
         while need > 1:
             if not chain:
@@ -230,7 +230,7 @@ def _chain_fault(chain: list[_Entry], read: tuple[Piece, ...]) -> str | None:
     return None
 
 
-def _pairs(given: Pieces, what: str, *, least: int) -> tuple[Piece, ...]:
+def _read_pairs(given: Pieces, what: str, *, least: int) -> tuple[Piece, ...]:
     pairs = list(given.items() if isinstance(given, Mapping) else given)
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):

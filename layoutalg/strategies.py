@@ -13,11 +13,10 @@ import numpy as np
 
 from layoutalg import tile_order
 from layoutalg.errors import LayoutError, integer, integers
-from layoutalg.layout import Layout, bounds, plain
-from layoutalg.operations.composition import merged
-from layoutalg.proofs.checking import Disagreement, check
+from layoutalg.layout import Layout, bounds, merge_fragments, require_plain
 from layoutalg.quant.codecs import E4M3_MAX_BYTE
 from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.recovery.checking import Disagreement, check
 from layoutalg.scheme import BLOCK
 from layoutalg.storage import Storage
 from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
@@ -51,7 +50,10 @@ class _Placing(NamedTuple):
     rank: int
     """Strides rise with this. Among equals, later fragments are finer, as in row-major order."""
     gap: int
-    """Added to the least stride that clears the finer ones; -1 doubles it. Or else the stride."""
+    """Added to the least stride that clears the finer fragments, and -1 doubles that stride.
+
+    Where fragments may overlap, this is the stride itself.
+    """
     sign: int
 
 
@@ -87,7 +89,7 @@ def layouts(
             room //= min(extent, room)
     else:
         for extent in integers(shape, "an extent", least=0):
-            drawn.append([(part, draw(placings)) for part in draw(_factors(extent))])
+            drawn.append([(part, draw(placings)) for part in draw(_draw_factors(extent))])
 
     dims = [[(extent, 0) for extent, _ in dim] for dim in drawn]
     places = [(d, i) for d, dim in enumerate(drawn) for i in range(len(dim))][::-1]
@@ -98,7 +100,7 @@ def layouts(
         reach += max(extent - 1, 0) * stride
         dims[d][i] = extent, sign * stride
     if injective and not contiguous and draw(st.integers(0, 4)) == 4:
-        dims = _interleaved(dims)
+        dims = _interleave_finest(dims)
     lowest = 0 if contiguous else draw(st.sampled_from([0, 0, 0, 1, 2, 7]))
     return Layout(dims, base=lowest - min(bounds(Layout(dims))[0], 0))
 
@@ -128,10 +130,10 @@ def coordinates(of: AnyLayout | Sequence[int]) -> st.SearchStrategy[tuple[int, .
 def restatements(draw: st.DrawFn, layout: Layout) -> Layout:
     """Other statements of the same addresses: fragments joined and split, and idle ones added."""
     dims = []
-    for dim in plain(layout).dims:
+    for dim in require_plain(layout).dims:
         stated = []
-        for extent, stride in merged(dim):
-            parts = draw(_factors(extent))
+        for extent, stride in merge_fragments(dim):
+            parts = draw(_draw_factors(extent))
             for i, part in enumerate(parts):
                 idle = part == 1
                 stated.append(
@@ -212,7 +214,7 @@ def _tiles() -> st.SearchStrategy[tuple[int, int]]:
 
 
 @st.composite
-def _factors(draw: st.DrawFn, extent: int) -> list[int]:
+def _draw_factors(draw: st.DrawFn, extent: int) -> list[int]:
     """Extents that multiply to `extent`, ones included."""
     parts: list[int] = []
     for _ in range(draw(st.integers(0, _MAX_FACTORS - 1)) if extent else 0):
@@ -222,7 +224,7 @@ def _factors(draw: st.DrawFn, extent: int) -> list[int]:
     return [extent, *parts]
 
 
-def _interleaved(dims: list[list[tuple[int, int]]]) -> list[list[tuple[int, int]]]:
+def _interleave_finest(dims: list[list[tuple[int, int]]]) -> list[list[tuple[int, int]]]:
     """Weave the finest two fragments together with no overlap, as strides 2 and 3 can."""
     moving = sorted(
         (abs(s), e, d, i) for d, dim in enumerate(dims) for i, (e, s) in enumerate(dim) if e > 1

@@ -1,11 +1,11 @@
-"""Why a property fails. Each function gives the coordinates that show it, or None if it holds."""
+"""Counterexamples: each function gives coordinates at which a property fails, or else None."""
 
+from layoutalg.addresses.reach import all_injective, find_stray
+from layoutalg.addresses.search import Coordinate, Search
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Dim, Layout, extent_of  # noqa: F401 (the examples use Layout)
-from layoutalg.operations.composition import merged
+from layoutalg.layout import Dim, Layout, extent_of, merge_fragments  # noqa: F401 (the examples use Layout)
 from layoutalg.proofs import swizzled
-from layoutalg.proofs.search import Coordinate, Search
-from layoutalg.swizzle import AnyLayout, links_of, taken_apart
+from layoutalg.swizzle import AnyLayout, links_of, split_swizzle
 
 __all__ = ["broken_vector", "collision", "difference", "not_contiguous"]
 
@@ -16,7 +16,7 @@ def difference(a: AnyLayout, b: AnyLayout) -> Coordinate | None:
     >>> difference(Layout([[(2, 8), (4, 1)]]), Layout([[(8, 1)]]))
     (4,)
     """
-    (one, swizzle), (other, other_swizzle) = taken_apart(a), taken_apart(b)
+    (one, swizzle), (other, other_swizzle) = split_swizzle(a), split_swizzle(b)
     if a.shape != b.shape:
         raise LayoutError(f"the shapes differ: {a.shape} and {b.shape}")
     if a.size == 0:
@@ -25,14 +25,14 @@ def difference(a: AnyLayout, b: AnyLayout) -> Coordinate | None:
         links = links_of(a)[1]
         if links != links_of(b)[1]:
             return swizzled.difference(a, b)
-        if not swizzled.all_injective(links):
+        if not all_injective(links):
             return None if difference(one, other) is None else swizzled.difference(a, b)
     if one.base != other.base:
         return (0,) * a.ndim
     for d in reversed(range(a.ndim)):
-        index = _parting(merged(one.dims[d]), merged(other.dims[d]))
+        index = _find_first_difference(merge_fragments(one.dims[d]), merge_fragments(other.dims[d]))
         if index is not None:
-            return _along(a, d, index)
+            return _place_on_dim(a, d, index)
     return None
 
 
@@ -46,7 +46,7 @@ def collision(layout: AnyLayout) -> tuple[Coordinate, Coordinate] | None:
     if layout.size == 0:
         return None
     clash = Search(strided).collision()
-    return clash if clash or swizzled.all_injective(links) else swizzled.collision(layout)
+    return clash if clash or all_injective(links) else swizzled.collision(layout)
 
 
 def not_contiguous(layout: AnyLayout) -> tuple[Coordinate, ...] | None:
@@ -55,48 +55,49 @@ def not_contiguous(layout: AnyLayout) -> tuple[Coordinate, ...] | None:
     >>> not_contiguous(Layout([[(2, 4)], [(3, 1)]]))
     ((1, 2),)
     """
-    if taken_apart(layout)[0].size == 0:
+    if split_swizzle(layout)[0].size == 0:
         return None
-    outside = swizzled.stray(layout, layout.size)
+    outside = find_stray(*links_of(layout), layout.size)
     return collision(layout) if outside is None else (outside,)
 
 
 def broken_vector(layout: AnyLayout, width: int, *, dim: int = -1) -> Coordinate | None:
     """A coordinate at which `dim` is not stored as whole, aligned runs of `width` values.
 
-    It is out of place in its run, or it starts a run that is misaligned or cut short.
+    The value there is out of place in its run, or starts a run that is misaligned or cut short.
 
     >>> broken_vector(Layout([[(4, 6)], [(4, 1)]]), 4)
     (1, 0)
     """
-    strided, swizzle = taken_apart(layout)
-    d, width = checked_dim(strided, dim), integer(width, "a width", least=1)
+    strided, swizzle = split_swizzle(layout)
+    d, width = resolve_dim(strided, dim), integer(width, "a width", least=1)
     extent = layout.shape[d]
     if layout.size == 0 or width == 1:
         return None
     if extent % width:
-        return _along(layout, d, extent - extent % width)
+        return _place_on_dim(layout, d, extent - extent % width)
     if swizzle and not swizzled.keeps_runs(links_of(layout)[1], width):
         return swizzled.broken_vector(layout, width, d)
-    run, step = merged(strided.dims[d])[-1]
+    run, step = merge_fragments(strided.dims[d])[-1]
     if strided.base % width or step != 1:
-        return _along(layout, d, 0 if strided.base % width else 1)
+        return _place_on_dim(layout, d, 0 if strided.base % width else 1)
     if run % width:
-        return _along(layout, d, run)
-    for other, stated in enumerate(map(merged, strided.dims)):
+        return _place_on_dim(layout, d, run)
+    for other, stated in enumerate(map(merge_fragments, strided.dims)):
         for level, (count, stride) in enumerate(stated[:-1] if other == d else stated):
             if count > 1 and stride % width:
-                return _along(layout, other, extent_of(stated[level + 1 :]))
+                return _place_on_dim(layout, other, extent_of(stated[level + 1 :]))
     return None
 
 
-def checked_dim(layout: AnyLayout, dim: int) -> int:
+def resolve_dim(layout: AnyLayout, dim: int) -> int:
+    """The number of a dim, counted from 0."""
     if not -layout.ndim <= integer(dim, "a dim") < layout.ndim:
         raise LayoutError(f"shape {layout.shape} has no dim {dim}")
     return int(dim) % layout.ndim
 
 
-def _parting(one: Dim, other: Dim) -> int | None:
+def _find_first_difference(one: Dim, other: Dim) -> int | None:
     """The first index at which two coalesced dims of one extent differ."""
     finer = 1
     for (extent, stride), (other_extent, other_stride) in zip(one[::-1], other[::-1], strict=False):
@@ -108,5 +109,5 @@ def _parting(one: Dim, other: Dim) -> int | None:
     return None
 
 
-def _along(layout: AnyLayout, dim: int, index: int) -> Coordinate:
+def _place_on_dim(layout: AnyLayout, dim: int, index: int) -> Coordinate:
     return tuple(index if d == dim else 0 for d in range(layout.ndim))

@@ -8,9 +8,9 @@ from layoutalg.checkpoints import carrying
 from layoutalg.checkpoints.checkpoint import Checkpoint, config_problem
 from layoutalg.checkpoints.describing import is_unusable_scale
 from layoutalg.checkpoints.stored import Entry
-from layoutalg.data.boxes import boxes
 from layoutalg.quant.blocks import BOX_VALUES
 from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.strided.boxes import boxes
 
 
 def inspect(checkpoint: Checkpoint) -> dict[str, Any]:

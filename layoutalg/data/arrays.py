@@ -8,12 +8,13 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from layoutalg import witness
-from layoutalg.data.boxes import boxes, coordinates
+from layoutalg.addresses.links import hull
+from layoutalg.addresses.reach import find_stray
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Layout, bounds, plain
-from layoutalg.operations.composition import coalesce, merged
-from layoutalg.proofs.swizzled import stray
-from layoutalg.swizzle import AnyLayout, Swizzled, hull, links_of, taken_apart
+from layoutalg.layout import Layout, bounds, merge_fragments, require_plain
+from layoutalg.operations.views import coalesce
+from layoutalg.strided.boxes import boxes, coordinates
+from layoutalg.swizzle import AnyLayout, Swizzled, links_of, split_swizzle
 
 _BOX_VALUES = 2**15
 _CACHE_LINE = 64
@@ -61,8 +62,8 @@ def to_strides(layout: Layout, itemsize: int) -> tuple[int, ...]:
     (24, 4)
     """
     size, strides = integer(itemsize, "itemsize", least=1), []
-    for d, stated in enumerate(plain(layout).dims):
-        dim = stated if len(stated) == 1 else merged(stated)
+    for d, stated in enumerate(require_plain(layout).dims):
+        dim = stated if len(stated) == 1 else merge_fragments(stated)
         if len(dim) > 1:
             raise LayoutError(
                 f"dim {d} is tiled as {list(dim)}, and an array has one stride for it"
@@ -121,7 +122,7 @@ def _check_relayout(
     if not isinstance(array, np.ndarray) or array.dtype.hasobject or not array.itemsize:
         raise LayoutError(f"relayout moves a NumPy array of plain values, not {array!r:.60}")
     check_buffer(array, "the array")
-    if taken_apart(src)[0].shape != taken_apart(dst)[0].shape:
+    if split_swizzle(src)[0].shape != split_swizzle(dst)[0].shape:
         raise LayoutError(f"src has shape {src.shape} and dst has shape {dst.shape}")
     if clash := witness.collision(dst):
         raise LayoutError(
@@ -153,17 +154,17 @@ def check_buffer(array: Any, name: str) -> None:
 
 def span(layout: AnyLayout, name: str, room: int | None = None) -> int:
     """One more than the highest offset, or a lower bound of that which is already past `room`."""
-    strided, swizzle = taken_apart(layout)
+    strided, swizzle = split_swizzle(layout)
     if layout.size == 0:
         return 0
     low, high = hull(*links_of(layout))
-    if low < 0 and (at := stray(layout, high + 1)) is not None:
+    if low < 0 and (at := find_stray(*links_of(layout), high + 1)) is not None:
         low = layout.offset(*at)
         mend = "" if swizzle else f"; give it a base of {strided.base - low}"
         raise LayoutError(f"{name} reaches offset {low}{mend}")
     if swizzle is None:
         return bounds(strided)[1] + 1
-    if room is not None and (at := stray(layout, room)) is not None:
+    if room is not None and (at := find_stray(*links_of(layout), room)) is not None:
         return int(layout.offset(*at)) + 1
     if high < layout.size and witness.collision(layout) is None:
         return high + 1

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.data.arrays import copy_values
-from layoutalg.data.boxes import boxes
 from layoutalg.layout import Layout, extent_of
+from layoutalg.strided.boxes import boxes
 
 _BOX_ITEMS = 2**14
 

@@ -4,19 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from math import gcd
 
+from layoutalg.addresses.links import Link, mask_of, only_swizzles, period_of
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Layout, bounds, check_int64, extent_of
-from layoutalg.operations.composition import merged
-from layoutalg.swizzle import (
-    AnyLayout,
-    Link,
-    Swizzle,
-    links_of,
-    mask_of,
-    only_swizzles,
-    period_of,
-    taken_apart,
-)
+from layoutalg.layout import Layout, bounds, extent_of, merge_fragments
+from layoutalg.strided.fragments import check_int64
+from layoutalg.swizzle import AnyLayout, Swizzle, links_of, split_swizzle
 
 _RESERVED = re.compile(
     "__.*|_[A-Z].*|NULL|main|"
@@ -78,7 +70,7 @@ def c_function(
 
     if extents and not only_swizzles(links):
         raise LayoutError(f"{layout} has a layout after its swizzle, whose size cannot change")
-    if not extents and taken_apart(layout)[1] is None:
+    if not extents and split_swizzle(layout)[1] is None:
         links = ()
     layouts = [strided, *(link for link in links if isinstance(link, Layout))]
     wide = bool(extents) or any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
@@ -87,7 +79,7 @@ def c_function(
         offset = _sized_expression(strided, names, sizes)
     else:
         offset = c_expression(strided, names, wide=wide)
-    body = _through(links, offset, result, names + extents)
+    body = _write_links(links, offset, result, names + extents)
     parameters = [
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)
@@ -119,9 +111,10 @@ def c_statements(
         return [c_expression(layout, coordinates, wide=wide)]
     # Whole periods pass the swizzle by, so a compiler can make them constant offsets.
     inner, outer = (
-        c_expression(part, coordinates, wide=wide) for part in _parted(layout, swizzle.period)
+        c_expression(part, coordinates, wide=wide)
+        for part in _split_by_period(layout, swizzle.period)
     )
-    statement, flipped = _through([swizzle], inner, result, coordinates)
+    statement, flipped = _write_links([swizzle], inner, result, coordinates)
     return [statement, flipped if outer == "0" else f"({flipped}) + {outer}"]
 
 
@@ -139,7 +132,7 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
     suffix = "ll" if wide or _needs_64_bits(layout) else ""
     terms = [f"{layout.base}{suffix}"] if layout.base else []
     for coordinate, stated in zip(coordinates, layout.dims, strict=True):
-        dim = merged(stated)
+        dim = merge_fragments(stated)
         for level, (extent, stride) in enumerate(dim):
             if stride == 0:
                 continue
@@ -150,7 +143,7 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
     return " + ".join(terms) or "0"
 
 
-def _through(links: Sequence[Link], value: str, result: str, taken: Sequence[str]) -> list[str]:
+def _write_links(links: Sequence[Link], value: str, result: str, taken: Sequence[str]) -> list[str]:
     """The body that passes the value of an expression through each link."""
     body = []
     for i, link in enumerate(links):
@@ -217,7 +210,7 @@ def _stepping_over(layout: Layout, d: int) -> list[tuple[int, int]]:
     return [place for *_, place in above]
 
 
-def _parted(layout: Layout, period: int) -> tuple[Layout, Layout]:
+def _split_by_period(layout: Layout, period: int) -> tuple[Layout, Layout]:
     """Two layouts that add up to this one, the second in multiples of `period`."""
     dims = []
     for dim in layout.dims:

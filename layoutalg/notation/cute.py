@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from layoutalg.addresses.links import hull
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Dim, Fragment, Layout
 from layoutalg.operations.composition import compose
-from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, hull, links_of
+from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, links_of
 
 MAX_LENGTH = 10_000
 MAX_NESTING = 32
@@ -58,14 +59,16 @@ def from_cute(text: str, *, reverse: bool = False, value_bits: int | None = None
     layout: AnyLayout = Layout(dims[::-1] if reverse else dims, base=base)
     for base, term in terms:
         if isinstance(term, Layout):
-            layout = _then(layout, term)
+            layout = _follow_with(layout, term)
         elif bits is None:
             raise LayoutError("the swizzle counts values, so pass their size as value_bits=")
         else:  # behind a pointer, CuTe's swizzle acts on byte addresses
             unit = 8 if term[3:] else bits
             layout = Swizzled(layout, Swizzle(*term[:3], unit_bits=unit), value_bits=bits)
         if base:
-            layout = _then(layout, Layout([[(hull(*links_of(layout))[1] + 1, 1)]], base=base))
+            layout = _follow_with(
+                layout, Layout([[(hull(*links_of(layout))[1] + 1, 1)]], base=base)
+            )
     return layout
 
 
@@ -76,16 +79,16 @@ def to_cute(layout: AnyLayout, *, reverse: bool = False) -> str:
     '(4,(2,2)):(2,(1,8))'
     """
     strided, links = links_of(layout)
-    text, base = _text(strided.dims[::-1] if reverse else strided.dims), strided.base
+    text, base = _format_dims(strided.dims[::-1] if reverse else strided.dims), strided.base
     for link in links:
         if isinstance(link, Swizzle):
             text, base = f"Sw<{link.bits},{link.base},{link.shift}> o {base} o {text}", 0
         else:
-            text, base = f"{_text(link.dims)} o {base} o {text}", link.base
+            text, base = f"{_format_dims(link.dims)} o {base} o {text}", link.base
     return f"counting_iter({base}) o {text}" if base else text
 
 
-def _text(dims: tuple[Dim, ...]) -> str:
+def _format_dims(dims: tuple[Dim, ...]) -> str:
     def side(which: int) -> str:
         modes = [",".join(str(fragment[which]) for fragment in dim[::-1]) for dim in dims]
         text = ",".join(f"({mode})" if "," in mode else mode for mode in modes)
@@ -94,7 +97,7 @@ def _text(dims: tuple[Dim, ...]) -> str:
     return f"{side(0)}:{side(1)}"
 
 
-def _then(first: AnyLayout, second: Layout) -> AnyLayout:
+def _follow_with(first: AnyLayout, second: Layout) -> AnyLayout:
     if isinstance(first, Swizzled):
         return Swizzled(first, [second], value_bits=first.value_bits)
     return compose(second, first)
@@ -131,7 +134,7 @@ class _Reader:
         strides = self.tree(0)
         if isinstance(shape, int):
             shape, strides = [shape], [strides]
-        return [_fragments(*mode)[::-1] or [(1, 0)] for mode in _pairs(shape, strides)]
+        return [_flatten_mode(*mode)[::-1] or [(1, 0)] for mode in _pair_modes(shape, strides)]
 
     def tree(self, depth: int) -> Any:
         found = _TOKEN.match(self._text, self._at)
@@ -156,13 +159,13 @@ class _Reader:
         return LayoutError(f"expected {wanted} at character {self._at + 1}, and found {found}")
 
 
-def _pairs(shape: Any, strides: Any) -> list[tuple[Any, Any]]:
+def _pair_modes(shape: Any, strides: Any) -> list[tuple[Any, Any]]:
     if isinstance(shape, int) or isinstance(strides, int) or len(shape) != len(strides):
         raise LayoutError(f"shape {shape} and stride {strides} are not nested alike")
     return list(zip(shape, strides, strict=True))
 
 
-def _fragments(shape: Any, strides: Any) -> list[Fragment]:
+def _flatten_mode(shape: Any, strides: Any) -> list[Fragment]:
     if isinstance(shape, int) and isinstance(strides, int):
         return [(shape, strides)]
-    return [fragment for pair in _pairs(shape, strides) for fragment in _fragments(*pair)]
+    return [fragment for pair in _pair_modes(shape, strides) for fragment in _flatten_mode(*pair)]

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
+from layoutalg.addresses.linear import Linear, Span, linear_of
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, unravel
-from layoutalg.operations.linear import Linear, Span, layout_of, linear_of
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.operations.linear import layout_of
+from layoutalg.swizzle import AnyLayout, links_of, split_swizzle
 
 _LANE_BITS = 5
 _MAX_BASES = 60
@@ -40,14 +41,14 @@ def from_triton(
             f"to_linear_layout gives them, not {bases!r:.80}"
         )
     first, *rest = ("offset_bases", "block_bases") if shared else ("reg_bases", *_OF_THREADS)
-    listed = [_coordinates(fields, name) for name in (first, *rest)]
+    listed = [_read_bases(fields, name) for name in (first, *rest)]
     every = [basis for some in listed for basis in some]
     if len(every) > _MAX_BASES:
         raise LayoutError(f"there are {len(every)} bases, and the limit is {_MAX_BASES}")
     stated = fields.get("shape") if shape is None else shape
     if stated is None:
         stated = [1 << max(along).bit_length() for along in zip(*every, strict=False)]
-    rows = Layout.row_major(_powers_of_two(stated))
+    rows = Layout.row_major(_check_powers_of_two(stated))
     for basis in every:
         if len(basis) != rows.ndim or any(map(int.__ge__, basis, rows.shape)):
             raise LayoutError(f"the basis {list(basis)} is no coordinate of shape {rows.shape}")
@@ -74,8 +75,8 @@ def to_triton(
     >>> bases["reg_bases"], bases["lane_bases"]
     ([[0, 1], [8, 0]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]])
     """
-    _powers_of_two(taken_apart(layout)[0].shape)
-    linear = linear_of(layout)
+    _check_powers_of_two(split_swizzle(layout)[0].shape)
+    linear = linear_of(*links_of(layout))
     if linear is None or linear.constant:
         raise LayoutError(
             f"{layout} is not linear in bits, as Triton's layouts are: its first offset must be 0, "
@@ -89,7 +90,7 @@ def to_triton(
             )
         inverse = linear.left_inverse().columns
         return {"offset_bases": [list(unravel(index, layout.shape)) for index in inverse]}
-    extents = _powers_of_two(shape)
+    extents = _check_powers_of_two(shape)
     if layout.ndim != 2 or 1 << linear.width > prod(extents):
         raise LayoutError(f"{layout} is not a thread-value layout over shape {extents}")
     threads, values = layout.shape
@@ -106,14 +107,14 @@ def to_triton(
     }
 
 
-def _coordinates(fields: Mapping[str, Any], name: str) -> list[tuple[int, ...]]:
+def _read_bases(fields: Mapping[str, Any], name: str) -> list[tuple[int, ...]]:
     try:
         return [integers(basis, f"an entry of {name}", least=0) for basis in fields.get(name, ())]
     except TypeError:
         raise LayoutError(f"{name} is a list of coordinates, not {fields[name]!r:.60}") from None
 
 
-def _powers_of_two(shape: Sequence[int]) -> tuple[int, ...]:
+def _check_powers_of_two(shape: Sequence[int]) -> tuple[int, ...]:
     extents = integers(shape, "an extent", least=0)
     if any(extent.bit_count() != 1 for extent in extents):
         raise LayoutError(f"Triton's extents are powers of two, and the shape is {extents}")

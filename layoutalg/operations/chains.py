@@ -11,60 +11,52 @@ from math import lcm
 import numpy as np
 
 from layoutalg import witness
+from layoutalg.addresses.linear import Linear, Span, linear_of
+from layoutalg.addresses.links import Link, hull, moves_nothing, only_swizzles, period_of
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Layout, bounds, extent_of, flat
-from layoutalg.operations.composition import MAX_ENUMERATED, coalesce, compose, merged
-from layoutalg.operations.fitting import fitted
-from layoutalg.operations.linear import Linear, Span, layout_of, linear_of
-from layoutalg.operations.views import merge, resize
+from layoutalg.layout import (
+    MAX_ENUMERATED,
+    Layout,
+    bounds,
+    extent_of,
+    flat,
+    merge_fragments,
+    wrap_parts,
+)
+from layoutalg.operations.linear import layout_of
+from layoutalg.operations.views import coalesce, merge, resize
 from layoutalg.proofs.properties import widest_vector
-from layoutalg.proofs.swizzled import stray
+from layoutalg.strided.composition import compose_strided
+from layoutalg.strided.fitting import fit_offsets
 from layoutalg.swizzle import (
     AnyLayout,
-    Link,
     Swizzle,
     Swizzled,
-    hull,
-    linked,
+    attach_links,
+    change_strided,
     links_of,
-    moves_nothing,
-    only_swizzles,
-    period_of,
-    restated,
-    taken_apart,
+    split_swizzle,
 )
 
 
-def composed(a: AnyLayout, b: Swizzled) -> AnyLayout:
-    """`compose`, where the second layout is swizzled."""
-    (outer, after), (inner, before) = links_of(a), links_of(b)
-    if (at := stray(b, a.size)) is not None:
-        raise LayoutError(
-            f"cannot compose: {b} gives the index {b.offset(*at)} at {at}, "
-            f"and {a} has {a.size} elements"
-        )
-    bits = a.value_bits if isinstance(a, Swizzled) else b.value_bits
-    return simplified(inner, [*before, outer, *after], bits)
+def reverse_links(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layout, list[Link]]:
+    """A layout of all the offsets up to `a`'s highest, and links that undo `a`, last link first.
 
-
-def backwards(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layout, list[Link]]:
-    """All the offsets up to `a`'s highest, and links that undo each of `a`'s in turn.
-
-    An offset that `a` does not have may leave their domains on the way.
+    An offset that `a` does not reach may fall outside the domain of one of those links.
     """
     strided, links = links_of(a)
     offsets, undone = Layout([[(max(hull(strided, links)[1] + 1, 0), 1)]]), list[Link]()
     for link in (*reversed(links), strided):
         if isinstance(link, Layout):
-            link = _continued(invert(link), hull(offsets, undone)[1] + 1)
+            link = _extend_line(invert(link), hull(offsets, undone)[1] + 1)
         undone.append(link)
     return offsets, undone
 
 
-def added(high: Layout, low: AnyLayout) -> AnyLayout:
-    """`high`'s dims and then `low`'s, with the sum of their offsets."""
+def add_layouts(high: Layout, low: AnyLayout) -> AnyLayout:
+    """The layout with `high`'s dims and then `low`'s, whose offset is the sum of theirs."""
     strided, links = links_of(low)
-    if not (isinstance(low, Swizzled) and taken_apart(low)[1] and high.size):
+    if not (isinstance(low, Swizzled) and split_swizzle(low)[1] and high.size):
         return Layout(high.dims + strided.dims, base=high.base + strided.base)
     # Carry high's index past the swizzles, in whole periods above all that they see.
     if isinstance(links[-1], Swizzle):
@@ -72,23 +64,23 @@ def added(high: Layout, low: AnyLayout) -> AnyLayout:
     above, room, lifted = high, 0, list[Link]()
     for link in reversed(links):
         if isinstance(link, Layout):
-            own = _continued(link, link.size, multiple_of=period_of(links))
+            own = _extend_line(link, link.size, multiple_of=period_of(links))
             link, room = Layout([flat(above) + flat(own)], base=above.base + own.base), own.size
             above = Layout([[(high.size, room)]])
         lifted.insert(0, link)
     carried = Layout.row_major((*high.shape, room)).dims[:-1]
-    return simplified(Layout(carried + strided.dims, base=strided.base), lifted, low.value_bits)
+    return simplify_links(Layout(carried + strided.dims, base=strided.base), lifted, low.value_bits)
 
 
-def simplified(strided: Layout, links: Sequence[Link], value_bits: int) -> AnyLayout:
+def simplify_links(strided: Layout, links: Sequence[Link], value_bits: int) -> AnyLayout:
     """The same addresses with as few links as can be found. With none, the layout is plain."""
     if strided.size == 0:
         return strided
     kept: list[Link] = []
     for link in links:
-        strided = _append(strided, kept, link)
-    results = [linked(coalesce(strided), kept, value_bits)]
-    if kept and (found := linear_of(results[0])):
+        strided = _append_link(strided, kept, link)
+    results = [attach_links(coalesce(strided), kept, value_bits)]
+    if kept and (found := linear_of(*links_of(results[0]))):
         with suppress(LayoutError):  # past the bits that a swizzle reaches
             results.insert(0, layout_of(found, strided.shape, value_bits))
     return min(results, key=lambda r: (not only_swizzles(links_of(r)[1]), len(links_of(r)[1])))
@@ -99,40 +91,42 @@ def same_offsets_unswizzled(a: AnyLayout) -> Layout:
     strided, links = links_of(a)
     if not (links and a.size):
         return strided
-    once = restated(a, lambda x: Layout([[(e if s else 1, s) for e, s in flat(x)]], base=x.base))
+    once = change_strided(
+        a, lambda x: Layout([[(e if s else 1, s) for e, s in flat(x)]], base=x.base)
+    )
     if witness.collision(once):
         raise LayoutError(f"{a} has no complement: it overlaps itself, and not by a stride of 0")
-    if found := linear_of(once):
+    if found := linear_of(*links_of(once)):
         span = Span(found.columns)
         vectors = [vector for vector, _ in span.basis]
-        least = tuple(Span(vectors[i + 1 :]).reduced(v)[0] for i, v in enumerate(vectors))
+        least = tuple(Span(vectors[i + 1 :]).reduce(v)[0] for i, v in enumerate(vectors))
         if Linear(least).is_additive:
-            rising = Linear(least[::-1], span.reduced(found.constant)[0])
+            rising = Linear(least[::-1], span.reduce(found.constant)[0])
             return links_of(layout_of(rising, [once.size], 8))[0]
     low, high = hull(strided, links)
     if high - low + 1 == once.size:
         return Layout([[(once.size, 1)]], base=low)
-    if only_swizzles(links) and _whole_periods(links_of(once)[0], period_of(links)):
+    if only_swizzles(links) and _fills_whole_periods(links_of(once)[0], period_of(links)):
         return strided
     if once.size > MAX_ENUMERATED:
         raise LayoutError(f"found no complement of {a}, which has too many offsets to list")
     try:
-        return fitted(np.sort(once.offsets()), "them")
+        return wrap_parts(*fit_offsets(np.sort(once.offsets()), "them"))
     except LayoutError:
         raise LayoutError(f"{a} has no complement: no strides give its offsets") from None
 
 
-def _whole_periods(layout: Layout, period: int) -> bool:
-    """Whether its offsets make up whole, aligned runs of `period`, in any order."""
+def _fills_whole_periods(layout: Layout, period: int) -> bool:
+    """Whether the offsets make up whole, aligned runs of `period`, in any order."""
     fragments = sorted(((e, abs(s)) for e, s in flat(layout)), key=lambda f: -f[1])
     return widest_vector(Layout([fragments], base=bounds(layout)[0])) % period == 0
 
 
-def _append(strided: Layout, kept: list[Link], link: Link) -> Layout:
-    """Put a link after those kept, or fold it into them. Returns the strided part."""
+def _append_link(strided: Layout, kept: list[Link], link: Link) -> Layout:
+    """Add a link to `kept`, or fold it into what comes before. Returns the new strided part."""
     if isinstance(link, Swizzle):
         last = kept[-1] if kept else None
-        if isinstance(last, Swizzle) and _numbers(last) == _numbers(link):
+        if isinstance(last, Swizzle) and _fields_of(last) == _fields_of(link):
             kept.pop()
         elif not moves_nothing(link, hull(strided, kept)[1]):
             kept.append(link)
@@ -142,22 +136,22 @@ def _append(strided: Layout, kept: list[Link], link: Link) -> Layout:
         return strided
     with suppress(LayoutError):
         if kept and isinstance(kept[-1], Layout):
-            both = compose(link, kept[-1])
+            both = wrap_parts(*compose_strided(link, kept[-1]))
             del kept[-1]
-            return _append(strided, kept, both)
+            return _append_link(strided, kept, both)
         # A layout that only moves whole periods can act before the swizzles as well as after.
         moves_periods = widest_vector(link) % period_of(kept) == 0 and bounds(link)[0] >= 0
         if not kept or (only_swizzles(kept) and moves_periods):
-            return compose(link, strided)
+            return wrap_parts(*compose_strided(link, strided))
     kept.append(link)
     return strided
 
 
-def _numbers(swizzle: Swizzle) -> tuple[int, int, int]:
+def _fields_of(swizzle: Swizzle) -> tuple[int, int, int]:
     return swizzle.bits, swizzle.base, swizzle.shift
 
 
-def _continued(line: Layout, size: int, *, multiple_of: int = 1) -> Layout:
+def _extend_line(line: Layout, size: int, *, multiple_of: int = 1) -> Layout:
     """A 1-D layout with its coarsest fragment continued to at least `size` elements."""
-    step = lcm(extent_of(merged(flat(line))[1:]), multiple_of)
+    step = lcm(extent_of(merge_fragments(flat(line))[1:]), multiple_of)
     return resize(line, [-(-max(size, line.size) // step) * step])

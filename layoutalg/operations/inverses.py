@@ -6,16 +6,26 @@ from typing import overload
 import numpy as np
 
 from layoutalg import witness
+from layoutalg.addresses.linear import linear_of
+from layoutalg.addresses.links import Link, apply_links, hull
+from layoutalg.addresses.reach import find_stray
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Fragment, Layout, bounds, flat, plain, trusted
+from layoutalg.layout import (
+    MAX_ENUMERATED,
+    Fragment,
+    Layout,
+    bounds,
+    flat,
+    merge_fragments,
+    require_plain,
+    wrap_parts,
+)
 from layoutalg.operations import chains
-from layoutalg.operations.composition import MAX_ENUMERATED, merged
-from layoutalg.operations.fitting import fitted
-from layoutalg.operations.linear import layout_of, linear_of
+from layoutalg.operations.linear import layout_of
 from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import coordinate_at
-from layoutalg.proofs.swizzled import stray
-from layoutalg.swizzle import AnyLayout, Link, Swizzle, Swizzled, hull, links_of, taken_apart
+from layoutalg.strided.fitting import fit_offsets
+from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, links_of, split_swizzle
 
 LEFT_INVERSE_BUDGET = 2000
 """The most lists of extents that `left_inverse` tries."""
@@ -27,20 +37,22 @@ def complement(a: AnyLayout, size: int = 1) -> Layout:
     """The increasing 1-D layout `c` that fills in around `a`.
 
     The sums `a(i) + c(j)` are the offsets from 0 to N - 1 once each, for the least such N >= size.
-    What `a` only repeats through a stride of 0 counts once.
+    An offset that `a` repeats through a stride of 0 counts once.
 
     >>> complement(Layout([[(4, 2)]]), 24)
     Layout([[(3, 8), (2, 1)]])
     """
     if isinstance(a, Swizzled):
         a = chains.same_offsets_unswizzled(a)
-    covered, low, finest_first = 1, plain(a).base, []
+    covered, low, finest_first = 1, require_plain(a).base, []
     for stride, extent, signed in sorted(
         [(abs(s), e, s) for e, s in flat(a) if e != 1 and (s or not e)]
     ):
         gap, rest = divmod(stride, covered)
         if rest or not gap or not extent:
-            raise LayoutError(f"{a} has no complement: {_why_no_complement(a, stride, covered)}")
+            raise LayoutError(
+                f"{a} has no complement: {_explain_no_complement(a, stride, covered)}"
+            )
         if gap > 1:
             finest_first.append((gap, covered))
         if signed < 0:
@@ -49,7 +61,7 @@ def complement(a: AnyLayout, size: int = 1) -> Layout:
     copies = -(-integer(size, "size", least=0) // covered)
     if copies > 1:
         finest_first.append((copies, covered))
-    return trusted((tuple(reversed(finest_first)) or ((1, 0),),), -low)
+    return wrap_parts((tuple(reversed(finest_first)) or ((1, 0),),), -low)
 
 
 @overload
@@ -67,7 +79,7 @@ def right_inverse(a: AnyLayout) -> AnyLayout:
     """
     if isinstance(a, Swizzled) and a.size:
         return _swizzled_right_inverse(a)
-    a = taken_apart(a)[0]
+    a = split_swizzle(a)[0]
     low = bounds(a)[0]
     if a.size == 0 or low > 0:
         return Layout([[(0, 0)]])
@@ -78,18 +90,18 @@ def right_inverse(a: AnyLayout) -> AnyLayout:
         reached, where = reached[reached >= 0], where[reached >= 0]
         where = where[reached == np.arange(len(reached))]
         try:
-            return fitted(where, f"the right inverse of {a}")
+            return wrap_parts(*fit_offsets(where, f"the right inverse of {a}"))
         except LayoutError:
             if witness.collision(a) is None:
                 raise
             return Layout([[(1, 0)]], base=int(where[0]))
-    rising, first = _rising(a)
+    rising, first = _list_rising_fragments(a)
     covered, finest_first = 1, []
     for stride, extent, weight in sorted(rising, key=lambda entry: (entry[0], -entry[1])):
         if stride == covered:
             finest_first.append((extent, weight))
             covered *= extent
-    return Layout([merged(reversed(finest_first))], base=first)
+    return Layout([merge_fragments(reversed(finest_first))], base=first)
 
 
 @overload
@@ -105,15 +117,15 @@ def left_inverse(a: AnyLayout) -> AnyLayout:
     low, high = hull(*links_of(a))
     if a.size == 0:
         return Layout([[(0, 0)]])
-    if low < 0 and (at := stray(a, high + 1)) is not None:
+    if low < 0 and (at := find_stray(*links_of(a), high + 1)) is not None:
         raise LayoutError(f"{a} has no left inverse: its offset {a.offset(*at)} cannot be an index")
     if clash := witness.collision(a):
         raise LayoutError(f"{a} has no left inverse: {clash[0]} and {clash[1]} share an offset")
     if isinstance(a, Swizzled):
         return _swizzled_left_inverse(a)
-    rising, first = _rising(a)
+    rising, first = _list_rising_fragments(a)
     counts = [extent - 1 for _, extent, _ in rising]
-    splits = _splits([stride for stride, _, _ in rising], counts, low)
+    splits = _find_radices([stride for stride, _, _ in rising], counts, low)
     for (radices, digits), _ in zip(splits, range(LEFT_INVERSE_BUDGET), strict=False):
         # With no carries `r` is additive, so it only has to send each stride to its weight.
         strides = _solve(digits, [weight for _, _, weight in rising])
@@ -123,7 +135,7 @@ def left_inverse(a: AnyLayout) -> AnyLayout:
             for radix, stride in zip([*radices, None], strides, strict=True):
                 fragments.insert(0, (radix or rest + 1, stride))
                 rest //= fragments[0][0]
-            from_zero = Layout([merged(fragments)])
+            from_zero = Layout([merge_fragments(fragments)])
             return Layout(from_zero.dims, base=first - from_zero.offset(low))
     raise LayoutError(
         f"found no left inverse of {a}: under all the extents tried, its strides and base carry "
@@ -132,26 +144,26 @@ def left_inverse(a: AnyLayout) -> AnyLayout:
 
 
 def _swizzled_left_inverse(a: Swizzled) -> AnyLayout:
-    if found := linear_of(a):
+    if found := linear_of(*links_of(a)):
         inverse = found.left_inverse()
         return layout_of(inverse, [1 << len(inverse.columns)], a.value_bits)
     try:
-        undone = Swizzled(*chains.backwards(a, left_inverse), value_bits=a.value_bits)
+        undone = Swizzled(*chains.reverse_links(a, left_inverse), value_bits=a.value_bits)
     except LayoutError as error:
         raise LayoutError(
             f"found no left inverse of {a}: underneath the swizzle, {error}"
         ) from None
-    return chains.simplified(*links_of(undone), a.value_bits)
+    return chains.simplify_links(*links_of(undone), a.value_bits)
 
 
 def _swizzled_right_inverse(a: Swizzled) -> AnyLayout:
-    if found := linear_of(a):
+    if found := linear_of(*links_of(a)):
         inverse = found.right_inverse()
         if inverse is None:
             return Layout([[(0, 0)]])
         return layout_of(inverse, [1 << len(inverse.columns)], a.value_bits)
 
-    def undone(part: Layout) -> Layout:
+    def invert_part(part: Layout) -> Layout:
         try:
             return left_inverse(part)  # which also reaches offsets that a swizzle moves into gaps
         except LayoutError:
@@ -166,14 +178,14 @@ def _swizzled_right_inverse(a: Swizzled) -> AnyLayout:
             size -= size % link.period
         else:
             size = right_inverse(link).size if size >= link.size else 0
-    offsets, back = chains.backwards(a, undone)
-    size = _first_lost([*back, merge(strided), *links], size, offsets.size)
+    offsets, back = chains.reverse_links(a, invert_part)
+    size = _find_first_lost([*back, merge(strided), *links], size, offsets.size)
     if witness.collision(a) is None and coordinate_at(a, size) is not None:
         raise LayoutError(f"found no right inverse of {a} that reaches its offset {size}")
-    return chains.simplified(Layout([[(size, 1)]]), back, a.value_bits)
+    return chains.simplify_links(Layout([[(size, 1)]]), back, a.value_bits)
 
 
-def _first_lost(links: list[Link], start: int, stop: int) -> int:
+def _find_first_lost(links: list[Link], start: int, stop: int) -> int:
     """The first address from `start` on that the links do not bring back to itself, or `stop`."""
     for first in range(start, stop, _TRIED_AT_ONCE):
         if first - start >= MAX_ENUMERATED:
@@ -182,13 +194,13 @@ def _first_lost(links: list[Link], start: int, stop: int) -> int:
         lost = np.zeros(len(at), bool)
         for link in links:
             lost |= at < 0 if isinstance(link, Swizzle) else at // link.size != 0
-            at = link(at * ~lost) if isinstance(link, Swizzle) else link.offset(at * ~lost)
+            at = apply_links([link], np.where(lost, 0, at))
         if (lost := lost | (at != wanted)).any():
             return first + int(lost.argmax())
     return stop
 
 
-def _why_no_complement(a: Layout, stride: int, covered: int) -> str:
+def _explain_no_complement(a: Layout, stride: int, covered: int) -> str:
     if a.size == 0:
         return "it is empty"
     if stride < covered:
@@ -196,10 +208,10 @@ def _why_no_complement(a: Layout, stride: int, covered: int) -> str:
     return f"stride {stride} is no multiple of {covered}, so its gaps cannot be filled by copies"
 
 
-def _rising(a: Layout) -> tuple[list[tuple[int, int, int]], int]:
+def _list_rising_fragments(a: Layout) -> tuple[list[tuple[int, int, int]], int]:
     """Each `(|stride|, extent, change of the flat index)`, and the lowest offset's flat index."""
     entries, first, weight = [], 0, 1
-    for extent, stride in reversed(merged(flat(a))):
+    for extent, stride in reversed(merge_fragments(flat(a))):
         if extent > 1:
             entries.append((abs(stride), extent, -weight if stride < 0 else weight))
             first += (extent - 1) * weight if stride < 0 else 0
@@ -207,7 +219,7 @@ def _rising(a: Layout) -> tuple[list[tuple[int, int, int]], int]:
     return entries, first
 
 
-def _splits(
+def _find_radices(
     strides: list[int], counts: list[int], low: int
 ) -> Iterator[tuple[list[int], list[list[int]]]]:
     """Radices in which adding up the strides never carries, with each digit of the strides.
@@ -219,7 +231,7 @@ def _splits(
     for radix in dict.fromkeys(s // part for part in range(1, 9) for s in above if s // part > 1):
         digits = [stride % radix for stride in strides]
         if low % radix + sum(d * c for d, c in zip(digits, counts, strict=True)) < radix:
-            for radices, rest in _splits([s // radix for s in strides], counts, low // radix):
+            for radices, rest in _find_radices([s // radix for s in strides], counts, low // radix):
                 yield [radix, *radices], [digits, *rest]
     yield [], [strides]
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import overload
 
+from layoutalg.addresses.links import hull
 from layoutalg.errors import LayoutError, integers
-from layoutalg.layout import Dim, Layout, extent_of, flat, plain
-from layoutalg.operations.chains import added, same_offsets_unswizzled
-from layoutalg.operations.composition import coalesce, compose, merged
+from layoutalg.layout import Dim, Layout, extent_of, flat, merge_fragments, require_plain
+from layoutalg.operations.chains import add_layouts, same_offsets_unswizzled
+from layoutalg.operations.composition import compose
 from layoutalg.operations.inverses import complement
-from layoutalg.operations.views import merge, split
-from layoutalg.swizzle import AnyLayout, L, Swizzled, hull, links_of, restated, taken_apart
+from layoutalg.operations.views import coalesce, merge, split
+from layoutalg.swizzle import AnyLayout, L, Swizzled, change_strided, links_of, split_swizzle
 
 
 @overload
@@ -25,13 +26,13 @@ def divide(a: AnyLayout, tiler: AnyLayout) -> AnyLayout:
     Layout([[(2, 30), (2, 5)], [(3, 10)]])
     """
     if not isinstance(tiler, Swizzled):
-        plain(tiler, "the tiler (for a shape, use tile_by)")
-    size, offsets = taken_apart(a)[0].size, same_offsets_unswizzled(tiler)
+        require_plain(tiler, "the tiler (for a shape, use tile_by)")
+    size, offsets = split_swizzle(a)[0].size, same_offsets_unswizzled(tiler)
     starts = complement(offsets, size)
     covered = starts.size * extent_of(f for f in flat(offsets) if f[1])
     if covered != size:
         raise LayoutError(f"{tiler} does not divide {size} elements: its copies cover {covered}")
-    return compose(a, added(starts, merge(tiler)))
+    return compose(a, add_layouts(starts, merge(tiler)))
 
 
 def tile_by(layout: L, shape: Sequence[int]) -> L:
@@ -51,7 +52,7 @@ def tile_by(layout: L, shape: Sequence[int]) -> L:
             inner = split(inner, d, (-1, sizes[d]))
         return inner.permute(*range(0, 2 * ndim, 2), *range(1, 2 * ndim, 2))
 
-    return restated(layout, change)
+    return change_strided(layout, change)
 
 
 @overload
@@ -66,7 +67,7 @@ def product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     >>> product(Layout([[(2, 2)]]), Layout([[(4, 1)]]))
     Layout([[(2, 4), (2, 1)], [(2, 2)]])
     """
-    return coalesce(_copies(merge(a), merge(b)))
+    return coalesce(_place_copies(merge(a), merge(b)))
 
 
 @overload
@@ -82,7 +83,7 @@ def blocked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     array([[0, 1, 4, 5],
            [2, 3, 6, 7]])
     """
-    return _dim_by_dim(a, b, lambda own, copies: copies + own)
+    return _join_dims(a, b, lambda own, copies: copies + own)
 
 
 @overload
@@ -98,32 +99,32 @@ def raked_product(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     array([[0, 4, 1, 5],
            [2, 6, 3, 7]])
     """
-    return _dim_by_dim(a, b, lambda own, copies: own + copies)
+    return _join_dims(a, b, lambda own, copies: own + copies)
 
 
-def _copies(a: AnyLayout, b: AnyLayout) -> AnyLayout:
-    """`b`'s dims, which choose a copy, and then `a`'s."""
+def _place_copies(a: AnyLayout, b: AnyLayout) -> AnyLayout:
+    """Copies of `a` arranged as `b`. The dims are `b`'s, which choose a copy, and then `a`'s."""
     places = complement(a, a.size * max(hull(*links_of(b))[1] + 1, 0))
     shifts = compose(Layout(places.dims), b)
     if isinstance(shifts, Layout):
-        return added(shifts, a)
+        return add_layouts(shifts, a)
     if isinstance(a, Layout):
-        own_first = added(a, shifts)
+        own_first = add_layouts(a, shifts)
     else:  # first work out which copy it is, and then the place in it
-        every = added(Layout(places.dims), a).permute(*range(1, a.ndim + 1), 0)
+        every = add_layouts(Layout(places.dims), a).permute(*range(1, a.ndim + 1), 0)
         indices = Layout(Layout.row_major(every.shape).dims[:-1])
-        own_first = compose(every, added(indices, b))
+        own_first = compose(every, add_layouts(indices, b))
     return own_first.permute(*range(a.ndim, own_first.ndim), *range(a.ndim))
 
 
-def _dim_by_dim(a: AnyLayout, b: AnyLayout, join: Callable[[Dim, Dim], Dim]) -> AnyLayout:
-    if taken_apart(a)[0].ndim != taken_apart(b)[0].ndim:
+def _join_dims(a: AnyLayout, b: AnyLayout, join: Callable[[Dim, Dim], Dim]) -> AnyLayout:
+    if split_swizzle(a)[0].ndim != split_swizzle(b)[0].ndim:
         raise LayoutError(
             f"shapes {a.shape} and {b.shape} have different ranks; add a dim with [None]"
         )
 
     def change(both: Layout) -> Layout:
         dims = map(join, both.dims[b.ndim :], both.dims[: b.ndim])
-        return Layout(map(merged, dims), base=both.base)
+        return Layout(map(merge_fragments, dims), base=both.base)
 
-    return restated(_copies(a, b), change)
+    return change_strided(_place_copies(a, b), change)

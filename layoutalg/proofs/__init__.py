@@ -1,1 +1,1 @@
-"""What holds of a layout, and whether somebody's code agrees with one."""
+"""Properties of layouts, proved without listing their offsets."""

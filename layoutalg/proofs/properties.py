@@ -7,12 +7,12 @@ from itertools import islice
 from math import gcd
 
 from layoutalg import witness
+from layoutalg.addresses.links import only_swizzles, period_of
+from layoutalg.addresses.reach import find_holders
+from layoutalg.addresses.search import Coordinate
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Layout, bounds, flat  # noqa: F401 (the examples use Layout)
-from layoutalg.operations.composition import merged
-from layoutalg.proofs.search import Coordinate
-from layoutalg.proofs.swizzled import holders
-from layoutalg.swizzle import AnyLayout, Swizzle, links_of, only_swizzles, period_of, taken_apart
+from layoutalg.layout import Layout, bounds, flat, merge_fragments  # noqa: F401 (the examples use Layout)
+from layoutalg.swizzle import AnyLayout, Swizzle, links_of, split_swizzle
 
 
 def same_addresses(a: AnyLayout, b: AnyLayout) -> bool:
@@ -21,7 +21,9 @@ def same_addresses(a: AnyLayout, b: AnyLayout) -> bool:
     >>> same_addresses(Layout([[(2, 4), (4, 1)]]), Layout([[(8, 1)]]))
     True
     """
-    return taken_apart(a)[0].shape == taken_apart(b)[0].shape and witness.difference(a, b) is None
+    return (
+        split_swizzle(a)[0].shape == split_swizzle(b)[0].shape and witness.difference(a, b) is None
+    )
 
 
 def is_injective(layout: AnyLayout) -> bool:
@@ -32,7 +34,7 @@ def is_injective(layout: AnyLayout) -> bool:
     >>> is_injective(Layout([[(2, 3)], [(3, 2)]])), is_injective(Layout([[(3, 3)], [(4, 2)]]))
     (True, False)
     """
-    low, high = bounds(taken_apart(layout)[0])
+    low, high = bounds(split_swizzle(layout)[0])
     return layout.size == 0 or (layout.size <= high - low + 1 and witness.collision(layout) is None)
 
 
@@ -58,14 +60,14 @@ def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
 
     The dim is whole runs of that many values. Each run has consecutive offsets and starts at a
     multiple of its length. Every divisor of the result has the same property. Where a swizzle
-    leaves the question undecided, it is the width that the swizzle is sure to keep.
+    leaves the question undecided, the result is the width that the swizzle is sure to keep.
 
     >>> widest_vector(Layout([[(4, 20)], [(16, 1)]]))
     4
     """
-    strided, swizzle = taken_apart(layout)
-    d = witness.checked_dim(strided, dim)
-    *outer, (run, step) = merged(strided.dims[d])
+    strided, swizzle = split_swizzle(layout)
+    d = witness.resolve_dim(strided, dim)
+    *outer, (run, step) = merge_fragments(strided.dims[d])
     if layout.size == 0:
         return 1
     others = [outer, *strided.dims[:d], *strided.dims[d + 1 :]]
@@ -74,15 +76,15 @@ def widest_vector(layout: AnyLayout, *, dim: int = -1) -> int:
     if swizzle is None:
         return widest
     try:
-        return _narrowed(layout, d)
+        return _narrow_vector(layout, d)
     except LayoutError:
         links = links_of(layout)[1]
         kept = (1 << x.base if isinstance(x, Swizzle) else widest_vector(x) for x in links)
         return gcd(widest, *kept)
 
 
-def _narrowed(layout: AnyLayout, d: int) -> int:
-    """Start from the whole dim. Each place where a run breaks rules out some widths."""
+def _narrow_vector(layout: AnyLayout, d: int) -> int:
+    """Find the widest vector, from the whole dim down. Each broken run rules out some widths."""
     width = layout.shape[d]
     while (at := witness.broken_vector(layout, width, dim=d)) is not None:
         width = gcd(width, at[d], layout.offset(*at))
@@ -97,7 +99,11 @@ def coordinate_at(layout: AnyLayout, offset: int) -> Coordinate | None:
     ((5, 7), None)
     """
     wanted = integer(offset, "an offset")
-    found = sorted(islice(holders(layout, wanted), 2)) if taken_apart(layout)[0].size else []
+    found = (
+        sorted(islice(find_holders(*links_of(layout), wanted), 2))
+        if split_swizzle(layout)[0].size
+        else []
+    )
     if len(found) > 1:
         raise LayoutError(f"offset {wanted} holds more than one coordinate: {found[0]}, {found[1]}")
     return found[0] if found else None

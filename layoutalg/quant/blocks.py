@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from layoutalg import tile_order
 from layoutalg.caching import cached_property
 from layoutalg.data.arrays import aligned_zeros
-from layoutalg.data.boxes import Box, boxes, coordinates
 from layoutalg.data.regions import Region, as_slice, copy_region
 from layoutalg.errors import QuantizationError
 from layoutalg.layout import Layout
@@ -22,6 +21,7 @@ from layoutalg.operations.views import broadcast, recast
 from layoutalg.proofs.properties import same_addresses
 from layoutalg.quant.codecs import VALUES, scale_values
 from layoutalg.scheme import NVFP4, Scheme
+from layoutalg.strided.boxes import Box, boxes, coordinates
 
 BOX_VALUES = 2**19
 """Values handled at once: 2 MiB of float32, which stays in the processor's cache."""

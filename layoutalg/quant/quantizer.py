@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.data.arrays import aligned_zeros
-from layoutalg.data.boxes import Box, boxes
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.quant import gptq, recipes
 from layoutalg.quant.blocks import (
@@ -27,6 +26,7 @@ from layoutalg.quant.placement import DeviceError, is_on_gpu, to_numpy
 from layoutalg.quant.recipes import Floats
 from layoutalg.quant.tensor import QuantizedTensor, with_buffers
 from layoutalg.scheme import NVFP4, Scheme
+from layoutalg.strided.boxes import Box, boxes
 
 FLOAT_NAMES = ("float16", np.dtype(ml_dtypes.bfloat16).name, "float32", "float64")
 METHODS = ("absmax", "search", "gptq")

@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
 from layoutalg.caching import cached_property
-from layoutalg.data.boxes import Box, boxes
 from layoutalg.display import drawn
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
@@ -29,6 +28,7 @@ from layoutalg.quant.blocks import (
 from layoutalg.quant.codecs import VALUES, scale_values
 from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu, to_numpy
 from layoutalg.scheme import Scheme, along
+from layoutalg.strided.boxes import Box, boxes
 
 _SCALES_AS_FLOATS = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
 

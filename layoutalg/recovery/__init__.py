@@ -1,1 +1,1 @@
-"""Finding the layout that a table of offsets, or a packer, follows."""
+"""Finding the layout that somebody's code follows, and checking code against a layout."""

@@ -1,4 +1,7 @@
-"""`infer`: the layout that a packer follows, found by packing each value's own number."""
+"""`infer`: the layout that a packer follows, found by packing each value's own number.
+
+A packer is a function from an array of small integers to the buffer that stores them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
@@ -8,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.data.packers import MAX_PACKED, call_packer, value_type
+from layoutalg.data.arrays import check_buffer
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import unravel
 from layoutalg.recovery.tables import from_offsets
 from layoutalg.swizzle import AnyLayout
 
+MAX_PACKED = 2**26
+"""The most values that are sent through a packer."""
 _ITEMS_AT_ONCE = 2**15
 
 
@@ -39,28 +44,48 @@ def infer(packer: Callable[[Any], Any], shape: Sequence[int], *, value_bits: int
     # A value has too few bits for its own number, so each call packs one digit of it. A last call
     # packs the first digit's complement, which tells values from padding and from constants.
     shifts = range(0, max(size - 1, 1).bit_length(), bits)
-    buffers = [call_packer(packer, _digits(size, s, bits, dtype).reshape(extents)) for s in shifts]
-    inverted = _digits(size, 0, bits, dtype) ^ dtype.type((1 << bits) - 1)
+    buffers = [
+        call_packer(packer, _list_digits(size, s, bits, dtype).reshape(extents)) for s in shifts
+    ]
+    inverted = _list_digits(size, 0, bits, dtype) ^ dtype.type((1 << bits) - 1)
     buffers.append(call_packer(packer, inverted.reshape(extents)))
     del inverted
     if len(lengths := {buffer.nbytes for buffer in buffers}) > 1:
         raise LayoutError(
             f"the packer gave {min(lengths)} bytes for some values and {max(lengths)} for others"
         )
-    return from_offsets(_offsets(buffers, extents, bits), value_bits=bits)
+    return from_offsets(_read_offsets(buffers, extents, bits), value_bits=bits)
 
 
-def _digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+def value_type(bits: int) -> np.dtype[Any]:
+    """The unsigned integers that a packer gets its values in."""
+    if bits not in (1, 2, 4, 8, 16, 32, 64):
+        raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
+    return np.dtype(f"u{max(bits // 8, 1)}")
+
+
+def call_packer(packer: Callable[[Any], Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy of the packer's buffer, flat and in the type of the values."""
+    buffer = packer(values)
+    if not isinstance(buffer, np.ndarray | bytes | bytearray):
+        raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
+    if isinstance(buffer, np.ndarray):
+        check_buffer(buffer, "the packer's result")
+    raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
+    return np.frombuffer(raw, values.dtype, len(raw) // values.itemsize)
+
+
+def _list_digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`bits` bits of each number from 0 to `size - 1`, from bit `shift` up."""
     cycle = np.arange(min(1 << bits, (size - 1 >> shift) + 1), dtype=dtype).repeat(1 << shift)
     return np.tile(cycle, -(-size // len(cycle)))[:size]
 
 
-def _offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> NDArray[Any]:
+def _read_offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> NDArray[Any]:
     """The table of offsets: under each value's number, the place that holds it."""
     size, stored = prod(shape), 0
     table = np.full(size, -1, np.int32 if 8 * buffers[0].nbytes < bits << 31 else np.int64)
-    for places, numbers in _held(buffers, size, bits):
+    for places, numbers in _find_values(buffers, size, bits):
         table[numbers] = places
         stored += len(places)
     if table.min() < 0:
@@ -69,7 +94,9 @@ def _offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> 
             f"as {bits} bits together: it must move values and not change them"
         )
     if stored > size:
-        twice = (n for at, some in _held(buffers, size, bits) for n in some[table[some] != at])
+        twice = (
+            n for at, some in _find_values(buffers, size, bits) for n in some[table[some] != at]
+        )
         raise LayoutError(
             f"the packer stores the value of {unravel(int(next(twice)), shape)} more than once, "
             "and a layout gives it one offset"
@@ -77,10 +104,10 @@ def _offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> 
     return table.reshape(shape)
 
 
-def _held(
+def _find_values(
     buffers: list[NDArray[Any]], size: int, bits: int
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    """Some of the places that hold a value, and the numbers of those values."""
+    """Yield, in batches, the places that hold a value and the numbers of those values."""
     per_item, top = max(8 // bits, 1), (1 << bits) - 1
     for start, within in product(range(0, len(buffers[0]), _ITEMS_AT_ONCE), range(per_item)):
         items = np.stack([buffer[start : start + _ITEMS_AT_ONCE] for buffer in buffers])

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from layoutalg.data.boxes import boxes, coordinates
+from layoutalg.addresses.linear import Linear
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import MAX_LISTED, Fragment, Layout, extent_of, flat, unravel
-from layoutalg.operations.chains import simplified
-from layoutalg.operations.fitting import strides_of
+from layoutalg.layout import MAX_LISTED, Fragment, Layout, extent_of, flat, unravel, wrap_parts
+from layoutalg.operations.chains import simplify_links
 from layoutalg.operations.inverses import left_inverse
-from layoutalg.operations.linear import Linear, layout_of, swizzles_of
+from layoutalg.operations.linear import layout_of, swizzles_of
 from layoutalg.operations.views import reshape
 from layoutalg.recovery.sieve import Sieve
-from layoutalg.swizzle import AnyLayout, Swizzled, linked, links_of
+from layoutalg.strided.boxes import boxes, coordinates
+from layoutalg.strided.fitting import guess_strides
+from layoutalg.swizzle import AnyLayout, Swizzled, attach_links, links_of
 
 _BOX_VALUES = 2**18
 _MAX_DIMS = 32
@@ -30,7 +31,7 @@ _LINEAR_BITS = 34  # with a spare bit for each of the index's, as many as a swiz
 def from_offsets(table: ArrayLike, *, value_bits: int = 8) -> AnyLayout:
     """The layout with these offsets, in the fewest fragments: `layout.offsets() == table`.
 
-    It is plain if any plain layout has them. Otherwise it is swizzled, with values of `value_bits`.
+    The result is plain if any plain layout has them, and else swizzled with values of `value_bits`.
     The answer is checked at every coordinate, and a table that is no layout is refused with the
     coordinates that show it.
 
@@ -39,13 +40,13 @@ def from_offsets(table: ArrayLike, *, value_bits: int = 8) -> AnyLayout:
     >>> from_offsets([[0, 1, 2, 3], [5, 4, 7, 6]]).swizzle
     Swizzle(bits=1, base=0, shift=2, unit_bits=8)
     """
-    offsets, bits = _checked(table), integer(value_bits, "value_bits", least=1)
+    offsets, bits = _check_table(table), integer(value_bits, "value_bits", least=1)
     if offsets.size == 0:
         return Layout([[(extent, 0)] for extent in offsets.shape])
     doubted: list[int] = []
     nearest: tuple[int, AnyLayout] | None = None
-    for guess in chain(_guesses(offsets, doubted, bits), _as_an_inverse(offsets, bits)):
-        wrong = _first_wrong(guess, offsets, doubted)
+    for guess in chain(_guess_layouts(offsets, doubted, bits), _guess_from_inverse(offsets, bits)):
+        wrong = _find_mismatch(guess, offsets, doubted)
         if wrong is None:
             return guess
         if wrong not in doubted:
@@ -53,11 +54,11 @@ def from_offsets(table: ArrayLike, *, value_bits: int = 8) -> AnyLayout:
             nearest = (wrong, guess) if nearest is None or wrong > nearest[0] else nearest
     assert nearest is not None
     raise LayoutError(
-        f"found no layout, plain or swizzled, for the table: {_why(offsets, *nearest)}"
+        f"found no layout, plain or swizzled, for the table: {_explain_mismatch(offsets, *nearest)}"
     )
 
 
-def _checked(table: ArrayLike) -> NDArray[Any]:
+def _check_table(table: ArrayLike) -> NDArray[Any]:
     try:
         offsets = np.asarray(table)
     except ValueError as error:
@@ -75,22 +76,22 @@ def _checked(table: ArrayLike) -> NDArray[Any]:
     return offsets
 
 
-def _guesses(offsets: NDArray[Any], doubted: list[int], bits: int) -> Iterator[AnyLayout]:
-    """From the simplest on. `doubted` grows meanwhile, by where each guess went wrong."""
-    yield strides_of(offsets.shape, lambda index: int(offsets.flat[index]))
+def _guess_layouts(offsets: NDArray[Any], doubted: list[int], bits: int) -> Iterator[AnyLayout]:
+    """Yield guesses, the simplest first. The caller adds each one's mismatch to `doubted`."""
+    yield wrap_parts(*guess_strides(offsets.shape, lambda index: int(offsets.flat[index])))
     sieve = Sieve(offsets, doubted, bits) if offsets.min() >= 0 else None
     if sieve:
-        yield from sieve.under_one_swizzle()
+        yield from sieve.guess_one_swizzle()
         if offsets.size.bit_count() == 1 and offsets.max() < 2**_LINEAR_BITS:
             first, units = int(offsets.flat[0]), 1 << np.arange(offsets.size.bit_length() - 1)
             columns = tuple(first ^ offset for offset in offsets.flat[units].tolist())
             yield layout_of(Linear(columns, first), offsets.shape, bits)
-    yield from _with_flipped_coordinates(offsets, bits)
+    yield from _guess_flipped_coordinates(offsets, bits)
     if sieve:
-        yield from sieve.under_two_swizzles()
+        yield from sieve.guess_two_swizzles()
 
 
-def _with_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
+def _guess_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
     """Strides that follow an XOR of the coordinates, as in `row * pitch + (col ^ row % 8)`."""
     shape = offsets.shape
     padded = Layout.row_major([1 << (extent - 1).bit_length() for extent in shape])
@@ -116,32 +117,32 @@ def _with_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyL
     ]
     if not flips or {s for s, _ in flips} & {t for _, t in flips}:
         return
-    flipped = linked(indices, swizzles_of(flips, bits), bits)
-    stored = strides_of(shape, lambda index: at(flipped.offset(*unravel(index, shape))))
+    flipped = attach_links(indices, swizzles_of(flips, bits), bits)
+    stored = guess_strides(shape, lambda index: at(flipped.offset(*unravel(index, shape))))
     dims: list[list[Fragment]] = []
     for ((_, stride), *tile), extent in zip(stored.dims, padded.shape, strict=True):
         if dims and extent % extent_of(tile):
             return
         dims.append([(-(-extent // extent_of(tile)), stride), *tile])
-    yield simplified(indices, [*links_of(flipped)[1], Layout(dims, base=stored.base)], bits)
+    yield simplify_links(indices, [*links_of(flipped)[1], Layout(dims, base=stored.base)], bits)
 
 
-def _as_an_inverse(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
+def _guess_from_inverse(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
     """A swizzle that comes before the strides comes after them in the table's inverse."""
     if offsets.min() != 0 or offsets.max() != offsets.size - 1:
         return
     inverse = np.zeros(offsets.size, np.int32)
     inverse[offsets.reshape(-1)] = np.arange(offsets.size, dtype=np.int32)
     doubted = [0]
-    for guess in Sieve(inverse, doubted, bits).under_one_swizzle():
-        if (wrong := _first_wrong(guess, inverse, doubted)) is None:
+    for guess in Sieve(inverse, doubted, bits).guess_one_swizzle():
+        if (wrong := _find_mismatch(guess, inverse, doubted)) is None:
             with suppress(LayoutError):  # the table repeats an offset, or the strides carry
                 yield reshape(left_inverse(guess)[: offsets.size], offsets.shape)
         elif wrong not in doubted:
             doubted.append(wrong)
 
 
-def _first_wrong(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) -> int | None:
+def _find_mismatch(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) -> int | None:
     """A flat index at which the guess is wrong: one already in doubt, or else the first."""
     for index in doubted:
         if guess.offset(*unravel(index, offsets.shape)) != int(offsets.flat[index]):
@@ -155,7 +156,7 @@ def _first_wrong(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) ->
     return None
 
 
-def _why(offsets: NDArray[Any], index: int, nearest: AnyLayout) -> str:
+def _explain_mismatch(offsets: NDArray[Any], index: int, nearest: AnyLayout) -> str:
     """The guess is right before `index`, so two earlier entries say what belongs there."""
     at, fragments = unravel(index, offsets.shape), flat(links_of(nearest)[0])
     units = (extent_of(fragments[i + 1 :]) for i in range(len(fragments)))

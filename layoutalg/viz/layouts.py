@@ -7,7 +7,7 @@ from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, extent_of, unravel
 from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import same_addresses
-from layoutalg.swizzle import AnyLayout, Swizzled, restated, taken_apart
+from layoutalg.swizzle import AnyLayout, Swizzled, change_strided, split_swizzle
 from layoutalg.viz.colours import FAINT, INK, ramp
 from layoutalg.viz.svg import LINE, Canvas, Picture, width_of
 from layoutalg.viz.window import TEXT, Window
@@ -67,7 +67,7 @@ def side_by_side(
 
 
 def _names(layout: AnyLayout, axes: Sequence[str] | None) -> list[str]:
-    ndim = taken_apart(layout)[0].ndim
+    ndim = split_swizzle(layout)[0].ndim
     names = [f"dim {d}" for d in range(ndim)] if axes is None else list(map(str, axes))
     if len(names) != ndim:
         raise LayoutError(f"shape {layout.shape} takes {ndim} axis names, not {len(names)}")
@@ -78,7 +78,7 @@ def _as_matrix(layout: AnyLayout) -> AnyLayout:
     def change(inner: Layout) -> Layout:
         return merge(inner[None, None], 0, -2) if inner.ndim < 2 else merge(inner, 0, -2)
 
-    return restated(layout, change) if isinstance(layout, Swizzled) else change(layout)
+    return change_strided(layout, change) if isinstance(layout, Swizzled) else change(layout)
 
 
 def _shades(*windows: Window) -> dict[int, str]:

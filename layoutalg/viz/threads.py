@@ -6,8 +6,7 @@ import numpy as np
 
 from layoutalg import access, atoms
 from layoutalg.errors import LayoutError, integer, integers
-from layoutalg.layout import Layout, bounds, fragments, plain
-from layoutalg.operations.composition import merged
+from layoutalg.layout import Layout, bounds, fragments, merge_fragments, require_plain
 from layoutalg.swizzle import AnyLayout, Chain, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
 from layoutalg.viz.svg import LINE, Canvas, Picture, by, width_of
@@ -108,7 +107,7 @@ def _checked_shape(atom: Layout, shape: tuple[int, int] | None) -> tuple[int, ..
 
 def _cell_shape(atom: Layout, rows: int, columns: int) -> tuple[int, int]:
     """A thread's consecutive values share a cell, where they lie side by side or in a column."""
-    run, stride = merged(atom.dims[1])[-1]
+    run, stride = merge_fragments(atom.dims[1])[-1]
     firsts = atom[:, ::run].offsets()
     if stride == 1 and columns % run == 0 and not (firsts % run).any():
         return 1, run
@@ -137,7 +136,7 @@ def banks(
         "access_bytes": access_bytes or _widest(stored, threads, value_bits),
     }
     swizzle = swizzle or access.find_swizzle(stored, threads, **options)
-    panels: list[tuple[str, AnyLayout]] = [("No swizzle", plain(stored))]
+    panels: list[tuple[str, AnyLayout]] = [("No swizzle", require_plain(stored))]
     if isinstance(swizzle, Chain):
         name = f"{len(swizzle.links)} stages in turn"
         panels.append((name, Swizzled(stored, swizzle, value_bits=value_bits)))

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
-from layoutalg.layout import Dim, extent_of
-from layoutalg.operations.composition import merged
+from layoutalg.layout import Dim, extent_of, merge_fragments
 from layoutalg.proofs.properties import widest_vector
-from layoutalg.swizzle import AnyLayout, taken_apart
+from layoutalg.swizzle import AnyLayout, split_swizzle
 from layoutalg.viz.svg import by, width_of
 
 TEXT = 11
@@ -39,7 +38,7 @@ class Window:
 
     @property
     def dims(self) -> tuple[Dim, ...]:
-        return taken_apart(self.matrix)[0].dims
+        return split_swizzle(self.matrix)[0].dims
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,21 +56,21 @@ class Window:
         if max(tile) > 1 and with_tiles:
             tiles, steps = zip(*(dim[0] for dim in self.dims), strict=True)
             text += f" There are {by(tiles)} tiles of {by(tile)}. The next tile"
-        elif all(len(merged(dim)) == 1 for dim in self.dims):
-            steps = tuple(merged(dim)[0][1] for dim in self.dims)
+        elif all(len(merge_fragments(dim)) == 1 for dim in self.dims):
+            steps = tuple(merge_fragments(dim)[0][1] for dim in self.dims)
             text += " A step"
         else:
             return text
         if self.matrix.shape[0] == 1:
             return text.rpartition(". ")[0] + "."
-        if taken_apart(self.matrix)[1]:
+        if split_swizzle(self.matrix)[1]:
             text += ", before the swizzle,"
         return f"{text} down is {steps[0]:+,}, and across {steps[1]:+,}."
 
 
 def _fit(matrix: AnyLayout, d: int, most: int) -> tuple[int, int]:
     """A cell's run along a dim, and the cells: for all of it, or else two tiles, or else one."""
-    extent, tile = matrix.shape[d], extent_of(taken_apart(matrix)[0].dims[d][1:])
+    extent, tile = matrix.shape[d], extent_of(split_swizzle(matrix)[0].dims[d][1:])
     widest = widest_vector(matrix, dim=d)
     runs = [run for run in range(1, min(widest, _LONGEST_RUN) + 1) if widest % run == 0]
     options = [run for run in runs if extent <= most * run and run <= _RUN_TO_SHOW_ALL]

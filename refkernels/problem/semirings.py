@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.data.boxes import boxes
+from layoutalg.strided.boxes import boxes
 
 SUM_PRODUCT = "sum-product"
 _PAIRS = 2**18

@@ -4,8 +4,7 @@ from math import prod
 from typing import NamedTuple, cast
 
 from layoutalg import Layout, Scheme
-from layoutalg.layout import Dim, bounds
-from layoutalg.operations.composition import merged
+from layoutalg.layout import Dim, bounds, merge_fragments
 from refkernels.errors import Declined
 from refkernels.kernels.cpu.layouts import MAX_FRAGMENTS, TYPES, Tiling
 from refkernels.problem import Operand, Problem
@@ -42,10 +41,10 @@ def job_for(problem: Problem, tiling: Tiling, *, group_rows: int, few_rows: int)
 
 def _by_blocks(operand: Operand, block: int) -> Dim:
     """The columns of each block's first value."""
-    *outer, (extent, stride) = merged(operand.layout.dims[1])
+    *outer, (extent, stride) = merge_fragments(operand.layout.dims[1])
     if extent % block:
         raise Declined("the weights' blocks do not lie along k")
-    return merged([*outer, (extent // block, stride * block)])
+    return merge_fragments([*outer, (extent // block, stride * block)])
 
 
 def _in_runs(operand: Operand, block: int, run: int, stride: int) -> bool:
@@ -60,8 +59,8 @@ def _stated(operand: Operand, block: int = 1) -> list[int]:
     furthest = bounds(Layout(batch.dims + layout.dims, base=layout.base))[1]
     kind = TYPES.index(operand.dtype) if operand.dtype in TYPES else -1
     numbers = [kind, layout.base * bits // 8, (furthest + 1) * bits // 8]
-    matrices = merged(fragment for dim in batch.dims for fragment in dim)
-    for dim in (matrices, merged(layout.dims[0]), _by_blocks(operand, block)):
+    matrices = merge_fragments(fragment for dim in batch.dims for fragment in dim)
+    for dim in (matrices, merge_fragments(layout.dims[0]), _by_blocks(operand, block)):
         if len(dim) > MAX_FRAGMENTS:
             raise Declined(f"a dim has {len(dim)} fragments, and the most is {MAX_FRAGMENTS}")
         extents, strides = zip(*reversed(dim), strict=True)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layoutalg as la
-from layoutalg.operations.linear import Linear, layout_of
+from layoutalg.addresses.linear import Linear
+from layoutalg.operations.linear import layout_of
 from layoutalg.strategies import check, layouts, swizzled
 from tests.oracle import is_layout, table
 

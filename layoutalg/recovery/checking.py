@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from layoutalg.data.arrays import relayout, span
-from layoutalg.data.boxes import boxes, coordinates
-from layoutalg.data.packers import MAX_PACKED, call_packer, value_type
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import MAX_LISTED, Layout, unravel
-from layoutalg.swizzle import AnyLayout, Swizzled, taken_apart
+from layoutalg.recovery.packers import MAX_PACKED, call_packer, value_type
+from layoutalg.strided.boxes import boxes, coordinates
+from layoutalg.swizzle import AnyLayout, Swizzled, split_swizzle
 
 MAX_ONE_BY_ONE = 2**22
 _BOX_VALUES = 2**18
@@ -55,7 +55,7 @@ def check(
     Traceback (most recent call last):
     layoutalg.strategies.Disagreement: at (1, 0), the layout has offset 4 and the function gives 3
     """
-    size = taken_apart(layout)[0].size
+    size = split_swizzle(layout)[0].size
     if (index is None) == (packer is None):
         raise LayoutError("check takes either index= or packer=")
     used = layout.shape if shape is None else integers(shape, "an extent", least=0)
@@ -116,7 +116,7 @@ def _check_packer(
     dtype, top = value_type(bits), (1 << bits) - 1
     numbers = np.arange(1, prod(shape) + 1, dtype=np.uint32)
 
-    def through_packer(values: Any) -> Any:
+    def pack_and_read(values: Any) -> Any:
         stored = call_packer(packer, values.reshape(shape).copy())
         highest = span(layout, "the layout") - 1
         if highest >= (held := 8 * stored.nbytes // bits):
@@ -133,10 +133,10 @@ def _check_packer(
     found = np.zeros_like(numbers)
     for shift in range(0, numbers.size.bit_length(), bits):
         digits = (numbers >> shift).astype(dtype) & top
-        found |= through_packer(digits).astype(np.uint32) << shift
+        found |= pack_and_read(digits).astype(np.uint32) << shift
     # Small numbers leave the high bits clear, so try their complements too.
     inverted = ~numbers.astype(dtype) & top
-    wrong = (found != numbers) | (through_packer(inverted) != inverted)
+    wrong = (found != numbers) | (pack_and_read(inverted) != inverted)
     if wrong.any():
         first = int(wrong.argmax())
         at, other = unravel(first, shape), int(found[first]) - 1

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.layout import unravel
+from layoutalg.strided.fragments import unravel
 
 Box = tuple[slice, ...]
 

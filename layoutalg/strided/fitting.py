@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.errors import LayoutError
-from layoutalg.layout import Layout
+from layoutalg.strided.fragments import Parts, broadcast_zero, list_offsets
 
 
-def fitted(offsets: NDArray[np.int64], what: str) -> Layout:
-    """The layout that has exactly these offsets, or an error that says that `what` is none."""
+def fit_offsets(offsets: NDArray[np.int64], what: str) -> Parts:
+    """Find the layout that has exactly these offsets. `what` names them in the error."""
     if offsets.size == 0:
-        return Layout([[(extent, 0)] for extent in offsets.shape])
-    layout = strides_of(offsets.shape, lambda index: int(offsets.flat[index]))
-    if not np.array_equal(layout.offsets(), offsets):
+        return broadcast_zero(offsets.shape)
+    layout = guess_strides(offsets.shape, lambda index: int(offsets.flat[index]))
+    if not np.array_equal(list_offsets(layout), offsets):
         shown = ", ".join(map(str, offsets.flat[:12])) + (", ..." if offsets.size > 12 else "")
         raise LayoutError(
             f"no layout exists for {what}: no strides of shape {offsets.shape} give {shown}"
@@ -24,8 +24,8 @@ def fitted(offsets: NDArray[np.int64], what: str) -> Layout:
     return layout
 
 
-def strides_of(shape: Sequence[int], offset: Callable[[int], int]) -> Layout:
-    """The shortest layout with these offsets, if there is any. Otherwise some layout of the shape.
+def guess_strides(shape: Sequence[int], offset: Callable[[int], int]) -> Parts:
+    """Guess a layout from a few of its offsets. If any layout has them all, this is the shortest.
 
     A fragment ends where its stride first fails, and that is at a divisor of its dim.
     """
@@ -37,8 +37,8 @@ def strides_of(shape: Sequence[int], offset: Callable[[int], int]) -> Layout:
             ends = (n for n in divisors(left)[1:-1] if offset(unit * n) != base + n * stride)
             dim.insert(0, (next(ends, left), stride))
             unit, left = unit * dim[0][0], left // dim[0][0]
-        dims.append(dim or [(1, 0)])
-    return Layout(reversed(dims), base=base)
+        dims.append(tuple(dim) or ((1, 0),))
+    return Parts(tuple(reversed(dims)), base)
 
 
 @lru_cache(maxsize=2**12)

@@ -1,4 +1,4 @@
-"""Which digits add up to an offset. That is subset sum, so the search has a budget."""
+"""Finding the digits that add up to an offset. That is subset sum, so the search has a budget."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -37,26 +37,26 @@ class Search:
     def collision(self) -> tuple[Coordinate, Coordinate] | None:
         """Two coordinates with one offset, the smaller first."""
         if self._idle:
-            return self._coordinate({}), self._coordinate({self._idle[-1]: 1})
+            return self._build_coordinate({}), self._build_coordinate({self._idle[-1]: 1})
         for top in range(len(self._moving)):
-            for changes in self._sums(top, 0, signed=True, least=1):
+            for changes in self._find_sums(top, 0, signed=True, least=1):
                 signed = {i: c if self._fragments[i][1] > 0 else -c for i, c in changes.items()}
-                one = self._coordinate({i: c for i, c in signed.items() if c > 0})
-                other = self._coordinate({i: -c for i, c in signed.items() if c < 0})
+                one = self._build_coordinate({i: c for i, c in signed.items() if c > 0})
+                other = self._build_coordinate({i: -c for i, c in signed.items() if c < 0})
                 return min(one, other), max(one, other)
         return None
 
-    def holders(self, distance: int) -> Iterator[Coordinate]:
+    def find_holders(self, distance: int) -> Iterator[Coordinate]:
         """Coordinates `distance` above the lowest offset: at least two, if there are several."""
-        for digits in self._sums(len(self._moving) - 1, distance, signed=False):
+        for digits in self._find_sums(len(self._moving) - 1, distance, signed=False):
             for _, most, i in self._moving:
                 if self._fragments[i][1] < 0:
                     digits[i] = most - digits[i]
-            yield self._coordinate(digits)
+            yield self._build_coordinate(digits)
             if self._idle:
-                yield self._coordinate({**digits, self._idle[-1]: 1})
+                yield self._build_coordinate({**digits, self._idle[-1]: 1})
 
-    def _sums(
+    def _find_sums(
         self, level: int, target: int, *, signed: bool, least: int | None = None
     ) -> Iterator[dict[int, int]]:
         """Digits up to `level` that add up to `target`. Signed ones are differences of digits."""
@@ -79,10 +79,10 @@ class Search:
                     f"undecided: searching the offsets of {self._layout} would take more than "
                     f"{BUDGET} steps or {MAX_FRAGMENTS} fragments"
                 )
-            for digits in self._sums(level - 1, target - digit * stride, signed=signed):
+            for digits in self._find_sums(level - 1, target - digit * stride, signed=signed):
                 yield {**digits, i: digit}
 
-    def _coordinate(self, digits: dict[int, int]) -> Coordinate:
+    def _build_coordinate(self, digits: dict[int, int]) -> Coordinate:
         return coordinate_of(self._layout, [digits.get(i, 0) for i in range(len(self._fragments))])
 
 

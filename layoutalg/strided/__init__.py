@@ -1,0 +1,1 @@
+"""Arithmetic on tuples of `(extent, stride)` fragments. `Layout` is built on it."""
