@@ -1,15 +1,26 @@
 """Layouts as C."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from math import gcd
 
 from layoutalg.addresses.links import Link, mask_of, only_swizzles, period_of
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, bounds, extent_of, merge_fragments
+from layoutalg.notation.sizes import (
+    Count,
+    Formula,
+    SizedLayout,
+    fit_function,
+    grow_tiles,
+    make_constant,
+    multiply,
+)
 from layoutalg.strided.fragments import check_int64
 from layoutalg.swizzle import AnyLayout, Swizzle, links_of, split_swizzle
 
+_ONE = make_constant(1)
 _RESERVED = re.compile(
     "__.*|_[A-Z].*|NULL|main|"
     "alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|"
@@ -24,70 +35,65 @@ _RESERVED = re.compile(
 
 
 def c_function(
-    layout: AnyLayout,
+    layout: AnyLayout | Callable[..., AnyLayout],
     name: str,
     args: Sequence[str] | None = None,
     *,
-    sizes: Sequence[str | None] | None = None,
+    sizes: Mapping[str, int] | Sequence[str | None] | None = None,
     device: bool = True,
 ) -> str:
-    """A function that gives `layout.offset` of coordinates in range: CUDA, or plain C.
+    """The text of a function that gives `layout.offset` of coordinates in range: CUDA, or plain C.
 
-    `args` names the coordinates. It returns `long long` wherever an offset can pass 2^31, and
-    `int` otherwise.
+    `args` names the coordinates. The function returns `long long` wherever an offset can pass 2^31,
+    and `int` otherwise.
 
-    >>> print(c_function(Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]]), "at", ["row", "col"]))
+    >>> tiled = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+    >>> print(c_function(tiled, "at", ["row", "col"]), end="")
     __device__ inline int at(unsigned row, unsigned col) {
       return row / 4 * 48 + row % 4 * 3 + col / 3 * 12 + col % 3;
     }
 
-    `sizes` names the extents that become further arguments, with None for a dim that stays as it
-    is. Such a dim keeps its tile, and has as many tiles as the argument calls for, rounded up. The
-    strides that step over those tiles grow with it. `layout` then stands for all sizes: state it
-    with two tiles or more along those dims, and with no gaps between tiles.
+    For sizes that are known only at run time, give `layout` as a function of them. `sizes` maps
+    each of its parameters to an example of at least one tile, and each becomes a further argument.
+    The formula that is found is checked against the function at hundreds of sizes.
 
-    >>> tiled = Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
-    >>> print(c_function(tiled, "at", ["row", "col"], sizes=[None, "k"]))
-    __device__ inline long long at(unsigned row, unsigned col, unsigned k) {
-      return row % 4 * 3ll + col / 3 * 12ll + col % 3 * 1ll + row / 4 * 12ll * ((k + 2) / 3);
+    >>> def gate_and_up(n, k):  # the rows of two halves alternate in memory
+    ...     return Layout([[(2, k), (n // 2, 2 * k)], [(k, 1)]])
+    >>> print(c_function(gate_and_up, "at", ["row", "col"], sizes={"n": 8, "k": 4}), end="")
+    __device__ inline long long at(unsigned row, unsigned col, unsigned n, unsigned k) {
+      return col * 1ll + (row / (n / 2) * 1ll + row % (n / 2) * 2ll) * k;
     }
+
+    A dense layout with no tiles, or with a grid of tiles that span several dims, may stand for all
+    sizes itself. `sizes` then lists a name or None for each dim. A named dim keeps its tile, and
+    has as many tiles as the argument calls for, rounded up.
     """
+    size_names = [size for size in sizes or () if size is not None]
+    _check_names(name, size_names)
+    layout, sized = _read_sizes(layout, sizes)
     strided, links = links_of(layout)
     check_int64(strided)
     names = [f"i{d}" for d in range(layout.ndim)] if args is None else list(args)
-    extents = [size for size in sizes or () if size is not None]
-    for given in (name, *names, *extents):
-        if not isinstance(given, str) or not (given.isascii() and given.isidentifier()):
-            raise LayoutError(f"{given!r} is not a C identifier")
-        if _RESERVED.fullmatch(given):
-            raise LayoutError(f"{given!r} is reserved in C or C++")
-    if len({*names, *extents}) != len(names + extents):
-        raise LayoutError(f"the arguments {names + extents} need different names")
-    if sizes is not None and (isinstance(sizes, str | Mapping) or len(sizes) != layout.ndim):
-        raise LayoutError(
-            f"sizes lists a name or None for each dim of shape {layout.shape}, not {sizes!r}"
-        )
-
-    if extents and not only_swizzles(links):
-        raise LayoutError(f"{layout} has a layout after its swizzle, whose size cannot change")
-    if not extents and split_swizzle(layout)[1] is None:
-        links = ()
-    layouts = [strided, *(link for link in links if isinstance(link, Layout))]
-    wide = bool(extents) or any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
-    result = "long long" if wide else "int"
-    if sizes and extents:
-        offset = _sized_expression(strided, names, sizes)
+    _check_names(name, names + size_names)
+    _check_coordinates(strided, names)
+    if sized:
+        if not only_swizzles(links):
+            raise LayoutError(f"{layout} has a layout after its swizzle, whose size cannot change")
+        wide, offset = True, _write_sized_offset(sized, names)
     else:
+        links = links if split_swizzle(layout)[1] else ()
+        layouts = [strided, *(link for link in links if isinstance(link, Layout))]
+        wide = any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
         offset = c_expression(strided, names, wide=wide)
-    body = _write_links(links, offset, result, names + extents)
+    result = "long long" if wide else "int"
+    body = _write_links(links, offset, result, names + size_names)
     parameters = [
         f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
         for arg, extent in zip(names, layout.shape, strict=True)
     ]
-    parameters += [f"unsigned {size}" for size in extents]
-    return c_definition(
-        "__device__ inline" if device else "static inline", result, name, parameters, body
-    )
+    parameters += [f"unsigned {size}" for size in size_names]
+    qualifiers = "__device__ inline" if device else "static inline"
+    return c_definition(qualifiers, result, name, parameters, body) + "\n"
 
 
 def c_definition(
@@ -127,8 +133,7 @@ def c_expression(layout: Layout, coordinates: Sequence[str], *, wide: bool = Fal
     >>> c_expression(Layout([[(2, 48), (4, 3)], [(4, 12), (3, 1)]]), ["i", "j"])
     'i / 4 * 48 + i % 4 * 3 + j / 3 * 12 + j % 3'
     """
-    if len(coordinates) != layout.ndim:
-        raise LayoutError(f"shape {layout.shape} takes {layout.ndim} coordinates: {coordinates}")
+    _check_coordinates(layout, coordinates)
     suffix = "ll" if wide or _needs_64_bits(layout) else ""
     terms = [f"{layout.base}{suffix}"] if layout.base else []
     for coordinate, stated in zip(coordinates, layout.dims, strict=True):
@@ -160,54 +165,88 @@ def _write_links(links: Sequence[Link], value: str, result: str, taken: Sequence
     return [*body, value]
 
 
-def _sized_expression(layout: Layout, names: Sequence[str], sizes: Sequence[str | None]) -> str:
-    """The offset, where each stride that steps over a dim's tiles is multiplied by their number."""
-    places = [(d, i) for d, dim in enumerate(layout.dims) for i in range(len(dim))]
-    strides = {(d, i): layout.dims[d][i][1] for d, i in places}
-    factors = dict.fromkeys(places, "")
-    for d, size in enumerate(sizes):
-        if size is not None:
-            tile = extent_of(layout.dims[d][1:])
-            for place in _stepping_over(layout, d):
-                strides[place] //= layout.dims[d][0][0]
-                factors[place] += (
-                    f" * (({size} + {tile - 1}) / {tile})" if tile > 1 else f" * {size}"
-                )
-    terms = []
-    for factor in sorted({"", *factors.values()}):
-        dims = [
-            [(e, strides[d, i] * (factors[d, i] == factor)) for i, (e, _) in enumerate(dim)]
-            for d, dim in enumerate(layout.dims)
-        ]
-        term = c_expression(Layout(dims, base=0 if factor else layout.base), names, wide=True)
-        terms.append(f"({term}){factor}" if factor and "+" in term else term + factor)
-    return " + ".join(term for term in terms if term != "0") or "0"
-
-
-def _stepping_over(layout: Layout, d: int) -> list[tuple[int, int]]:
-    """The `(dim, fragment)` of each stride that follows from the number of tiles along dim `d`."""
-    tiles, stride = layout.dims[d][0]
-    if tiles < 2 or stride < 0 or layout.size == 0:
-        raise LayoutError(
-            f"dim {d} of {layout} cannot stand for every size: its coarsest fragment must have "
-            "an extent of 2 or more, and a stride that is not negative"
-        )
-    above = sorted(
-        (abs(s), s, e, (o, i))
-        for o, dim in enumerate(layout.dims)
-        for i, (e, s) in enumerate(dim)
-        if e > 1 and abs(s) > stride > 0
-    )
-    covered = tiles * stride
-    for _, signed, extent, _ in above:
-        if signed != covered or not 0 <= layout.base < stride:
+def _read_sizes(
+    layout: AnyLayout | Callable[..., AnyLayout],
+    sizes: Mapping[str, int] | Sequence[str | None] | None,
+) -> tuple[AnyLayout, SizedLayout | None]:
+    """The layout at one size, and the formulas of its strided part if any size is named."""
+    if callable(layout):
+        if not isinstance(sizes, Mapping):
             raise LayoutError(
-                f"cannot tell how stride {signed} and the base of {layout} follow from the size of "
-                f"dim {d}; state it with no gaps, so with a stride of {covered} and no tiles "
-                "skipped, and pass the padded size"
+                "a function of the sizes needs an example of each, as in sizes={'k': 128}"
             )
-        covered *= extent
-    return [place for *_, place in above]
+        sized = fit_function(layout, sizes)
+        return layout(**sizes), sized
+    strided = links_of(layout)[0]
+    if sizes is None:
+        return layout, None
+    if isinstance(sizes, str | Mapping) or len(sizes) != layout.ndim:
+        raise LayoutError(
+            f"with one layout, sizes lists a name or None for each dim of shape {layout.shape}, "
+            f"not {sizes!r}; examples go with a function of the sizes"
+        )
+    return layout, grow_tiles(strided, sizes) if any(sizes) else None
+
+
+def _check_coordinates(layout: Layout, coordinates: Sequence[str]) -> None:
+    if len(coordinates) != layout.ndim:
+        raise LayoutError(f"shape {layout.shape} takes {layout.ndim} coordinates: {coordinates}")
+
+
+def _check_names(name: str, arguments: Sequence[str]) -> None:
+    for given in (name, *arguments):
+        if not isinstance(given, str) or not (given.isascii() and given.isidentifier()):
+            raise LayoutError(f"{given!r} is not a C identifier")
+        if _RESERVED.fullmatch(given):
+            raise LayoutError(f"{given!r} is reserved in C or C++")
+    if len(set(arguments)) != len(arguments):
+        raise LayoutError(f"the arguments {arguments} need different names")
+
+
+def _write_sized_offset(layout: SizedLayout, coordinates: Sequence[str]) -> str:
+    """The offset as a `long long` expression. Terms that share their counts are added first."""
+    terms = {counts: [f"{c}ll"] for counts, c in layout.base.items()}
+    for coordinate, stated in zip(coordinates, layout.dims, strict=True):
+        dim = _merge_sized_fragments(stated)
+        for level, (extent, stride) in enumerate(dim):
+            finer = reduce(multiply, (e for e, _ in dim[level + 1 :]), _ONE)
+            digit = coordinate if finer == _ONE else f"{coordinate} / {_write_formula(finer)}"
+            if level > 0:
+                digit += f" % {_write_formula(extent)}"
+            for counts, c in stride.items():
+                terms.setdefault(counts, []).append(f"{digit} * {c}ll")
+    products = []
+    for counts, addends in sorted(terms.items()):
+        total = " + ".join(addends)
+        first = f"({total})" if counts and len(addends) > 1 else total
+        products.append(" * ".join([first, *map(_write_count, counts)]))
+    return " + ".join(products) or "0"
+
+
+def _merge_sized_fragments(dim: list[tuple[Formula, Formula]]) -> list[tuple[Formula, Formula]]:
+    """`merge_fragments`, for the neighbours that continue each other at every size."""
+    out: list[tuple[Formula, Formula]] = []
+    for extent, stride in dim:
+        if out and out[-1][1] == multiply(extent, stride):
+            extent = multiply(extent, out.pop()[0])
+        if extent != _ONE:
+            out.append((extent, stride))
+    return out
+
+
+def _write_formula(formula: Formula) -> str:
+    """A formula as one operand."""
+    products = [
+        [*([] if counts and c == 1 else [str(c)]), *map(_write_count, counts)]
+        for counts, c in sorted(formula.items())
+    ]
+    text = " + ".join(" * ".join(factors) for factors in products) or "0"
+    return f"({text})" if sum(map(len, products)) > 1 else text
+
+
+def _write_count(count: Count) -> str:
+    size = f"({count.size} + {count.added})" if count.added else count.size
+    return f"({size} / {count.tile})" if count.tile > 1 else size
 
 
 def _split_by_period(layout: Layout, period: int) -> tuple[Layout, Layout]:
