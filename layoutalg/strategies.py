@@ -6,6 +6,7 @@ Everything shrinks towards few dims, small extents, dense strides and no base.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from math import isqrt, prod
 from typing import NamedTuple
 
@@ -73,23 +74,19 @@ def layouts(
     except as `injective` or `contiguous` rule those out. No offset is negative.
     """
     free = not (injective or contiguous) and draw(st.booleans())
-    gaps = [0] if contiguous else range(31) if free else [0, 0, 1, 2, -1]
-    # One draw for both: Hypothesis deletes a list's element only if it takes few draws.
-    steps = st.sampled_from([(gap, sign) for sign in (1, 1, -1) for gap in gaps])
-    placings = st.builds(lambda rank, step: _Placing(rank, *step), st.integers(0, 7), steps)
+    gaps = (0,) if contiguous else tuple(range(31)) if free else (0, 0, 1, 2, -1)
     drawn: list[list[tuple[int, _Placing]]] = []
     if shape is None:
         # One flat list, so that shrinking can delete a fragment with all that was drawn for it.
         room, most = integer(max_size, "max_size", least=1), integer(max_dims, "max_dims", least=1)
-        fragment = st.tuples(st.booleans(), st.integers(1, _MAX_EXTENT), placings)
-        for starts_dim, extent, placing in draw(st.lists(fragment, min_size=1, max_size=8)):
+        for starts_dim, extent, placing in draw(_fragment_lists(gaps)):
             if not drawn or (starts_dim and len(drawn) < most):
                 drawn.append([])
             drawn[-1].append((min(extent, room), placing))
             room //= min(extent, room)
     else:
         for extent in integers(shape, "an extent", least=0):
-            drawn.append([(part, draw(placings)) for part in draw(_draw_factors(extent))])
+            drawn.append([(part, draw(_placings(gaps))) for part in _draw_factors(draw, extent)])
 
     dims = [[(extent, 0) for extent, _ in dim] for dim in drawn]
     places = [(d, i) for d, dim in enumerate(drawn) for i in range(len(dim))][::-1]
@@ -133,7 +130,7 @@ def restatements(draw: st.DrawFn, layout: Layout) -> Layout:
     for dim in require_plain(layout).dims:
         stated = []
         for extent, stride in merge_fragments(dim):
-            parts = draw(_draw_factors(extent))
+            parts = _draw_factors(draw, extent)
             for i, part in enumerate(parts):
                 idle = part == 1
                 stated.append(
@@ -209,11 +206,25 @@ def quantized_tensors(draw: st.DrawFn, shape: Sequence[int] | None = None) -> Qu
     return q.to_tile_order(tile) if tile else q
 
 
+@cache  # building a strategy takes longer than drawing from it
+def _placings(gaps: tuple[int, ...]) -> st.SearchStrategy[_Placing]:
+    # One draw for gap and sign: Hypothesis deletes a list's element only if it takes few draws.
+    steps = st.sampled_from([(gap, sign) for sign in (1, 1, -1) for gap in gaps])
+    return st.builds(lambda rank, step: _Placing(rank, *step), st.integers(0, 7), steps)
+
+
+@cache
+def _fragment_lists(gaps: tuple[int, ...]) -> st.SearchStrategy[list[tuple[bool, int, _Placing]]]:
+    """Fragments as whether each starts a dim, its extent and its placing."""
+    fragment = st.tuples(st.booleans(), st.integers(1, _MAX_EXTENT), _placings(gaps))
+    return st.lists(fragment, min_size=1, max_size=8)
+
+
+@cache
 def _tiles() -> st.SearchStrategy[tuple[int, int]]:
     return st.tuples(st.integers(1, 8).map(lambda blocks: BLOCK * blocks), st.integers(1, 8))
 
 
-@st.composite
 def _draw_factors(draw: st.DrawFn, extent: int) -> list[int]:
     """Extents that multiply to `extent`, ones included."""
     parts: list[int] = []

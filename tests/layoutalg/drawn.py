@@ -1,9 +1,15 @@
-"""Swizzled operands of every kind, for the laws."""
+"""Swizzled operands of every kind for the laws, and how many examples a test draws."""
 
+from hypothesis import settings
 from hypothesis import strategies as st
 
 import layoutalg as la
 from layoutalg.strategies import layouts, swizzled
+
+
+def fewer(divisor):
+    """For a test whose examples are costly: a share of the profile's number of them."""
+    return settings(max_examples=settings().max_examples // divisor)
 
 
 @st.composite

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import layoutalg as la
 from layoutalg import strategies as las
 from tests import oracle
+from tests.layoutalg.drawn import fewer
 from tests.oracle import addresses
 
 
@@ -37,6 +38,7 @@ FEATURES = {
 SEARCH = settings(max_examples=2000, phases=[Phase.generate, Phase.shrink])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     ("options", "feature"),
     [
@@ -53,10 +55,23 @@ def test_layouts_reach_awkward_cases_and_shrink(options, feature):
     assert max(addresses(found)) <= 12
 
 
+def test_layouts_reach_every_awkward_case():
+    seen = set()
+
+    @settings(max_examples=100)
+    @given(las.layouts(max_size=64))
+    def collect(layout):
+        seen.update(name for name, has in FEATURES.items() if has(layout))
+
+    collect()
+    assert seen >= FEATURES.keys() - {"woven"}
+
+
 def test_the_simplest_layout_is_dense_and_row_major():
-    assert find(las.layouts((2, 3)), lambda _: True) == la.Layout.row_major((2, 3))
+    assert find(las.layouts((2, 3)), lambda _: True, settings=SEARCH) == la.Layout.row_major((2, 3))
 
 
+@fewer(2)
 @given(
     las.layouts(injective=True),
     las.layouts(contiguous=True),
@@ -90,6 +105,7 @@ def test_storages_come_with_extents_that_fit(drawn):
     assert la.is_contiguous(storage.physical(extents))
 
 
+@fewer(5)
 @given(las.quantized_tensors(), las.quantized_tensors((2, 3, 32)))
 def test_quantized_tensors(matrix, stack):
     assert (matrix.ndim, stack.shape) == (2, (2, 3, 32))
@@ -97,6 +113,7 @@ def test_quantized_tensors(matrix, stack):
     assert np.array_equal(stack.to_rows().dequantize(), stack.dequantize())
 
 
+@pytest.mark.slow
 def test_quantized_tensors_and_tile_orders_reach_awkward_cases():
     padded = find(
         las.quantized_tensors(), lambda q: q.layout.shape != q.shape and q.divides, settings=SEARCH

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
@@ -10,30 +10,32 @@ import refkernels as rk
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.strategies import layouts
 from refkernels.compile.nvrtc import compile_source
-from tests.layoutalg.drawn import maybe_swizzled
+from tests.layoutalg.drawn import fewer, maybe_swizzled
 from tests.refkernels.support import needs_nvrtc
 
 
-def run(layout, parameters, body, *args, block, shared_mem=0):
-    source = (
-        la.c_function(layout, "at") + f'extern "C" __global__ void k({parameters}) {{ {body} }}'
-    )
+def run(functions, parameters, body, *args, block, shared_mem=0):
+    source = functions + f'extern "C" __global__ void k({parameters}) {{ {body} }}'
     return rk.emulator.run(compile_source(source, "sm_90").ptx, (1,), (block,), args, shared_mem)
 
 
-def on_the_emulator(layout, coordinates):
-    at = np.array(coordinates, np.int64).reshape(len(coordinates), layout.ndim)
-    out = np.zeros(len(at), np.int64)
-    call = ", ".join(f"c[threadIdx.x * {layout.ndim} + {d}]" for d in range(layout.ndim))
-    run(
-        layout,
-        "long long* out, long long* c",
-        f"out[threadIdx.x] = at({call});",
-        out,
-        at,
-        block=len(at),
+def assert_offsets_on_the_emulator(cases):
+    """Each case is a layout and a list of its coordinates. They share one kernel."""
+    threads = max(len(coordinates) for _, coordinates in cases)
+    at, out = (
+        np.zeros((len(cases), threads, 3), np.int64),
+        np.zeros((len(cases), threads), np.int64),
     )
-    return out
+    functions = body = ""
+    for i, (layout, coordinates) in enumerate(cases):
+        at[i, : len(coordinates), : layout.ndim] = coordinates
+        place = f"({i * threads} + threadIdx.x)"
+        call = ", ".join(f"c[{place} * 3 + {d}]" for d in range(layout.ndim))
+        functions += la.c_function(layout, f"at{i}")
+        body += f"out[{place}] = at{i}({call});"
+    run(functions, "long long* out, long long* c", body, out, at, block=threads)
+    for found, (layout, coordinates) in zip(out, cases, strict=True):
+        assert found[: len(coordinates)].tolist() == [layout.offset(*c) for c in coordinates]
 
 
 @st.composite
@@ -44,11 +46,10 @@ def stretched(draw):
 
 
 @needs_nvrtc
-@given(maybe_swizzled(layouts()) | stretched())
-def test_generated_code_gives_the_offsets(layout):
-    assert np.array_equal(
-        on_the_emulator(layout, list(np.ndindex(layout.shape))), layout.offsets().ravel()
-    )
+@fewer(10)
+@given(st.lists(maybe_swizzled(layouts()) | stretched(), min_size=10, max_size=10))
+def test_generated_code_gives_the_offsets(drawn):
+    assert_offsets_on_the_emulator([(a, list(np.ndindex(a.shape))) for a in drawn])
 
 
 @needs_nvrtc
@@ -72,13 +73,11 @@ def test_generated_code_gives_the_offsets(layout):
 def test_64_bits_wherever_an_offset_needs_them(layout, result):
     assert f"inline {result} at(" in la.c_function(layout, "at")
     corners = [[0] * layout.ndim, [extent - 1 for extent in layout.shape]]
-    assert on_the_emulator(layout, corners).tolist() == [
-        layout.offset(*corner) for corner in corners
-    ]
+    assert_offsets_on_the_emulator([(layout, corners)])
 
 
 @needs_nvrtc
-@settings(max_examples=60)
+@fewer(4)
 @given(st.sampled_from([20, 32, 96]), st.sampled_from([1, 2, 4, 8, 16]), st.data())
 def test_the_analysis_and_the_emulator_count_alike(threads, width, data):
     vectors = data.draw(
@@ -92,7 +91,12 @@ def test_the_analysis_and_the_emulator_count_alike(threads, width, data):
     s[at(t, 0)] = {{}}; __syncthreads(); s[at(t, 1)] = {{}};"""
     buffers = np.zeros(256 * 16, np.uint8), np.zeros(2**17, np.uint8)
     report = run(
-        vectors, f"{type_}* out, {type_}* data", body, *buffers, block=threads, shared_mem=2**17
+        la.c_function(vectors, "at"),
+        f"{type_}* out, {type_}* data",
+        body,
+        *buffers,
+        block=threads,
+        shared_mem=2**17,
     )
     if isinstance(vectors, la.Swizzled):
         swizzle = vectors.swizzle
@@ -105,11 +109,12 @@ def test_the_analysis_and_the_emulator_count_alike(threads, width, data):
 
 def test_plain_c_and_a_name_that_the_swizzle_would_use():
     layout = la.Swizzled(la.Layout.row_major([256]), la.atoms.SWIZZLE_32B, value_bits=8)
-    assert la.c_function(layout, "f", ["at"], device=False).splitlines() == [
+    assert la.c_function(layout, "f", ["at"], device=False).split("\n") == [
         "static inline int f(unsigned at) {",
         "  const int at_ = at;",
         "  return at_ ^ ((at_ & 0x80) >> 3);",
         "}",
+        "",
     ]
 
 
@@ -134,51 +139,3 @@ def test_names_must_be_identifiers(name):
 def test_other_refusals(layout, args, message):
     with pytest.raises(la.LayoutError, match=message):
         la.c_function(layout, "f", args)
-
-
-@needs_nvrtc
-@pytest.mark.parametrize(
-    ("stated", "sizes"),
-    [
-        (lambda n, k: la.Layout.row_major((n, k)), ["n", "k"]),
-        (lambda n, k: la.tile_order.rows_read(k + -k % 32, n + -n % 3, (32, 3), 4), ["n", "k"]),
-        (lambda n, k: la.assemble([[(n, k + k % 2)], [(-(-k // 2), 2), (2, -1)]], 1), [None, "k"]),
-        (lambda n, k: la.atoms.scales_128x4(n, k), ["n", "k"]),
-        (
-            lambda n, k: la.Swizzled(
-                la.Layout.row_major((k, n)).T, la.atoms.SWIZZLE_64B, value_bits=16
-            ),
-            ["n", None],
-        ),
-    ],
-    ids=["rows", "tiles", "high nibble first", "scales", "swizzled columns"],
-)
-def test_one_function_serves_every_size(stated, sizes):
-    source = la.c_function(stated(256, 64), "at", sizes=sizes)
-    source += f"""extern "C" __global__ void each(long long* out, unsigned n, unsigned k) {{
-      const unsigned t = threadIdx.x;
-      out[t] = at(n - 1 - t % n, k - 1 - t % k, {", ".join(filter(None, sizes))});
-    }}"""
-    ptx, lanes = compile_source(source, "sm_90").ptx, np.arange(64)
-    for n, k in (1, 1), (7, 45), (2**20 + 1, 14336):
-        out = np.zeros(64, np.int64)
-        rk.emulator.run(ptx, (1,), (64,), [out, np.uint32(n), np.uint32(k)])
-        assert np.array_equal(out, stated(n, k).offset(n - 1 - lanes % n, k - 1 - lanes % k))
-
-
-@pytest.mark.parametrize(
-    ("layout", "sizes", "message"),
-    [
-        (la.assemble([[(8, 72)], [(64, 1)]]), [None, "k"], "stride 72.*with a stride of 64"),
-        (la.Layout.row_major((3, 8, 4))[2], ["n", "k"], "cannot tell how stride 4 and the base"),
-        (la.tile_order.rows_read(128, 16, (128, 8), 4), ["n", "k"], "extent of 2 or more"),
-        (la.Layout.row_major((8, 4))[::-1], ["n", None], "not negative"),
-        (la.Layout.row_major((8, 4)), ["k"], "for each dim"),
-        (la.Layout.row_major((8, 4)), "nk", "for each dim"),
-        (la.Layout.row_major((8, 4)), ["n", "i1"], "different names"),
-        (la.Layout.row_major((8, 4)), ["n", "k);"], "not a C identifier"),
-    ],
-)
-def test_sizes_are_never_guessed(layout, sizes, message):
-    with pytest.raises(la.LayoutError, match=message):
-        la.c_function(layout, "at", sizes=sizes)

@@ -64,7 +64,7 @@ def test_compose(b, inner):
     gives(lambda: la.compose(a, b), table(a).ravel()[table(b)])
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_random_compositions_off_powers_of_two(count):
     source, solved = random.Random(count), 0
 

@@ -133,3 +133,13 @@ def test_empty_views():
 def test_refusals_say_why(call, message):
     with pytest.raises(la.LayoutError, match=message):
         call()
+
+
+def test_a_slice_with_no_layout_is_refused_in_its_own_terms():
+    tiled = la.assemble([[(2, 48), (4, 3)], [(4, 12), (3, 1)]])
+    wanted = "the slice 1:6 of dim 1 .* offsets 1, 2, 12, 13, 14; take whole tiles of 3"
+    for layout in (tiled, la.Swizzled(tiled, la.atoms.SWIZZLE_32B, value_bits=32)):
+        with pytest.raises(la.LayoutError, match=f"no layout exists for {wanted}"):
+            layout[:, 1:6]
+    with pytest.raises(la.LayoutError, match="found no layout for the slice 1: of dim 0"):
+        la.assemble([[(2**20, 12), (3, 1)]])[1:]

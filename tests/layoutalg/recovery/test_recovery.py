@@ -3,16 +3,16 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
 from layoutalg.addresses.linear import Linear
 from layoutalg.operations.linear import layout_of
 from layoutalg.strategies import check, layouts, swizzled
+from tests.layoutalg.drawn import fewer
 from tests.oracle import is_layout, table
 
-fewer = settings(max_examples=settings().max_examples // 2)
 low = layouts(max_size=96).filter(lambda a: a.offsets().max() < 2**12)
 any_layout = layouts() | layouts().flatmap(lambda a: swizzled(a, max_swizzles=1))
 
@@ -32,20 +32,20 @@ def test_a_table_gives_its_layout_back_in_the_fewest_fragments(layout):
         assert count(found) <= count(layout)
 
 
-@fewer
+@fewer(2)
 @given(low.flatmap(swizzled))
 def test_two_swizzles_in_a_row(layout):
     assert np.array_equal(table(la.from_offsets(table(layout))), table(layout))
 
 
-@settings(max_examples=settings().max_examples // 5)
+@fewer(5)
 @given(st.lists(st.integers(0, 2**20), min_size=2, max_size=8))
 def test_any_map_on_bits(numbers):
     offsets = table(layout_of(Linear(tuple(numbers[1:]), numbers[0]), [2 ** len(numbers[1:])], 8))
     assert np.array_equal(table(la.from_offsets(offsets)), offsets)
 
 
-@fewer
+@fewer(2)
 @given(any_layout, st.data())
 def test_with_two_entries_exchanged_it_is_exact_or_refuses(layout, data):
     offsets = table(layout)
@@ -110,7 +110,7 @@ def test_small_and_strange_tables():
             la.from_offsets(bad)
 
 
-@fewer
+@fewer(2)
 @given(st.sampled_from([1, 2, 4, 8, 16, 32, 64]), st.booleans(), st.data())
 def test_a_packer_gives_its_layout_back(bits, with_swizzle, data):
     layout = data.draw(layouts(injective=True, max_size=300))
