@@ -5,11 +5,11 @@ from typing import Any
 
 
 def drawn(module: str, function: str, value: object) -> str:
-    """What a function of `layoutalg.viz` makes of a value, as SVG or HTML."""
+    """Draw a value with a function of `layoutalg.viz`, and return the SVG or HTML."""
     result: Any = getattr(importlib.import_module(f"layoutalg.viz.{module}"), function)(value)
     return str(getattr(result, "svg", result))
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that none reaches a terminal or a document."""
+    """Spell out control characters, so that none reaches a terminal or a document."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
