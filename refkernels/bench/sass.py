@@ -25,9 +25,10 @@ class Sass:
 
     @property
     def inner_loop(self) -> list[str]:
-        """The shortest loop with a tensor-core instruction, or else everything."""
-        loops = (self.instructions[loop] for loop in self.loops)
-        return min((x for x in loops if _has(x, "MMA")), key=len, default=self.instructions)
+        """The shortest loop with the widest tensor-core instruction, or else everything."""
+        loops = [self.instructions[loop] for loop in self.loops]
+        loops = [loop for loop in loops if _has(loop, "MMA")] or [self.instructions]
+        return min(loops, key=lambda loop: (-_widest_wgmma(loop), len(loop)))
 
     @property
     def producer_loops(self) -> list[list[str]]:
@@ -59,6 +60,10 @@ class Sass:
     def two_byte_stores(self) -> int:
         """To global memory."""
         return sum(bool(re.match(r"STG\S*\.[US]16", text)) for text in self.instructions)
+
+
+def _widest_wgmma(loop: list[str]) -> int:
+    return max(map(int, re.findall(r"GMMA\.64x(\d+)x", " ".join(loop))), default=0)
 
 
 def _has(loop: list[str], *parts: str) -> bool:

@@ -32,7 +32,8 @@ class Emulated(KernelDevice):
 
     def run(self, kernel: Kernel, args: tuple[Any, ...], **options: Any) -> emulator.Report:
         launch = kernel.ptx, kernel.grid, kernel.block, args, kernel.shared_mem
-        return emulator.run(*launch, kernel=kernel.name, max_steps=_MAX_STEPS, **options)
+        options |= {"kernel": kernel.name, "max_steps": _MAX_STEPS, "dependent": kernel.dependent}
+        return emulator.run(*launch, **options)
 
     def encode(self, boxes: TensorMap, array: Any) -> emulator.TensorMap:
         return emulator.TensorMap(

@@ -98,9 +98,12 @@ def test_the_largest_slices_do_not_spill(n, k):
 
 @needs_nvrtc
 @needs_nvdisasm
-def test_a_cluster_fences_no_memory_but_its_own():
+def test_a_cluster_publishes_its_sums_with_a_fence_of_its_own_memory_alone():
     code = sass.disassemble(planned(8, 512, 1024, rk.FewRows(warps=4, blocks=2)).cubin).instructions
-    assert [text for text in code if text.startswith("MEMBAR")] == ["MEMBAR.ALL.CTA"]
+    assert [text for text in code if text.startswith("MEMBAR")] == [
+        "MEMBAR.ALL.CTA",
+        "MEMBAR.ALL.GPU",
+    ]
 
 
 @needs_nvrtc

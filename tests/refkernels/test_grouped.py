@@ -102,7 +102,7 @@ def check_routing(place, ids, experts, rows):
     problem = lower(rk.plan(x, q.T, experts=ids, device="A100")._product)[0]
     buffers = {"ids": place.put(ids), "y": place.put(np.ones((ids.size, 3), F16))}
     device = devices.resolve(place.device, buffers)
-    route = passes.routed(Route("", ()), problem, device.hardware or CARDS["A100"], rows)
+    route = passes.add_routing(Route("", ()), problem, device.hardware or CARDS["A100"], rows)
     for scratch in route.scratch:
         buffers[scratch.buffer] = place.put(np.full(scratch.layout.shape, -7, np.int32))
     device.launch(route.steps[0], device.arguments(route.steps[0], buffers))

@@ -152,9 +152,9 @@ def test_no_offset_wraps_at_32_bits(strategy):
 @pytest.mark.parametrize(
     ("old", "new", "fault"),
     [
-        ("pipeline.wait_until_full();\n      multiply", "multiply", "(async|race)"),
+        ("pipeline.wait_until_full();\n    multiply", "multiply", "(async|race)"),
         ("pipeline.wait_until_empty();\n      start_x", "start_x", "(race|async)"),
-        ("pipeline.full(), BOX_BYTES)", "pipeline.full(), BOX_BYTES + 16)", "deadlock"),
+        ("full(), CODE_BYTES +", "full(), CODE_BYTES + 16 +", "deadlock"),
         ("arrive_after_copies(pipeline.full())", "arrive(pipeline.full())", "async"),
         ("SCALE_SLOTS = 16", "SCALE_SLOTS = 8", "(race|async)"),
         ("wait_for_copies<LAG>();", "wait_for_copies<LAG + 1>();", "async"),

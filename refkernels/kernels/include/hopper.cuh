@@ -6,8 +6,8 @@ __device__ void init_mbarrier(unsigned mbarrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(mbarrier), "r"(arrivals) : "memory");
 }
 
-// TMA and wgmma reach shared memory by another path than ordinary accesses and cp.async do. A
-// thread that has written what they will read calls this before it signals.
+// TMA and wgmma reach shared memory by another path than ordinary accesses and cp.async do. This
+// fence must stand between an ordinary access and a later one of theirs to the same bytes.
 __device__ void publish_to_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Makes new mbarriers visible to TMA too. A barrier must follow.
@@ -91,6 +91,11 @@ __device__ void load_box(unsigned to, const TensorMap& map, Corner<DIMS> c, unsi
 #undef LOAD
 }
 
+// Starts to fetch a map, which TMA would otherwise miss in its cache at the first box.
+__device__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // ---- Warpgroups ----
 
 template <unsigned COUNT>
@@ -129,49 +134,77 @@ __device__ void wait_for_wgmmas() {
 }
 
 // PTX names every register of an instruction, so each n has its own list.
-#define REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define REGISTERS_32 REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define REGISTERS_48 REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define REGISTERS_64 REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_80 REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define REGISTERS_96 REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define REGISTERS_112 REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define REGISTERS_128 REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_8 "%0, %1, %2, %3"
+#define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
+#define REGISTERS_24 REGISTERS_16 ", %8, %9, %10, %11"
+#define REGISTERS_32 REGISTERS_24 ", %12, %13, %14, %15"
+#define REGISTERS_40 REGISTERS_32 ", %16, %17, %18, %19"
+#define REGISTERS_48 REGISTERS_40 ", %20, %21, %22, %23"
+#define REGISTERS_56 REGISTERS_48 ", %24, %25, %26, %27"
+#define REGISTERS_64 REGISTERS_56 ", %28, %29, %30, %31"
+#define REGISTERS_72 REGISTERS_64 ", %32, %33, %34, %35"
+#define REGISTERS_80 REGISTERS_72 ", %36, %37, %38, %39"
+#define REGISTERS_88 REGISTERS_80 ", %40, %41, %42, %43"
+#define REGISTERS_96 REGISTERS_88 ", %44, %45, %46, %47"
+#define REGISTERS_104 REGISTERS_96 ", %48, %49, %50, %51"
+#define REGISTERS_112 REGISTERS_104 ", %52, %53, %54, %55"
+#define REGISTERS_120 REGISTERS_112 ", %56, %57, %58, %59"
+#define REGISTERS_128 REGISTERS_120 ", %60, %61, %62, %63"
 #define FOUR_SUMS(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define EIGHT_SUMS(i) FOUR_SUMS(i), FOUR_SUMS(i + 4)
-#define SUMS_16 EIGHT_SUMS(0)
-#define SUMS_32 SUMS_16, EIGHT_SUMS(8)
-#define SUMS_48 SUMS_32, EIGHT_SUMS(16)
-#define SUMS_64 SUMS_48, EIGHT_SUMS(24)
-#define SUMS_80 SUMS_64, EIGHT_SUMS(32)
-#define SUMS_96 SUMS_80, EIGHT_SUMS(40)
-#define SUMS_112 SUMS_96, EIGHT_SUMS(48)
-#define SUMS_128 SUMS_112, EIGHT_SUMS(56)
+#define SUMS_8 FOUR_SUMS(0)
+#define SUMS_16 SUMS_8, FOUR_SUMS(4)
+#define SUMS_24 SUMS_16, FOUR_SUMS(8)
+#define SUMS_32 SUMS_24, FOUR_SUMS(12)
+#define SUMS_40 SUMS_32, FOUR_SUMS(16)
+#define SUMS_48 SUMS_40, FOUR_SUMS(20)
+#define SUMS_56 SUMS_48, FOUR_SUMS(24)
+#define SUMS_64 SUMS_56, FOUR_SUMS(28)
+#define SUMS_72 SUMS_64, FOUR_SUMS(32)
+#define SUMS_80 SUMS_72, FOUR_SUMS(36)
+#define SUMS_88 SUMS_80, FOUR_SUMS(40)
+#define SUMS_96 SUMS_88, FOUR_SUMS(44)
+#define SUMS_104 SUMS_96, FOUR_SUMS(48)
+#define SUMS_112 SUMS_104, FOUR_SUMS(52)
+#define SUMS_120 SUMS_112, FOUR_SUMS(56)
+#define SUMS_128 SUMS_120, FOUR_SUMS(60)
 #define WGMMA_OF(type, n, a_and_b, transposed)                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
                " {" REGISTERS_##n "}, " a_and_b ", 1, 1, 1, " #transposed ";"         \
                : SUMS_##n                                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA_IF(name, type, n, a_and_b)                                              \
-  if constexpr (2 * SUMS == n && T == Type::name) {                                   \
+  if constexpr (N == n && T == Type::name) {                                   \
     if constexpr (K_MAJOR) WGMMA_OF(type, n, a_and_b, 0);                             \
     else WGMMA_OF(type, n, a_and_b, 1);                                               \
   }
 #define WGMMA(n, a_and_b) WGMMA_IF(float16, "f16", n, a_and_b) WGMMA_IF(bfloat16, "bf16", n, a_and_b)
 
-// sum[64 x n] += a[64 x 16] * b[16 x n], across the warpgroup and asynchronously. n is 2 * SUMS.
-// b's rows in shared memory run along k, or else along n.
+// sum[64 x N] += a[64 x 16] * b[16 x N], across the warpgroup and asynchronously. A thread has N / 2
+// of those sums. b's rows in shared memory run along k, or else along n.
+template <Type T, unsigned N, bool K_MAJOR = true>
+__device__ void wgmma_of_width(float* sum, const unsigned (&a)[4], unsigned long long b) {
+  static_assert(N % 8 == 0 && 8 <= N && N <= 128);
+  WGMMA(8, "{%4, %5, %6, %7}, %8")
+  WGMMA(16, "{%8, %9, %10, %11}, %12")
+  WGMMA(24, "{%12, %13, %14, %15}, %16")
+  WGMMA(32, "{%16, %17, %18, %19}, %20")
+  WGMMA(40, "{%20, %21, %22, %23}, %24")
+  WGMMA(48, "{%24, %25, %26, %27}, %28")
+  WGMMA(56, "{%28, %29, %30, %31}, %32")
+  WGMMA(64, "{%32, %33, %34, %35}, %36")
+  WGMMA(72, "{%36, %37, %38, %39}, %40")
+  WGMMA(80, "{%40, %41, %42, %43}, %44")
+  WGMMA(88, "{%44, %45, %46, %47}, %48")
+  WGMMA(96, "{%48, %49, %50, %51}, %52")
+  WGMMA(104, "{%52, %53, %54, %55}, %56")
+  WGMMA(112, "{%56, %57, %58, %59}, %60")
+  WGMMA(120, "{%60, %61, %62, %63}, %64")
+  WGMMA(128, "{%64, %65, %66, %67}, %68")
+}
+
 template <Type T, bool K_MAJOR = true, unsigned SUMS>
 __device__ void wgmma(float (&sum)[SUMS], const unsigned (&a)[4], unsigned long long b) {
-  static_assert(SUMS % 8 == 0 && SUMS <= 64, "n is a multiple of 16, up to 128");
-  WGMMA(16, "{%8, %9, %10, %11}, %12")
-  WGMMA(32, "{%16, %17, %18, %19}, %20")
-  WGMMA(48, "{%24, %25, %26, %27}, %28")
-  WGMMA(64, "{%32, %33, %34, %35}, %36")
-  WGMMA(80, "{%40, %41, %42, %43}, %44")
-  WGMMA(96, "{%48, %49, %50, %51}, %52")
-  WGMMA(112, "{%56, %57, %58, %59}, %60")
-  WGMMA(128, "{%64, %65, %66, %67}, %68")
+  wgmma_of_width<T, 2 * SUMS, K_MAJOR>(sum, a, b);
 }
 
 // Two floats, rounded into the halves of a word.
@@ -193,13 +226,4 @@ __device__ void store_matrices_transposed(unsigned row, Vector matrices) {
                "r"(matrices.word[0]), "r"(matrices.word[1]), "r"(matrices.word[2]),
                "r"(matrices.word[3])
                : "memory");
-}
-
-__device__ Vector load_cluster_vector(unsigned from) {
-  Vector v;
-  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "r"(from)
-               : "memory");
-  return v;
 }

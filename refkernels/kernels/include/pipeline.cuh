@@ -44,9 +44,9 @@ struct Pipeline : Ring<STAGES> {
   __device__ void wait_until_empty() const { wait_for_phase(empty(this->stage), this->parity ^ 1); }
   __device__ void wait_until_full() const { wait_for_phase(full(), this->parity); }
 
-  // One lane speaks for its warp. All the lanes must have finished reading the stage, which a
-  // `wait_for_wgmmas` or a `__syncwarp` ensures.
+  // A whole warp calls this, once its wgmmas have finished with the stage.
   __device__ void release() const {
+    __syncwarp();  // one lane's arrival then orders the reads of all
     if (threadIdx.x % 32 == 0) arrive(empty(this->stage));
   }
 };

@@ -57,9 +57,9 @@ struct Schedule {
 
   // Turns a piece's sums into its tile's, and says whether this warp is the one to write them out.
   // Each of a block's WARPS warps calls it by itself, with all its lanes. There is no barrier, so
-  // one warp of a block may get true and the next false.
+  // one warp of a block may get true and the next false. Only the first `used` sums count.
   template <unsigned WARPS, unsigned N>
-  __device__ bool complete(Piece piece, Scratch scratch, unsigned warp, float (&sums)[N]) const {
+  __device__ bool complete(Piece piece, Scratch scratch, unsigned warp, float (&sums)[N], unsigned used = N) const {
     if (piece.end - piece.begin == STEPS) return true;
     const unsigned tile = piece.tile - whole_tiles(), rank = blockIdx.x % CLUSTER;
     const unsigned first = owner(tile * STEPS), last = owner(tile * STEPS + STEPS - 1);
@@ -72,7 +72,9 @@ struct Schedule {
       return slots[worker + tile][rank][warp][i / WIDTH][threadIdx.x % 32];
     };
 #pragma unroll
-    for (unsigned i = 0; i < N; i += WIDTH) store_past_l1<WIDTH>(place(worker(), i), sums + i);
+    for (unsigned i = 0; i < N; i += WIDTH) {
+      if (i < used) store_past_l1<WIDTH>(place(worker(), i), sums + i);
+    }
 
     unsigned* counter = scratch.counters + (tile * CLUSTER + rank) * WARPS + warp;
     if (!arrives_last(counter, last - first + 1)) return false;
@@ -88,7 +90,7 @@ struct Schedule {
 #pragma unroll
         for (unsigned next = 0; next < AT_ONCE; ++next) {
           float part[WIDTH] = {};
-          if (from + next <= last) load_past_l1<WIDTH>(part, place(from + next, i));
+          if (from + next <= last && i < used) load_past_l1<WIDTH>(part, place(from + next, i));
 #pragma unroll
           for (unsigned j = 0; j < WIDTH; ++j) sums[i + j] += part[j];
         }

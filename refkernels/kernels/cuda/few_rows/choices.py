@@ -41,7 +41,8 @@ class FewRows(Enumerated):
     cluster, which needs sm_90 or later. The scheduler splits the tiles that do not fill a wave up
     to `ways` times more, through scratch. `resident` (1 or 2) is the most blocks that a
     multiprocessor is given. x is loaded `ahead` (1 or 2) steps before its use. With `prefetch`,
-    the weights' loads ask L2 for 256 bytes at a time.
+    the weights' loads ask L2 for 256 bytes at a time. With `dependent`, which needs sm_90 or
+    later, each launch may start up while the kernel before it still runs.
     """
 
     name = "few_rows"
@@ -52,6 +53,7 @@ class FewRows(Enumerated):
         "resident": (2, 1),
         "ahead": (1, 2),
         "prefetch": (False, True),
+        "dependent": (False, True),
     }
     warps: int = 1
     blocks: int = 1
@@ -59,6 +61,7 @@ class FewRows(Enumerated):
     resident: int = 2
     ahead: int = 1
     prefetch: bool = False
+    dependent: bool = False
 
 
 SPLITS = tuple(
@@ -83,8 +86,9 @@ class FewRowsRoutine(Routine[Hardware]):
         kinds: dict[tuple[int, int, bool, int], FewRows] = {}
         for each in ranked:
             kinds.setdefault((each.warps, each.blocks, each.ways > 1, each.resident), each)
-        varied = [(replace(best, ahead=2), replace(best, prefetch=True)) for best in ranked[:1]]
-        return [*islice(kinds.values(), _TUNED_SPLITS), *sum(varied, ())]
+        changes: list[dict[str, Any]] = [{"ahead": 2}, {"prefetch": True}, {"dependent": True}]
+        varied = (replace(best, **change) for best in ranked[:1] for change in changes)
+        return [*islice(kinds.values(), _TUNED_SPLITS), *varied]
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
         if hardware.capability < 80:
@@ -97,13 +101,19 @@ class FewRowsRoutine(Routine[Hardware]):
         kernel = _kernel(stored, shape, schedule, strategy, hardware)
         scratch = schedule.scratch(shape.adding_warps) if schedule.ways > 1 else ()
         route = Route(strategy, (kernel,), scratch)
-        return passes.routed(route, problem, hardware, shape.rows) if problem.routing else route
+        if problem.routing:
+            return passes.add_routing(
+                route, problem, hardware, shape.rows, dependent=strategy.dependent
+            )
+        return route
 
 
 def _shape(stored: Stored, choice: FewRows, hardware: Hardware) -> Shape:
     """The kernel's shape under this choice, or an error that says why the card cannot run it."""
     if choice.blocks > 1 and not hardware.has_clusters:
         raise Declined(f"it needs clusters, and {hardware.arch} has none")
+    if choice.dependent and hardware.capability < 90:
+        raise Declined(f"dependent launch needs sm_90 or later, and this card is {hardware.arch}")
     problem = stored.problem
     steps = ceil_div(problem.k, STEP * choice.warps * choice.blocks)
     # Scales come a sector at a time if the steps allow it, which is worth a few idle steps.
@@ -238,7 +248,8 @@ def _kernel(
     proved = layouts.state(out, stored, shape)
     out.constants(BLOCKS_PER_SM=_room(stored, shape, hardware), MATRICES=problem.matrices)
     out.constants(ROUTED=routed, NATIVE=native)
-    out.constants(AHEAD=choice.ahead, PREFETCH=choice.prefetch)
+    out.constants(AHEAD=choice.ahead, PREFETCH=choice.prefetch, DEPENDENT=choice.dependent)
+    slices = 1 if routed else schedule.decodes(problem.m)
 
     unused = problem.y.buffer
     extras: tuple[Any, ...] = ()
@@ -251,11 +262,11 @@ def _kernel(
         )
     out.text(f"#define HAS_EXTRAS {int(bool(extras))}")
     inputs = stored.x.buffer, stored.weights.buffer, stored.scales.buffer
-    slices = 1 if routed else schedule.decodes(problem.m)
+    headers = (f"include/{name}.cuh" for name in ("scheduler", "cluster", "dependent"))
     return Kernel(
         name="few_rows",
         arch=hardware.arch + "a" * native,
-        source=source_of("cuda/few_rows/few_rows.cu", out, "include/scheduler.cuh"),
+        source=source_of("cuda/few_rows/few_rows.cu", out, *headers),
         grid=schedule.grid,
         block=(WARPS * LANES,),
         args=(*inputs, *stored.output_buffers, np.uint32(problem.m), *extras),
@@ -269,4 +280,5 @@ def _kernel(
         ),
         schedule=schedule,
         weight_path=layouts.path(shape),
+        dependent=choice.dependent,
     )

@@ -97,7 +97,8 @@ __device__ void share(Thread t, unsigned turn, const Held& held) {
 }
 
 // Adds one step: 32 lines by 128 k. A lane has four words of one line in each strip of 8 lines.
-__device__ void multiply(Thread t, unsigned turn, Sums& sums) {
+// An octet is 8 rows of x, and only the first `octets` hold any.
+__device__ void multiply(Thread t, unsigned turn, unsigned octets, Sums& sums) {
   Vector codes[TILES][2];
   unsigned factor[TILES][2][2];
 #pragma unroll
@@ -124,14 +125,14 @@ __device__ void multiply(Thread t, unsigned turn, Sums& sums) {
 #pragma unroll
         for (unsigned octet = 0; octet < OCTETS; ++octet) {
           const unsigned* b = x[octet].word + 2 * half;
-          mma<X_TYPE>(sums[tile][octet], a[half], b[0], b[1]);
+          if (octet == 0 || octet < octets) mma<X_TYPE>(sums[tile][octet], a[half], b[0], b[1]);
         }
       }
     }
   }
 }
 
-__device__ void multiply_piece(Thread t, const Inputs& in, Sums& sums) {
+__device__ void multiply_piece(Thread t, const Inputs& in, unsigned octets, Sums& sums) {
   // x is needed first, so it must not queue behind weights that are needed steps later. A barrier
   // after each `hold` keeps the assembler from issuing them in the other order.
   Held held[AHEAD] = {};
@@ -152,7 +153,7 @@ __device__ void multiply_piece(Thread t, const Inputs& in, Sums& sums) {
       wait_for_copies<STAGES - 2>();
       __syncthreads();  // this step's data is all here, and the last step's stage is free
       fetch_weights(t, in, turn + STAGES - 1);
-      multiply(t, turn, sums);
+      multiply(t, turn, octets, sums);
       if ((stage + 1) % BATCH == 0 && in.begin + turn + 1 == in.end) return;
     }
   }
@@ -183,7 +184,6 @@ __device__ void add_partials(Thread t, const Sums& sums, float (&totals)[OUTPUTS
       }
     }
   }
-  pin(totals);  // every load is used by here, so the next barrier needs no fence
 }
 
 // What only a plan with scratch passes. A pointer that the plan has no use for is never read.
@@ -208,6 +208,13 @@ struct Tile {
   __device__ unsigned row(unsigned place, const Extras& extras) const {
     if (place >= ROWS) return ~0u;
     return ROUTED ? extras.sorted_pairs[slice * ROWS + place] : slice * ROWS + place;
+  }
+
+  // The octets that hold rows. The shuffle shows the compiler that a warp's lanes agree on it.
+  __device__ unsigned octets(unsigned m, const Extras& extras) const {
+    if (OCTETS == 1) return 1;
+    const unsigned rows = ROUTED ? extras.experts_and_rows[slice].y : m - slice * ROWS;
+    return __shfl_sync(~0u, (rows + 7) / 8, 0);
   }
 
   // Each call hides the thread's number anew. Otherwise every address that follows from it would be
@@ -268,6 +275,7 @@ few_rows(const char* x, const char* weights, const char* scales, const char* ten
 ) {
   const Extras extras = {1};  // one way: no tile is shared
 #endif
+  wait_for_earlier_kernels<DEPENDENT>();
   const unsigned slices = ROUTED ? *extras.slice_count : (m + ROWS - 1) / ROWS;
   const Schedule<STEPS / BATCH, CLUSTER> schedule = {slices * GROUPS * MATRICES, extras.ways};
   Piece piece;
@@ -281,16 +289,18 @@ few_rows(const char* x, const char* weights, const char* scales, const char* ten
                        row < m, piece.begin * BATCH, piece.end * BATCH};
     Line(t, tile, tensor_scale, bias).prefetch();
     Sums sums = {};
-    multiply_piece(t, in, sums);
+    multiply_piece(t, in, tile.octets(m, extras), sums);
 
     t = tile.thread();
     const Line line(t, tile, tensor_scale, bias);
     const auto [line_scale, line_bias] = line.load();  // they arrive while the sums are added
     float totals[OUTPUTS] = {};
     add_partials(t, sums, totals);
+    cluster_arrive<CLUSTER>();
     if (t.warp < ADDING_WARPS && schedule.complete<ADDING_WARPS>(piece, extras.scratch, t.warp, totals)) {
       if (line.exists) write_y(t, tile, totals, line_scale, line_bias, y, m, extras);
     }
-    sync_cluster_after_reads<CLUSTER>();  // shared memory must not be reused, or gone, before then
+    // Shared memory must not be reused, or gone, while other warps read their sums from it.
+    CLUSTER == 1 ? __syncthreads() : cluster_wait<CLUSTER>();
   }
 }

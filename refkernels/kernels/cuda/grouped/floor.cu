@@ -8,7 +8,9 @@ grouped_floor(const char* x, const char* codes, const char* scales, const char* 
   const auto [line, pair, lane] = work.item();
   const unsigned expert = expert_of(ids, pair);
   Sum sum = 0;
-  if (expert < EXPERTS) {
+  if (offsets_decrease(ids)) {
+    sum = not_a_number();
+  } else if (expert < EXPERTS) {
     const Reader<W> w = {codes, scales, tensor_scale};
     for (unsigned k = lane; k < K; k += 32) {
       sum += Sum(load_float<X::TYPE>(address_of<X>(x, {0, pair, k}))) * w.read({expert, line, k});

@@ -8,7 +8,7 @@ from refkernels.codegen.digits import LANES
 from refkernels.codegen.matrices import state_matrix, state_work
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
-from refkernels.kernels.cuda.grouped.passes import mixed, prelude_for
+from refkernels.kernels.cuda.grouped.passes import add_mixing, grouped_prelude
 from refkernels.kernels.routine import Route, Routine, Strategy
 from refkernels.kernels.steps import over_items
 from refkernels.problem import Factor, Problem, Routing
@@ -22,7 +22,7 @@ class GroupedFloor(Routine[Hardware]):
             raise Declined("it takes only routed experts")
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
-        out, bias = prelude_for(problem), problem.bias or problem.w.tensor_scale or problem.y
+        out, bias = grouped_prelude(problem), problem.bias or problem.w.tensor_scale or problem.y
         state_matrix(out, "X", problem.x, ())
         state_matrix(out, "W", problem.w, problem.stack)
         state_matrix(out, "Bias", Factor(bias), problem.stack)  # with no bias, it is never read
@@ -34,4 +34,4 @@ class GroupedFloor(Routine[Hardware]):
         kernel = over_items(
             "grouped_floor", "cuda/grouped/floor.cu", out, hardware.arch, items, *args
         )
-        return mixed(Route(self.name, (kernel,)), problem, hardware)
+        return add_mixing(Route(self.name, (kernel,)), problem, hardware)

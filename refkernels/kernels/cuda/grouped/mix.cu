@@ -2,6 +2,7 @@
 
 extern "C" __global__ void __launch_bounds__(256)
 mix(const char* unmixed, const char* ids, const char* weights, char* y, unsigned tokens) {
+  wait_for_earlier_kernels<DEPENDENT>();
   const Work work;
   if (!work.before(tokens)) return;
   const Element e = work.item();

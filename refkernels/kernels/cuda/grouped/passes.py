@@ -8,6 +8,7 @@ three buffers of 32-bit words, whose sizes depend on shapes alone:
     SLICE_COUNT   [1]               how many slices are in use; the others are not written
 """
 
+from dataclasses import replace
 from math import ceil, sqrt
 from typing import cast
 
@@ -42,12 +43,14 @@ def most_slices(problem: Problem, rows: int) -> int:
     return (problem.m + in_use * (rows - 1)) // rows
 
 
-def routed(route: Route, problem: Problem, hardware: Hardware, rows: int) -> Route:
-    """A route whose kernel reads slices of `rows`, with the routing before it and any mixing."""
+def add_routing(
+    route: Route, problem: Problem, hardware: Hardware, rows: int, *, dependent: bool = False
+) -> Route:
+    """Put the routing before a route whose kernel reads slices of `rows`, and any mixing after."""
     routing = cast(Routing, problem.routing)
     if routing.experts > MAX_EXPERTS:
         raise Declined(f"routing takes at most {MAX_EXPERTS} experts, not {routing.experts}")
-    out, slices = prelude_for(problem), most_slices(problem, rows)
+    out, slices = grouped_prelude(problem, dependent=dependent), most_slices(problem, rows)
     out.constants(ROWS=rows, N=problem.n, MIXES=routing.mix is not None)
     shapes = {SORTED: (slices, rows), SLICES: (slices, 2), SLICE_COUNT: (1, 1)}
     kernel = Kernel(
@@ -58,18 +61,21 @@ def routed(route: Route, problem: Problem, hardware: Hardware, rows: int) -> Rou
         block=(256 if problem.m <= _FEW_PAIRS else 1024,),
         args=(routing.ids.buffer, *shapes, problem.y.buffer, np.uint32(problem.m)),
         notes=(f"{problem.m} pairs in at most {slices} slices of {rows} rows",),
+        dependent=dependent,
     )
     scratch = (Operand.dense(name, (), shape, "int32") for name, shape in shapes.items())
     route = route._replace(steps=(kernel, *route.steps), scratch=(*route.scratch, *scratch))
-    return mixed(route, problem, hardware)
+    return add_mixing(route, problem, hardware, dependent=dependent)
 
 
-def mixed(route: Route, problem: Problem, hardware: Hardware) -> Route:
-    """The route, followed by the sum over each token's slots if the problem asks for one."""
+def add_mixing(
+    route: Route, problem: Problem, hardware: Hardware, *, dependent: bool = False
+) -> Route:
+    """Follow the route with the sum over each token's slots, if the problem asks for one."""
     routing = cast(Routing, problem.routing)
     if routing.mix is None or routing.mixed is None:
         return route
-    out, tokens = prelude_for(problem), problem.m // routing.top_k
+    out, tokens = grouped_prelude(problem, dependent=dependent), problem.m // routing.top_k
     state_matrix(out, "Weights", Factor(routing.mix), ())
     state_matrix(out, "Mixed", Factor(routing.mixed), ())
     out.constants(TOP_K=routing.top_k)
@@ -78,16 +84,18 @@ def mixed(route: Route, problem: Problem, hardware: Hardware) -> Route:
     kernel = over_items(
         "mix", "cuda/grouped/mix.cu", out, hardware.arch, items, *buffers, np.uint32(tokens)
     )
+    kernel = replace(kernel, dependent=dependent)
     return route._replace(steps=(*route.steps, kernel), scratch=(*route.scratch, problem.y))
 
 
-def prelude_for(problem: Problem) -> Prelude:
-    """One that defines `expert_of`, the matrix `Y`, and the type `Sum`."""
+def grouped_prelude(problem: Problem, *, dependent: bool = False) -> Prelude:
+    """A prelude that defines the functions of `experts.cuh`, the matrix `Y` and the type `Sum`."""
     routing, out = cast(Routing, problem.routing), Prelude()
     wide = "float64" in (problem.x.values.dtype, problem.y.dtype)
     out.text(f"using Sum = {'double' if wide else 'float'};")
-    out.constants(EXPERTS=routing.experts, BY_OFFSETS=routing.by_offsets)
+    out.constants(EXPERTS=routing.experts, BY_OFFSETS=routing.by_offsets, DEPENDENT=dependent)
     out.function("id_at", Index.of(routing.ids.layout, "i"), wide=True)
+    out.text(shipped("include/dependent.cuh"))
     out.text(shipped("cuda/grouped/experts.cuh") + '#line 1 "prelude"')
     state_matrix(out, "Y", Factor(problem.y), ())
     return out

@@ -13,12 +13,13 @@ struct alignas(8) Slice {
 __device__ unsigned slices_for(unsigned rows) { return (rows + ROWS - 1) / ROWS; }
 
 // The product's kernel never sees a pair that goes to no expert, so its zeros are written here.
-__device__ void clear_unrouted(const char* ids, char* y, unsigned pairs) {
+// If the offsets are refused, no pair goes to any, and all get NaN.
+__device__ void fill_unrouted(const char* ids, char* y, unsigned pairs, bool refused) {
   const unsigned warps = blockDim.x / 32;
   for (unsigned pair = blockIdx.x * warps + threadIdx.x / 32; pair < pairs; pair += gridDim.x * warps) {
-    if (expert_of(ids, pair) < EXPERTS) continue;
+    if (!refused && expert_of(ids, pair) < EXPERTS) continue;
     for (unsigned line = threadIdx.x % 32; line < N; line += 32) {
-      store_float<Y::TYPE>(address_of<Y>(y, {0, pair, line}), 0.0f);
+      store_float<Y::TYPE>(address_of<Y>(y, {0, pair, line}), refused ? not_a_number() : 0.0f);
     }
   }
 }
@@ -27,10 +28,12 @@ extern "C" __global__ void __launch_bounds__(1024)
 route(const char* ids, unsigned* sorted, Slice* slices, unsigned* slice_count, char* y, unsigned pairs) {
   __shared__ unsigned of_expert[EXPERTS], mine_of_warp[32];
   const unsigned expert = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  wait_for_earlier_kernels<DEPENDENT>();
+  const bool refused = offsets_decrease(ids);
   // Each warp takes one run of the pairs, 32 at a turn.
   const unsigned run = (pairs + blockDim.x - 1) / blockDim.x * 32;
   const unsigned begin = warp * run, end = min(begin + run, pairs);
-  const auto id_of = [&](unsigned pair) { return pair < end ? expert_of(ids, pair) : EXPERTS; };
+  const auto id_of = [&](unsigned pair) { return pair < end && !refused ? expert_of(ids, pair) : EXPERTS; };
 
   for (unsigned e = threadIdx.x; e < EXPERTS; e += blockDim.x) of_expert[e] = 0;
   __syncthreads();
@@ -59,5 +62,5 @@ route(const char* ids, unsigned* sorted, Slice* slices, unsigned* slice_count, c
     if (chosen >> lane & 1) sorted[place + __popc(chosen & (1u << lane) - 1)] = turn + lane;
     place += __popc(chosen);
   }
-  if (!MIXES) clear_unrouted(ids, y, pairs);
+  if (!MIXES) fill_unrouted(ids, y, pairs, refused);
 }

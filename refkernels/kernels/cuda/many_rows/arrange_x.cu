@@ -4,6 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(256) arrange_x(const char* x, char* arranged, unsigned m) {
   const Thread t = this_thread<1>();
+  wait_for_earlier_kernels<DEPENDENT>();
   Vector words[4] = {};
 #pragma unroll
   for (unsigned quad = 0; quad < 4; ++quad) {

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import inf
 from typing import ClassVar, NamedTuple
 
 from refkernels.errors import Declined
@@ -20,9 +19,9 @@ from refkernels.problem import Problem, ceil_div, vector_width
 _ROWS = (16, 32, 48, 64, 80, 96, 112, 128)
 _ONE_LAUNCH_ROWS = 256
 """Above this, arranging x once costs less than reordering it in every block."""
-_MOST_TILINGS = 10
+_MOST_TILINGS = 8
 """For one weight, over all m. Each is a binary to compile."""
-_TYPICAL_ROWS = (48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 1024, 2**15)
+_TYPICAL_ROWS = (*range(40, 129, 8), *range(136, 257, 24), *range(264, 513, 40), 1024, 2**15)
 
 # The estimates are reasoned, and no measurement has checked them.
 _L2_PER_DRAM = 2
@@ -30,16 +29,18 @@ _PIECE_SECONDS = 1e-6
 _SUM_SECONDS = 0.5e-6
 _FLOPS_A_CLOCK = 4096
 _FILLED = 0.95
+_UNSERVED = 1e9
 
 
 @dataclass(frozen=True, kw_only=True)
 class ManyRows(Enumerated):
-    """Hopper's many-rows kernel, on tiles of `rows` (16, 32, ... 128) by `lines` (128 or 256).
+    """Hopper's many-rows kernel. A tile has up to `rows` (16, 32, ... 128) by 128 or 256 `lines`.
 
     `blocks` (1 to 4) are the blocks of a cluster, which split each sum over k. With `split`, tiles
     that do not fill a wave are also split over k, through scratch. With `arrange`, a launch of its
     own reorders x. None leaves either to the planner. `resident` (1 or 2) blocks share a
-    multiprocessor, and the cache fetches weights `prefetch` (128 or 256) bytes at a time.
+    multiprocessor, and the cache fetches weights `prefetch` (128 or 256) bytes at a time. With
+    `dependent`, each launch may start up while the kernel before it still runs.
     """
 
     name = "many_rows"
@@ -51,6 +52,7 @@ class ManyRows(Enumerated):
         "arrange": (None, False, True),
         "resident": (1, 2),
         "prefetch": (128, 256),
+        "dependent": (False, True),
     }
     rows: int = 128
     lines: int = 256
@@ -59,6 +61,7 @@ class ManyRows(Enumerated):
     arrange: bool | None = None
     resident: int = 1
     prefetch: int = 128
+    dependent: bool = False
 
 
 class _Weight(NamedTuple):
@@ -68,6 +71,7 @@ class _Weight(NamedTuple):
     k: int
     step_scales: int
     hardware: Hardware
+    routed: bool
 
     @property
     def bytes(self) -> float:
@@ -95,13 +99,20 @@ class ManyRowsRoutine(Routine[Hardware]):
             schedule = _grouped_schedule(problem, weight, shape, tiling.split)
         else:
             schedule = _dense_schedule(weight, shape, problem.m, tiling.split)
-        kernel = layouts.generate(stored, shape, schedule, tiling.prefetch)
-        scratch = schedule.scratch(CONSUMER_WARPS // shape.cluster) if schedule.ways > 1 else ()
+        kernel = layouts.generate(
+            stored, shape, schedule, prefetch=tiling.prefetch, dependent=tiling.dependent
+        )
+        roomy = replace(schedule, rows=shape.rows)  # a piece's place in scratch is compiled in
+        scratch = roomy.scratch(CONSUMER_WARPS // shape.cluster) if schedule.ways > 1 else ()
         if shape.arranged:
-            first = layouts.arrange(stored, hardware.arch)
+            first = layouts.arrange(stored, hardware.arch, dependent=tiling.dependent)
             return Route(tiling, (first, kernel), (*scratch, layouts.arranged_x(stored)))
         route = Route(tiling, (kernel,), scratch)
-        return passes.routed(route, problem, hardware, shape.rows) if problem.routing else route
+        if problem.routing:
+            return passes.add_routing(
+                route, problem, hardware, shape.rows, dependent=tiling.dependent
+            )
+        return route
 
 
 def _served(problem: Problem, hardware: Hardware) -> Stored:
@@ -114,7 +125,8 @@ def _served(problem: Problem, hardware: Hardware) -> Stored:
 
 
 def _weight(stored: Stored, hardware: Hardware) -> _Weight:
-    return _Weight(stored.problem.n, stored.problem.k, 8 if stored.lane_scales else 4, hardware)
+    problem, step_scales = stored.problem, 8 if stored.lane_scales else 4
+    return _Weight(problem.n, problem.k, step_scales, hardware, bool(problem.routing))
 
 
 def _fitted(m: int) -> int:
@@ -141,6 +153,7 @@ def _shape(weight: _Weight, tiling: ManyRows, arranged: bool) -> Shape:
     reserved = hardware.shared_per_multiprocessor - hardware.shared_per_block
     return Shape(
         rows=tiling.rows,
+        routed=weight.routed,
         lines=tiling.lines,
         cluster=tiling.blocks,
         arranged=arranged,
@@ -165,7 +178,9 @@ def _unsplit(weight: _Weight, shape: Shape, slices: int) -> Schedule:
 
 
 def _dense_schedule(weight: _Weight, shape: Shape, m: int, split: bool | None) -> Schedule:
-    whole = _unsplit(weight, shape, ceil_div(m, shape.rows))
+    slices = ceil_div(m, shape.rows)
+    rows = max(ceil_div(m, 8 * slices) * 8, shape.narrowest)
+    whole = replace(_unsplit(weight, shape, slices), rows=rows)
     if shape.cluster == 1:
         options = list(whole.splits())
     else:  # each cluster takes exactly one piece, and its blocks complete equally many warps
@@ -190,15 +205,15 @@ def _grouped_schedule(
     return replace(whole, ways=ways, workers=min(whole.workers, whole.tiles * ways))
 
 
-def _step_seconds(weight: _Weight, shape: Shape, slices: int) -> float:
+def _step_seconds(weight: _Weight, shape: Shape, rows: int, slices: int) -> float:
     """A multiprocessor's time for one step: that of its slowest unit, and a little for decoding."""
-    hardware, (x_bytes, codes) = weight.hardware, shape.stage_bytes
+    hardware, x_bytes, codes = weight.hardware, 2 * rows * STEP, shape.stage_bytes[1]
     weight_bytes = codes + shape.lines * shape.step_scales
-    clocks = 2.3 * shape.lines + 96 + shape.rows * (not shape.arranged)  # counted in the SASS
+    clocks = 2.3 * shape.lines + 96 + (0 if shape.arranged else rows)  # counted in the SASS
     issuing = clocks * _FLOPS_A_CLOCK / hardware.flops
     slowest = max(
         issuing,
-        2 * shape.rows * shape.lines * STEP / hardware.flops,
+        2 * rows * shape.lines * STEP / hardware.flops,
         weight_bytes / slices / hardware.bytes_per_second,
         (x_bytes + weight_bytes) / (_L2_PER_DRAM * hardware.bytes_per_second),
     )
@@ -210,7 +225,8 @@ def _cost(weight: _Weight, shape: Shape, schedule: Schedule, m: int) -> float:
 
     Fill is counted and the rest is only reasoned, so where they disagree, fill has the say.
     """
-    hardware, step = weight.hardware, _step_seconds(weight, shape, schedule.decodes(m))
+    hardware = weight.hardware
+    step = _step_seconds(weight, shape, schedule.rows, schedule.decodes(m))
     seconds = (
         schedule.busiest(hardware.multiprocessors) * step
         + schedule.most_pieces * _PIECE_SECONDS
@@ -221,8 +237,8 @@ def _cost(weight: _Weight, shape: Shape, schedule: Schedule, m: int) -> float:
     return seconds * max(_FILLED / fill, 1) ** 2
 
 
-def _timed(weight: _Weight, m: int, tilings: Iterable[ManyRows]) -> dict[ManyRows, float]:
-    """The estimates of those that take no more slices than they must, and no clusters in waves."""
+def _estimates(weight: _Weight, m: int, tilings: Iterable[ManyRows]) -> dict[ManyRows, float]:
+    """The cost of each tiling that takes the fewest slices, and no clusters in several waves."""
     times = {}
     for tiling in tilings:
         shape = _shape(weight, tiling, m > _ONE_LAUNCH_ROWS)
@@ -241,28 +257,24 @@ def _of_rows(rows: int) -> Iterator[ManyRows]:
 def _menu(weight: _Weight) -> tuple[tuple[ManyRows, bool], ...]:
     """The few tilings, each with whether it arranges x, that serve a weight best over all m.
 
-    It starts from the best for each typical m, and drops whichever would be missed least.
+    It starts from the tilings that can serve any m, and adds whichever would save the most.
     """
-    best = (_timed(weight, m, _of_rows(_fitted(m))) for m in _TYPICAL_ROWS)
-    menu = list(
-        dict.fromkeys(
-            (min(times, key=times.__getitem__), m > _ONE_LAUNCH_ROWS)
-            for m, times in zip(_TYPICAL_ROWS, best, strict=True)
-        )
-    )
-    if len(menu) > _MOST_TILINGS:
-        times = {m: _timed(weight, m, _offered(menu, m)) for m in _TYPICAL_ROWS}
+    slowdowns = []
+    for m in _TYPICAL_ROWS:
+        near = (tiling for rows in _ROWS if rows < _fitted(m) + 32 for tiling in _of_rows(rows))
+        times = _estimates(weight, m, [*near, *_of_rows(128)])
+        best, arranged = min(times.values()), m > _ONE_LAUNCH_ROWS
+        slowdowns.append({(tiling, arranged): time / best for tiling, time in times.items()})
 
-    def cost_without(dropped: tuple[ManyRows, bool]) -> float:
-        rest = [each for each in menu if each != dropped]
-        return sum(
-            min((each.get(tiling, inf) for tiling in _offered(rest, m)), default=inf)
-            / min(each.values())
-            for m, each in times.items()
-        )
+    def loss(menu: list[tuple[ManyRows, bool]]) -> float:
+        return sum(min(each.get(entry, _UNSERVED) for entry in menu) for each in slowdowns)
 
-    while len(menu) > _MOST_TILINGS:
-        menu.remove(min(menu, key=cost_without))
+    entries = list(dict.fromkeys(entry for each in slowdowns for entry in each))
+    menu: list[tuple[ManyRows, bool]] = []
+    while len(menu) < _MOST_TILINGS:
+        menu.append(min(entries, key=lambda entry: loss([*menu, entry])))
+    for i in range(len(menu)):  # an early choice may no longer be the best beside the later ones
+        menu[i] = min(entries, key=lambda entry: loss([*menu[:i], entry, *menu[i + 1 :]]))
     return tuple(menu)
 
 
@@ -276,13 +288,14 @@ def _default(stored: Stored, hardware: Hardware) -> ManyRows:
     if problem.routing:
 
         def seconds(tiling: ManyRows) -> float:
-            step = _step_seconds(weight, _shape(weight, tiling, False), ceil_div(m, tiling.rows))
+            shape = _shape(weight, tiling, False)
+            step = _step_seconds(weight, shape, tiling.rows, ceil_div(m, tiling.rows))
             return ceil_div(weight.n, tiling.lines) * step
 
         return min((ManyRows(rows=_fitted(m), lines=lines) for lines in (256, 128)), key=seconds)
     # Fewer rows than the menu serves come here only when this kernel is asked for.
     offered = _offered(_menu(weight), m) if m > 32 else _of_rows(_fitted(m))
-    times = _timed(weight, m, offered)
+    times = _estimates(weight, m, offered)
     return min(times, key=times.__getitem__)
 
 
@@ -290,6 +303,7 @@ def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[M
     problem, rows = stored.problem, _fitted(passes.usual_rows(stored.problem))
     others = [
         replace(default, prefetch=256),
+        replace(default, dependent=True),
         replace(default, split=False),
         replace(default, split=True),
         *(ManyRows(rows=rows, lines=lines) for lines in (128, 256)),

@@ -34,12 +34,10 @@ from refkernels.problem import HALVES, VECTOR_BYTES, Operand, ceil_div, vector_w
 _ARRANGED = "arranged_x"
 _BAND = 8
 _NULL = np.uint64(0)
-_REGISTERS = {1: (72, 216), 2: (64, 88)}
-"""Of the producer and of each consumer, by the blocks that share a multiprocessor's 65,536."""
 _LINE = f"warp tile {LINE16}"
 _SLAB, _IN_SLAB = "pair_hi", "block word pair_lo quad half"
-"""A step of x lies in two slabs, each with rows of 64 k for the 128-byte swizzle. Any order of the
-instructions would do. In this one, neighbouring lanes of the producer write different banks."""
+"""An octet's step of x lies in two slabs, each with rows of 64 k for the 128-byte swizzle. Any
+order of the instructions would do. In this one, the producer's lanes write different banks."""
 
 
 def _digits(stored: Stored, shape: Shape) -> Digits:
@@ -80,10 +78,9 @@ def _state_rows(
 
 
 def arranged_x(stored: Stored) -> Operand:
-    """The scratch buffer that holds x in the order of the decoder."""
-    problem = stored.problem
-    k = ceil_div(problem.k, STEP) * STEP
-    return Operand.dense(_ARRANGED, (), (problem.m, k), stored.x.dtype)
+    """The scratch buffer that holds x in the order of the decoder, in whole octets and steps."""
+    shape = ceil_div(stored.problem.m, 8) * 8, ceil_div(stored.problem.k, STEP) * STEP
+    return Operand.dense(_ARRANGED, (), shape, stored.x.dtype)
 
 
 def _in_pieces(words: Index, width: int) -> Index:
@@ -91,7 +88,7 @@ def _in_pieces(words: Index, width: int) -> Index:
     return words.deal("k", Index.of(Layout.row_major((WORD // width, width)), "piece value"))
 
 
-def arrange(stored: Stored, arch: str) -> Kernel:
+def arrange(stored: Stored, arch: str, *, dependent: bool) -> Kernel:
     """A thread gathers the same word of four quads, and writes out each pair of all four."""
     target, m = arranged_x(stored), stored.problem.m
     d = Digits(
@@ -106,16 +103,15 @@ def arrange(stored: Stored, arch: str) -> Kernel:
     covered = d.size(rows), d.size(f"step {STEP_K}")
     width, out = vector_width(stored.x, WORD), Prelude()
     words = d.index(f"{rows} step {STEP_K}", **threads, quad="quad", k="half pair_hi pair_lo")
-    out.constants(X_BYTES=2 * width)
+    out.constants(X_BYTES=2 * width, DEPENDENT=dependent)
     out.in_global("x", stored.x, covered, _in_pieces(words, width), runtime_rows=True)
     stores = d.index(
         f"{rows} step {_SLAB} {_IN_SLAB}", **threads, pair="pair_hi pair_lo", value="quad half"
     )
     out.in_global("arranged", target, covered, stores, runtime_rows=True)
     grid, args = (d.size("rows step"),), (stored.x.buffer, _ARRANGED, np.uint32(m))
-    return Kernel(
-        "arrange_x", arch, source_of("cuda/many_rows/arrange_x.cu", out), grid, (256,), args
-    )
+    source = source_of("cuda/many_rows/arrange_x.cu", out, "include/dependent.cuh")
+    return Kernel("arrange_x", arch, source, grid, (256,), args, dependent=dependent)
 
 
 def _origins(d: Digits, place: dict[str, str], *coordinates: str) -> list[Index]:
@@ -128,20 +124,22 @@ def _origins(d: Digits, place: dict[str, str], *coordinates: str) -> list[Index]
     ]
 
 
-def _state_x(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> TensorMap | str:
-    """Gives the kernel's argument."""
-    swizzle, ring = atoms.SWIZZLE_128B, d.buffer(f"stage {_SLAB} row {_IN_SLAB}")
+def _state_x(
+    out: Prelude, stored: Stored, shape: Shape, d: Digits, slice_rows: int
+) -> TensorMap | str:
+    """Define the functions that bring x to a stage, and return the kernel's argument for x."""
+    swizzle, ring = atoms.SWIZZLE_128B, d.buffer(f"stage octet {_SLAB} row8 {_IN_SLAB}")
     # wgmma swizzles by itself, so a descriptor takes its offsets from the layout underneath.
     out.place("x_stage", ring.index(stage="stage"), 16)
     out.place("x_within_stage", ring.index(mma=MMA), 16, start=None)
-    out.constants(X_OCTET_BYTES=2 * ring.index(row="row").layout.offset(8))
+    out.constants(X_OCTET_BYTES=2 * ring.strides["octet"])
     if shape.arranged:
-        box = d.size(_SLAB), shape.rows, d.size(_IN_SLAB)
-        slabs = split(arranged_x(stored).layout, 1, (-1, box[2])).permute(1, 0, 2)
-        boxes = tensor_map(_ARRANGED, slabs, 2, box, swizzle=swizzle.period // 8)
-        with_slices = Digits(**d.extents, slice=2)  # the count of slices is not compiled in
-        place = {"slice": "slice", "step": "step"}
-        out.corner("x", boxes, _origins(with_slices, place, f"step {_SLAB}", "slice row", ""))
+        slabs = split(arranged_x(stored).layout, 1, (-1, d.size(_IN_SLAB)))
+        octets = split(slabs, 0, (-1, 8)).permute(0, 2, 1, 3)
+        box = slice_rows // 8, d.size(_SLAB), 8, d.size(_IN_SLAB)
+        boxes = tensor_map(_ARRANGED, octets, 2, box, swizzle=swizzle.period // 8)
+        place = {"octet": "octet", "step": "step"}
+        out.corner("x", boxes, _origins(d, place, "octet", f"step {_SLAB}", "", ""))
         return boxes
 
     rows, width = "turn copier row8", vector_width(stored.x, WORD)
@@ -153,14 +151,14 @@ def _state_x(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> TensorMap
     covered = d.size(rows), d.size(f"step {STEP_K}")
     _state_rows(out, "x", stored.x, covered, _in_pieces(words, width), *copiers)
     out.row_start("x", stored.x, ())
-    stages = d.buffer(f"stage {_SLAB} {rows} {_IN_SLAB}")
+    stages = d.buffer(f"stage turn copier {_SLAB} row8 {_IN_SLAB}")
     pairs = stages.index(stage="stage", **copiers, pair="pair_hi pair_lo", value="quad half")
     out.in_shared("x_to", pairs, 16, swizzle=swizzle)
     return stored.x.buffer
 
 
 def _state_weights(
-    out: Prelude, stored: Stored, shape: Shape, d: Digits
+    out: Prelude, stored: Stored, shape: Shape, d: Digits, slice_rows: int
 ) -> tuple[TensorMap, WeightPath]:
     weights, start = stored.weights, shape.starts["weights"]
     if weights.alignment < VECTOR_BYTES:
@@ -184,12 +182,12 @@ def _state_weights(
     out.place("weights_to", ring.only("stage"), 4, start=start)
     held = weight_fragments(d, "block word half pair_hi pair_lo")
     out.in_shared("weights_from", ring.deal("line k", held), 4, start=start)
-    instruction = f"wgmma.m64n{shape.rows}k16"
+    instruction = f"wgmma.m64n{slice_rows}k16"
     return boxes, weight_path(d, instruction, ring, _LINE, STEP_K, start=start, **by_warp)
 
 
 def _state_scales(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
-    """The producer's lanes copy them, since TMA would need a pitch of whole 16 bytes."""
+    """The producer's lanes copy the scales, since TMA would need a pitch of whole 16 bytes."""
     start, step = shape.starts["scales"], f"quad {stored.lane_scales}"
     width, batch = vector_width(stored.scales, shape.step_scales), f"in_batch {step}"
     lines, k, tile = f"group {_LINE}", f"batch {batch}", {"line": _LINE, "k": batch}
@@ -215,7 +213,7 @@ def _state_scales(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
 
 
 def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
-    """Gives the bytes in one store."""
+    """Define the functions that write y, and return the bytes in one store."""
     y, lines = stored.problem.y, f"group {_LINE}"
     covered = shape.rows, d.size(lines)
     accumulator = Index.of(atoms.wgmma_accumulator(shape.rows)[:LANES], "lane sum")
@@ -237,8 +235,8 @@ def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
     out.row_start("x_scale", x.tensor_scale or stored.x, ())
     stored.state_lines(out, d.size(lines), sums(lines, "row").without("octet", "row"))
     partials = d.index(
-        "tile octet warp lane strip row_lo",
-        warp="warp", lane="lane", i="tile octet", value="strip row_lo",
+        "octet tile warp lane strip row_lo",
+        warp="warp", lane="lane", i="octet tile", value="strip row_lo",
     )  # fmt: skip
     out.in_shared("partial_at", partials, 32)
 
@@ -273,20 +271,23 @@ def _state_patches(out: Prelude, y: Operand, shape: Shape, d: Digits) -> None:
     )
 
 
-def generate(stored: Stored, shape: Shape, schedule: Schedule, prefetch: int) -> Kernel:
+def generate(
+    stored: Stored, shape: Shape, schedule: Schedule, *, prefetch: int, dependent: bool
+) -> Kernel:
     """Prove this product's layouts, and write its source."""
     out, d, problem = Prelude(), _digits(stored, shape), stored.problem
-    producer, consumer = _REGISTERS[shape.resident]
+    producer, consumer = shape.registers
     out.cluster(shape.cluster)
     out.text(f"#define ARRANGED {int(shape.arranged)}")
     out.constants(ROWS=shape.rows, TILES=d.size("tile"), GROUPS=d.size("group"), BAND=_BAND)
+    out.constants(NARROWEST=shape.narrowest)
     out.constants(STEPS=d.size("step"), CLUSTER_STEPS=schedule.steps, GROUPED=bool(problem.routing))
     out.constants(STAGES=shape.stages, LAG=(shape.stages - 1) // 2, RESIDENT=shape.resident)
     out.constants(PRODUCER_REGISTERS=producer, CONSUMER_REGISTERS=consumer)
-    out.constants(BOX_BYTES=sum(shape.stage_bytes[not shape.arranged :]))
+    out.constants(CODE_BYTES=shape.stage_bytes[1], DEPENDENT=dependent)
     out.place("mbarriers", Index.of(Layout([]), ""), 8, start=shape.starts["mbarriers"])
-    x = _state_x(out, stored, shape, d)
-    weights, path = _state_weights(out, stored, shape, d)
+    x = _state_x(out, stored, shape, d, schedule.rows)
+    weights, path = _state_weights(out, stored, shape, d, schedule.rows)
     scale_bytes = _state_scales(out, stored, shape, d)
     store_bytes = _state_output(out, stored, shape, d)
     by_line = {"tensor_scale": stored.tensor_scale, "bias": stored.bias or stored.tensor_scale}
@@ -294,7 +295,10 @@ def generate(stored: Stored, shape: Shape, schedule: Schedule, prefetch: int) ->
         out.batch_start(name, operand, problem.stack)
     for part in ("work", "producer", "output"):
         out.text(shipped(f"cuda/many_rows/{part}.cuh"))
-    headers = (f"include/{name}.cuh" for name in ("hopper", "pipeline", "scheduler"))
+    headers = (
+        f"include/{name}.cuh"
+        for name in ("hopper", "pipeline", "scheduler", "cluster", "dependent")
+    )
     return Kernel(
         name="many_rows",
         arch="sm_90a",
@@ -310,6 +314,7 @@ def generate(stored: Stored, shape: Shape, schedule: Schedule, prefetch: int) ->
             *((SORTED, SLICES, SLICE_COUNT) if problem.routing else (_NULL,) * 3),
             problem.x.tensor_scale.buffer if problem.x.tensor_scale else _NULL,
             np.uint32(problem.m),
+            np.uint32(schedule.rows),
             np.uint32(schedule.ways),
         ),
         shared_mem=shape.starts["end"],
@@ -322,4 +327,5 @@ def generate(stored: Stored, shape: Shape, schedule: Schedule, prefetch: int) ->
         ),
         schedule=schedule,
         weight_path=path,
+        dependent=dependent,
     )

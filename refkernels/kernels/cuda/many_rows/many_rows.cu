@@ -20,8 +20,9 @@ struct Sources {
   }
 };
 
-// Adds one step: this warp's lines by 128 k. Each word is decoded while the last one's
-// instructions run.
+// Adds one step: this warp's lines by 128 k, for the first N rows. Each word is decoded while the
+// last one's instructions run.
+template <unsigned N>
 __device__ void multiply(Sources first, unsigned stage, unsigned slot, Sums& sums) {
   const Thread t = {};  // what remains of each address is the same for every thread
   const auto stage_x = first.x + 1ull * stage * advanced(0, x_stage(t, 1) - x_stage(t, 0));
@@ -45,13 +46,30 @@ __device__ void multiply(Sources first, unsigned stage, unsigned slot, Sums& sum
     for (unsigned half = 0; half < 2; ++half) {
       const auto x = advanced(stage_x, x_within_stage(t, 2 * word + half));
 #pragma unroll
-      for (unsigned tile = 0; tile < TILES; ++tile) wgmma<X_TYPE>(sums[tile], a[tile][half], x);
+      for (unsigned tile = 0; tile < TILES; ++tile) wgmma_of_width<X_TYPE, N>(sums[tile], a[tile][half], x);
     }
     commit_wgmmas();
     if (word < 3) wait_for_wgmmas<1>();
   }
   wait_for_wgmmas<0>();
-  pin(sums);
+#pragma unroll
+  for (auto& of_tile : sums) pin(reinterpret_cast<float(&)[N / 2]>(of_tile));
+}
+
+// A wgmma's width is part of the instruction, so each multiple of 8 from NARROWEST to ROWS has a
+// main loop of its own. A job takes the narrowest that covers its slice.
+template <unsigned N = ROWS>
+__device__ void multiply_steps(unsigned rows, unsigned begin, unsigned end, Sources first,
+                               Pipeline<STAGES>& pipeline, Sums& sums) {
+  if constexpr (N > NARROWEST) {
+    if (rows <= N - 8) return multiply_steps<N - 8>(rows, begin, end, first, pipeline, sums);
+  }
+#pragma unroll 1
+  for (unsigned step = begin; step != end; ++step, pipeline.advance()) {
+    pipeline.wait_until_full();
+    multiply<N>(first, pipeline.stage, step % SCALE_SLOTS, sums);
+    pipeline.release();
+  }
 }
 
 __device__ void consume(Thread t, Pipeline<STAGES> pipeline, Work work, Scratch scratch, Output out) {
@@ -61,16 +79,17 @@ __device__ void consume(Thread t, Pipeline<STAGES> pipeline, Work work, Scratch 
     const Lines lines(t, job, out);
     Sums sums = {};
     pin(sums);
-#pragma unroll 1
-    for (const unsigned end = done + job.end - job.begin; done != end; ++done, pipeline.advance()) {
-      pipeline.wait_until_full();
-      multiply(first, pipeline.stage, done % SCALE_SLOTS, sums);
-      pipeline.release();
-    }
-    auto& all_sums = reinterpret_cast<float(&)[TILES * ROWS / 2]>(sums);
-    if (add_across_cluster(t, sums) &&
-        work.schedule.complete<CONSUMER_WARPS / CLUSTER>(job.piece, scratch, t.warp / CLUSTER, all_sums)) {
-      write_y(t, job, work, sums, lines, out);
+    const unsigned begin = done;
+    done += job.end - job.begin;
+    multiply_steps(job.rows, begin, done, first, pipeline, sums);
+    pin(sums);
+    t.lane = opaque(t.lane);  // or the output's addresses would take registers from the main loops
+    OctetSums totals;
+    order_by_octet(sums, totals);
+    auto& flat = reinterpret_cast<float(&)[TILES * ROWS / 2]>(totals);
+    if (add_across_cluster(t, job, totals) &&
+        work.schedule.complete<CONSUMER_WARPS / CLUSTER>(job.piece, scratch, t.warp / CLUSTER, flat, job.octets() * TILES * 4)) {
+      write_y(t, job, work, totals, lines, out);
     }
     __syncwarp();  // or the assembler doubts that the lanes meet again, and uses no uniform registers
     cluster_wait<CLUSTER>();  // a block's shared memory must outlive the others' reads of it
@@ -82,21 +101,24 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP + CONSUMER_WARPS * 32, RE
 many_rows(X_PARAMETER x, const __grid_constant__ TensorMap weights, const char* scales,
           const char* tensor_scale, const char* bias, char* y, char* partials, unsigned* counters,
           const unsigned* sorted, const uint2* slices, const unsigned* slice_count,
-          const char* x_scale, unsigned m, unsigned ways) {
+          const char* x_scale, unsigned m, unsigned slice_rows, unsigned ways) {
   Thread t = this_thread<CLUSTER>();
-  const Work work({sorted, slices, slice_count}, m, ways);
   const Pipeline<STAGES> pipeline(mbarriers(t), FULL_ARRIVALS, CONSUMER_WARPS);
+  if (DEPENDENT && threadIdx.x == 0) prefetch_map(weights);
+  wait_for_earlier_kernels<DEPENDENT>();
+  const Routing routing = {sorted, slices, slice_count};
 
   // The shuffle tells the compiler that a warp stays together, so counters go in uniform registers.
   t.warp = __shfl_sync(~0u, t.warp, 0);
   if (t.warp < WARPGROUP / 32) {
     give_up_registers<PRODUCER_REGISTERS>();
-    produce(t, pipeline, work, x, weights, scales);
+    produce(t, pipeline, Work(routing, m, slice_rows, ways), x, weights, scales);
+    // A producer reads no other block's shared memory, so its arrivals have nothing to order.
 #pragma unroll
     for (unsigned barrier = 0; barrier < 2; ++barrier) cluster_arrive_relaxed<CLUSTER>(), cluster_wait<CLUSTER>();
   } else {
     claim_registers<CONSUMER_REGISTERS>();
     t.warp -= WARPGROUP / 32;
-    consume(t, pipeline, work, {partials, counters}, {tensor_scale, bias, x_scale, y});
+    consume(t, pipeline, Work(routing, m, slice_rows, ways), {partials, counters}, {tensor_scale, bias, x_scale, y});
   }
 }

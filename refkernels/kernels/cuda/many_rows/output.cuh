@@ -2,6 +2,16 @@
 
 // A thread's sums: for each wgmma tile, and each octet of rows, two strips of lines by two rows.
 using Sums = float[TILES][ROWS / 2];
+// The same sums with the octet first, so that those of a short slice are at the start.
+using OctetSums = float[ROWS / 8][TILES][4];
+
+__device__ void order_by_octet(const Sums& sums, OctetSums& ordered) {
+#pragma unroll
+  for (unsigned i = 0; i < TILES * ROWS / 2; ++i) {
+    const unsigned tile = i / (ROWS / 2), place = i % (ROWS / 2);
+    ordered[place / 4][tile][place % 4] = sums[tile][place];
+  }
+}
 
 struct Output {
   const char *tensor_scale, *bias, *x_scale;
@@ -32,7 +42,7 @@ struct Lines {
 
 // Adds up a cluster's sums in the order of k. Each warp's total goes to one block, and this says
 // whether it is this one. Before it exits, a block must then call `cluster_wait`.
-__device__ bool add_across_cluster(Thread t, Sums& sums) {
+__device__ bool add_across_cluster(Thread t, const Job& job, OctetSums& sums) {
   if constexpr (CLUSTER == 1) return true;
   constexpr unsigned OCTETS = ROWS / 8;
   sync_some_threads<CONSUMER_WARPS * 32>();  // the partial sums overwrite the stages
@@ -41,10 +51,10 @@ __device__ bool add_across_cluster(Thread t, Sums& sums) {
     Vector four;
 #pragma unroll
     for (unsigned j = 0; j < 4; ++j) {
-      float& sum = sums[i / OCTETS][i % OCTETS * 4 + j];
+      float& sum = sums[i / TILES][i % TILES][j];
       four.word[j] = __float_as_uint(sum), sum = 0.0f;
     }
-    store_shared(partial_at(t, i), four);
+    if (i / TILES < job.octets()) store_shared(partial_at(t, i), four);
   }
   sync_cluster<CLUSTER>();
   const bool mine = t.warp % CLUSTER == t.rank;
@@ -53,13 +63,12 @@ __device__ bool add_across_cluster(Thread t, Sums& sums) {
     const unsigned to_rank = in_block<CLUSTER>(rank, shared_start()) - shared_start();
 #pragma unroll
     for (unsigned i = 0; i < TILES * OCTETS; ++i) {
-      const Vector four = load_cluster_vector(partial_at(t, i) + to_rank);
+      const Vector four = i / TILES < job.octets() ? load_cluster_vector(partial_at(t, i) + to_rank) : Vector{};
 #pragma unroll
-      for (unsigned j = 0; j < 4; ++j) sums[i / OCTETS][i % OCTETS * 4 + j] += __uint_as_float(four.word[j]);
+      for (unsigned j = 0; j < 4; ++j) sums[i / TILES][i % TILES][j] += __uint_as_float(four.word[j]);
     }
   }
-  pin(sums);  // the loads have been used, so the arrival needs no fence
-  cluster_arrive_relaxed<CLUSTER>();
+  cluster_arrive<CLUSTER>();
   return mine;
 }
 
@@ -78,11 +87,12 @@ __device__ void write_patch(Thread t, const Job& job, const Work& work, unsigned
 #endif
 
 // Nothing is narrowed until the one rounding at the end.
-__device__ void write_y(Thread t, const Job& job, const Work& work, const Sums& sums, const Lines& lines, Output out) {
+__device__ void write_y(Thread t, const Job& job, const Work& work, const OctetSums& sums, const Lines& lines, Output out) {
   Vector matrices;
 #pragma unroll
   for (unsigned matrix = 0; matrix < ROWS / 8 * TILES * 2; ++matrix) {
     const unsigned octet = matrix / 2 / TILES, tile = matrix / 2 % TILES, strip = matrix % 2;
+    if (matrix % 4 == 0 && octet >= job.octets()) return;
     float value[2];
     char* address[2];
     bool inside[2];
@@ -91,7 +101,7 @@ __device__ void write_y(Thread t, const Job& job, const Work& work, const Sums& 
       const unsigned row = work.row(job, y_row(t, octet, i));
       inside[i] = y_row(t, octet, i) < job.rows && y_inside(t, job.group, octet, tile, strip, i);
       address[i] = out.y + y_start(0, row) + y_at(t, job.group, octet, tile, strip, i);
-      value[i] = sums[tile][4 * octet + 2 * strip + i];
+      value[i] = sums[octet][tile][2 * strip + i];
       if (SCALES_X && inside[i]) value[i] = scaled<X_DIVIDES>(value[i], at<float>(out.x_scale + x_scale_start(0, row)));
       value[i] = lines.undo_scales(value[i], tile, strip);
       if (HAS_BIAS) value[i] += lines.bias[tile][strip];

@@ -20,11 +20,12 @@ __device__ void load_boxes(Thread t, Pipeline<STAGES> pipeline, Work work, X x, 
     for (unsigned step = job.begin; step < job.end; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
       if (!elect_one()) continue;
-      arrive_expecting(pipeline.full(), BOX_BYTES);
+      publish_to_async_proxy();  // the consumers' loads of this stage come before TMA's writes
+      arrive_expecting(pipeline.full(), CODE_BYTES + (ARRANGED ? work.slice_rows / 8 * X_OCTET_BYTES : 0));
       load_box(weights_to(t, pipeline.stage), weights, weights_corner(t, job.expert, job.group, step),
                pipeline.full());
 #if ARRANGED
-      load_box(x_stage(t, pipeline.stage), x, x_corner(t, job.slice, step), pipeline.full());
+      load_box(x_stage(t, pipeline.stage), x, x_corner(t, job.slice * work.slice_rows / 8, step), pipeline.full());
 #endif
     }
   }
@@ -57,25 +58,29 @@ __device__ void load_scales(Thread t, Pipeline<STAGES> pipeline, Work work, cons
 }
 
 #if !ARRANGED
-// For each of its rows, a thread copies the same word of four quads, with zeros past k.
-__device__ void start_x(Thread t, unsigned step, unsigned stage, const char* (&rows)[X_ROWS]) {
+// The two warps copy 16 rows at a turn, and read and reorder only the turns that the slice has.
+constexpr unsigned FEWEST_TURNS = (NARROWEST + 15) / 16;
+
+// For its row of each turn, a thread copies the same word of four quads, with zeros past k.
+__device__ void start_x(Thread t, unsigned step, unsigned stage, const char* (&rows)[X_ROWS], unsigned turns) {
 #pragma unroll 1
   for (unsigned piece = 0; piece < sizeof(Vector) / X_BYTES; ++piece) {
 #pragma unroll
     for (unsigned i = 0; i < X_ROWS; ++i) {
+      const bool needed = i < FEWEST_TURNS || i < turns;
       const char* first = opaque(rows[i] + x_at(t, step, i, 0, piece));  // the others are constant offsets
 #pragma unroll
       for (unsigned quad = 0; quad < 4; ++quad) {
         const long long offset = x_at(t, step, i, quad, piece) - x_at(t, step, i, 0, piece);
         start_copy<X_BYTES>(x_to(t, stage, i, quad) + piece * X_BYTES, first + offset,
-                            x_inside(t, step, i, quad, piece));
+                            needed && x_inside(t, step, i, quad, piece));
       }
     }
   }
 }
 
 // It then puts them in the decoder's order, in place. They are its own, so it waits for nobody.
-__device__ void reorder_x(Thread t, unsigned stage) {
+__device__ void reorder_x(Thread t, unsigned stage, unsigned turns) {
   constexpr unsigned AHEAD = RESIDENT == 1;  // where registers allow, the next row is loaded early
   Vector words[X_ROWS][4];
 #pragma unroll
@@ -88,6 +93,7 @@ __device__ void reorder_x(Thread t, unsigned stage) {
     for (unsigned pair = 0; pair < 4; ++pair) {
       if (i >= AHEAD) store_shared(x_to(t, stage, i - AHEAD, pair), same_pair(words[i - AHEAD], pair));
     }
+    if (i + 1 >= FEWEST_TURNS + AHEAD && i + 1 >= turns + AHEAD) break;
   }
 }
 
@@ -95,29 +101,32 @@ __device__ void reorder_x(Thread t, unsigned stage) {
 // later, by which time they have usually landed.
 __device__ void load_x(Thread t, Pipeline<STAGES> pipeline, Work work, const char* x) {
   Ring<STAGES> oldest;
-  unsigned started = 0;
-  const auto hand_over_oldest = [&] {
+  unsigned waiting = 0;  // the turns of each step that has started, 4 bits each, the newest lowest
+  const auto hand_over_oldest = [&](unsigned newest_turns) {
     commit_copies();
-    if (++started <= LAG) return;
+    waiting = waiting << 4 | newest_turns;
+    const unsigned turns = waiting >> 4 * LAG & 15;
+    if (turns == 0) return;
     wait_for_copies<LAG>();
-    reorder_x(t, oldest.stage);
+    reorder_x(t, oldest.stage, turns);
     publish_to_async_proxy();
     arrive(pipeline.full(oldest.stage));
     oldest.advance();
   };
   for (Job job; work.next(job);) {
+    const unsigned turns = (job.rows + 15) / 16;
     const char* rows[X_ROWS];  // past a slice's last row, that row again: its sums are never written
 #pragma unroll
     for (unsigned i = 0; i < X_ROWS; ++i) rows[i] = opaque(x + x_start(0, work.row(job, min(x_row(t, i), job.rows - 1))));
 #pragma unroll 1
     for (unsigned step = job.begin; step < job.end; ++step, pipeline.advance()) {
       pipeline.wait_until_empty();
-      start_x(t, step, pipeline.stage, rows);
-      hand_over_oldest();
+      start_x(t, step, pipeline.stage, rows, turns);
+      hand_over_oldest(turns);
     }
   }
 #pragma unroll 1
-  for (unsigned i = 0; i < LAG; ++i) hand_over_oldest();
+  for (unsigned i = 0; i < LAG; ++i) hand_over_oldest(0);
 }
 #endif
 

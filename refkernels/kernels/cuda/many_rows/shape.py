@@ -19,6 +19,8 @@ class Shape:
     """Nothing here depends on m, so products that differ only in m can share a binary."""
 
     rows: int
+    """The most rows of a slice."""
+    routed: bool
     lines: int
     cluster: int
     """The blocks that split the k of one tile."""
@@ -29,6 +31,27 @@ class Shape:
     step_scales: int
     """The bytes of scales that a line has in one step."""
     shared_limit: int
+
+    @property
+    def narrowest(self) -> int:
+        """The fewest rows that are multiplied. Each multiple of 8 from here up has a main loop.
+
+        A loop takes half a second to compile, so a dense product has at most four, and a smaller
+        slice takes another binary. An expert's slice may have any size, but under 32 rows the
+        time goes to decoding and not to multiplying.
+        """
+        if self.routed:
+            return max(min(self.rows - 24, 32), 8)
+        return max(self.rows - 24, min(self.rows - 8, 40))
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """The registers of a producer's thread and of a consumer's, out of 65,536 in all."""
+        if self.resident > 1:
+            return 64, 88
+        if self.arranged:
+            return 56, 224
+        return (72, 216) if (self.rows, self.lines) == (128, 256) else (88, 208)
 
     @property
     def scale_steps(self) -> int:
@@ -42,7 +65,7 @@ class Shape:
 
     @property
     def stage_bytes(self) -> tuple[int, int]:
-        """Of x and of the codes."""
+        """The bytes of x and of the codes in one stage."""
         return self.rows * STEP * 2, self.lines * STEP // 2
 
     def scale_slots(self, stages: int) -> int:
@@ -65,7 +88,7 @@ class Shape:
 
     @cached_property
     def stages(self) -> int:
-        """As many as fit."""
+        """As many stages as fit in shared memory."""
         counts = range(_MOST_STAGES, 0, -1)
         return next((n for n in counts if self._starts(n)["end"] <= self.shared_limit), 0)
 
