@@ -1,6 +1,6 @@
 """The products that the GPU benchmark times, and their seeded operands."""
 
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from layoutalg import Scheme
+from layoutalg.caching import cached_property
 from refkernels.bench import random_weights
 from refkernels.hardware import Hardware
 from refkernels.planning.plan import roofline_seconds

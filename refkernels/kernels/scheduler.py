@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
+from layoutalg.caching import cached_property
 from refkernels.errors import Declined
 from refkernels.problem import Operand, ceil_div
 
@@ -43,7 +43,7 @@ class Schedule:
     def __post_init__(self) -> None:
         if not 1 <= self.ways <= self.steps:
             raise Declined(f"{self.steps} steps of k cannot be split {self.ways} ways")
-        pairs = self.workers * self.steps * (self.ways > 1)
+        pairs = self.workers * self.steps if self.ways > 1 else 0
         if max(self.tiles + self.workers, pairs * self.workers) >= _WORD:
             raise Declined(f"{self.tiles} tiles of {self.steps} steps overflow 32-bit counts")
 
@@ -96,7 +96,9 @@ class Schedule:
     @property
     def most_pieces(self) -> int:
         """No worker takes more pieces than this."""
-        shared = 1 + (self.sharers % self.left_over > 0) if self.sharers else 0
+        shared = 0
+        if self.sharers:  # a run that does not divide its tile may reach into the next
+            shared = 2 if self.sharers % self.left_over else 1
         return ceil_div(self.tiles - self.left_over, self.workers) + shared
 
     @cached_property
@@ -128,10 +130,15 @@ class Schedule:
         return ceil_div(m, self.rows)
 
     def __str__(self) -> str:
-        workers = "blocks" if self.cluster == 1 else f"clusters of {self.cluster}"
-        dealt = f"{self.tiles} tiles of {self.steps} steps on {self.workers} {workers}"
+        workers = count_of(self.workers, "block")
+        if self.cluster > 1:
+            workers = f"{count_of(self.workers, 'cluster')} of {self.cluster}"
+        dealt = f"{count_of(self.tiles, 'tile')} of {count_of(self.steps, 'step')} on {workers}"
         if not self.sharers:
             return dealt
-        return (
-            f"{dealt}; {self.left_over} are split, with {self.partial_bytes} bytes of partial sums"
-        )
+        split = "1 is split" if self.left_over == 1 else f"{self.left_over} are split"
+        return f"{dealt}; {split}, with {self.partial_bytes} bytes of partial sums"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,11 +1,12 @@
 """The steps of a plan: generated kernels, and cuBLAS products. They name the buffers they use."""
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
 from layoutalg import Layout
+from layoutalg.caching import cached_property
 from refkernels.codegen.digits import Index
 from refkernels.compile.nvrtc import Binary, compile_source
 from refkernels.errors import Declined

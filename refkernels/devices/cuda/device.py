@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from statistics import median
 from tempfile import NamedTemporaryFile, TemporaryDirectory
 from threading import Lock, get_native_id
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg import DeviceError
+from layoutalg.caching import cached_property
 from layoutalg.quant.placement import cupy_with_gpu
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.compile import nvrtc

@@ -4,9 +4,10 @@ A warp multiplies 32 lines of weights by up to 32 rows of x, 128 k at each step.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 
 from layoutalg import Layout, atoms
+from layoutalg.caching import cached_property
 from layoutalg.layout import bounds
 from refkernels.codegen.digits import LANES, Digits, Index
 from refkernels.codegen.prelude import Prelude

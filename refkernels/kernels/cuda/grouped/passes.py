@@ -20,6 +20,7 @@ from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
 from refkernels.kernels.routine import Route
+from refkernels.kernels.scheduler import count_of
 from refkernels.kernels.steps import Kernel, over_items, shipped, source_of
 from refkernels.problem import Factor, Operand, Problem, Routing
 
@@ -60,7 +61,9 @@ def add_routing(
         grid=(routing.experts,),
         block=(256 if problem.m <= _FEW_PAIRS else 1024,),
         args=(routing.ids.buffer, *shapes, problem.y.buffer, np.uint32(problem.m)),
-        notes=(f"{problem.m} pairs in at most {slices} slices of {rows} rows",),
+        notes=(
+            f"{count_of(problem.m, 'pair')} in at most {count_of(slices, 'slice')} of {rows} rows",
+        ),
         dependent=dependent,
     )
     scratch = (Operand.dense(name, (), shape, "int32") for name, shape in shapes.items())

@@ -1,9 +1,9 @@
 """The sizes that one binary of the many-rows kernel is compiled for, and its shared memory."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 
+from layoutalg.caching import cached_property
 from refkernels.kernels.cuda.as_stored import STEP
 
 THREADS = 384
