@@ -6,8 +6,9 @@ import inspect
 import re
 import textwrap
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
+
+from layoutalg.caching import cached_property
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
@@ -42,7 +43,7 @@ def call(value, method=False):
     return re.sub(r"<(?:function|class) '?([\w.]+)[^>]*>", r"\1", str(inspect.Signature(public)))
 
 
-def described_names(source):
+def find_documented_names(source):
     """The assignments in a body that a string follows, as constants and fields are described."""
     body = source.body
     for statement, after in zip(body, [*body[1:], None], strict=True):
@@ -54,13 +55,13 @@ def described_names(source):
 
 def item(name, text):
     first, _, rest = text.partition("\n")
-    return f"- `{name}`{': ' * bool(text)}{first}\n{textwrap.indent(rest, '  ')}".rstrip()
+    return f"- `{name}`{': ' if text else ''}{first}\n{textwrap.indent(rest, '  ')}".rstrip()
 
 
 def members(kind):
     with suppress(OSError):  # a class that goes by another module's name has no source there
         source = ast.parse(inspect.getsource(kind)).body[0]
-        yield from (item(*field) for field in described_names(source) if field[0][0] != "_")
+        yield from (item(*field) for field in find_documented_names(source) if field[0][0] != "_")
     for name, member in vars(kind).items():
         if name.startswith("_") or not member.__doc__:
             continue
@@ -72,7 +73,7 @@ def members(kind):
 
 def section(module, alias, listed):
     yield f"## {module.__name__}\n\n{prose(module)}"
-    constants = dict(described_names(ast.parse(inspect.getsource(module))))
+    constants = dict(find_documented_names(ast.parse(inspect.getsource(module))))
     for name in module.__all__:
         value = getattr(module, name)
         if inspect.ismodule(value):

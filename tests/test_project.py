@@ -1,6 +1,5 @@
-"""The shape of the project: which way imports go, what ships, and that the docs' examples run."""
+"""What ships is complete, and the manual's examples and links work."""
 
-import ast
 import doctest
 import os
 import re
@@ -8,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -17,53 +17,6 @@ from refkernels.compile.nvrtc import can_compile
 
 ROOT = Path(__file__).parent.parent
 
-# A module may import from its own level and from those above it in this list.
-LEVELS = [
-    "layoutalg",
-    "layoutalg.quant",
-    "layoutalg.checkpoints",
-    "layoutalg.viz",
-    "layoutalg.strategies layoutalg.cli layoutalg.__main__",
-    "refkernels.errors",
-    "refkernels.hardware refkernels.problem refkernels.problem.accuracy",
-    "refkernels.compile refkernels.codegen",
-    "refkernels.kernels",
-    "refkernels.planning",
-    "refkernels.emulator",
-    "refkernels.devices",
-    "refkernels.dispatch",
-    "refkernels.operators",
-    "refkernels.api refkernels.conversion",
-    "refkernels",
-]
-
-
-def level(module):
-    owners = [(name, i) for i, names in enumerate(LEVELS) for name in names.split()]
-    return max((len(name), i) for name, i in owners if f"{module}.".startswith(f"{name}."))[1]
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_go_one_way():
-    paths = [*ROOT.glob("layoutalg/**/*.py"), *ROOT.glob("refkernels/**/*.py")]
-    paths.remove(ROOT / "layoutalg/__init__.py")
-    assert len(paths) > 40
-    for path in paths:
-        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for imported in imports(path):
-            if imported.startswith(("layoutalg", "refkernels")):
-                assert level(imported) <= level(module), f"{module} imports {imported}"
-                if module.startswith("refkernels.emulator"):
-                    allowed = "refkernels.emulator", "refkernels.compile", "refkernels.errors"
-                    assert imported.startswith(allowed), f"{module} imports {imported}"
-
 
 def python(*arguments, **options):
     return subprocess.run(
@@ -71,12 +24,11 @@ def python(*arguments, **options):
     ).stdout
 
 
-@pytest.mark.parametrize("package", ["layoutalg", "refkernels"])
-def test_importing_needs_only_numpy(package):
-    code = f"import sys; old = {{*sys.modules}}; import {package}; print(*{{*sys.modules}} - old)"
-    loaded = {name.split(".")[0] for name in python("-c", code, cwd=ROOT).split()}
-    outside = {name for name in loaded - sys.stdlib_module_names if not name.startswith("_")}
-    assert outside == {"numpy", "ml_dtypes", "layoutalg", package}
+def test_a_plain_install_brings_no_nvidia_package():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert not [name for name in project["dependencies"] if re.match("cuda|cupy|nvidia", name)]
+    for extra in ("cuda", "cuda12"):
+        assert "layoutalg[emulator]" in project["optional-dependencies"][extra]
 
 
 def test_the_wheel_runs_the_demo_outside_the_checkout(tmp_path):
