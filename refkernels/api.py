@@ -75,12 +75,18 @@ def linear(
     q: QuantizedTensor,
     bias: Any = None,
     *,
+    activations: str | None = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     strategy: Strategy | None = None,
     device: str | None = None,
 ) -> Any:
-    """`x @ q.T + bias` for an `[n, k]` weight, rounded once. The options are `matmul`'s."""
+    """`x @ q.T + bias` for an `[n, k]` weight, rounded once.
+
+    `activations="int8"` allows rounding x to 8 bits, with a factor for each 16 values. On the CPU
+    that is up to twice as fast, at a relative error of about 0.5%. A device with no such kernel
+    gives the exact product. The other options are `matmul`'s.
+    """
     if not isinstance(q, QuantizedTensor) or len(q.shape) != 2:
         raise MatmulError(
             f"linear takes an [n, k] QuantizedTensor, not {calls.what(q)}; see layoutalg.quantize"
@@ -89,7 +95,7 @@ def linear(
         raise MatmulError(
             f"x has shape {x.shape}, and a weight of shape {q.shape} needs k={q.shape[1]}"
         )
-    options = out_dtype, False, strategy, device, ("x", "q")
+    options = out_dtype, False, strategy, device, ("x", "q"), SUM_PRODUCT, None, activations
     if is_tensor(x, bias, out):
         return _operators().multiply(x, q, bias, out, options, transposed=True)
     return calls.multiply(x, q.T, bias, out, options)
@@ -103,6 +109,7 @@ def grouped_linear(
     *,
     mix: Any = None,
     offsets: Any = None,
+    activations: str | None = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     strategy: Strategy | None = None,
@@ -114,7 +121,7 @@ def grouped_linear(
     `[experts, n]`. x is `[tokens, k]`, or `[tokens, top_k, k]` with a row for each slot. The result
     is `[tokens, top_k, n]`, or with the weights `mix`, `[tokens, top_k]`, its weighted sum
     `[tokens, n]`. An id out of range gives zeros, bias included. The ids are never read by the
-    host of a GPU. The other options are `matmul`'s.
+    host of a GPU. The other options are `linear`'s.
 
     Rows that are already sorted take int32 `offsets` in place of `experts`: expert `e` gets the
     rows from `offsets[e]` up to `offsets[e + 1]`, and the result is `[rows, n]`.
@@ -129,7 +136,8 @@ def grouped_linear(
             f"grouped_linear takes an [experts, n, k] QuantizedTensor, not {calls.what(q)}; "
             "see layoutalg.stack"
         )
-    options, routed = (out_dtype, False, strategy, device, ("x", "q")), (experts, offsets, mix)
+    options = out_dtype, False, strategy, device, ("x", "q"), SUM_PRODUCT, None, activations
+    routed = experts, offsets, mix
     if is_tensor(x, bias, out, *routed):
         return _operators().multiply(x, q, bias, out, options, routed, transposed=True)
     return calls.multiply(x, q.T, bias, out, options, routed)
@@ -144,6 +152,7 @@ def plan(
     experts: Any = None,
     mix: Any = None,
     offsets: Any = None,
+    activations: str | None = None,
     out: Any = None,
     out_dtype: DTypeLike | None = None,
     accumulate: bool = False,
@@ -157,7 +166,9 @@ def plan(
     `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`, `grouped_linear`'s adds its `experts`, `mix`
     or `offsets` to that, and `contract`'s takes its `pattern`.
     """
-    options = calls.Options(out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern)
+    options = calls.Options(
+        out_dtype, accumulate, strategy, device, ("a", "b"), semiring, pattern, activations
+    )
     routed = experts, offsets, mix
     if all(operand is None for operand in routed):
         return calls.plan(a, b, bias, out, options, None)

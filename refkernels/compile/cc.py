@@ -6,7 +6,7 @@ import platform
 import shlex
 import shutil
 import subprocess
-from importlib import import_module
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,29 +15,9 @@ from refkernels.errors import CompileError
 
 # Never -ffast-math, which would switch subnormals off for the whole process.
 OPTIONS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-tree-vectorize", "-pthread")
-_AVX2 = ("AVX2", "FMA3", "F16C")
-_FEATURES = {
-    "avx512": ("AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", *_AVX2),
-    "avx2": _AVX2,
-    "neon": ("ASIMD",),
-}
-"""What each instruction set needs, as NumPy names it. The fastest is first."""
-INSTRUCTION_SETS = tuple(_FEATURES)
 _SECONDS = 300
-
-
-def can_run(instructions: str) -> bool:
-    """Whether this processor has an instruction set."""
-    found = import_module("numpy._core._multiarray_umath").__cpu_features__
-    return all(map(found.get, _FEATURES[instructions]))
-
-
-def options_for(instructions: str) -> tuple[str, ...]:
-    """Each feature by name, so that a binary runs on every processor that has them."""
-    if instructions == "neon":
-        return ()
-    features = (f"-m{name.lower().replace('fma3', 'fma')}" for name in _FEATURES[instructions])
-    return *features, "-mtune=haswell"  # GCC's default parks pointers in vector registers
+_CLOSE_ON_EXEC = 1
+"""`MFD_CLOEXEC`. Pythons that were built for old systems, as conda's are, lack it in `os`."""
 
 
 def compiler() -> list[str]:
@@ -59,32 +39,55 @@ def compiler() -> list[str]:
 
 
 def load(source: str, options: tuple[str, ...] = ()) -> ctypes.CDLL:
-    """Its functions release the GIL while they run."""
+    """Compile C or take it from the cache, and load it. Its functions release the GIL."""
     command = compiler()
     flags = [*OPTIONS, *options, "-shared", "-fPIC", "-fvisibility=default"]
     system = platform.system(), platform.machine(), platform.libc_ver()
     key = repr((_run([*command, "--version"]), command, flags, system, source))
     try:
-        # The cache's entry is checked and copied, since loading a damaged file could crash.
         # NFS cannot remove the folder of a file that is loaded.
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path, stored = Path(folder, "kernel.so"), cache.read("binaries", key)
-            if stored:
-                path.write_bytes(stored)
-            else:
-                _run([*command, *flags, "-o", str(path), "-x", "c", "-"], source)
-            library = ctypes.CDLL(str(path))
-            if not stored:
-                cache.write("binaries", key, path.read_bytes())
-            return library
+        with TemporaryDirectory(ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            stored = cache.read("binaries", key)  # checked, since a damaged file could crash
+            binary = stored or _compile([*command, *flags], source, folder)
+            library = _open_binary(binary, folder / "loaded.so")
     except OSError as error:
         raise CompileError(f"what {command[0]} compiled could not be loaded: {error}") from error
+    if not stored:
+        cache.write("binaries", key, binary)
+    return library
 
 
-def _run(command: list[str], given: str = "") -> str:
+def _compile(command: list[str], source: str, folder: Path) -> bytes:
+    """The source goes in a file. A child that is forked meanwhile would hold a pipe open."""
+    (folder / "kernel.c").write_text(source, "utf-8")
+    _run([*command, "-o", str(folder / "kernel.so"), str(folder / "kernel.c")])
+    return (folder / "kernel.so").read_bytes()
+
+
+def _open_binary(binary: bytes, path: Path) -> ctypes.CDLL:
+    """On Linux the bytes stay in memory, so that a folder which is mounted `noexec` does no harm.
+
+    The loader knows a library by its path, and a descriptor's number is used again, hence the link.
+    """
+    if sys.platform != "linux":
+        path.write_bytes(binary)
+        return ctypes.CDLL(str(path))
+    with open(ctypes.CDLL(None).memfd_create(b"refkernels", _CLOSE_ON_EXEC), "wb") as memory:
+        memory.write(binary)
+        memory.flush()
+        path.symlink_to(f"/proc/self/fd/{memory.fileno()}")
+        return ctypes.CDLL(str(path))
+
+
+def _run(command: list[str]) -> str:
     try:
         done = subprocess.run(
-            command, input=given, capture_output=True, errors="replace", timeout=_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"the C compiler {command[0]} did not run: {error}") from error

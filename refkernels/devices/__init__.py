@@ -4,12 +4,12 @@ from typing import Any
 
 from layoutalg import DeviceError, QuantizedTensor
 from layoutalg.quant.placement import cupy_with_gpu, is_on_gpu
-from refkernels.compile.cc import INSTRUCTION_SETS
 from refkernels.devices.base import Device
 from refkernels.devices.cpu.device import Cpu
 from refkernels.devices.cuda import device as cuda
 from refkernels.devices.emulated import Emulated
 from refkernels.hardware import BY_ARCH, CARDS
+from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 
 _HOSTED: dict[str, Device] = {
     device.name: device

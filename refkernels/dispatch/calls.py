@@ -1,5 +1,6 @@
 """Checks a call's arguments and plans it, once for each kind of call. A warm call is one lookup."""
 
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from refkernels.dispatch import autotune, tensors
 from refkernels.errors import MatmulError
 from refkernels.hardware import CARDS
 from refkernels.kernels import registry
+from refkernels.kernels.cpu.choices import CpuKernel
 from refkernels.planning.plan import Plan, is_empty, make_plan
 from refkernels.problem.grouping import checked_grouped_product
 from refkernels.problem.product import (
@@ -38,6 +40,7 @@ class Options(NamedTuple):
     """What errors call the two operands."""
     semiring: Any = SUM_PRODUCT
     pattern: Any = None
+    activations: Any = None
 
 
 _plans: dict[Any, tuple[Plan, Device]] = {}
@@ -72,7 +75,14 @@ def looked_up(
 ) -> tuple[Plan, Device]:
     key: Any
     try:
-        key = (_key(a), _key(b), _key(bias), _key(out), options, routed and (*map(_key, routed),))
+        key = (
+            operand_key(a),
+            operand_key(b),
+            operand_key(bias),
+            operand_key(out),
+            options,
+            routed and (*map(operand_key, routed),),
+        )
         found = _plans.get(key)
     except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
         key = found = None
@@ -101,7 +111,7 @@ def forget_plans() -> None:
     shortcuts.clear()
 
 
-def _key(x: Any) -> Any:
+def operand_key(x: Any) -> Any:
     """All that a plan depends on."""
     if x is None:
         return None
@@ -112,7 +122,7 @@ def _key(x: Any) -> Any:
         return x.shape, x.strides, x.dtype, data.ptr & 15, data.device_id
     kind = _kind_of.get(x)
     if kind is None:
-        buffers = tuple(map(_key, (x.packed, x.scales, x.tensor_scale)))
+        buffers = tuple(map(operand_key, (x.packed, x.scales, x.tensor_scale)))
         stated = x.scheme, x.shape, x.axis, x.layout, x.scale_layout, x.divides, buffers
         kind = _kind_of[x] = _kinds.setdefault(stated, next(_next_kind))
     return kind
@@ -154,9 +164,17 @@ def _product(
     left, right, added, target = map(device.describe, (a, b, bias, out))
     if routed:
         grouping = Grouping(*map(device.describe, routed))
-        return checked_grouped_product(left, right, added, target, dtype, grouping)
-    rest = bool(options.accumulate), options.names, options.semiring, options.pattern
-    return checked_product(left, right, added, target, dtype, *rest)
+        product = checked_grouped_product(left, right, added, target, dtype, grouping)
+    else:
+        rest = bool(options.accumulate), options.names, options.semiring, options.pattern
+        product = checked_product(left, right, added, target, dtype, *rest)
+    return replace(product, activations=check_activations(options.activations))
+
+
+def check_activations(activations: Any) -> str | None:
+    if activations is None or (isinstance(activations, str) and activations == "int8"):
+        return activations
+    raise MatmulError(f"activations is None, for the exact product, or 'int8', not {activations!r}")
 
 
 def _pinned(strategy: Any) -> Any:
@@ -179,11 +197,17 @@ def _planned(
     product = _product(a, b, bias, out, options, routed, device)
     plan = _choose(product, device, options.strategy)
     tunes = options.strategy is not None and _pinned(options.strategy) is None
-    if tunes and plan._route and plan._route.steps and not autotune.remembered(product, device):
+    if tunes and _has_choices(plan) and not autotune.remembered(product, device):
         winner = autotune.tune(product, device, a, b, bias, routed)
         forget_plans()  # calls that choose for themselves now take the winner too
         plan = make_plan(product, device.name, device.hardware, None, winner)
     return plan, device
+
+
+def _has_choices(plan: Plan) -> bool:
+    """Whether autotune has anything to compare. One kernel rounds x, and it is the fastest."""
+    rounds_x = any(isinstance(kernel, CpuKernel) and kernel.rounds_x for kernel in plan.kernels)
+    return bool(plan._route and plan._route.steps) and not rounds_x
 
 
 def _check_out(

@@ -4,7 +4,7 @@ from typing import Any
 
 from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware, Processor
-from refkernels.kernels.cpu.choices import CpuFewRows, CpuFloor, CpuManyRows
+from refkernels.kernels.cpu.choices import CpuFloor, CpuKernels
 from refkernels.kernels.cuda.block_scaled.choices import BlockScaledRoutine
 from refkernels.kernels.cuda.decode_first.choices import DecodeFirst
 from refkernels.kernels.cuda.decode_first.smaller import with_smaller_decoded
@@ -22,8 +22,7 @@ ROUTINES: tuple[Routine[Hardware] | Routine[Processor], ...] = (
     BlockScaledRoutine(),
     StagedRoutine(),
     GroupedFloor(),
-    CpuFewRows(),
-    CpuManyRows(),
+    CpuKernels(),
     CpuFloor(),
 )
 

@@ -30,6 +30,8 @@ class Plan:
     _product: Product
     _route: Route | None
     _reasons: tuple[str, ...]
+    _refusal: str = ""
+    """Why the CPU's compiled kernels cannot run here, if they would have served."""
 
     @property
     def strategy(self) -> Strategy | None:
@@ -103,7 +105,7 @@ def make_plan(
         return Plan(device, product, None, (f"no kernel serves it: {reason}", *_by_numpy(product)))
     table, names = table_for(problem, hardware)
     tried = [strategy] if strategy else dict.fromkeys(filter(None, [remembered, *names]))
-    declined = []
+    declined, refusal = [], ""
     for candidate in tried:
         try:
             route = _route(problem, hardware, candidate)
@@ -111,6 +113,8 @@ def make_plan(
                 raise Declined("it would copy an operand")
         except Declined as reason:
             declined.append(f"{candidate} declined: {reason}")
+            if isinstance(hardware, Processor) and str(reason) == hardware.refusal:
+                refusal = hardware.refusal
             continue
         why = (
             "as asked"
@@ -126,7 +130,7 @@ def make_plan(
         reasons += map(str, route.steps or _by_numpy(product))
         if isinstance(hardware, Hardware):
             reasons.append(_roofline(product, problem, route, hardware))
-        return Plan(device, product, route, tuple(reasons))
+        return Plan(device, product, route, tuple(reasons), refusal)
     raise MatmulError("\n  ".join([f"nothing serves {product} on {device}:", *declined]))
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from refkernels.hardware import Hardware, Processor
-from refkernels.kernels.cpu.layouts import TILINGS
+from refkernels.kernels.cpu.choices import count_few_rows
 from refkernels.kernels.cuda.decode_first.smaller import smaller_first
-from refkernels.problem import Problem
+from refkernels.problem import HALVES, Problem
 from refkernels.problem.semirings import SUM_PRODUCT
 
 _FEW_ROWS = 32
@@ -54,9 +54,12 @@ def _by_rows(problem: Problem) -> Table:
 
 
 def _on_cpu(problem: Problem, processor: Processor) -> Table:
-    if not problem.w.quantized:
-        return Table("float", ("floor",))
     rows = problem.m // (problem.routing.top_k if problem.routing else 1)
-    if processor.name in TILINGS and rows <= TILINGS[processor.name].few_rows:
+    is_few = rows <= count_few_rows(problem, processor)
+    if not problem.w.quantized:
+        if is_few and problem.w.values.dtype in HALVES:  # which NumPy would convert first
+            return Table("few-rows", ("few_rows", "floor"))
+        return Table("float", ("floor",))
+    if is_few:
         return Table("few-rows", ("few_rows", "floor"))
     return Table("many-rows", ("many_rows", "floor"))

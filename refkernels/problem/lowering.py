@@ -26,7 +26,7 @@ def lower(product: Product) -> tuple[Problem, bool]:
         raise MatmulError(
             f"{product} is too large: m, n, k and the batch are each at most {MAX_EXTENT}"
         )
-    return problem, transposed
+    return replace(problem, activations=product.activations), transposed
 
 
 def _batched(product: Product) -> tuple[Problem, bool]:

@@ -123,6 +123,8 @@ class Problem:
     k: int
     semiring: str = SUM_PRODUCT
     routing: Routing | None = None
+    activations: str | None = None
+    """The type to which a kernel may round x, if any."""
 
     @property
     def batch(self) -> tuple[int, ...]:

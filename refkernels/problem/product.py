@@ -123,6 +123,8 @@ class Product:
     contraction: Contraction | None = None
     """How the tensors are matrices, if not by `numpy.matmul`'s rules."""
     grouping: Grouping | None = None
+    activations: str | None = None
+    """The type to which a kernel may round x, if any."""
 
     @property
     def k(self) -> int:

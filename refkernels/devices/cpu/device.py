@@ -6,12 +6,12 @@ import time
 import warnings
 from collections.abc import Callable
 from ctypes import c_bool, c_int64, c_void_p
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from layoutalg import DeviceError
+from layoutalg import DeviceError, QuantizedTensor
 from refkernels.compile import cc
 from refkernels.devices.base import Device, Routed, host_address
 from refkernels.devices.cpu import floor
@@ -19,22 +19,27 @@ from refkernels.devices.cpu.threads import POOL
 from refkernels.errors import CompileError
 from refkernels.hardware import Processor
 from refkernels.kernels.cpu.choices import CpuKernel
+from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.planning.plan import Plan
 
 _TIMING_SECONDS = 0.02
-_packed = struct.Struct("9Pq").pack
+_pack_arguments = struct.Struct("9Pq").pack
 """The `Arguments` of `multiply.c`. ctypes takes ten times as long to pass them one by one."""
+
+Launch = Callable[[int, int, int], None]
+"""A product with fixed weights, as a function of the addresses of x, the bias (or 0) and y."""
 
 
 class Cpu(Device):
-    """With the best vector instructions that the processor has, or with those named."""
+    """The CPU with the best vector instructions that it has, or with those named."""
 
     def __init__(self, instructions: str = "") -> None:
         self.name = f"cpu:{instructions}" if instructions else "cpu"
-        usable = filter(cc.can_run, cc.INSTRUCTION_SETS)
+        usable = (name for name, isa in INSTRUCTION_SETS.items() if isa.runs_here())
         self._instructions = instructions or next(usable, "")
         self._failure = ""
-        self._libraries: dict[str, ctypes.CDLL | None] = {}
+        self._has_warned = False
+        self._libraries: dict[str, ctypes.CDLL] = {}
 
     @property
     def hardware(self) -> Processor:  # type: ignore[override]
@@ -58,33 +63,31 @@ class Cpu(Device):
     def multiply(
         self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, routed: Routed = None
     ) -> None:
-        kernel: Any = plan.kernels and plan.kernels[0]
-        library = kernel and (self._libraries.get(kernel.source) or self.load(kernel))
-        if not library:
+        library = self._library_for(plan)
+        if library is None:
             floor.multiply(plan._product, a, b, bias, out, routed)
-        elif routed:
+            return
+        kernel = plan.kernels[0]
+        if routed:
             _run_grouped(library, kernel, a, b, bias, out, routed)
         elif kernel.transposed:
             _run(library, kernel, b, a, bias, out, None)
         else:
             _run(library, kernel, a, b, bias, out, None)
 
-    def by_address(self, plan: Plan, q: Any) -> Callable[[int, int, int], None] | None:
-        """`x @ q + bias` as a function of the addresses of x, the bias and the result.
+    def by_address(self, plan: Plan, w: Any) -> Launch | None:
+        """`x @ w + bias` with no checks, or None if no compiled kernel serves.
 
-        The plan and q's memory must outlive it. It is None if no compiled kernel serves.
+        The plan and w's memory must outlive the function.
         """
-        kernel: Any = plan.kernels and plan.kernels[0]
-        library = kernel and (self._libraries.get(kernel.source) or self.load(kernel))
-        if not library or kernel.transposed:
+        library = self._library_for(plan)
+        if library is None or plan.kernels[0].transposed:
             return None
-        arrays = kernel.job, q.packed, q.scales, q.tensor_scale
-        job, codes, scales, tensor_scale = map(host_address, arrays)
-        return partial(_run_at, library, kernel.threads, job, codes, scales, tensor_scale, 0)
+        return _bind(library, plan.kernels[0], w, 0)
 
     def load(self, kernel: CpuKernel) -> ctypes.CDLL | None:
-        """None if it cannot be compiled. That is said once, and from then on by each new plan."""
-        if not cc.can_run(kernel.arch):
+        """Compile a kernel or take it from the cache. After a failure, new plans take the floor."""
+        if not INSTRUCTION_SETS[kernel.arch].runs_here():
             raise DeviceError(f"this processor has no {kernel.arch}; use device='cpu'")
         if self._failure:
             return None
@@ -93,44 +96,53 @@ class Cpu(Device):
             library = self._libraries[kernel.source] = _library(kernel.source, kernel.arch)
         except CompileError as error:
             self._failure = str(error)
-            message = f"products on the CPU fall back to NumPy, which is far slower: {error}"
-            warnings.warn(message, stacklevel=5)
+            self._warn_once(self._failure)
             return None
         return library
+
+    def _library_for(self, plan: Plan) -> ctypes.CDLL | None:
+        if plan.kernels:
+            return self._libraries.get(plan.kernels[0].source) or self.load(plan.kernels[0])
+        if plan._refusal:
+            self._warn_once(plan._refusal)
+        return None
+
+    def _warn_once(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"products on the CPU fall back to NumPy, which is far slower: {reason}"
+            warnings.warn(message, stacklevel=2)
 
 
 @cache
 def _library(source: str, instructions: str) -> ctypes.CDLL:
-    library = cc.load(source, cc.options_for(instructions))
+    library = cc.load(source, INSTRUCTION_SETS[instructions].options)
     library.multiply.restype, library.scratch_bytes.restype = c_bool, c_int64
     library.scratch_bytes.argtypes = c_void_p, c_bool, c_int64
     return library
 
 
-def _run(library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, y: Any, ids: Any) -> None:
-    _run_at(
-        library,
-        kernel.threads,
-        host_address(kernel.job),
-        host_address(q.packed),
-        host_address(q.scales),
-        host_address(q.tensor_scale),
-        0 if ids is None else host_address(ids),
-        host_address(x),
-        0 if bias is None else host_address(bias),
-        host_address(y),
-    )
+def _bind(library: Any, kernel: CpuKernel, w: Any, ids: int) -> Launch:
+    if type(w) is QuantizedTensor:
+        values, scales = host_address(w.packed), host_address(w.scales)
+        tensor_scale = host_address(w.tensor_scale)
+    else:
+        values, scales, tensor_scale = host_address(w), 0, 0
+    job, share, most_threads = host_address(kernel.job), POOL.share, kernel.threads
+
+    def launch(x: int, bias: int, y: int) -> None:
+        threads = min(most_threads, POOL.usable_threads()) if most_threads > 1 else 1
+        given = _pack_arguments(job, values, scales, tensor_scale, ids, share, x, bias, y, threads)
+        if not library.multiply(given):
+            size = library.scratch_bytes(job, ids != 0, threads)
+            raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
+
+    return launch
 
 
-def _run_at(
-    library: Any, most_threads: int, job: int, codes: int, scales: int, tensor_scale: int, ids: int,
-    x: int, bias: int, y: int,
-) -> None:  # fmt: skip
-    threads = min(most_threads, POOL.usable_threads()) if most_threads > 1 else 1
-    arguments = _packed(job, x, codes, scales, tensor_scale, bias, y, ids, POOL.share, threads)
-    if not library.multiply(arguments):
-        size = library.scratch_bytes(job, ids != 0, threads)
-        raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
+def _run(library: Any, kernel: CpuKernel, x: Any, w: Any, bias: Any, y: Any, ids: Any) -> None:
+    launch = _bind(library, kernel, w, 0 if ids is None else host_address(ids))
+    launch(host_address(x), 0 if bias is None else host_address(bias), host_address(y))
 
 
 def _run_grouped(

@@ -1,52 +1,90 @@
-"""The threads that the CPU kernels run on. See `threads.c`."""
+"""The threads that the CPU kernels run on, and how many of them to use. See `threads.c`."""
 
 import ctypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import c_int, c_void_p
+from math import ceil
+from pathlib import Path
 
 from refkernels.compile import cc
 from refkernels.kernels.steps import shipped
 
-_OPENMP = ("GOMP_parallel", "omp_get_max_threads", "omp_get_num_procs")
+MAX_THREADS = 256
+_FORKED_WITHOUT_EXEC = 0x40
+"""Linux's `PF_FORKNOEXEC`, among a process's flags."""
 
 
 class Pool:
-    """It is compiled with the first kernel, and its threads start when there is work for them."""
+    """The pool is compiled with the first kernel. Its threads start when there is work for them."""
 
     share: int
     """The address of the function that shares out tasks."""
-    usable_threads: Callable[[], int]
 
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
-        self._openmp: ctypes.Array[c_void_p] | None = None
+        self._parallel: int | None = None
+        self._count_threads: Callable[[], int] | None = None
         self._process = os.getpid()
 
     def start(self) -> None:
         if self._library is None:
             library = cc.load(shipped("cpu/threads.c"))
             self.share = ctypes.cast(library.share, c_void_p).value or 0
-            # This one keeps the GIL, so that no thread changes the environment as it is read.
-            self.usable_threads = ctypes.PYFUNCTYPE(c_int)(("usable_threads", library))
+            # This call keeps the GIL, so that no thread changes the environment as it is read.
+            self._count_processors = ctypes.PYFUNCTYPE(c_int)(("usable_threads", library))
+            self._quota = read_quota()
             self._library = library
             self._borrow()
 
-    def use_threads_of(self, path: str) -> None:
-        """Run on the OpenMP threads of a loaded library from now on, if it has any."""
+    def usable_threads(self) -> int:
+        count: int = (self._count_threads or self._count_processors)()
+        return min(count, self._quota)
+
+    def use_threads_of(self, path: str, count_threads: Callable[[], int] | None = None) -> None:
+        """Run on the OpenMP threads of a loaded library, if it has any, and on as many as it does.
+
+        OpenMP's own count will not do. Each thread has its own, and PyTorch sets a thread's only
+        when that thread first calls PyTorch.
+        """
+        self._count_threads = count_threads
         with suppress(OSError, AttributeError):
-            found = (ctypes.cast(getattr(ctypes.CDLL(path), name), c_void_p) for name in _OPENMP)
-            self._openmp = (c_void_p * len(_OPENMP))(*found)
+            self._parallel = ctypes.cast(ctypes.CDLL(path).GOMP_parallel, c_void_p).value
         self._borrow()
 
     def _borrow(self) -> None:
-        if not (self._library and self._openmp):
-            return
-        if self._process != os.getpid():  # the parent may have started threads that a fork lost
-            self._openmp[0] = None
-        # This one keeps the GIL too, so that `usable_threads` never sees half of the functions.
-        ctypes.PYFUNCTYPE(None, c_void_p)(("borrow_threads", self._library))(self._openmp)
+        if self._library and self._parallel and not self._is_forked():
+            self._library.borrow_threads(c_void_p(self._parallel))
+
+    def _is_forked(self) -> bool:
+        """In a forked child, GNU OpenMP waits for ever for the threads that the parent had."""
+        with suppress(OSError):
+            flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+            return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+        return self._process != os.getpid()
+
+
+def read_quota(root: Path = Path("/")) -> int:
+    """The processors' worth of time that this process's cgroups allow, rounded up."""
+    quotas = [MAX_THREADS]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text(errors="replace").splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:  # version 2
+                mount, files = "sys/fs/cgroup", ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                mount, files = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):  # a container may see only the last of these
+                with suppress(OSError, ValueError):  # no limit reads "max" or -1
+                    texts = [(root / mount / folder / name).read_text() for name in files]
+                    quota, period = map(int, " ".join(texts).split())
+                    if quota > 0:
+                        quotas.append(ceil(quota / period))
+    return min(quotas)
 
 
 POOL = Pool()

@@ -1,1 +1,1 @@
-"""The CPU's kernels, in C: one for a few rows and one for many, on three instruction sets."""
+"""The CPU's kernels, in C. `table.py` lists them."""

@@ -3,6 +3,7 @@
 #include <immintrin.h>
 
 typedef float Floats __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
 typedef __m256i Words;
 
 #define HOLD(vector) __asm__("" : "+x"(vector))
@@ -11,61 +12,74 @@ INLINE Floats load(const float *from) { return _mm256_loadu_ps(from); }
 INLINE void store(float *to, Floats values) { _mm256_storeu_ps(to, values); }
 INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Words load_words(const uint8_t *from) { return _mm256_loadu_si256((const Words *)from); }
+INLINE Ints round_to_ints(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
+INLINE bool any(Ints mask) { return _mm256_movemask_epi8((Words)mask); }
+INLINE Words load_words(const void *from) { return _mm256_loadu_si256(from); }
+INLINE Words splat_word(int32_t word) { return _mm256_set1_epi32(word); }
+INLINE Words repeat(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 
-INLINE Floats load_halves(const void *from) {
-  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
+INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+INLINE Floats load_bfloats(const void *from) {
+  return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
 }
 
 INLINE void store_halves(void *to, Floats values) {
-  _mm_storeu_si128((__m128i *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE Words twice(const uint8_t table[16]) {
-  return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table));
+INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
+  return _mm256_blend_epi32(repeat(from[0] + offset), repeat(from[1] + offset), 0xF0);
+}
+
+INLINE Words low_lanes(Words a, Words b) { return _mm256_unpacklo_epi64(a, b); }
+INLINE Words high_lanes(Words a, Words b) { return _mm256_unpackhi_epi64(a, b); }
+INLINE Words even_lanes(Words a, Words b) { return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88); }
+INLINE Words odd_lanes(Words a, Words b) { return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xDD); }
+
+INLINE Floats in_line_order(Floats sums) {
+  return _mm256_permutevar8x32_ps(sums, load_words(LANE_OF_LINE));
 }
 
 // Two byte lookups give 32 codes as bfloat16. The compiler shares them among a word's eight calls.
 INLINE Floats decode(Words words, int code) {
   // Unpacking draws on half of the bytes, so each half first gets two bytes of every word.
   static const uint8_t halves[16] = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
-  const Words bytes = _mm256_shuffle_epi8(words, twice(halves));
+  const Words bytes = _mm256_shuffle_epi8(words, repeat(halves));
   const Words codes = _mm256_srli_epi16(bytes, code % 2 * 4) & _mm256_set1_epi8(15);
-  const Words low = _mm256_shuffle_epi8(twice(CODE_LOW_BYTES), codes);
-  const Words high = _mm256_shuffle_epi8(twice(CODE_HIGH_BYTES), codes);
+  const Words low = _mm256_shuffle_epi8(repeat(CODE_LOW_BYTES), codes);
+  const Words high = _mm256_shuffle_epi8(repeat(CODE_HIGH_BYTES), codes);
   const Words pairs = code & 4 ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
   if (code & 2) return (Floats)(pairs & _mm256_set1_epi32(-65536));
   return (Floats)_mm256_slli_epi32(pairs, 16);
 }
 
-INLINE Floats e4m3_scales(uint64_t stored) {
-  const __m128i bytes = _mm_cvtsi32_si128(stored);
-  const __m128i high = _mm_shuffle_epi8(bytes, _mm_loadu_si128((const __m128i *)SCALE_BYTES));
+INLINE Words decode_bytes(Words words, int nibble) {
+  const Words codes = _mm256_srli_epi16(words, 4 * nibble) & _mm256_set1_epi8(15);
+  return _mm256_shuffle_epi8(repeat(CODE_BYTES), codes);
+}
+
+INLINE Floats e4m3_scales(const uint8_t *from) {
+  const __m128i bytes = _mm_loadl_epi64((void *)from);
+  const __m128i high = _mm_shuffle_epi8(bytes, _mm_loadu_si128((void *)SCALE_BYTES));
   return _mm256_cvtph_ps(_mm_srli_epi16(high, 1));
 }
 
-INLINE Floats e8m0_scales(uint64_t stored) {
-  const Words high = _mm256_shuffle_epi8(_mm256_set1_epi16(stored), load_words(SCALE_BYTES));
+INLINE Floats e8m0_scales(const uint8_t *from) {
+  const Words bytes = _mm256_broadcastq_epi64(_mm_loadl_epi64((void *)from));
+  const Words high = _mm256_shuffle_epi8(bytes, load_words(SCALE_BYTES));
   return (Floats)_mm256_max_epi32(_mm256_srli_epi32(high, 1), _mm256_set1_epi32(1 << 22));
 }
 
-INLINE void store_totals(float *to, Floats a, Floats b, Floats c, Floats d) {
-  const Floats all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-  _mm_storeu_ps(to, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+INLINE Words add_products(Words sum, Words w, Words x) {
+  return _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
 }
 
-INLINE void transpose(Floats v[LANES]) {
-  Floats t[LANES], u[LANES];
-  UNROLL for (int i = 0; i < LANES; i += 2) {
-    t[i] = _mm256_unpacklo_ps(v[i], v[i + 1]);
-    t[i + 1] = _mm256_unpackhi_ps(v[i], v[i + 1]);
-  }
-  UNROLL for (int i = 0; i < LANES; i += 4) UNROLL for (int j = 0; j < 2; j++) {
-    u[i + 2 * j] = _mm256_shuffle_ps(t[i + j], t[i + j + 2], 0x44);
-    u[i + 2 * j + 1] = _mm256_shuffle_ps(t[i + j], t[i + j + 2], 0xEE);
-  }
-  UNROLL for (int j = 0; j < 4; j++) {
-    v[j] = _mm256_permute2f128_ps(u[j], u[j + 4], 0x20);
-    v[j + 4] = _mm256_permute2f128_ps(u[j], u[j + 4], 0x31);
-  }
+INLINE Ints widen(Words sum, int times) {
+  return (Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(times));
+}
+
+INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {
+  const Floats all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1)));
 }

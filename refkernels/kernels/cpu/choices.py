@@ -3,18 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
-from typing import cast
 
 import numpy as np
 
 from layoutalg import Scheme
+from layoutalg.layout import merge_fragments
 from refkernels.errors import Declined
 from refkernels.hardware import Processor
-from refkernels.kernels.cpu.job import job_for
-from refkernels.kernels.cpu.layouts import PASS_ROWS, TILINGS, TYPES, source_for
+from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS, InstructionSet
+from refkernels.kernels.cpu.job import find_order, write_job
+from refkernels.kernels.cpu.layouts import TYPES
+from refkernels.kernels.cpu.table import KERNELS, Row, kernels_for, write_source
 from refkernels.kernels.routine import Route, Routine, Strategy
 from refkernels.kernels.steps import Program
-from refkernels.problem import Problem
+from refkernels.problem import HALVES, Factor, Problem
 
 _WORK_A_THREAD = 400_000
 """Multiply-adds that are worth handing to another thread: about 10 us."""
@@ -33,74 +35,62 @@ class CpuKernel(Program):
     """The most that the product has work for."""
     transposed: bool
     """Whether the weights are the left operand."""
+    rounds_x: bool
 
     def __str__(self) -> str:
         threads = f"up to {self.threads} threads" if self.threads > 1 else "one thread"
         return "\n  ".join([f"{self.name} for {self.arch}: work for {threads}", *self.notes])
 
 
-class _Compiled(Routine[Processor]):
+class CpuKernels(Routine[Processor]):
+    """The kernels of `table.py`. With more rows than one takes, the weights are read again."""
+
+    name = "few_rows"
     runs_on = Processor
     takes_routing = True
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for row in KERNELS for name in row.strategies))
+
     def check(self, problem: Problem, hardware: Processor) -> None:
         super().check(problem, hardware)
-        w, mix = problem.w, problem.routing and problem.routing.mix
-        if w.values.dtype != "e2m1" or problem.x.quantized:
-            raise Declined("it multiplies floats by NVFP4 or MXFP4 weights")
-        if w.block_dim != 1:
-            raise Declined("the weights' blocks do not lie along k")
-        if w.tensor_scale_varies_along_k:
-            raise Declined("it applies the tensor scale last, and this one varies along k")
-        floats = problem.x.values, problem.y, problem.bias, mix
+        if problem.x.quantized or problem.w.values.dtype not in ("e2m1", *HALVES):
+            raise Declined("it multiplies floats by NVFP4 or MXFP4 weights, or by 16-bit floats")
+        _check_weights(problem.w)
+        floats = problem.x.values, problem.y, problem.bias, problem.routing and problem.routing.mix
         if any(operand and operand.dtype not in TYPES for operand in floats):
             raise Declined("it sums in float32, and an operand is float64")
         if hardware.refusal:
             raise Declined(hardware.refusal)
 
     def candidates(self, problem: Problem, hardware: Processor) -> Iterable[Strategy]:
-        return [self.name] if problem.m <= _TUNED_ROWS * prod(problem.stack) else []
+        return self.names if problem.m <= _TUNED_ROWS * prod(problem.stack) else ()
 
-    def _route(self, problem: Problem, name: str, group_rows: int, few_rows: int) -> Route:
-        tiling = TILINGS[name]
-        job = job_for(problem, tiling, group_rows=group_rows, few_rows=few_rows)
+    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
+        isa, scheme = INSTRUCTION_SETS[hardware.name], _scheme_of(problem.w)
+        kernels = kernels_for(isa, scheme, problem.activations)
+        named = [i for i, row in enumerate(kernels) if strategy in row.strategies]
+        if not named:
+            raise Declined("it has no kernel for these weights")
+        first = 0 if problem.routing else named[0]  # an expert may get only a few rows
+        notes = _describe_kernels(kernels[first : named[-1] + 1], isa, problem)
+        order = find_order(problem.w) if scheme else "other_order"
+        if scheme and order != "interleaved":
+            notes.append("the weights are interleaved on the way, which repack would do once")
         rows = problem.matrices * problem.m
         work = problem.n * problem.k * (rows + _DECODING * min(rows, prod(problem.stack)))
-        reading = (
-            f"the weights are read in place, {tiling.step} values of a line at once"
-            if job.in_steps
-            else f"lines are gathered first, as their tiles break up runs of {tiling.step} values"
-        )
         kernel = CpuKernel(
-            self.name,
-            name,
-            source_for(name, Scheme.named(cast(Scheme, problem.w.scheme).name)),
-            notes=(reading,),
-            job=np.array(job.numbers, np.int64),
+            str(strategy),
+            isa.name,
+            write_source(isa, scheme, kernels),
+            notes=tuple(notes),
+            job=write_job(problem, order, first, named[-1]),
             threads=min(max(work // _WORK_A_THREAD, 1), 256),
             transposed=problem.w.values.buffer == "a",
+            rounds_x=kernels[0].activations is not None,
         )
-        return Route(self.name, (kernel,))
-
-
-class CpuFewRows(_Compiled):
-    """See `few_rows.c`. With more rows than it takes at once, it reads the weights again."""
-
-    name = "few_rows"
-
-    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
-        most = TILINGS[hardware.name].few_rows
-        return self._route(problem, hardware.name, most, most)
-
-
-class CpuManyRows(_Compiled):
-    """See `many_rows.c`. An expert that gets only a few rows takes the other kernel."""
-
-    name = "many_rows"
-
-    def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
-        few = TILINGS[hardware.name].few_rows if problem.routing else 0
-        return self._route(problem, hardware.name, PASS_ROWS, few)
+        return Route(strategy, (kernel,))
 
 
 class CpuFloor(Routine[Processor]):
@@ -112,3 +102,34 @@ class CpuFloor(Routine[Processor]):
 
     def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
         return Route(self.name, ())
+
+
+def count_few_rows(problem: Problem, processor: Processor) -> int:
+    """The most rows that the strategy "few_rows" takes in one reading of the weights."""
+    isa = INSTRUCTION_SETS.get(processor.name)
+    if isa is None:
+        return 0
+    kernels = kernels_for(isa, _scheme_of(problem.w), problem.activations)
+    return max(row.most_rows(isa) for row in kernels if "few_rows" in row.strategies)
+
+
+def _scheme_of(w: Factor) -> Scheme | None:
+    return w.scheme and Scheme.named(w.scheme.name)
+
+
+def _check_weights(w: Factor) -> None:
+    if not w.quantized:
+        lines, k = (merge_fragments(dim) for dim in w.values.layout.dims)
+        if len(lines) > 1 or len(k) > 1 or (k[0][0] > 1 and k[0][1] != 1):
+            raise Declined("it reads float weights along k, and their values lie apart there")
+    elif w.block_dim != 1:
+        raise Declined("the weights' blocks do not lie along k")
+    elif w.tensor_scale_varies_along_k:
+        raise Declined("it applies the tensor scale last, and this one varies along k")
+
+
+def _describe_kernels(kernels: tuple[Row, ...], isa: InstructionSet, problem: Problem) -> list[str]:
+    """A line for each kernel that may run: one, unless experts get different numbers of rows."""
+    if not problem.routing:
+        kernels = (next((row for row in kernels if problem.m <= row.most_rows(isa)), kernels[-1]),)
+    return [f"{row.name}.c: {row.summary}" for row in kernels]

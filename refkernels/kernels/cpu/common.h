@@ -1,5 +1,6 @@
 // What every file of the CPU kernels uses. The prelude follows, then one header of vectors.
 
+#include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -12,8 +13,10 @@
 // Unroll a loop whole, so that the arrays which it indexes can live in registers.
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
 enum { CACHE_LINE = 64 };

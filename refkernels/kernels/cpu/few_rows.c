@@ -1,59 +1,49 @@
-// A few rows of x by the weights, which go from memory through registers once.
-//
-// Lanes run along k. Each holds one word of a line: eight codes under one scale. x is arranged in
-// that order, so a lane sums its eight products and then multiplies by the scale once.
+// A few rows of x by the weights, which go from memory through registers once. A lane sums the 16
+// products of a step, and then multiplies by the scale.
 
-enum {
-  LINES = 4,           // that share each load of x
-  LEAST_AHEAD = 8192,  // weights between a prefetch and its load
-};
-
-INLINE void arrange_step(float *to, const float *in_order) {
-  for (int lane = 0; lane < LANES; lane++)
-    UNROLL for (int code = 0; code < WORD; code++)
-      to[few_rows_x_at(0, code, lane)] = in_order[k_in_step(lane, code)];
+// A piece of x is a step, as it is.
+static void arrange_few_rows(char *to, int64_t stride, const float *x) {
+  for (int k = 0; k < RUN; k += STEP, to += stride) memcpy(to, x + k, STEP * sizeof *x);
 }
 
-// Add a step of some lines to their sums. The lines take turns, to hide each one's latency.
-INLINE void add_step(Floats sums[][FEW_ROWS], const Lines *w, int first, Step step, const float *x,
-                     const int rows) {
-  Words words[LINES_IN_TURN];
-  Floats unscaled[LINES_IN_TURN][FEW_ROWS];
-  UNROLL for (int line = 0; line < LINES_IN_TURN; line++)
-    words[line] = load_codes(w, first + line, step);
-  UNROLL for (int i = 0; i < WORD; i++) UNROLL for (int line = 0; line < LINES_IN_TURN; line++) {
+// Add one step's products to `totals`.
+INLINE void add_float_step(Floats totals[][VECTORS], const Panel *w, int64_t step, const float *x,
+                           const int rows) {
+  Words words[VECTORS][2];
+  Floats sums[FEW_ROWS_MOST_ROWS][VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; v++) load_step(words[v], w, v, step);
+  UNROLL for (int word = 0; word < 2; word++) UNROLL for (int i = 0; i < WORD; i++) {
     const int code = i % 4 * 2 + i / 4;  // low nibbles first, since they share a lookup
-    const Floats values = decode(words[line], code);
+    Floats values[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) values[v] = decode(words[v][word], code);
     UNROLL for (int row = 0; row < rows; row++) {
-      const Floats xs = load(x + few_rows_x_at(row, code, 0));
-      unscaled[line][row] = i ? multiply_add(values, xs, unscaled[line][row]) : values * xs;
+      const Floats xs = splat(x[few_rows_x_at(row, word, code)]);
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        sums[row][v] = word || i ? multiply_add(values[v], xs, sums[row][v]) : values[v] * xs;
+        HOLD(sums[row][v]);
+      }
     }
   }
-  UNROLL for (int line = 0; line < LINES_IN_TURN; line++) {
-    const Floats scales = load_scales(w, first + line, step);
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    const Floats scales = load_scales(w, v, step);
     UNROLL for (int row = 0; row < rows; row++)
-      sums[line][row] = multiply_add(unscaled[line][row], scales, sums[line][row]);
+      totals[row][v] = multiply_add(sums[row][v], scales, totals[row][v]);
   }
 }
 
-INLINE void few_rows_of(float *out, const Lines *w, const float *x, const int rows) {
-  const Step *end = w->steps + ceil_div(w->k, STEP);
-  const int64_t distance = most(LINES * w->pitch, LEAST_AHEAD);
-  for (int first = 0; first < w->count; first += LINES) {
-    Floats sums[LINES][FEW_ROWS] = {0};
-    Ahead ahead = ahead_of(w, first, distance);
-    const float *xs = x;
-    for (const Step *step = w->steps; step < end; step++, xs += few_rows_x_at(rows, 0, 0)) {
-      prefetch(&ahead, LINES * STEP, FIRST_LEVEL);
-      UNROLL for (int line = 0; line < LINES; line += LINES_IN_TURN)
-        add_step(sums + line, w, first + line, *step, xs, rows);
-    }
-    UNROLL for (int i = 0; i < rows; i++)
-      store_totals(out + sum_at(i, first), sums[0][i], sums[1][i], sums[2][i], sums[3][i]);
+INLINE void few_rows_of(float *sums, const Panel w, const float *x, const int rows) {
+  Floats totals[FEW_ROWS_MOST_ROWS][VECTORS];
+  clear_tile(totals, rows);
+  for (uint64_t step = 0; step * STEP < w.depth; step++, x += few_rows_x_at(rows, 0, 0)) {
+    prefetch_step(&w, step);
+    add_float_step(totals, &w, step, x, rows);
   }
+  add_tile(sums, totals, rows);
 }
 
-static void few_rows(float *out, const Lines *w, const float *x, int64_t rows) {
-  UNROLL for (int fixed = 1; fixed <= FEW_ROWS; fixed++)
-    if (rows == fixed) few_rows_of(out, w, x, fixed);
+static void multiply_few_rows(float *sums, const Panel *w, const void *x, int64_t rows) {
+  UNROLL for (int fixed = 1; fixed <= FEW_ROWS_MOST_ROWS; fixed++)
+    if (rows == fixed) few_rows_of(sums, *w, x, fixed);
 }
+
+static const Kernel few_rows = {arrange_few_rows, STEP, STEP * sizeof(float), multiply_few_rows, SPAN};

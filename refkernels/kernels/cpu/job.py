@@ -1,45 +1,61 @@
 """A problem's sizes and stored layouts, as the `Job` that `multiply.c` reads."""
 
 from math import prod
-from typing import NamedTuple, cast
+from typing import cast
 
-from layoutalg import Layout, Scheme
-from layoutalg.layout import Dim, bounds, merge_fragments
+import numpy as np
+
+from layoutalg import Scheme, same_addresses
+from layoutalg.layout import Dim, Layout, merge_fragments
+from layoutalg.quant.blocks import in_interleaved_lines
 from refkernels.errors import Declined
-from refkernels.kernels.cpu.layouts import MAX_FRAGMENTS, TYPES, Tiling
-from refkernels.problem import Operand, Problem
+from refkernels.kernels.cpu.layouts import MAX_FRAGMENTS, ORDERS, TYPES
+from refkernels.problem import Factor, Operand, Problem
 
 
-class Job(NamedTuple):
-    numbers: tuple[int, ...]
+def write_job(problem: Problem, order: str, first_kernel: int, last_kernel: int) -> np.ndarray:
     """The fields of the C struct, which are all 64 bits wide."""
-    in_steps: bool
-    """Whether the weights are read in place, since one load takes a step of a line."""
-
-
-def job_for(problem: Problem, tiling: Tiling, *, group_rows: int, few_rows: int) -> Job:
-    w, scheme = problem.w, cast(Scheme, problem.w.scheme)
-    stored = [(part, scheme.block_size) for part in (w.values, cast(Operand, w.scales))]
-    tensor_scale = cast(Operand, w.tensor_scale)
-    if any(part.batch.shape != problem.stack for part, _ in stored):
+    w = problem.w
+    if any(part and part.batch.shape != problem.stack for part in (w.values, w.scales)):
         raise Declined("the weights are padded along a batch dim")
-    blocks = tiling.step // scheme.block_size
-    in_steps = _in_runs(w.values, scheme.block_size, blocks, scheme.block_size) and _in_runs(
-        *stored[1], blocks, 1
-    )
+    block = w.scheme.block_size if w.scheme else 1
     sizes = prod(problem.stack), problem.m, problem.n, problem.k, w.values.layout.shape[1]
-    choices = group_rows, few_rows, in_steps, w.divides, problem.accumulate
+    choices = ORDERS.index(order), first_kernel, last_kernel, w.divides, problem.accumulate
+    unread = problem.y  # stands in for an operand that the product lacks
     operands = (
-        _stated(problem.x.values),
-        *(_stated(*part) for part in stored),
-        _stated(tensor_scale.T),
-        _stated(problem.bias or problem.y),  # with no bias, it is never read
-        _stated(problem.y),
+        _describe(problem.x.values),
+        _describe(w.values, block),
+        _describe(w.scales or unread, block),
+        _describe(w.tensor_scale.T if w.tensor_scale else unread),
+        _describe(problem.bias or unread),
+        _describe(problem.y),
     )
-    return Job((*sizes, *choices, *(number for each in operands for number in each)), in_steps)
+    return np.array([*sizes, *choices, *(number for each in operands for number in each)], np.int64)
 
 
-def _by_blocks(operand: Operand, block: int) -> Dim:
+def find_order(w: Factor) -> str:
+    """Which of `ORDERS` packed weights are in.
+
+    In "row_pairs", as in rows order and most tile orders, a line's blocks lie together two by two
+    and its scales all together. That is quicker to interleave than "other_order".
+    """
+    scheme, scales = Scheme.named(cast(Scheme, w.scheme).name), cast(Operand, w.scales)
+    block, stored = scheme.block_size, w.values.layout
+    order = in_interleaved_lines(stored.shape, scheme)
+    scale_columns = _columns_by_block(scales, block)
+    if (
+        stored.shape == order.layout.shape
+        and same_addresses(Layout(stored.dims), order.layout)
+        and same_addresses(Layout([scales.layout.dims[0], scale_columns]), order.scale_layout)
+    ):
+        return "interleaved"
+    *outer, (extent, stride) = _columns_by_block(w.values, block)
+    in_pairs = stride == block and (not outer or extent % 2 == 0)
+    in_rows = len(scale_columns) == 1 and scale_columns[0][1] == 1
+    return "row_pairs" if in_pairs and in_rows else "other_order"
+
+
+def _columns_by_block(operand: Operand, block: int) -> Dim:
     """The columns of each block's first value."""
     *outer, (extent, stride) = merge_fragments(operand.layout.dims[1])
     if extent % block:
@@ -47,20 +63,15 @@ def _by_blocks(operand: Operand, block: int) -> Dim:
     return merge_fragments([*outer, (extent // block, stride * block)])
 
 
-def _in_runs(operand: Operand, block: int, run: int, stride: int) -> bool:
-    """Whether each `run` blocks of a line, and the fewer at its end, lie `stride` apart."""
-    *outer, (extent, found) = _by_blocks(operand, block)
-    return (found == stride or extent == 1) and (not outer or extent % run == 0)
-
-
-def _stated(operand: Operand, block: int = 1) -> list[int]:
+def _describe(operand: Operand, block: int = 1) -> list[int]:
     """An `Operand` of `operands.h`, in bytes."""
-    layout, batch, bits = operand.layout, operand.batch, operand.bits
-    furthest = bounds(Layout(batch.dims + layout.dims, base=layout.base))[1]
-    kind = TYPES.index(operand.dtype) if operand.dtype in TYPES else -1
-    numbers = [kind, layout.base * bits // 8, (furthest + 1) * bits // 8]
-    matrices = merge_fragments(fragment for dim in batch.dims for fragment in dim)
-    for dim in (matrices, merge_fragments(layout.dims[0]), _by_blocks(operand, block)):
+    layout, bits = operand.layout, operand.bits
+    numbers = [
+        TYPES.index(operand.dtype) if operand.dtype in TYPES else -1,
+        layout.base * bits // 8,
+    ]
+    matrices = merge_fragments(fragment for dim in operand.batch.dims for fragment in dim)
+    for dim in (matrices, merge_fragments(layout.dims[0]), _columns_by_block(operand, block)):
         if len(dim) > MAX_FRAGMENTS:
             raise Declined(f"a dim has {len(dim)} fragments, and the most is {MAX_FRAGMENTS}")
         extents, strides = zip(*reversed(dim), strict=True)

@@ -1,133 +1,144 @@
 """Which lane holds which value in the CPU kernels, proved and written as their C prelude.
 
-| Digit  | Counts                                                            |
-|--------|-------------------------------------------------------------------|
-| code   | the eight values of a 32-bit word                                 |
-| word   | the words of a block, which share a scale                         |
-| block  | the blocks of a step: what one vector of words holds of one line  |
-| step   | the steps of a panel                                              |
-| lane   | the lines in one vector of a panel                                |
-| vector | the vectors across a panel                                        |
-| panel  | the panels across a task's lines                                  |
-| row    | the rows of x that are multiplied together                        |
-
-A vector that is loaded from a line has "block word" as its lanes.
+| Digit  | Counts                                                             |
+|--------|--------------------------------------------------------------------|
+| code   | the eight values of a 32-bit word                                  |
+| word   | the words of a block, or of a step: 16 values of k                 |
+| quad   | the 128-bit parts of a vector                                      |
+| load   | the vectors that hold one block of each of a vector's worth of lines |
+| member | the lines whose blocks share a loaded quad                         |
+| lane   | the lines of one vector, once their words are sorted into lanes    |
+| vector | the vectors across a panel                                         |
+| row    | the rows of x that are multiplied together                         |
 """
 
-from functools import cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from layoutalg import Layout, Scheme, is_contiguous, is_injective, widest_vector
+from layoutalg import Scheme, is_contiguous, is_injective, same_addresses, widest_vector
+from layoutalg.operations.views import recast
+from layoutalg.quant.blocks import INTERLEAVED_LINES, in_interleaved_lines
 from layoutalg.quant.codecs import E2M1
 from layoutalg.scheme import WORD
 from refkernels.codegen.digits import Digits, Index, prove
 from refkernels.codegen.scope import Scope
-from refkernels.kernels.steps import shipped
+from refkernels.kernels.cpu.instructions import InstructionSet
 
 TYPES = ("float32", "float16", "bfloat16")
+ORDERS = ("interleaved", "row_pairs", "other_order")
+"""How packed weights are stored. See `job.py`."""
 MAX_FRAGMENTS = 8
 PASS_ROWS = 256
 """The most rows of x that are arranged at once."""
 _TASK_LINES = 192
-_VECTORS = 3
+_RUN = 256
+"""The most floats that are converted at once."""
+_STEP = 16
+_QUAD_WORDS = 4
 _NO_BYTE = 0x80
 """The index for which a byte shuffle gives zero."""
+_E4M3_UNIT = 2**17
+"""An E4M3 scale is converted to a 256th of its value. Times this, that is an integer."""
 
 
-class Tiling(NamedTuple):
-    """What suits one instruction set's registers. The x86 figures were chosen by measuring."""
-
-    lanes: int
-    few_rows: int
-    """The most rows that the few-rows kernel takes at once."""
-    lines_in_turn: int
-    """The lines whose steps it interleaves."""
-    tile_rows: int
-    """The rows of the many-rows kernel's tile of sums, which is three vectors wide."""
-    depth: int
-    """The values of k in its panel, which takes 24 KB of the first-level cache or less."""
-
-    @property
-    def step(self) -> int:
-        return self.lanes * WORD
-
-
-TILINGS = {
-    "avx512": Tiling(lanes=16, few_rows=4, lines_in_turn=4, tile_rows=8, depth=128),
-    "avx2": Tiling(lanes=8, few_rows=3, lines_in_turn=2, tile_rows=4, depth=256),
-    "neon": Tiling(lanes=4, few_rows=4, lines_in_turn=2, tile_rows=8, depth=256),
-}
-
-
-@cache
-def source_for(instructions: str, scheme: Scheme) -> str:
-    """Both kernels. Sizes, strides and dtypes are arguments, so it serves a whole model."""
-    files = f"{instructions}.h operands.h weights.h few_rows.c many_rows.c multiply.c".split()
-    prelude = _prelude(TILINGS[instructions], scheme)
-    return "".join([shipped("cpu/common.h"), prelude, *(shipped(f"cpu/{name}") for name in files)])
-
-
-def _prelude(tiling: Tiling, scheme: Scheme) -> str:
-    lanes, e4m3 = tiling.lanes, scheme.block_scale == "ue4m3"
-    digits = Digits(
-        code=WORD,
-        word=scheme.block_size // WORD,
-        block=tiling.step // scheme.block_size,
-        step=tiling.depth // tiling.step,
-        lane=lanes,
-        vector=_VECTORS,
-        panel=_TASK_LINES // (_VECTORS * lanes),
-        row=PASS_ROWS,
-    )
+def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
+    """Start a prelude with what all kernels share: the sizes, the weights and the sums."""
     out = Scope(device=False)
     out.text('#line 1 "prelude"')
-    out.constants(**{name.upper(): value for name, value in tiling._asdict().items()})
-    out.constants(**{name.upper(): number for number, name in enumerate(TYPES)})
-    out.constants(WORD=WORD, BLOCK=scheme.block_size, STEP=tiling.step, E4M3_SCALES=e4m3)
-    out.constants(VECTORS=_VECTORS, TASK_LINES=_TASK_LINES, PASS_ROWS=PASS_ROWS)
-    out.constants(MAX_FRAGMENTS=MAX_FRAGMENTS)
+    for names in (TYPES, ORDERS):
+        out.constants(**{name.upper(): number for number, name in enumerate(names)})
+    out.constants(LANES=isa.lanes, VECTORS=isa.vectors, PANEL_LINES=isa.lanes * isa.vectors)
+    out.constants(HAS_DOT_PRODUCT=isa.has_dot_product, MAX_FRAGMENTS=MAX_FRAGMENTS)
+    out.constants(WORD=WORD, STEP=_STEP, RUN=_RUN, TASK_LINES=_TASK_LINES, PASS_ROWS=PASS_ROWS)
+    digits = Digits(row=PASS_ROWS, vector=isa.vectors, lane=isa.lanes)
+    _define(
+        out, "sum_at", digits.index("row vector lane", row="row", line="vector lane"), isa.lanes
+    )
 
-    k = digits.index("block word code", lane="block word", code="code")
-    prove(is_contiguous(k.layout), "the lanes do not hold each value of a step once", k)
-    out.function("k_in_step", k)
-    _state_scales(out, k, scheme.block_size, 2 if e4m3 else 4)
-    _state_values(out, 256 if e4m3 else 1)  # which makes up for how E4M3 scales are converted
-
-    x = digits.index("row code block word", row="row", code="code", lane="block word")
-    _define(out, "few_rows_x_at", x, lanes)
-    depth = "step block word code"
-    _define(out, "many_rows_x_at", digits.index(f"row {depth}", row="row", k=depth), lanes)
-    panel = digits.index(f"{depth} vector lane", k=depth, vector="vector", value="lane")
-    _define(out, "panel_at", panel, lanes)
-    sums = digits.index("row panel vector lane", row="row", line="panel vector lane")
-    _define(out, "sum_at", sums, lanes)
-    return str(out)
+    # The header of vectors names every table, so float weights get NVFP4's, which go unused.
+    packed = scheme or Scheme.named("nvfp4")
+    is_e4m3 = packed.block_scale == "ue4m3"
+    unit = _E4M3_UNIT if is_e4m3 else 1
+    out.constants(BLOCK=packed.block_size, E4M3_SCALES=is_e4m3, BYTE_UNIT=unit)
+    out.constants(SUM_UNIT=1 if scheme is None else 2 * unit // (256 if is_e4m3 else 1))
+    lines = _state_lines(out, isa, packed)
+    _write_table(out, "int32_t", "LANE_OF_LINE", np.argsort(lines) if scheme else np.sort(lines))
+    places = np.full((max(isa.lanes, 8), 2 if is_e4m3 else 4), _NO_BYTE)
+    places[: isa.lanes, -1] = lines  # the byte shuffle that moves a lane's scale to its top
+    _write_table(out, "uint8_t", "SCALE_BYTES", places.ravel())
+    _state_values(out, isa, unit)
+    return out
 
 
-def _define(out: Scope, name: str, index: Index, lanes: int) -> None:
+def _state_lines(out: Scope, isa: InstructionSet, scheme: Scheme) -> Any:
+    """Define `block_at` from interleaved order, and return the line that each lane holds."""
+    order = in_interleaved_lines((INTERLEAVED_LINES, _RUN), scheme)
+    blocks = Index.of(order.scale_layout, "line block")
+    codes = recast(order.layout, 1, scheme.block_size)
+    prove(same_addresses(codes, blocks.layout), "codes and scales lie differently", blocks)
+    out.constants(GROUP_LINES=INTERLEAVED_LINES)
+    out.function("block_at", blocks)
+
+    words = scheme.block_size // WORD
+    digits = Digits(
+        load=words,
+        quad=isa.lanes // _QUAD_WORDS,
+        member=_QUAD_WORDS // words,
+        word=words,
+        code=WORD,
+    )
+    # `load_step` moves words between the loads' quads of one number, and nowhere else.
+    held = digits.index("load quad member word code", lane="quad load member", k="word code")
+    lines = digits.index("load quad member", lane="quad load member")
+    wanted = order.layout.offsets()[lines.layout.offsets(), : scheme.block_size]
+    prove((held.layout.offsets() == wanted).all(), "a lane does not hold one line's block", held)
+    prove(is_contiguous(lines.layout), "the lanes do not hold each line once", lines)
+    return lines.layout.offsets()
+
+
+def _state_values(out: Scope, isa: InstructionSet, unit: int) -> None:
+    """Twice each code: times `unit` as float32 and as a bfloat16's two bytes, and as one byte."""
+    values = (E2M1 * 2 * unit).astype("<f4")
+    _write_table(out, "float", "CODE_VALUES", values)
+    _write_table(out, "uint8_t", "CODE_LOW_BYTES", values.view(np.uint8)[2::4])
+    _write_table(out, "uint8_t", "CODE_HIGH_BYTES", values.view(np.uint8)[3::4])
+    out.constants(CODE_OFFSET=isa.code_offset or 0)
+    _write_table(out, "int8_t", "CODE_BYTES", (E2M1 * 2).astype(int) + (isa.code_offset or 0))
+
+
+def state_few_rows(out: Scope, isa: InstructionSet) -> None:
+    digits = Digits(row=isa.few_rows, word=_STEP // WORD, code=WORD)
+    _define(
+        out, "few_rows_x_at", digits.index("row word code", row="row", word="word", code="code")
+    )
+
+
+def state_many_rows(out: Scope, isa: InstructionSet) -> None:
+    digits = Digits(row=PASS_ROWS, k=isa.decoded_depth, vector=isa.vectors, lane=isa.lanes)
+    out.constants(MANY_ROWS_DEPTH=isa.decoded_depth, TILE_ROWS=6)
+    _define(out, "many_rows_x_at", digits.index("row k", row="row", k="k"))
+    decoded = digits.index("k vector lane", k="k", vector="vector", value="lane")
+    _define(out, "decoded_at", decoded, isa.lanes)
+
+
+def state_bytes(out: Scope, isa: InstructionSet) -> None:
+    """A word's low nibbles become the bytes of one word, and its high nibbles those of the next."""
+    digits = Digits(word=_STEP // WORD, byte=4, nibble=2)
+    _define(out, "k_of_byte", digits.index("word byte nibble", word="word nibble", byte="byte"))
+
+
+def state_halves(out: Scope, isa: InstructionSet) -> None:
+    out.constants(HALVES_TILE_ROWS=min(isa.few_rows, 2 * isa.vectors - 1, 4))
+    x = Digits(row=PASS_ROWS, k=_RUN).index("row k", row="row", k="k")
+    _define(out, "halves_x_at", x, isa.lanes)
+
+
+def _define(out: Scope, name: str, index: Index, lanes: int = 1) -> None:
     prove(is_injective(index.layout), f"{name} gives two values one place", index)
     prove(widest_vector(index.layout) % lanes == 0, f"{name} is not aligned vectors", index)
     out.function(name, index)
 
 
-def _state_scales(out: Scope, k: Index, block: int, lane_bytes: int) -> None:
-    """The byte shuffle that moves each lane's scale to the top of `lane_bytes` bytes."""
-    blocks = k.over(Layout([[(k.layout.size // block, 1), (block, 0)]])).layout.offsets()
-    prove((blocks == blocks[:, :1]).all(), "a lane's codes do not share one scale", k)
-    places = np.full((2 * len(blocks), lane_bytes), _NO_BYTE)
-    places[: len(blocks), -1] = blocks[:, 0]
-    _table(out, "uint8_t", "SCALE_BYTES", places.ravel())
-
-
-def _state_values(out: Scope, factor: int) -> None:
-    """Each code's value times `factor`: as float32, and as the two bytes of a bfloat16."""
-    values = (E2M1 * factor).astype("<f4")
-    _table(out, "float", "CODE_VALUES", values)
-    _table(out, "uint8_t", "CODE_LOW_BYTES", values.view(np.uint8)[2::4])
-    _table(out, "uint8_t", "CODE_HIGH_BYTES", values.view(np.uint8)[3::4])
-
-
-def _table(out: Scope, kind: str, name: str, values: np.ndarray) -> None:
+def _write_table(out: Scope, kind: str, name: str, values: Any) -> None:
     out.text(f"static const {kind} {name}[] = {{{', '.join(map(str, values.tolist()))}}};")

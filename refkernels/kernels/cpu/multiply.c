@@ -4,30 +4,30 @@
 
 // What a plan fixes. job.py fills it in.
 typedef struct {
-  int64_t matrices, m, n, k, pitch;
-  int64_t group_rows;  // the most in one group
-  int64_t few_rows;    // a group with more takes the many-rows kernel
-  int64_t in_steps, divides, accumulate;
-  Operand x, codes, scales, tensor_scale, bias, y;
+  int64_t matrices, m, n, k, pitch, order;
+  int64_t first_kernel, last_kernel;  // a group takes the first of these that has room for its rows
+  int64_t divides, accumulate;
+  Operand x, values, scales, tensor_scale, bias, y;
 } Job;
 
 typedef struct {
   int64_t matrix, first, rows;  // `first` counts among the rows of its pass
+  const Kernel *kernel;
 } Group;
 
 // See threads.c.
 typedef void Task(void *context, int64_t task, int64_t thread);
 typedef void Share(Task *run, void *context, int64_t tasks, int64_t threads);
 
-// What each call passes. `bias` and `ids` may be null.
+// What each call passes. `scales`, `tensor_scale`, `bias` and `ids` may be null.
 typedef struct {
   const Job *job;
-  const char *x;
-  const uint8_t *codes, *scales;
-  const char *tensor_scale, *bias;
-  char *y;
+  const uint8_t *values, *scales;
+  const char *tensor_scale;
   const uint32_t *ids;  // the expert of each row
   Share *share;
+  const char *x, *bias;
+  char *y;
   int64_t threads;
 } Arguments;
 
@@ -40,9 +40,9 @@ typedef struct {
 
 // Where each part of a call's scratch memory starts, and their size. None depends on n.
 typedef struct {
-  int64_t pass, steps, sorted;
-  int64_t arranged;      // x as float32: by groups, then runs of k, then rows
-  int64_t sums, copies;  // of the first thread; each next one's lie `thread_bytes` further
+  int64_t pass, sorted;
+  int64_t arranged, row_bytes;   // x, a group after another, and the room that a row has there
+  int64_t sums, totals, copies;  // of the first thread; each next one's lie `thread_bytes` further
   int64_t thread_bytes, bytes;
 } Scratch;
 
@@ -54,15 +54,20 @@ typedef struct {
   Pass *pass;
 } Call;
 
-enum { FLOATS_WORTH_A_THREAD = 32768, TASKS_A_THREAD = 4 };
+enum {
+  FLOATS_WORTH_A_THREAD = 32768,
+  TASKS_A_THREAD = 4,
+  CACHED_X_BYTES = 512 * 1024,  // up to here, x is taken to stay in the second-level cache
+  LONGEST_SUM = 4096,           // values of k, which bounds the rounding errors that add up
+};
 
-INLINE bool is_few(const Call *call, const Group *group) {
-  return group->rows <= call->given.job->few_rows;
+INLINE char *arranged_for(const Call *call, const Group *group) {
+  return call->scratch + call->at.arranged + group->first * call->at.row_bytes;
 }
 
-INLINE float *arranged_for(const Call *call, const Group *group) {
-  float *all = (float *)(call->scratch + call->at.arranged);
-  return all + group->first * round_up(call->given.job->k, DEPTH);
+// The bytes that this many values of a row take when they are arranged.
+INLINE int64_t arranged_bytes(const Kernel *kernel, int64_t values) {
+  return values / kernel->piece * kernel->piece_bytes;
 }
 
 static void arrange_row(void *context, int64_t row, int64_t thread) {
@@ -70,67 +75,99 @@ static void arrange_row(void *context, int64_t row, int64_t thread) {
   const Job *job = call->given.job;
   const Group *group = call->pass->groups;
   while (row >= group->first + group->rows) group++;
-  const int64_t run = is_few(call, group) ? STEP : DEPTH;
+  const Kernel *kernel = group->kernel;
   const char *from = call->given.x + row_start(&job->x, group->matrix, call->pass->rows[row]);
-  float *to = arranged_for(call, group) + (row - group->first) * run;
-  for (int64_t start = 0; start < job->k; start += run, to += group->rows * run) {
-    const int64_t count = least(run, job->k - start);
-    ALIGNED float step[STEP];
-    float *in_order = is_few(call, group) ? step : to;
-    read_floats(in_order, &job->x, from, start, count);
-    if (count < run) memset(in_order + count, 0, (run - count) * sizeof(float));
-    if (is_few(call, group)) arrange_step(to, in_order);
+  char *to = arranged_for(call, group) + (row - group->first) * kernel->piece_bytes;
+  const int64_t run_bytes = group->rows * arranged_bytes(kernel, RUN);
+  for (int64_t start = 0; start < job->k; start += RUN, to += run_bytes) {
+    const int64_t count = least(RUN, job->k - start);
+    ALIGNED float run[RUN];
+    read_floats(run, &job->x, from, start, count);
+    if (count < RUN) memset(run + count, 0, (RUN - count) * sizeof *run);
+    kernel->arrange(to, group->rows * kernel->piece_bytes, run);
   }
 }
 
-static void add_floats(float *sums, const Operand *operand, const char *row, int64_t first,
-                       int64_t count) {
-  ALIGNED float added[TASK_LINES];
-  read_floats(added, operand, row, first, count);
-  for (int64_t i = 0; i < count; i += LANES) store(sums + i, load(sums + i) + load(added + i));
+// Add `count` floats to others, and leave zeros in their place.
+static void move_sums(float *to, float *from, int64_t count) {
+  for (int64_t i = 0; i < count; i += LANES) {
+    store(to + i, load(to + i) + load(from + i));
+    store(from + i, splat(0));
+  }
 }
 
-// Apply the tensor scale, add the bias and what y holds, and round once.
-static void finish(const Call *call, const Group *group, float *all, int64_t first, int64_t count) {
+// Multiply a sweep: the panels from line `first` up to `end`, which all meet one part of x before
+// k moves on. Their sums lie one panel after another.
+static void multiply_sweep(float *sums, float *totals, const Lines *lines, int64_t first,
+                           int64_t end, const Group *group, const char *x) {
+  const Kernel *kernel = group->kernel;
+  const int64_t k = lines->all->k, rows = group->rows, sweep = end - first;
+  const int64_t x_bytes = rows * arranged_bytes(kernel, kernel->depth);
+  memset(sums, 0, rows * sweep * sizeof *sums);
+  if (k > LONGEST_SUM) memset(totals, 0, rows * sweep * sizeof *totals);
+  for (int64_t start = 0; start < k; start += kernel->depth, x += x_bytes) {
+    if (start && start % LONGEST_SUM == 0) move_sums(totals, sums, rows * sweep);
+    const int64_t depth = least(kernel->depth, k - start);
+    for (int64_t line = first; line < end; line += PANEL_LINES) {
+      const Place here = {line, start, line - first};
+      Place next = {line + PANEL_LINES, start};
+      if (next.line == end) next = start + depth < k ? (Place){first, start + depth} : (Place){end};
+      if (start % SPAN == 0) prepare_span(lines, line, here.slot, start);
+      const Panel panel = find_panel(lines, here, next, sweep, depth);
+      kernel->multiply(sums + here.slot * rows, &panel, x, rows);
+    }
+  }
+  if (k > LONGEST_SUM) move_sums(sums, totals, rows * sweep);
+}
+
+static void read_tensor_scales(float *factors, const Call *call, int64_t matrix, int64_t first,
+                               int64_t count) {
+  const Operand *layout = &call->given.job->tensor_scale;
+  const char *stored = call->given.tensor_scale;
+  if (stored) stored += row_start(layout, matrix, 0);
+  const Floats shared = splat(stored ? *(const float *)stored : 1);
+  for (int64_t i = 0; i < count; i += LANES) store(factors + i, shared);
+  if (stored && (layout->columns.fragments > 1 || layout->columns.strides[0]))
+    read_floats(factors, layout, stored, first, count);
+}
+
+static void write_results(const Call *call, const Group *group, const float *sums,
+                          const Lines *lines, int64_t count) {
   const Job *job = call->given.job;
-  const Operand *scale = &job->tensor_scale;
-  const char *stored = call->given.tensor_scale + row_start(scale, group->matrix, 0);
-  const bool by_line = scale->columns.fragments > 1 || scale->columns.strides[0];
-  ALIGNED float factors[TASK_LINES];
-  if (by_line) read_floats(factors, scale, stored, first, count);
+  ALIGNED float factors[TASK_LINES], bias[TASK_LINES], held[TASK_LINES], results[TASK_LINES];
+  read_tensor_scales(factors, call, group->matrix, lines->first, count);
+  Row row = {&job->x, NULL, lines, count, job->divides, factors};
+  row.added[0] = call->given.bias ? bias : NULL, row.added[1] = job->accumulate ? held : NULL;
   for (int64_t r = 0; r < group->rows; r++) {
-    float *sums = all + sum_at(r, 0);
-    for (int64_t i = 0; i < count; i += LANES) {
-      const Floats factor = by_line ? load(factors + i) : splat(*(const float *)stored);
-      store(sums + i, job->divides ? load(sums + i) / factor : load(sums + i) * factor);
-    }
-    const uint32_t row = call->pass->rows[group->first + r];
-    char *y = call->given.y + row_start(&job->y, group->matrix, row);
+    const uint32_t index = call->pass->rows[group->first + r];
+    char *y = call->given.y + row_start(&job->y, group->matrix, index);
+    row.x = call->given.x + row_start(&job->x, group->matrix, index);
     if (call->given.bias) {
-      const char *bias = call->given.bias + row_start(&job->bias, group->matrix, row);
-      add_floats(sums, &job->bias, bias, first, count);
+      const char *stored = call->given.bias + row_start(&job->bias, group->matrix, index);
+      read_floats(bias, &job->bias, stored, lines->first, count);
     }
-    if (job->accumulate) add_floats(sums, &job->y, y, first, count);
-    write_floats(&job->y, y, first, count, sums);
+    if (job->accumulate) read_floats(held, &job->y, y, lines->first, count);
+    find_results(results, sums + sum_at(r, 0), sum_at(group->rows, 0), &row);
+    write_floats(&job->y, y, lines->first, count, results);
   }
 }
 
 static void multiply_lines(void *context, int64_t task, int64_t thread) {
   const Call *call = context;
-  const int64_t n = call->given.job->n, task_lines = call->pass->task_lines;
+  const int64_t n = call->weights.n, task_lines = call->pass->task_lines;
   const int64_t tasks_a_group = ceil_div(n, task_lines);
   const Group *group = call->pass->groups + task / tasks_a_group;
   const int64_t first = task % tasks_a_group * task_lines, count = least(task_lines, n - first);
-  const bool few = is_few(call, group);
   char *own = call->scratch + thread * call->at.thread_bytes;
-  float *sums = (float *)(own + call->at.sums);
-  Lines lines;
-  for (int64_t done = 0; done < count; done += lines.count) {
-    take_lines(&lines, &call->weights, group->matrix, first + done, count - done,
-               few ? LINES : PANEL_LINES, (uint8_t *)own + call->at.copies);
-    (few ? few_rows : many_rows)(sums + done, &lines, arranged_for(call, group), group->rows);
-  }
-  finish(call, group, sums, first, count);
+  float *sums = (float *)(own + call->at.sums), *totals = (float *)(own + call->at.totals);
+  uint8_t *room = (uint8_t *)own + call->at.copies;
+  const Lines lines = take_lines(&call->weights, group->matrix, first, room);
+  const int64_t x_bytes = group->rows * arranged_bytes(group->kernel, call->weights.k);
+  const int64_t sweep = x_bytes <= CACHED_X_BYTES ? PANEL_LINES : round_up(count, PANEL_LINES);
+  for (int64_t line = 0; line < count; line += sweep)
+    multiply_sweep(sums + line * group->rows, totals, &lines, line, line + sweep, group,
+                   arranged_for(call, group));
+  write_results(call, group, sums, &lines, count);
 }
 
 static void run_pass(Call *call) {
@@ -139,8 +176,9 @@ static void run_pass(Call *call) {
   const int64_t n = call->given.job->n, k = call->given.job->k, threads = call->given.threads;
   const int64_t worth = ceil_div(pass->row_count * k, FLOATS_WORTH_A_THREAD);
   share(arrange_row, call, pass->row_count, least(threads, worth));
-  const int64_t even = threads > 1 ? ceil_div(pass->group_count * n, TASKS_A_THREAD * threads) : n;
-  pass->task_lines = least(TASK_LINES, round_up(even, PANEL_LINES));
+  const int64_t even = threads > 1 ? ceil_div(pass->group_count * n, TASKS_A_THREAD * threads)
+                                   : TASK_LINES;
+  pass->task_lines = least(TASK_LINES, most(even / PANEL_LINES, 1) * PANEL_LINES);
   share(multiply_lines, call, pass->group_count * ceil_div(n, pass->task_lines), threads);
   pass->group_count = pass->row_count = 0;
 }
@@ -148,22 +186,25 @@ static void run_pass(Call *call) {
 // Queue one matrix's rows, in groups of nearly one size: those listed, or else the first `count`.
 static void add_rows(Call *call, int64_t matrix, const uint32_t *listed, int64_t count) {
   Pass *pass = call->pass;
+  const Job *job = call->given.job;
   for (int64_t done = 0; done < count;) {
-    const int64_t groups = ceil_div(count - done, call->given.job->group_rows);
+    const int64_t groups = ceil_div(count - done, MOST_ROWS[job->last_kernel]);
     const int64_t rows = ceil_div(count - done, groups);
+    int64_t kernel = job->first_kernel;
+    while (rows > MOST_ROWS[kernel]) kernel++;
     if (pass->row_count + rows > PASS_ROWS) run_pass(call);
-    pass->groups[pass->group_count++] = (Group){matrix, pass->row_count, rows};
+    pass->groups[pass->group_count++] = (Group){matrix, pass->row_count, rows, KERNELS[kernel]};
     for (int64_t i = 0; i < rows; i++, done++)
       pass->rows[pass->row_count++] = listed ? listed[done] : done;
   }
 }
 
 static void write_zeros(const Call *call, int64_t row) {
-  static const float zeros[MAX_RUN];
+  static const float zeros[RUN];
   const Job *job = call->given.job;
   char *y = call->given.y + row_start(&job->y, 0, row);
-  for (int64_t first = 0; first < job->n; first += MAX_RUN)
-    write_floats(&job->y, y, first, least(MAX_RUN, job->n - first), zeros);
+  for (int64_t first = 0; first < job->n; first += RUN)
+    write_floats(&job->y, y, first, least(RUN, job->n - first), zeros);
 }
 
 // Queue each expert's rows, by a counting sort. A row whose id is out of range gets zeros.
@@ -195,11 +236,13 @@ static Scratch scratch_for(const Job *job, bool routed, int64_t threads) {
   const int64_t rows = least(PASS_ROWS, routed ? job->m : job->m * job->matrices);
   Scratch at = {0};
   at.pass = reserve(&at, sizeof(Pass));
-  at.steps = reserve(&at, 2 * ceil_div(job->k, STEP) * sizeof(Step));
-  at.sorted = reserve(&at, routed * (job->m + job->matrices + 1) * sizeof(uint32_t));
-  at.arranged = reserve(&at, rows * round_up(job->k, DEPTH) * sizeof(float));
-  at.sums = reserve(&at, sum_at(rows, 0) * sizeof(float));
-  at.copies = reserve(&at, room_for_copies(job->k));
+  at.sorted = reserve(&at, routed ? (job->m + job->matrices + 1) * sizeof(uint32_t) : 0);
+  for (int64_t i = job->first_kernel; i <= job->last_kernel; i++)
+    at.row_bytes = most(at.row_bytes, arranged_bytes(KERNELS[i], round_up(job->k, RUN)));
+  at.arranged = reserve(&at, rows * at.row_bytes);
+  at.sums = reserve(&at, rows * TASK_LINES * sizeof(float));
+  at.totals = reserve(&at, job->k > LONGEST_SUM ? rows * TASK_LINES * sizeof(float) : 0);
+  at.copies = reserve(&at, room_for_lines(job->pitch));
   at.thread_bytes = at.bytes - at.sums;
   at.bytes += (threads - 1) * at.thread_bytes + CACHE_LINE;  // and room to align it all
   return at;
@@ -220,9 +263,8 @@ bool multiply(const void *arguments) {
   call.scratch = allocated + -(uintptr_t)allocated % CACHE_LINE;
   call.pass = (Pass *)(call.scratch + call.at.pass);
   call.pass->group_count = call.pass->row_count = 0;
-  call.weights = (Weights){given->codes, given->scales, &job->codes, &job->scales,
-                           job->k,       job->pitch,    job->in_steps};
-  find_steps(&call.weights, (Step *)(call.scratch + call.at.steps));
+  call.weights = (Weights){given->values, given->scales, &job->values, &job->scales,
+                           job->n,        job->k,        job->pitch,   job->order};
 
   if (given->ids)
     add_routed_rows(&call);

@@ -1,8 +1,10 @@
-// Vector operations for NEON on 64-bit Arm. avx512.h says what each one does.
+// Vector operations for NEON on 64-bit Arm, with or without its dot products. avx512.h says what
+// each one does.
 
 #include <arm_neon.h>
 
 typedef float32x4_t Floats;
+typedef int32x4_t Ints;
 typedef uint8x16_t Words;
 
 #define HOLD(vector) (void)(vector)
@@ -11,15 +13,33 @@ INLINE Floats load(const float *from) { return vld1q_f32(from); }
 INLINE void store(float *to, Floats values) { vst1q_f32(to, values); }
 INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Words load_words(const uint8_t *from) { return vld1q_u8(from); }
+INLINE Ints round_to_ints(Floats values) { return vcvtnq_s32_f32(values); }
+INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+INLINE Words load_words(const void *from) { return vld1q_u8(from); }
+INLINE Words splat_word(int32_t word) { return (Words)vdupq_n_s32(word); }
 
 INLINE Floats load_halves(const void *from) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)));
 }
 
+INLINE Floats load_bfloats(const void *from) {
+  return (Floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
+}
+
 INLINE void store_halves(void *to, Floats values) {
   vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(values)));
 }
+
+INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
+  return load_words(from[0] + offset);
+}
+
+INLINE Words low_lanes(Words a, Words b) { return (Words)vzip1q_s64((int64x2_t)a, (int64x2_t)b); }
+INLINE Words high_lanes(Words a, Words b) { return (Words)vzip2q_s64((int64x2_t)a, (int64x2_t)b); }
+INLINE Words even_lanes(Words a, Words b) { return (Words)vuzp1q_s32((Ints)a, (Ints)b); }
+INLINE Words odd_lanes(Words a, Words b) { return (Words)vuzp2q_s32((Ints)a, (Ints)b); }
+
+INLINE Floats in_line_order(Floats sums) { return sums; }  // one quad holds its lines in order
 
 // Two byte lookups give 16 codes as bfloat16. The compiler shares them among a word's eight calls.
 INLINE Floats decode(Words words, int code) {
@@ -30,24 +50,33 @@ INLINE Floats decode(Words words, int code) {
   return (Floats)(code & 4 ? vtrn2q_u16(vdupq_n_u16(0), pairs) : vtrn1q_u16(vdupq_n_u16(0), pairs));
 }
 
-INLINE Floats e4m3_scales(uint64_t stored) {
-  const uint8x8_t high = vtbl1_u8(vcreate_u8(stored), vld1_u8(SCALE_BYTES));
-  return vcvt_f32_f16(vreinterpret_f16_u16(vshr_n_u16((uint16x4_t)high, 1)));
+INLINE Words decode_bytes(Words words, int nibble) {
+  const Words codes = nibble ? vshrq_n_u8(words, 4) : vandq_u8(words, vdupq_n_u8(15));
+  return vqtbl1q_u8(load_words(CODE_BYTES), codes);
 }
 
-INLINE Floats e8m0_scales(uint64_t stored) {
-  const Words high = vqtbl1q_u8(vdupq_n_u8(stored), load_words(SCALE_BYTES));
-  return (Floats)vmaxq_u32(vshrq_n_u32((uint32x4_t)high, 1), vdupq_n_u32(1 << 22));
+INLINE Words spread_scales(const uint8_t *from) {
+  int32_t bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return vqtbl1q_u8(splat_word(bytes), load_words(SCALE_BYTES));
 }
 
-INLINE void store_totals(float *to, Floats a, Floats b, Floats c, Floats d) {
-  store(to, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+INLINE Floats e4m3_scales(const uint8_t *from) {
+  const uint16x4_t high = vget_low_u16((uint16x8_t)spread_scales(from));
+  return vcvt_f32_f16(vreinterpret_f16_u16(vshr_n_u16(high, 1)));
 }
 
-INLINE void transpose(Floats v[LANES]) {
-  const float32x4x2_t even = vzipq_f32(v[0], v[2]), odd = vzipq_f32(v[1], v[3]);
-  UNROLL for (int i = 0; i < 2; i++) {
-    v[2 * i] = vzip1q_f32(even.val[i], odd.val[i]);
-    v[2 * i + 1] = vzip2q_f32(even.val[i], odd.val[i]);
-  }
+INLINE Floats e8m0_scales(const uint8_t *from) {
+  return (Floats)vmaxq_u32(vshrq_n_u32((uint32x4_t)spread_scales(from), 1), vdupq_n_u32(1 << 22));
+}
+
+#if HAS_DOT_PRODUCT  // here the bytes of w are signed
+INLINE Words add_products(Words sum, Words w, Words x) {
+  return (Words)vdotq_s32((Ints)sum, (int8x16_t)w, (int8x16_t)x);
+}
+INLINE Ints widen(Words sum, int times) { return (Ints)sum * times; }
+#endif
+
+INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {
+  store(to, load(to) + vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
 }

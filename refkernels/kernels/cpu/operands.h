@@ -6,8 +6,8 @@ typedef struct {
 } Dim;
 
 typedef struct {
-  int64_t type;       // FLOAT32, FLOAT16 or BFLOAT16, unless it holds codes or their scales
-  int64_t base, end;  // where its first element lies, and the byte after its furthest
+  int64_t type;  // FLOAT32, FLOAT16 or BFLOAT16, unless it holds codes or their scales
+  int64_t base;  // where its first element lies
   Dim matrices, rows, columns;
 } Operand;
 
@@ -18,37 +18,38 @@ static int64_t offset(const Dim *dim, uint32_t index) {
   return sum + index * dim->strides[f];
 }
 
-// `base` plus the offsets of `count` indices in a row. Returns the greatest of them. It divides
-// only once for each run of the finest fragment.
-static int64_t offsets(int64_t *to, int64_t base, const Dim *dim, uint32_t first, int64_t count) {
+// Write `base` plus the offsets of `count` consecutive indices. It divides only once for each run
+// of the finest fragment.
+static void offsets(int64_t *to, int64_t base, const Dim *dim, uint32_t first, int64_t count) {
   const int64_t stride = dim->strides[0];
   const uint32_t extent = dim->extents[0];
-  int64_t greatest = INT64_MIN;
   for (int64_t i = 0; i < count;) {
     const uint32_t index = first + i;
     const int64_t end = dim->fragments == 1 ? count : least(count, i + extent - index % extent);
-    const int64_t start = base + offset(dim, index);
-    for (int64_t at = start; i < end; at += stride) to[i++] = at;
-    greatest = most(greatest, most(start, to[i - 1]));
+    for (int64_t at = base + offset(dim, index); i < end; at += stride) to[i++] = at;
   }
-  return greatest;
 }
 
 INLINE int64_t row_start(const Operand *operand, uint32_t matrix, uint32_t row) {
   return operand->base + offset(&operand->matrices, matrix) + offset(&operand->rows, row);
 }
 
-enum { MAX_RUN = 256 };  // the most floats that are read or written at once
-_Static_assert(DEPTH <= MAX_RUN && TASK_LINES <= MAX_RUN, "a run of x or of y is too long");
+// The stored weights. Floats have no scales. The columns of packed weights count blocks.
+typedef struct {
+  const uint8_t *values, *scales;
+  const Operand *value_layout, *scale_layout;
+  int64_t n, k;
+  int64_t pitch;  // the values of a line, with its padding
+  int64_t order;  // INTERLEAVED, ROW_PAIRS or OTHER_ORDER
+} Weights;
+
+_Static_assert(TASK_LINES <= RUN, "floats are read and written at most a RUN at once");
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
-INLINE Floats load_bfloats(const void *from) {
-  Halves halves;
-  memcpy(&halves, from, sizeof halves);
-  return (Floats)(__builtin_convertvector(halves, Bits) << 16);
-}
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7FFFFFFF); }
 
 // Rounds to nearest, ties to even. A NaN must not be rounded up into another number.
 INLINE void store_bfloats(void *to, Floats values) {
@@ -74,12 +75,12 @@ INLINE void copy_float(char *to, const char *from, int64_t size) {
 static void read_floats(float *to, const Operand *operand, const char *row, uint32_t first,
                         int64_t count) {
   const int64_t type = operand->type, size = size_of(operand);
-  ALIGNED char gathered[4 * MAX_RUN];
+  ALIGNED char gathered[4 * RUN];
   const char *from = gathered;
   if (in_vectors(operand, count)) {
     from = row + first * size;
   } else {
-    int64_t at[MAX_RUN];
+    int64_t at[RUN];
     offsets(at, 0, &operand->columns, first, count);
     for (int64_t i = 0; i < count; i++) copy_float(gathered + i * size, row + at[i], size);
     memset(gathered + count * size, 0, (round_up(count, LANES) - count) * size);
@@ -95,7 +96,7 @@ static void write_floats(const Operand *operand, char *row, uint32_t first, int6
                          const float *from) {
   const int64_t type = operand->type, size = size_of(operand);
   const bool direct = in_vectors(operand, count);
-  ALIGNED char rounded[4 * MAX_RUN];
+  ALIGNED char rounded[4 * RUN];
   char *to = direct ? row + first * size : rounded;
   for (int64_t i = 0; i < count; i += LANES, to += LANES * size) {
     if (type == FLOAT32) store((float *)to, load(from + i));
@@ -103,7 +104,7 @@ static void write_floats(const Operand *operand, char *row, uint32_t first, int6
     if (type == BFLOAT16) store_bfloats(to, load(from + i));
   }
   if (direct) return;
-  int64_t at[MAX_RUN];
+  int64_t at[RUN];
   offsets(at, 0, &operand->columns, first, count);
   for (int64_t i = 0; i < count; i++) copy_float(row + at[i], rounded + i * size, size);
 }

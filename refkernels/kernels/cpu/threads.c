@@ -53,12 +53,9 @@ static struct {
   pthread_cond_t wake;
 } pool;
 
-typedef struct {
-  void (*parallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
-  int (*max_threads)(void), (*processors)(void);
-} OpenMp;
+typedef void Parallel(void (*)(void *), void *, unsigned threads, unsigned flags);
 
-static OpenMp borrowed;
+static Parallel *_Atomic borrowed;  // OpenMP's GOMP_parallel
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -156,7 +153,7 @@ static void take_tasks_and_time(void *argument) {
 // When the wait is longer than the work, the pool takes over for a while.
 static void work_on_borrowed_threads(Work *work, int64_t start) {
   atomic_init(&work->emptied, 0);
-  borrowed.parallel(take_tasks_and_time, work, 0, 0);  // a smaller team would end the other threads
+  borrowed(take_tasks_and_time, work, 0, 0);  // a smaller team would end the other threads
   const int64_t end = now(), waited = end - work->emptied;
   if (waited > LATE_NANOSECONDS && waited > work->emptied - start)
     pool.borrows_from = end + PATIENCE * least(waited, LONGEST_WAIT);
@@ -177,7 +174,7 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
     work.queues[i].end = tasks * (i + 1) / threads;
   }
   const int64_t start = now();
-  if (borrowed.parallel && start >= pool.borrows_from)
+  if (borrowed && start >= pool.borrows_from)
     work_on_borrowed_threads(&work, start);
   else
     work_together(&work, threads - 1);
@@ -185,7 +182,6 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
 }
 
 static int64_t processors(void) {
-  if (borrowed.max_threads) return least(borrowed.max_threads(), borrowed.processors());
 #ifdef __linux__
   cpu_set_t allowed;
   if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
@@ -200,12 +196,12 @@ int usable_threads(void) {
   return least(processors(), asked > 0 ? least(asked, MAX_THREADS) : MAX_THREADS);
 }
 
-void borrow_threads(const OpenMp *runtime) { borrowed = *runtime; }
+void borrow_threads(Parallel *parallel) { borrowed = parallel; }
 
 // A forked child has none of the workers, and its copy of the lock may be held. It cannot run on
-// OpenMP either, which would wait for the parent's threads, but it keeps to OpenMP's count.
+// OpenMP either, which would wait for the parent's threads.
 static void empty_pool(void) {
-  borrowed.parallel = NULL;
+  borrowed = NULL;
   pool.taken = false;
   pool.seats = pool.sleepers = pool.workers = 0;
   pthread_mutex_init(&pool.lock, NULL);

@@ -1,4 +1,8 @@
-"""Each instruction set as a device. Where NEON is not native, it is cross-compiled for qemu."""
+"""Each instruction set as a device.
+
+Where the Arm ones are not native, they are cross-compiled and run under qemu. Where AVX-512 lacks
+VNNI, its one instruction is written out in C, and the rest of that source runs as it is.
+"""
 
 import ctypes
 import os
@@ -11,55 +15,76 @@ from pathlib import Path
 import pytest
 from numpy.lib.array_utils import byte_bounds
 
+import layoutalg as la
+from refkernels.compile import cache as disk
 from refkernels.compile import cc
 from refkernels.devices.cpu import device as cpu
 from refkernels.dispatch import calls
+from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.kernels.steps import shipped
 
 CROSS_COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+HERE = Path(__file__).parent
 
 
-def _sent(array):
+def _serialize(array):
     if array is None:
         return struct.pack("qq", 0, 0)
     low, high = byte_bounds(array)
-    return struct.pack("qq", high - low, array.ctypes.data - low) + ctypes.string_at(
-        low, high - low
-    )
+    head = struct.pack("qq", high - low, array.ctypes.data - low)
+    return head + ctypes.string_at(low, high - low)
 
 
-def _run_under_qemu(program, kernel, x, q, bias, y, ids):
-    buffers = kernel.job, x, q.packed, q.scales, q.tensor_scale, bias, y, ids
-    given = b"".join(map(_sent, buffers))
+def _run_under_qemu(program, kernel, x, w, bias, y, ids):
+    is_packed = isinstance(w, la.QuantizedTensor)
+    weights = (w.packed, w.scales, w.tensor_scale) if is_packed else (w, None, None)
+    given = b"".join(map(_serialize, (kernel.job, *weights, ids, x, bias, y)))
     written = subprocess.run([QEMU, program], input=given, capture_output=True, check=True).stdout
     ctypes.memmove(byte_bounds(y)[0], written, len(written))
 
 
 @pytest.fixture(scope="session")
-def cross_compiled(tmp_path_factory):
+def cross_compile(tmp_path_factory):
     @cache
-    def program(source):
-        folder = tmp_path_factory.mktemp("neon")
-        main = Path(__file__).with_name("under_qemu.c").read_text()
-        (folder / "kernel.c").write_text(source + main)
-        (folder / "threads.c").write_text(shipped("cpu/threads.c"))
-        options = *cc.OPTIONS, "-Wall", "-Werror", "-static"
-        subprocess.run([CROSS_COMPILER, *options, "kernel.c", "threads.c"], cwd=folder, check=True)
-        return folder / "a.out"
+    def program(source, name):
+        folder = tmp_path_factory.mktemp(name)
+        files = {"kernel.c": source + (HERE / "under_qemu.c").read_text()}
+        files["threads.c"] = shipped("cpu/threads.c")
+        options = *cc.OPTIONS, *INSTRUCTION_SETS[name].options, "-Wall", "-Werror", "-static"
+        key, path = repr((CROSS_COMPILER, options, files)), folder / "a.out"
+        if stored := disk.read("binaries", key):
+            path.write_bytes(stored)
+            path.chmod(0o755)
+            return path
+        for file, text in files.items():
+            (folder / file).write_text(text)
+        subprocess.run([CROSS_COMPILER, *options, *files], cwd=folder, check=True)
+        disk.write("binaries", key, path.read_bytes())
+        return path
 
     return program
 
 
-@pytest.fixture(scope="module", params=cc.INSTRUCTION_SETS)
-def device(request, cross_compiled):
+def _load_without_vnni(self, kernel):
+    cpu.POOL.start()
+    return cpu._library((HERE / "without_vnni.h").read_text() + kernel.source, "avx512")
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
+def device(request, cross_compile):
+    isa = INSTRUCTION_SETS[request.param]
     with pytest.MonkeyPatch.context() as patch:
-        if not cc.can_run(request.param):
-            if request.param != "neon":
-                pytest.skip(f"this processor has no {request.param}")
-            if not (shutil.which(CROSS_COMPILER) and shutil.which(QEMU)):
-                missing = pytest.fail if os.environ.get("REQUIRE_QEMU") else pytest.skip
-                missing(f"NEON needs {CROSS_COMPILER} and {QEMU} here")
-            patch.setattr(cpu.Cpu, "load", lambda self, kernel: cross_compiled(kernel.source))
+        if isa.runs_here():
+            pass
+        elif isa.name == "vnni" and INSTRUCTION_SETS["avx512"].runs_here():
+            patch.setattr(cpu.Cpu, "load", _load_without_vnni)
+        elif isa.header != "neon.h":
+            pytest.skip(f"this processor has no {isa.name}")
+        elif shutil.which(CROSS_COMPILER) and shutil.which(QEMU):
+            patch.setattr(cpu.Cpu, "load", lambda _, kernel: cross_compile(kernel.source, isa.name))
             patch.setattr(cpu, "_run", _run_under_qemu)
-        yield f"cpu:{request.param}"
+        else:
+            missing = pytest.fail if os.environ.get("REQUIRE_QEMU") else pytest.skip
+            missing(f"{isa.name} needs {CROSS_COMPILER} and {QEMU} here")
+        yield f"cpu:{isa.name}"
     calls.forget_plans()

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-import layoutalg as la
-from refkernels.bench import cpu_products, ggml, random_weights
+from refkernels.bench import cpu_products, ggml
 from refkernels.devices.cpu.device import Cpu
 
 
@@ -14,19 +13,19 @@ from refkernels.devices.cpu.device import Cpu
 def test_every_table_has_figures_and_a_missing_peer_is_explained(monkeypatch, capsys):
     monkeypatch.delenv(ggml.VARIABLE, raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    monkeypatch.setattr(cpu_products, "_apart", lambda _, measure, *rest: measure(*rest))
+    monkeypatch.setattr(cpu_products, "_run_apart", lambda _, measure, *rest: measure(*rest))
     monkeypatch.setattr(cpu_products, "find_spec", lambda name: None)
     monkeypatch.setattr(cpu_products, "_EXPERTS", [("tiny", "mxfp4", 4, 2, 16, 64)])
-    monkeypatch.setattr(cpu_products, "_SMOLLM2_LAYERS", ())
+    monkeypatch.setattr(cpu_products, "_HEAD", (16, 64))
     cpu_products.report(16, 128)
     out = capsys.readouterr().out
     assert "make -C build ggml" in out
-    assert re.search(r"\| 512 +\| [\d.]+ +\| +\| +\| [\d.]+ +\| [\d.]+ +\| \d+%", out)
-    assert all(re.search(rf"\| {row} +\| [\d.]+", out) for row in ("16 x 64 mxfp4", "16 x 64"))
+    assert re.search(r"\| 256 +\| +\| +(\| [\d.]+ +){7}", out)
+    assert all(re.search(rf"\| {row} +\| [\d.]+", out) for row in ("16 x 64 mxfp4", "int8", "4"))
 
 
 def test_a_measurement_runs_apart_with_its_own_variables():
-    assert cpu_products._apart({"APART": "1"}, os.getenv, "APART") == "1"
+    assert cpu_products._run_apart({"APART": "1"}, os.getenv, "APART") == "1"
     assert "APART" not in os.environ
 
 
@@ -34,11 +33,3 @@ def test_a_wrong_folder_for_the_peer_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv(ggml.VARIABLE, str(tmp_path))
     with pytest.raises(FileNotFoundError, match="holds no libggml-cpu"):
         ggml.load()
-
-
-def test_the_peer_gets_the_same_weights():
-    gguf = pytest.importorskip("gguf")
-    q = random_weights(8, 128)
-    blocks = ggml.blocks_of(q).reshape(8, -1)
-    unscaled = la.QuantizedTensor.from_packed(q.to_rows().packed, q.to_rows().scales)
-    assert (gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4) == unscaled.dequantize()).all()

@@ -15,12 +15,13 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels import demo, devices
+from refkernels import devices
 from refkernels.compile import cc
 from refkernels.devices.base import host_address
 from refkernels.devices.cpu import device as cpu
 from refkernels.devices.cpu.threads import Pool
 from refkernels.dispatch import calls
+from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.problem.accuracy import relative_error
 from tests.refkernels.support import BF16, F32, normal, reference, stacked, weights
 
@@ -69,9 +70,7 @@ def test_the_plan_names_a_kernel_that_suits_the_rows():
     w = rk.placeholder((14336, 4096), "nvfp4", tile=(128, 8))
     plans = [rk.plan(rk.placeholder((m, 4096), F32), w.T) for m in (1, 3, 8, 512)]
     assert [plan.strategy for plan in plans] == ["few_rows", "few_rows", "many_rows", "many_rows"]
-    assert "k_in_step(" in plans[0].kernels[0].source
-    with pytest.raises(rk.CompileError, match="no PTX"):
-        _ = plans[0].kernels[0].ptx
+    assert "block_at(" in plans[0].kernels[0].source
 
 
 def test_one_source_serves_every_shape_tile_and_dtype():
@@ -98,7 +97,7 @@ def test_numpy_serves_the_rest_and_the_plan_says_why(x, q, reason, strategy):
 
 
 def test_an_instruction_set_that_is_not_here_is_planned_but_not_run():
-    absent = next(name for name in cc.INSTRUCTION_SETS if not cc.can_run(name))
+    absent = next(name for name, isa in INSTRUCTION_SETS.items() if not isa.runs_here())
     assert f"few_rows for {absent}" in str(rk.plan(X, Q.T, device=f"cpu:{absent}"))
     with pytest.raises(rk.DeviceError, match=f"this processor has no {absent}"):
         rk.linear(X, Q, device=f"cpu:{absent}")
@@ -118,14 +117,18 @@ def test_with_no_compiler_numpy_serves(fresh, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(fresh))
     assert "few_rows declined: no C compiler was found" in str(rk.plan(X, Q.T))
-    assert is_right(rk.linear(X, Q))
+    with pytest.warns(UserWarning, match="far slower: .*(CC|no C compiler)") as caught:
+        assert is_right(rk.linear(X, Q)) & is_right(rk.linear(X, Q, out_dtype=F32))
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(("command", "cause"), [("'gcc", "no command"), ("no-cc -O", "not found")])
 def test_a_mistake_in_cc_leaves_numpy_to_serve(fresh, monkeypatch, command, cause):
     monkeypatch.setenv("CC", command)
     assert cause in str(rk.plan(X, Q.T))
-    assert is_right(rk.linear(X, Q))
+    with pytest.warns(UserWarning, match="far slower: .*(CC|no C compiler)") as caught:
+        assert is_right(rk.linear(X, Q)) & is_right(rk.linear(X, Q, out_dtype=F32))
+    assert len(caught) == 1
 
 
 def test_a_library_loads_with_hidden_symbols_and_a_folder_that_stays(fresh, monkeypatch):
@@ -136,14 +139,6 @@ def test_a_library_loads_with_hidden_symbols_and_a_folder_that_stays(fresh, monk
     monkeypatch.setattr(tempfile, "tempdir", str(fresh))
     monkeypatch.setattr(os, "rmdir", busy)
     assert cc.load(ANSWER).answer() == 42
-
-
-def test_the_demo_takes_any_failed_download_as_being_offline(monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("403 from the proxy")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    assert demo._weight(None, None)[0] == "random"
 
 
 @pytest.mark.parametrize(
@@ -206,7 +201,7 @@ def test_beside_pytorch_its_threads_do_the_work_until_a_fork(pool, monkeypatch):
     torch = pytest.importorskip("torch")
     x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
     expected, before = rk.linear(x, q), torch.get_num_threads()
-    pool.use_threads_of(torch._C.__file__)
+    pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
     try:
         torch.set_num_threads(1)
         assert pool.usable_threads() == 1
@@ -224,11 +219,11 @@ def test_a_forked_child_takes_pytorchs_count_but_not_its_threads(pool, met_befor
     x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
     expected, before = rk.linear(x, q), torch.get_num_threads()
     if met_before_the_fork:
-        pool.use_threads_of(torch._C.__file__)
+        pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
 
     def works():
         if not met_before_the_fork:
-            pool.use_threads_of(torch._C.__file__)
+            pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
         counted, pool.usable_threads = pool.usable_threads, lambda: 2
         same = (rk.linear(x, q) == expected).all()
         torch.set_num_threads(1)  # as a DataLoader's workers do

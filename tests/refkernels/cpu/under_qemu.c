@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { JOB, X, CODES, SCALES, TENSOR_SCALE, BIAS, Y, IDS, BUFFERS };
+enum { JOB, VALUES, SCALES, TENSOR_SCALE, IDS, X, BIAS, Y, BUFFERS };
 
 void share(Task *run, void *context, int64_t tasks, int64_t threads);
 
@@ -24,7 +24,7 @@ int main(void) {
     at[i] = size ? start[i] + head[i][1] : NULL;
     if (size && !fread(start[i], size, 1, stdin)) return 1;
   }
-  const Arguments arguments = {at[JOB],  at[X], at[CODES], at[SCALES], at[TENSOR_SCALE],
-                               at[BIAS], at[Y], at[IDS],   share,      2};
+  const Arguments arguments = {at[JOB], at[VALUES], at[SCALES], at[TENSOR_SCALE], at[IDS],
+                               share,   at[X],      at[BIAS],   at[Y],            2};
   return !(multiply(&arguments) && fwrite(start[Y], head[Y][0], 1, stdout));
 }

@@ -1,0 +1,67 @@
+// What the kernels that multiply bytes share.
+//
+// Twice a code is an integer from -12 to 12. x86 multiplies unsigned bytes by signed ones, so there
+// CODE_OFFSET is added to it, and its share of a sum is taken off again by the sum of x's bytes.
+
+enum { STEP_WORDS = STEP / 4 };  // that hold a byte for each value of a step
+
+// One step of a panel as bytes. `k_of_byte` says which value each one is.
+typedef struct {
+  Words bytes[VECTORS][STEP_WORDS];
+} ByteStep;
+
+INLINE ByteStep decode_byte_step(const Panel *w, int64_t step) {
+  ByteStep decoded;
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    Words words[2];
+    load_step(words, w, v, step);
+    UNROLL for (int i = 0; i < STEP_WORDS; i++) decoded.bytes[v][i] = decode_bytes(words[i / 2], i % 2);
+  }
+  return decoded;
+}
+
+// Each line's dot product with one step of x's bytes, times 1 or 256.
+INLINE void dot_step(Ints dots[VECTORS], const ByteStep *w, const int32_t x[STEP_WORDS], int times) {
+  Words sums[VECTORS] = {0};
+  UNROLL for (int i = 0; i < STEP_WORDS; i++) {
+    const Words xs = splat_word(x[i]);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      sums[v] = add_products(sums[v], w->bytes[v][i], xs);
+      HOLD(sums[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < VECTORS; v++) dots[v] = widen(sums[v], times);
+}
+
+// Turn LANES steps of x so that a lane is a step, which leaves no work across lanes. They are
+// multiplied by what CODE_VALUES are beyond twice a code. Returns each step's largest magnitude,
+// which is NaN if any value is.
+INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
+  ALIGNED float turned[STEP][LANES];
+  for (int lane = 0; lane < LANES; lane++)
+    UNROLL for (int k = 0; k < STEP; k++) turned[k][lane] = x[lane * STEP + k];
+  Ints largest = {0};
+  for (int k = 0; k < STEP; k++) {
+    values[k] = load(turned[k]) * (float)BYTE_UNIT;
+    const Ints bits = (Ints)magnitude(values[k]), larger = bits > largest;
+    largest = (bits & larger) | (largest & ~larger);
+  }
+  return (Floats)largest;
+}
+
+// Round positive floats up to this many significant bits. NaN may become any value but a finite one.
+INLINE Floats round_up_to_bits(Floats values, const int bits) {
+  const int32_t dropped = (1 << (24 - bits)) - 1;
+  const Ints is_number = values == values;
+  return (Floats)(((Ints)values + (dropped & is_number)) & ~dropped);
+}
+
+// Pack byte number `plane` of each value of a step, in the order of `ByteStep`.
+INLINE void pack_bytes(Ints words[STEP_WORDS], const Ints values[STEP], const int plane) {
+  UNROLL for (int i = 0; i < STEP_WORDS; i++) {
+    Bits word = {0};
+    UNROLL for (int byte = 0; byte < 4; byte++)
+      word |= ((Bits)values[k_of_byte(i, byte)] >> 8 * plane & 255) << 8 * byte;
+    words[i] = (Ints)word;
+  }
+}

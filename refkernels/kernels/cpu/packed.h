@@ -1,0 +1,198 @@
+// NVFP4 and MXFP4 weights as the kernels read them: in interleaved order, a panel at a time.
+//
+// A vector lane is a line. A step is 16 values of k, which are two words of a lane under one scale.
+// Weights in any other order are copied to interleaved order first, a span of k at a time.
+
+enum {
+  BLOCK_BYTES = BLOCK / 2,
+  BLOCK_STEPS = BLOCK / STEP,
+  SPAN = 512,
+  SPAN_BLOCKS = SPAN / BLOCK,
+};
+
+struct Panel {
+  const uint8_t *codes, *scales;
+  const uint8_t *next_codes, *next_scales;  // of a panel that is to be prefetched
+  int64_t group_blocks;                     // from one group of interleaved lines to the next
+  int64_t depth;                            // the values of k
+};
+
+// Where a block of one of the panel's lines lies, counted in blocks.
+INLINE int64_t place_of(const Panel *w, int line, int64_t block) {
+  return line / GROUP_LINES * w->group_blocks + block_at(line % GROUP_LINES, block);
+}
+
+// Load one step of the lines of vector `v`. A loaded quad holds whole blocks, so their words are
+// sorted into lanes.
+INLINE void load_step(Words words[2], const Panel *w, int v, int64_t step) {
+  const uint8_t *from = w->codes + place_of(w, v * LANES, step / BLOCK_STEPS) * BLOCK_BYTES;
+  Words loaded[2 * BLOCK_STEPS];
+  UNROLL for (int i = 0; i < 2 * BLOCK_STEPS; i++) {
+    loaded[i] = load_words(from + i * sizeof(Words));
+    HOLD(loaded[i]);
+  }
+  UNROLL for (int i = 0; i < 2 * (BLOCK_STEPS - 1); i++) {
+    const Words a = loaded[2 * i], b = loaded[2 * i + 1];
+    loaded[i] = step % 2 ? high_lanes(a, b) : low_lanes(a, b);
+  }
+  words[0] = even_lanes(loaded[0], loaded[1]);
+  words[1] = odd_lanes(loaded[0], loaded[1]);
+}
+
+INLINE Floats load_scales(const Panel *w, int v, int64_t step) {
+  const uint8_t *from = w->scales + place_of(w, v * LANES, step / BLOCK_STEPS);
+  return E4M3_SCALES ? e4m3_scales(from) : e8m0_scales(from);
+}
+
+// Each group of lines is a stream of its own, and several streams get more from memory than one.
+INLINE void prefetch_step(const Panel *w, int64_t step) {
+  UNROLL for (int line = 0; line < PANEL_LINES; line += GROUP_LINES) {
+    const int64_t group = place_of(w, line, 0), bytes = GROUP_LINES * STEP / 2;
+    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE)
+      __builtin_prefetch(w->next_codes + group * BLOCK_BYTES + step * bytes + i);
+    __builtin_prefetch(w->next_scales + group + step * (bytes / BLOCK_BYTES));
+  }
+}
+
+// The lines of one task, and the room in which they may be copied.
+typedef struct {
+  const Weights *all;
+  const uint8_t *codes, *scales;  // of their matrix
+  int64_t first;
+  uint8_t *room;
+} Lines;
+
+INLINE int64_t room_for_lines(int64_t pitch) {
+  return TASK_LINES * (pitch / BLOCK) * (BLOCK_BYTES + 1);
+}
+
+INLINE Lines take_lines(const Weights *w, int64_t matrix, int64_t first, uint8_t *room) {
+  const uint8_t *codes = w->values + row_start(w->value_layout, matrix, 0);
+  return (Lines){w, codes, w->scales + row_start(w->scale_layout, matrix, 0), first, room};
+}
+
+INLINE bool is_in_place(const Lines *lines, int64_t line) {
+  const int64_t stored_lines = round_up(lines->all->n, GROUP_LINES);
+  return lines->all->order == INTERLEAVED && lines->first + line + PANEL_LINES <= stored_lines;
+}
+
+// How many blocks before a line's value k there are in interleaved order.
+INLINE int64_t blocks_before(const Lines *lines, int64_t line, int64_t k) {
+  return line * (lines->all->pitch / BLOCK) + block_at(0, k / BLOCK);
+}
+
+INLINE uint8_t *copied_codes(const Lines *lines, int64_t line, int64_t k) {
+  return lines->room + blocks_before(lines, line, k % SPAN) * BLOCK_BYTES;
+}
+
+INLINE uint8_t *copied_scales(const Lines *lines, int64_t line, int64_t k) {
+  return copied_codes(lines, TASK_LINES, 0) + blocks_before(lines, line, k % SPAN);
+}
+
+// Point at the starts of a group's lines. The last line stands in for those past the end.
+static void find_lines(const uint8_t *starts[], const uint8_t *matrix, const Operand *layout,
+                       int64_t first, int64_t n) {
+  int64_t at[GROUP_LINES];
+  const int64_t count = most(least(GROUP_LINES, n - first), 1);
+  offsets(at, 0, &layout->rows, least(first, n - 1), count);
+  for (int i = 0; i < GROUP_LINES; i++) starts[i] = matrix + at[least(i, count - 1)];
+}
+
+// Interleave blocks of `size` bytes one by one, from block `done` on.
+INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t at[], int64_t done,
+                        int64_t count, const int size) {
+  for (int64_t block = done; block < count; block++)
+    UNROLL for (int line = 0; line < GROUP_LINES; line++)
+      memcpy(to + block_at(line, block) * size, lines[line] + at[block], size);
+}
+
+// Interleave NVFP4's codes, where a quad is two blocks of a line. Returns the blocks that it took.
+INLINE int64_t copy_code_pairs(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
+                               int64_t count) {
+  enum { QUADS = LANES / 4 };
+  for (int line = 0; line < GROUP_LINES; line += 2 * QUADS) {
+    const uint8_t *even[QUADS], *odd[QUADS];
+    UNROLL for (int i = 0; i < QUADS; i++) even[i] = lines[line + 2 * i];
+    UNROLL for (int i = 0; i < QUADS; i++) odd[i] = lines[line + 2 * i + 1];
+    for (int64_t block = 0; block + 2 <= count; block += 2) {
+      const Words a = load_quads(even, at[block]), b = load_quads(odd, at[block]);
+      store((float *)(to + block_at(line, block) * BLOCK_BYTES), (Floats)low_lanes(a, b));
+      store((float *)(to + block_at(line, block + 1) * BLOCK_BYTES), (Floats)high_lanes(a, b));
+    }
+  }
+  return count / 2 * 2;
+}
+
+// Interleave scales that are in rows, 16 x 16 at a time. Returns the blocks that it took.
+INLINE int64_t copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
+                               int64_t count) {
+  typedef uint8_t Row __attribute__((vector_size(GROUP_LINES)));
+  if (count < 16) return 0;
+  for (int64_t next = 0; next < count; next += 16) {
+    const int64_t block = least(next, count - 16);
+    Row rows[2][16];
+    UNROLL for (int i = 0; i < 16; i++) memcpy(&rows[0][i], lines[i] + at[block], sizeof(Row));
+    UNROLL for (int round = 0; round < 4; round++) UNROLL for (int i = 0; i < 8; i++) {
+      const Row a = rows[round % 2][i], b = rows[round % 2][i + 8];
+      Row *zipped = &rows[1 - round % 2][2 * i];  // four perfect shuffles are a transposition
+      zipped[0] = SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      zipped[1] = SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+    UNROLL for (int i = 0; i < 16; i++) memcpy(to + block_at(0, block + i), &rows[0][i], sizeof(Row));
+  }
+  return count;
+}
+
+// Make a span of one panel readable. `slot` is the line of the room at which a copy would start.
+static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t k) {
+  if (is_in_place(lines, line)) return;
+  const Weights *w = lines->all;
+  const int64_t count = ceil_div(least(SPAN, w->k - k), BLOCK);
+  int64_t codes_at[SPAN_BLOCKS], scales_at[SPAN_BLOCKS];
+  offsets(codes_at, 0, &w->value_layout->columns, k / BLOCK, count);
+  offsets(scales_at, 0, &w->scale_layout->columns, k / BLOCK, count);
+  for (int64_t group = 0; group < PANEL_LINES; group += GROUP_LINES) {
+    const uint8_t *starts[GROUP_LINES];
+    uint8_t *to = copied_codes(lines, slot + group, k);
+    find_lines(starts, lines->codes, w->value_layout, lines->first + line + group, w->n);
+    const bool pairs = w->order == ROW_PAIRS && BLOCK_BYTES == 8;
+    int64_t done = pairs ? copy_code_pairs(to, starts, codes_at, count) : 0;
+    copy_blocks(to, starts, codes_at, done, count, BLOCK_BYTES);
+
+    to = copied_scales(lines, slot + group, k);
+    find_lines(starts, lines->scales, w->scale_layout, lines->first + line + group, w->n);
+    done = w->order == ROW_PAIRS ? copy_scale_rows(to, starts, scales_at, count) : 0;
+    copy_blocks(to, starts, scales_at, done, count, 1);
+  }
+}
+
+// The panel at `here`. It prefetches the one at `next`, which is multiplied after it. Lines that
+// are copied need their whole span at once, so they prefetch the next `sweep` lines instead. Rows
+// order and tile order keep those in the same stretch of memory as interleaved order does.
+INLINE Panel find_panel(const Lines *lines, Place here, Place next, int64_t sweep, int64_t depth) {
+  if (lines->all->order != INTERLEAVED) next = (Place){here.line + sweep, here.k};
+  const int64_t at = blocks_before(lines, lines->first + here.line, here.k);
+  const int64_t ahead = blocks_before(lines, lines->first + next.line, next.k);
+  const bool in_place = is_in_place(lines, here.line);
+  return (Panel){
+      .codes = in_place ? lines->codes + at * BLOCK_BYTES : copied_codes(lines, here.slot, here.k),
+      .scales = in_place ? lines->scales + at : copied_scales(lines, here.slot, here.k),
+      .next_codes = lines->codes + ahead * BLOCK_BYTES,
+      .next_scales = lines->scales + ahead,
+      .group_blocks = blocks_before(lines, GROUP_LINES, 0),
+      .depth = depth,
+  };
+}
+
+// One step of one line, for the few sums that need float64.
+static void read_weights(double values[STEP], const Lines *lines, int64_t line, int64_t k) {
+  const Operand *codes = lines->all->value_layout, *scales = lines->all->scale_layout;
+  const uint8_t *bytes = lines->codes + offset(&codes->rows, lines->first + line) +
+                         offset(&codes->columns, k / BLOCK) + k % BLOCK / 2;
+  const uint8_t stored = lines->scales[offset(&scales->rows, lines->first + line) +
+                                       offset(&scales->columns, k / BLOCK)];
+  uint8_t in_every_lane[GROUP_LINES];
+  memset(in_every_lane, stored, sizeof in_every_lane);
+  const double scale = (E4M3_SCALES ? e4m3_scales : e8m0_scales)(in_every_lane)[0];
+  for (int i = 0; i < STEP; i++) values[i] = CODE_VALUES[bytes[i / 2] >> i % 2 * 4 & 15] * scale;
+}

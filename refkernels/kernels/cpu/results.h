@@ -1,0 +1,74 @@
+// From one row's sums to y: the tensor scale, the bias, and float64 for sums that overflowed.
+//
+// The kernels count in a unit so small that every weight is an integer, or for MXFP4 an integer
+// times its scale. So no product loses bits to underflow, and the only way for a sum to be wrong is
+// to overflow, which leaves it infinite or NaN.
+
+// One row of x and of y, on the lines of one task.
+typedef struct {
+  const Operand *x_layout;
+  const char *x;
+  const Lines *lines;
+  int64_t count;
+  bool divides;
+  const float *factors;  // the tensor scale of each line
+  const float *added[2];  // the bias and what y held, or null
+} Row;
+
+typedef enum { FINITE, HAS_INFINITY, HAS_NAN } Finiteness;
+
+static Finiteness finiteness_of(const float *values, int64_t count) {
+  Finiteness worst = FINITE;
+  for (int64_t i = 0; i < count; i++)
+    if (!isfinite(values[i])) worst = most(worst, isnan(values[i]) ? HAS_NAN : HAS_INFINITY);
+  return worst;
+}
+
+// Compute again the results whose products are not finite. If x has an infinity, its finite steps
+// cannot matter, and if it has a NaN, the results are NaN already.
+APART void redo_in_float64(float *results, const float *products, const Row *row) {
+  const int64_t k = row->lines->all->k;
+  ALIGNED float x[RUN];
+  Finiteness whole = FINITE;
+  for (int64_t start = 0; start < k; start += RUN) {
+    read_floats(x, row->x_layout, row->x, start, least(RUN, k - start));
+    whole = most(whole, finiteness_of(x, least(RUN, k - start)));
+    if (whole == HAS_NAN) return;
+  }
+  double sums[TASK_LINES] = {0}, weights[STEP];
+  for (int64_t start = 0; start < k; start += STEP) {
+    const int64_t count = least(STEP, k - start);
+    read_floats(x, row->x_layout, row->x, start, count);
+    if (finiteness_of(x, count) < whole) continue;
+    for (int64_t line = 0; line < row->count; line++) {
+      if (isfinite(products[line])) continue;
+      read_weights(weights, row->lines, line, start);
+      for (int64_t i = 0; i < count; i++) sums[line] += weights[i] * x[i];
+    }
+  }
+  for (int64_t line = 0; line < row->count; line++) {
+    if (isfinite(products[line])) continue;
+    double sum = sums[line] / SUM_UNIT;
+    sum = row->divides ? sum / row->factors[line] : sum * row->factors[line];
+    for (int i = 0; i < 2; i++)
+      if (row->added[i]) sum += row->added[i][line];
+    results[line] = sum;
+  }
+}
+
+// `sums` is the row's in the task's first panel, and the next panel's lie `stride` further.
+INLINE void find_results(float *results, const float *sums, int64_t stride, const Row *row) {
+  ALIGNED float products[TASK_LINES];
+  Ints overflowed = {0};
+  for (uint64_t i = 0; i < (uint64_t)row->count; i += LANES) {
+    const Floats sum = in_line_order(load(sums + i / PANEL_LINES * stride + i % PANEL_LINES));
+    const Floats factor = load(row->factors + i);
+    Floats result = (row->divides ? sum / factor : sum * factor) * (1.0f / SUM_UNIT);
+    store(products + i, result);
+    overflowed |= ~(magnitude(result) < INFINITY);
+    UNROLL for (int j = 0; j < 2; j++)
+      if (row->added[j]) result += load(row->added[j] + i);
+    store(results + i, result);
+  }
+  if (any(overflowed)) redo_in_float64(results, products, row);
+}
