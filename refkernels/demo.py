@@ -18,9 +18,11 @@ from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from layoutalg.quant.quantizer import FLOAT_NAMES
 from refkernels.api import linear, plan
 from refkernels.compile.nvrtc import can_compile
+from refkernels.conversion import repack
 from refkernels.problem.accuracy import relative_error, tolerance
 
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_EMULATOR = "emulator:sm_90"
 _EMULATED_LINES = 512
 _EMBEDDING = re.compile("embed|lm_head|wte|wpe|shared")
 _TIMING_SECONDS = 0.2
@@ -29,14 +31,15 @@ _TIMING_SECONDS = 0.2
 def run(model: str | None, layer: str | None, rows: int) -> None:
     name, w = _choose_weight(model, layer)
     print(f"weight    {name!r}, {w.dtype}{list(w.shape)}")
-    q = la.quantize(w, pad=True).to_tile_order()
+    on_gpu = has_gpu()
+    device = "cuda" if on_gpu else "cpu"
+    q = repack(la.quantize(w, pad=True), device)
     print(f"packed    {q}, {8 * q.nbytes / w.size:.2f} bits a weight")
     print(f"layout    {la.coalesce(q.layout)}")
     x = np.random.default_rng(0).standard_normal((rows, w.shape[1])).astype(ml_dtypes.bfloat16)
 
-    on_gpu = has_gpu()
     print(f"device    {'the GPU' if on_gpu else 'no GPU found, so the CPU'}")
-    y, product = _check_product(x, q, "cuda" if on_gpu else "cpu")
+    y, product = _check_product(x, q, device)
     lost = relative_error(y, x.astype(np.float64) @ w.astype(np.float64).T)
     print(f"          {lost:.1e} against that of the original weights: the cost of 4 bits")
     ours = _time_product(
@@ -53,9 +56,9 @@ def run(model: str | None, layer: str | None, rows: int) -> None:
     if on_gpu:
         return
     if can_compile():
-        q = q[:_EMULATED_LINES]
+        q = repack(q[:_EMULATED_LINES], _EMULATOR)
         print(f"\nThe CUDA kernel, on the emulator and the first {q.shape[0]} lines:")
-        _check_product(x, q, "emulator:sm_90")
+        _check_product(x, q, _EMULATOR)
     else:
         print("\nTo see the CUDA kernel too, on Linux or Windows: pip install '.[emulator]'")
 
