@@ -21,3 +21,8 @@ def distinct(values: Array) -> list[int]:
     """The different values, in order. There are seldom many, and `np.unique` is slow to start."""
     changes = values[1:][values[1:] != values[:-1]]
     return sorted({*values[:1].tolist(), *changes.tolist()})
+
+
+def lowest_lane(lanes: Array) -> Array:
+    """The index of the lowest bit that is set in each mask of lanes."""
+    return np.asarray(np.bitwise_count((lanes & -lanes) - 1))

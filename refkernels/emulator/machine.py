@@ -18,6 +18,7 @@ from refkernels.emulator.sync.barriers import Barriers
 from refkernels.emulator.sync.clocks import Clocks
 from refkernels.emulator.sync.mbarriers import Mbarriers
 from refkernels.emulator.sync.signals import Signals
+from refkernels.emulator.sync.warpgroups import Warpgroups
 
 _GAP = 1024
 """Shared arrays lie this far from address 0 and one another, so that a stray access shows."""
@@ -47,12 +48,15 @@ class Machine(Threads):
         self.clocks = Clocks(self, signals)
         self.mbarriers = Mbarriers(self, self.clocks)
         self.barriers = Barriers(self, self.clocks, self.mbarriers)
+        self.warpgroups = Warpgroups(self, self.clocks)
         self.memory = GlobalMemory(self, self.clocks, arguments.buffers)
         self.shared = SharedMemory(self, self.clocks, self._place_shared(), cell)
         self.wgmmas = InFlight(self.shared, self.size, "wgmma")
         self.stores = InFlight(self.shared, self.size, "TMA store")
         self.local = LocalMemory(self.size)
         self.calls = Calls(self, self.local, launch.program.kernel)
+        self.acquired_maps: dict[tuple[int, int], bytes] = {}
+        """By block and address, the tensor map that a proxy fence last acquired."""
         self.fragments: dict[int, set[str]] = {}
         """The kinds that each `wmma` fragment was loaded as, by a hash of its contents."""
 

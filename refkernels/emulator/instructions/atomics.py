@@ -14,13 +14,16 @@ from refkernels.emulator.ptx import semantics
 from refkernels.emulator.ptx.operands import Form, elements
 from refkernels.emulator.ptx.types import HALVES, TYPES
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
+REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.fmin,
     "max": np.fmax,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
+}
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: np.where(old == expected, new, old),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),

@@ -1,39 +1,79 @@
-"""`bar` and `barrier`."""
+"""`bar` and `barrier`, for a warp, a block or a cluster. Each first waits for its own warp."""
 
 from collections.abc import Callable
 
-from refkernels.emulator.arrays import Mask
+import numpy as np
+
+from refkernels.emulator.arrays import LANES, Array, Mask, lowest_lane
+from refkernels.emulator.faults import refuse
+from refkernels.emulator.instructions.warp import Exchange, make_exchange
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form
-from refkernels.emulator.sync.barriers import AT_BLOCK, AT_CLUSTER, AT_WARP
+from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.sync.barriers import AT_BLOCK, AT_CLUSTER, Arrival
+
+_KINDS = ("sync", "arrive", "popc", "and", "or")
+
+
+def _warp_barrier(form: Form) -> Action:
+    form.allow("warp sync")
+
+    def meet(m: Machine, mask: Mask, offers: Array, partners: Array) -> None:
+        threads = np.flatnonzero(partners)
+        m.clocks.meet_in_groups(threads, threads // LANES << 32 | partners[threads], m.now)
+
+    return make_exchange(form, form.reader("0", "u32"), meet)
+
+
+def _cluster_barrier(form: Form) -> Action:
+    form.allow("cluster arrive wait aligned release acquire relaxed")
+
+    def finish(m: Machine, mask: Mask, offers: Array, partners: Array) -> None:
+        if "arrive" in form.modifiers:
+            m.barriers.arrive_at_cluster(m.threads(mask), "relaxed" in form.modifiers)
+        else:
+            m.barriers.waiting[m.threads(mask)] = AT_CLUSTER
+
+    name = f"barrier.cluster.{form.modifiers[1]}"
+    return Exchange(name, form.reader("-1", "u32"), form.reader("0", "u32"), finish)
+
+
+def _block_barrier(form: Form) -> Action:
+    form.allow(" ".join([*_KINDS, "aligned cta red"]))
+    (kind,) = (word for word in form.modifiers if word in _KINDS)
+    operands = form.operands[1:-1] if "red" in form.modifiers else form.operands
+    number, count = (form.reader(operand, "u32") for operand in (*operands, "0")[:2])
+    vote = form.reader(form.operands[-1], "pred") if "red" in form.modifiers else None
+    is_one_instruction = form.is_aligned and len(operands) == 1
+
+    def finish(m: Machine, mask: Mask, offers: Array, partners: Array) -> None:
+        threads = m.threads(mask)
+        leaders = threads & -LANES | lowest_lane(m.of(threads, partners))
+        mine, detail = (
+            m.of(threads, offers),
+            "gives another barrier or count than the rest of its warp",
+        )
+        refuse("undefined", mine != m.of(leaders, offers), threads, threads, detail)
+        leads = threads == leaders
+        for thread, offer in zip(threads[leads].tolist(), mine[leads].tolist(), strict=True):
+            wanted = offer >> 32 or (0 if kind == "arrive" else m.per_block)
+            arrival = Arrival(kind, wanted, m.pc if is_one_instruction else None)
+            m.barriers.arrive_at_block(thread // LANES, offer % 2**32, arrival)
+        if vote:
+            m.barriers.votes[0, threads] = m.of(threads, vote(m))
+        if kind != "arrive":
+            m.barriers.waiting[threads] = AT_BLOCK + mine % 2**32
+
+    def offer(m: Threads) -> Array:
+        return np.asarray(count(m).astype(np.uint64) << 32 | number(m))
+
+    return Exchange(f"barrier.{kind}", form.reader("-1", "u32"), offer, finish)
 
 
 def _barrier(form: Form) -> Action:
-    """`bar` and `barrier`, for a warp, a block or a cluster."""
-    if "cluster" in form.modifiers:
-        form.allow("cluster arrive wait aligned release acquire relaxed")
-        if "arrive" in form.modifiers:
-            relaxed = "relaxed" in form.modifiers
-            return lambda m, mask: m.barriers.arrive_at_cluster(m.threads(mask), relaxed)
-        return lambda m, mask: m.barriers.park(m.threads(mask), AT_CLUSTER)
-    form.allow("sync arrive aligned cta warp red popc and or")
-    reduces = "red" in form.modifiers
-    operands = form.operands[1:-1] if reduces else form.operands
-    first, count = (form.reader(operand, "u32") for operand in (*operands, "0")[:2])
-    vote = form.reader(form.operands[-1], "pred") if reduces else None
-
-    def run(m: Machine, mask: Mask) -> None:
-        threads = m.threads(mask)
-        if vote:
-            m.barriers.votes[0, threads] = m.of(threads, vote(m))
-        if "warp" in form.modifiers:
-            m.barriers.park(threads, AT_WARP, m.of(threads, first(m)))
-        elif "arrive" in form.modifiers:
-            m.barriers.arrive_at_block(threads, m.of(threads, first(m)))
-        else:
-            m.barriers.park(threads, AT_BLOCK + m.of(threads, first(m)), m.of(threads, count(m)))
-
-    return run
+    if "warp" in form.modifiers:
+        return _warp_barrier(form)
+    return _cluster_barrier(form) if "cluster" in form.modifiers else _block_barrier(form)
 
 
 def _tally(form: Form) -> Action:

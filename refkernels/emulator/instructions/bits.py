@@ -139,13 +139,13 @@ def _extend(form: Form) -> Action:
 
 def _move(form: Form) -> Action:
     """`mov`, which also packs `{low, high}` into one register and unpacks it."""
-    form.allow("")
+    form.allow("v2 v4 v8")
     (own,) = form.types
     targets, sources = map(elements, form.operands)
     if len(targets) == len(sources) == 1:
         write, read = form.writer(targets[0], own), form.reader(sources[0], own)
         return lambda m, mask: write(m, mask, read(m))
-    bits = 8 * TYPES[own].itemsize
+    bits = 8 * TYPES[own].itemsize * (len(targets) if form.modifiers else 1)
     part = f"b{bits // len(targets)}"
     write = form.vector_writer(form.operands[0], part)
     read = form.vector_reader(form.operands[1], f"b{bits // len(sources)}")

@@ -8,6 +8,7 @@ import numpy as np
 from refkernels.emulator.arrays import Array, Mask, distinct
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import atomics
+from refkernels.emulator.instructions.tensor_maps import read_map
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx.operands import Form, Reader
@@ -31,19 +32,19 @@ def _box(form: Form, shared: Reader, operand: str) -> _Chunks:
     start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
 
     def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
-        found = m.arguments.tensor_maps.get(_own(m, thread, handle))
-        if found is None or len(found[0].shape) != len(start):
+        tensor = read_map(m, thread, _own(m, thread, handle))
+        if len(tensor.shape) != len(start):
             raise Violation("out-of-bounds", thread, f"names no tensor map of {len(start)} dims")
-        (tensor, pointer), origin = found, _own(m, thread, shared)
+        origin = _own(m, thread, shared)
         corner = [_own(m, thread, read) for read in start]
         if origin % 128 or corner[0] * tensor.item_bytes % 16:
             detail = f"copies a box from {corner} at {origin:#x}; they align to 16 and 128 bytes"
             raise Violation("misaligned", thread, detail)
         if "bulk_group" in form.modifiers and min(corner) < 0:
             raise Violation("out-of-bounds", thread, f"stores a box at {corner}, below zero")
-        offsets, sizes = tensor.chunks(corner)
-        places = swizzled(origin + 16 * np.arange(len(offsets)), tensor.swizzle)
-        return places, pointer + offsets, sizes
+        addresses, sizes = tensor.find_chunks(corner)
+        places = swizzled(origin + 16 * np.arange(len(sizes)), tensor.swizzle)
+        return places, addresses, sizes
 
     return chunks
 

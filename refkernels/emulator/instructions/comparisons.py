@@ -49,10 +49,9 @@ def _set_predicate(form: Form) -> Action:
     """A second predicate gets the opposite, or the upper half's result for a pair."""
     form.allow(_MODIFIERS)
     (own,), relation = form.types, _RELATIONS[form.modifiers[0]]
-    first, _, second = form.operands[0].partition("|")
-    if not second and len(form.operands) == 3:
+    if "|" not in form.operands[0] and len(form.operands) == 3:
         return apply(form, relation, "pred", [own] * 2)
-    writes, join = [form.writer(target, "pred") for target in (first, second or "_")], _join(form)
+    writes, join = form.pair_of_writers("pred"), _join(form)
     a, b = (reader(form, operand, own) for operand in form.operands[1:3])
     others = [form.reader(operand, "pred") for operand in form.operands[3:]]
 

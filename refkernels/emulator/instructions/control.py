@@ -7,43 +7,60 @@ import numpy as np
 from refkernels.emulator.arrays import Array, distinct
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.machine import Machine
-from refkernels.emulator.memory.addresses import FUNCTIONS
+from refkernels.emulator.memory.arguments import place_symbols
 from refkernels.emulator.ptx.operands import Form
+from refkernels.emulator.ptx.types import RAW_TYPES
 
 Jump = Callable[[Machine, Array], Array]
 
 
-def call_parts(form: Form) -> tuple[str, list[str]]:
-    """What a call names, and its result and arguments."""
+def split_call(form: Form) -> tuple[str, list[str]]:
+    """A call's callee, and its results followed by its arguments."""
     lists = [operand[1:-1] for operand in form.operands if operand[0] == "("]
     callee = next(operand for operand in form.operands if operand[0] != "(")
-    return callee, [name for names in lists for name in names.split(",") if name]
+    return callee, [name.strip("{}") for names in lists for name in names.split(",") if name]
 
 
 def _call(form: Form) -> Jump:
-    callee, names = call_parts(form)
+    callee, names = split_call(form)
     address, arguments = form.reader(callee, "s64"), [form.reader(name, "s64") for name in names]
+    addresses_of = place_symbols(form.program.symbols)
     functions = {
-        FUNCTIONS + function.start: function
+        addresses_of[function.name]: function
         for function in form.program.functions.values()
         if len(function.parameters) == len(names) and function.name != form.program.name
     }
 
     def jump(m: Machine, calling: Array) -> Array:
         addresses, given = np.broadcast_to(address(m), m.size), [read(m) for read in arguments]
+        targets = np.zeros(m.size, np.int64)
         for each in distinct(addresses[calling]):
             some = calling & (addresses == each)
             if each not in functions:
                 detail = f"calls {each:#x}, which is no function of that type"
                 raise Violation("out-of-bounds", int(some.argmax()), detail)
             m.calls.enter(functions[each], some, given)
-        return np.asarray(addresses - FUNCTIONS)
+            targets[some] = functions[each].start
+        return targets
 
     return jump
 
 
 def _return(form: Form) -> Jump:
-    return lambda m, leaving: m.calls.leave(form.instruction.function, leaving)
+    function, program = form.instruction.function, form.program
+
+    def jump(m: Machine, leaving: Array) -> Array:
+        results = {place: m.registers[name] for place, name in function.results.items()}
+        targets = m.calls.leave(function, leaving)
+        for target in distinct(targets[leaving]) if results else ():
+            call = Form(program.instructions[target - 1], program)
+            for place, value in results.items():
+                bits = program.register_bits[function.results[place]]
+                write = call.writer(split_call(call)[1][place], f"b{bits}" if bits > 1 else "pred")
+                write(m, leaving & (targets == target), value.view(RAW_TYPES[bits]))
+        return targets
+
+    return jump
 
 
 def _branch_by_index(form: Form) -> Jump:

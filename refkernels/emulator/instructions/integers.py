@@ -29,7 +29,10 @@ def _high(a: Array, b: Array) -> Any:
 
 
 def _with_carry(form: Form, first: Callable[..., Any]) -> Action:
-    """`.cc` sets the carry flag, and `addc`, `subc` and `madc` take it in."""
+    """`.cc` sets the carry flag, and `addc`, `subc` and `madc` take it in.
+
+    A card subtracts by adding the complement, so after a subtraction the flag means "no borrow".
+    """
     (own,) = form.types
     unsigned = f"u{own[1:]}"
     write, last = form.writer(form.operands[0], unsigned), form.reader(form.operands[-1], unsigned)
@@ -38,12 +41,10 @@ def _with_carry(form: Form, first: Callable[..., Any]) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         before = m.registers.get(_CARRY, np.array([False]))
         a, b = first(*(read(m) for read in reads)).view(TYPES[unsigned]), last(m)
-        carry = before & form.name.endswith("c")
-        if form.name.startswith("sub"):
-            total, after = a - b - carry, (a < b) | (a == b) & carry
-        else:
-            total = a + b + carry
-            after = (total < a) | (total == a) & carry
+        subtracts = form.name.startswith("sub")
+        carry = before if form.name.endswith("c") else subtracts
+        total = a + (~b if subtracts else b) + carry
+        after = (total < a) | (total == a) & carry
         write(m, mask, total)
         if "cc" in form.modifiers:
             m.registers[_CARRY] = after if mask is None else np.where(mask, after, before)
@@ -118,39 +119,11 @@ def _dot(form: Form) -> Action:
     return apply(form, dot, "b32", ["b32"] * 3)
 
 
-_ON_PARTS: dict[str, Callable[..., Any]] = {
-    "vadd": np.add,
-    "vsub": np.subtract,
-    "vmin": np.minimum,
-    "vmax": np.maximum,
-    "vabsdiff": lambda a, b: np.abs(a - b),
-    "vavrg": lambda a, b: a + b + (a + b >= 0) >> 1,
-}
-
-
-def _video(form: Form) -> Action:
-    """Arithmetic on each byte or half of a word."""
-    form.allow("sat add")
-    operation, size = _ON_PARTS[form.name[:-1]], 4 // int(form.name[-1])
-    to, left, right = (np.dtype(f"{TYPES[type_].kind}{size}") for type_ in form.types)
-
-    def run(a: Array, b: Array, c: Array) -> Any:
-        parts = operation(a[:, None].view(left).astype(np.int64), b[:, None].view(right))
-        if "add" in form.modifiers:
-            return c + parts.sum(axis=1)
-        if "sat" in form.modifiers:
-            parts = np.clip(parts, np.iinfo(to).min, np.iinfo(to).max)
-        return parts.astype(to).view(np.uint32)[:, 0]
-
-    return apply(form, run, "b32", ["b32"] * 3)
-
-
 DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(["add", "addc", "sub", "subc"], _add),
     **dict.fromkeys(["mul", "mad", "madc", "mul24", "mad24"], _multiply),
     **dict.fromkeys(["min", "max"], _extreme),
     **dict.fromkeys(["dp2a", "dp4a"], _dot),
-    **{f"{name}{parts}": _video for name in _ON_PARTS for parts in (2, 4)},
     "div": simple(lambda a, b: (a - np.fmod(a, b)) // b, "T T"),
     "rem": simple(np.fmod, "T T"),
     "neg": simple(np.negative, "T"),

@@ -5,82 +5,145 @@ from collections.abc import Callable
 import numpy as np
 
 from refkernels.emulator.arrays import Array, Mask
+from refkernels.emulator.faults import Violation, refuse
+from refkernels.emulator.instructions import transfers
+from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.machine import Action, Machine
-from refkernels.emulator.memory.addresses import WINDOWS
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
-from refkernels.emulator.ptx.operands import Form, Reader
+from refkernels.emulator.ptx.operands import Form
+from refkernels.emulator.sync.barriers import AT_MBARRIER
+from refkernels.emulator.sync.mbarriers import MOST_COUNTED
 
 
-def _address(form: Form, operand: str) -> Reader:
-    read = form.address(operand)
-    if any(word.startswith("shared") for word in form.modifiers):
-        return read
-    return lambda m: read(m) - WINDOWS["shared"]
+def _is_remote(m: Machine, threads: Array, addresses: Array) -> Array:
+    return np.asarray(addresses >> RANK_SHIFT != threads // m.per_block % m.cluster)
 
 
-def gate(form: Form) -> Callable[[Machine, Array], Array] | None:
-    """What holds threads back at a wait. An arrival's state is the parity of its phase."""
-    if form.name != "mbarrier" or not {"try_wait", "test_wait"} & {*form.modifiers}:
+def _own_address(form: Form, operand: str) -> Callable[[Machine, Array], Array]:
+    """Reads some threads' addresses, for an instruction that cannot reach another block."""
+    address = transfers.shared_address(form, operand)
+
+    def read(m: Machine, threads: Array) -> Array:
+        addresses = m.of(threads, address(m))
+        detail = "needs an mbarrier in its own block's shared memory"
+        refuse("undefined", _is_remote(m, threads, addresses), threads, addresses, detail)
+        return addresses
+
+    return read
+
+
+def _check_counts(threads: Array, counts: Array) -> None:
+    detail = f"gives an mbarrier the count {{}}, which is not from 1 to {MOST_COUNTED}"
+    refuse("undefined", (counts < 1) | (counts > MOST_COUNTED), threads, counts, detail)
+
+
+def make_gate(form: Form) -> Callable[[Machine, Array], Array] | None:
+    """For a wait, a function that parks and returns the threads whose phase is not complete."""
+    if form.name != "mbarrier" or not form.modifiers[0].endswith("_wait"):
         return None
-    address, parity = _address(form, form.operands[1]), form.reader(form.operands[2], "u32")
+    by_parity, address = "parity" in form.modifiers, _own_address(form, form.operands[1])
+    awaited = form.reader(form.operands[2], "s32" if by_parity else "s64")
 
-    def pass_or_park(m: Machine, running: Array) -> Array:
-        passing = m.mbarriers.try_wait(running, address(m), parity(m))
-        m.barriers.park_at_mbarrier(running & ~passing)
-        return passing
+    def hold(m: Machine, active: Array) -> Array:
+        addresses = address(m, np.flatnonzero(active))
+        held = m.mbarriers.try_wait(active, addresses, awaited(m), by_parity)
+        m.barriers.waiting[held] = AT_MBARRIER
+        return held
 
-    return pass_or_park
+    return hold
 
 
-def _mbarrier(form: Form) -> Action:
-    form.allow(
-        "init inval arrive expect_tx try_wait test_wait parity shared shared::cta shared::cluster "
-        "arrive_drop noComplete relaxed release acquire cta cluster"
-    )
-    kind, relaxed = form.modifiers[0].removesuffix("_drop"), "relaxed" in form.modifiers
-    if kind.endswith("_wait"):
-        write = form.writer(form.operands[0], "pred")
-        return lambda m, mask: write(m, mask, np.array([True]))
-    write_state = form.writer(form.operands[0] if kind == "arrive" else "_", "b64")
-    place, *rest = form.operands[1:] if kind == "arrive" else form.operands
-    address, number = _address(form, place), form.reader((*rest, "1")[0], "u32")
+def _wait(form: Form) -> Action:
+    """The gate has held back every thread whose wait would fail."""
+    write = form.writer(form.operands[0], "pred")
+    return lambda m, mask: write(m, mask, np.array([True]))
+
+
+def _initialize(form: Form) -> Action:
+    address, count = _own_address(form, form.operands[0]), form.reader(form.operands[1], "u32")
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        addresses = m.of(threads, address(m))
-        if kind == "init":
-            m.shared.store(threads, addresses, np.zeros(len(threads), "V8"))
-            m.mbarriers.initialize(threads, addresses, m.of(threads, number(m)))
-        elif kind == "inval":
-            m.mbarriers.invalidate(threads, addresses)
-        else:
-            states = np.zeros(m.size, np.uint64)
-            if (addresses >> RANK_SHIFT != threads // m.per_block % m.cluster).any():
-                m.shared.touch(threads, addresses, "shared::cluster" in form.modifiers)
-            for barrier, group in m.mbarriers.at(threads, addresses):
-                total, states[group] = int(m.of(group, number(m)).sum()), barrier.parity
-                expects = "expect_tx" in form.modifiers
-                arrivals = len(group) * (kind == "arrive") if expects else total
-                barrier.count -= arrivals * ("arrive_drop" in form.modifiers)
-                given = (m.clocks.fenced_by if relaxed else m.clocks.given_by)(group, m.now)
-                np.maximum(barrier.gathered, given, out=barrier.gathered)
-                barrier.update(group[0], arrivals, total * expects)
-            write_state(m, mask, states)
+        addresses, counts = address(m, threads), m.of(threads, count(m))
+        _check_counts(threads, counts)
+        m.shared.reserve(threads, addresses)
+        m.mbarriers.initialize(threads, addresses, counts)
 
     return run
+
+
+def _invalidate(form: Form) -> Action:
+    address = _own_address(form, form.operands[0])
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads = m.threads(mask)
+        m.mbarriers.invalidate(threads, addresses := address(m, threads))
+        m.shared.free(threads, addresses)
+
+    return run
+
+
+def _signal(form: Form) -> Action:
+    """An arrival, a change in the bytes that are owed, or both."""
+    words = form.modifiers
+    arrives = words[0].startswith("arrive")
+    state, place, *rest = form.operands if arrives else ("_", *form.operands)
+    write_state, address = form.writer(state, "b64"), transfers.shared_address(form, place)
+    number = form.reader((*rest, "1")[0], "u32")
+    bytes_sign = 1 if "expect_tx" in words else -1 if "complete_tx" in words else 0
+    any_block = state == "_" and transfers.space_of(form) != "shared"
+
+    def run(m: Machine, mask: Mask) -> None:
+        threads, states = m.threads(mask), np.zeros(m.size, np.uint64)
+        addresses = m.of(threads, address(m))
+        if _is_remote(m, threads, addresses).any():
+            m.shared.touch(threads, addresses, any_block)
+        for barrier, group in m.mbarriers.at(threads, addresses):
+            numbers, phase = m.of(group, number(m)), barrier.phase
+            arrivals, states[group] = len(group) if arrives else 0, barrier.state
+            if rest and not bytes_sign:
+                _check_counts(group, numbers)
+                arrivals = int(numbers.sum())
+            if "arrive_drop" in words:
+                barrier.count -= arrivals
+            if arrives:
+                given = m.clocks.given_by(group, m.now, "relaxed" in words)
+                np.maximum(barrier.gathered, given, out=barrier.gathered)
+            barrier.update(group[0], arrivals, bytes_sign * int(numbers.sum()))
+            if barrier.count < 1:
+                raise Violation("undefined", group[0], "drops an mbarrier's last expected arrival")
+            if "noComplete" in words and barrier.phase != phase:
+                raise Violation("undefined", group[0], "completes a phase with .noComplete")
+        write_state(m, mask, states)
+
+    return run
+
+
+_KINDS: dict[str, Decoder] = {
+    "init": _initialize,
+    "inval": _invalidate,
+    **dict.fromkeys(["try_wait", "test_wait"], _wait),
+    **dict.fromkeys(["arrive", "arrive_drop", "expect_tx", "complete_tx"], _signal),
+}
+
+
+def _mbarrier(form: Form) -> Action:
+    spaces = "shared shared::cta shared::cluster"
+    form.allow(" ".join([*_KINDS, spaces, "parity noComplete relaxed release acquire cta cluster"]))
+    return _KINDS[form.modifiers[0]](form)
 
 
 def arrive_after_copies(form: Form) -> Action:
     """`cp.async.mbarrier.arrive`: the thread's copies so far become the mbarrier's."""
     form.allow("async mbarrier arrive noinc shared shared::cta")
-    address = _address(form, form.operands[0])
+    address = _own_address(form, form.operands[0])
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
-        for barrier, group in m.mbarriers.at(threads, m.of(threads, address(m))):
+        for barrier, group in m.mbarriers.at(threads, address(m, threads)):
             m.shared.wait(group, -1, column=barrier.column)
             barrier.gathered[barrier.column] = m.now
-            barrier.update(group[0], len(group) * ("noinc" in form.modifiers))
+            barrier.update(group[0], len(group) if "noinc" in form.modifiers else 0)
 
     return run
 

@@ -8,7 +8,7 @@ import numpy as np
 from refkernels.emulator.arrays import Mask
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import transfers
-from refkernels.emulator.instructions.control import call_parts
+from refkernels.emulator.instructions.control import split_call
 from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form
@@ -28,7 +28,7 @@ def _read(m: Machine, thread: int, address: int, code: str) -> int:
 
 
 def _string(m: Machine, thread: int, address: int) -> str:
-    text = m.memory.literal(address)
+    text = m.memory.read_literal(address)
     if text is None:
         text = b""
         while byte := _read(m, thread, address + len(text), "B"):
@@ -65,7 +65,7 @@ def _formatted(m: Machine, thread: int, template: int, arguments: int) -> tuple[
 
 
 def _print(form: Form) -> Action:
-    result, template, arguments = (form.reader(name, "s64") for name in call_parts(form)[1])
+    result, template, arguments = (form.reader(name, "s64") for name in split_call(form)[1])
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
@@ -83,7 +83,7 @@ def _print(form: Form) -> Action:
 
 
 def _fail(form: Form) -> Action:
-    message = form.reader(call_parts(form)[1][0], "s64")
+    message = form.reader(split_call(form)[1][0], "s64")
 
     def run(m: Machine, mask: Mask) -> None:
         thread = int(m.threads(mask)[0])
@@ -100,9 +100,9 @@ def _trap(form: Form) -> Action:
     return run
 
 
-def external(form: Form) -> Action:
+def _call_external(form: Form) -> Action:
     """A call of a function that the PTX does not define."""
-    callee = call_parts(form)[0]
+    callee = split_call(form)[0]
     if callee in ("vprintf", "__assertfail"):
         return (_print if callee == "vprintf" else _fail)(form)
     if re.match(r"_*cuda", callee):
@@ -115,6 +115,7 @@ def _texture(form: Form) -> Action:
 
 
 DECODERS: dict[str, Decoder] = {
+    "call": _call_external,
     **dict.fromkeys(["trap", "brkpt"], _trap),
     **dict.fromkeys(["tex", "tld4", "txq", "suld", "sust", "sured", "suq"], _texture),
 }

@@ -6,13 +6,12 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array, Mask, distinct
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.instructions.mbarriers import arrive_after_copies
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.addresses import WINDOWS, Part
 from refkernels.emulator.memory.arguments import load_parameters
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx import semantics
-from refkernels.emulator.ptx.operands import Form, elements
+from refkernels.emulator.ptx.operands import Form, Reader, elements
 from refkernels.emulator.ptx.semantics import CACHED, PLAIN, Semantics, semantics_of
 from refkernels.emulator.ptx.types import TYPES
 
@@ -30,6 +29,12 @@ _MODIFIERS = " ".join([*SPACES, semantics.MODIFIERS, "v2 v4 v8 nc ca cg cs lu cv
 
 def space_of(form: Form) -> str:
     return next((SPACES[word] for word in form.modifiers if word in SPACES), "generic")
+
+
+def shared_address(form: Form, operand: str) -> Reader:
+    """An operand that must point to shared memory, whether its address is shared or generic."""
+    read = form.address(operand)
+    return (lambda m: read(m) - WINDOWS["shared"]) if space_of(form) == "generic" else read
 
 
 def shared_store_width(form: Form) -> int | None:
@@ -139,8 +144,6 @@ def _store(form: Form) -> Action:
 
 def _copy(form: Form) -> Action:
     """`cp.async`, and its commit and waits."""
-    if "mbarrier" in form.modifiers:
-        return arrive_after_copies(form)
     form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global")
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.shared.commit(m.threads(mask))

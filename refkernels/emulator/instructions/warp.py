@@ -1,13 +1,66 @@
-"""Instructions that a warp runs as one. The fragment orders are those of the PTX ISA."""
+"""Instructions that the lanes of a warp run together. Fragment orders are the PTX ISA's."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask, ballot
-from refkernels.emulator.faults import Violation
+from refkernels.emulator.arrays import LANES, Array, Mask, ballot, lowest_lane
+from refkernels.emulator.faults import Violation, refuse
+from refkernels.emulator.instructions import transfers
+from refkernels.emulator.instructions.atomics import REDUCTIONS
+from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form, Reader, elements
+
+Finish = Callable[[Machine, Mask, Array, Array], None]
+"""Ends an exchange for a mask's threads, given every thread's offer and its partners as bits."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """An instruction at which the lanes of a member mask meet, each with a value to offer.
+
+    Unless it is `.aligned`, they may meet at different instructions that have the same `name`.
+    """
+
+    name: str
+    members: Reader
+    offer: Reader
+    finish: Finish
+
+    def __call__(self, m: Machine, mask: Mask) -> None:
+        self.finish(m, mask, self.offer(m), find_partners(m, m.running(mask), self.members(m)))
+
+
+def make_exchange(form: Form, offer: Reader, finish: Finish) -> Action:
+    """The last operand is the member mask. The old forms with no `.sync` wait for no lane."""
+    if "sync" not in form.modifiers:
+        return lambda m, mask: finish(m, mask, offer(m), ballot(m.running(mask)))
+    return Exchange(form.instruction.opcode, form.reader(form.operands[-1], "u32"), offer, finish)
+
+
+def find_partners(m: Machine, here: Array, members: Array) -> Array:
+    """Check the member masks of the threads that meet, and return the partners of each, as bits."""
+    partners = np.where(here, ballot(here) & members, 0)
+    if (members != 2**LANES - 1).any():
+        masks = np.broadcast_to(members, m.size)
+        outside = masks >> m.everyone % LANES & 1 == 0
+        refuse("undefined", here & outside, m.everyone, masks, "is not in its own mask, {:#x}")
+        if len(members) > 1:
+            detail = "gives the mask {:#x}, and a lane in that mask gives another"
+            refuse("undefined", partners & ~_find_alike(m, masks) != 0, m.everyone, masks, detail)
+    return partners
+
+
+def _by_lane(m: Machine, values: Array) -> Array:
+    """For each thread, the values of its warp's lanes."""
+    return np.broadcast_to(values, m.size).reshape(-1, LANES).repeat(LANES, axis=0)
+
+
+def _find_alike(m: Machine, values: Array) -> Array:
+    """For each thread, the lanes of its warp that hold the same value, as bits."""
+    return np.packbits(_by_lane(m, values) == values[:, None], bitorder="little").view(np.uint32)
 
 
 def whole_warps(m: Machine, mask: Mask) -> Array:
@@ -15,7 +68,7 @@ def whole_warps(m: Machine, mask: Mask) -> Array:
     threads = m.threads(mask)
     if len(threads) == m.size:
         return threads.reshape(-1, LANES)
-    present = (m.alive if mask is None else mask).reshape(-1, LANES)
+    present = m.running(mask).reshape(-1, LANES)
     partial = present.any(axis=1) & ~present.all(axis=1)
     if partial.any():
         thread = partial.argmax() * LANES + present[partial.argmax()].argmax()
@@ -35,11 +88,11 @@ def uniform(m: Machine, warps: Array, operand: Array, name: str) -> Array:
 def _matrices(form: Form) -> Action:
     """`ldmatrix` and `stmatrix`: lane `8 * i + r` gives the address of row r of matrix i."""
     form.allow("sync aligned m8n8 x1 x2 x4 trans shared shared::cta")
-    if form.types != ["b16"] or not {"shared", "shared::cta"} & {*form.modifiers}:
-        raise form.unknown("it knows 16-bit matrices at shared addresses")
+    if form.types != ["b16"]:
+        raise form.unknown("it knows 16-bit matrices")
     loads = form.name == "ldmatrix"
     registers, place = form.operands if loads else form.operands[::-1]
-    address, count = form.address(place), len(elements(registers))
+    address, count = transfers.shared_address(form, place), len(elements(registers))
     read, write = form.vector_reader(registers, "b32"), form.vector_writer(registers, "b32")
     # Where each half of each lane's registers lies among a warp's rows.
     matrices = np.arange(64 * count).reshape(count, 8, 8)
@@ -75,25 +128,20 @@ def _transpose(form: Form) -> Action:
 
 def _shuffle(form: Form) -> Action:
     form.allow("sync idx bfly up down")
-    target, _, flag = form.operands[0].partition("|")
-    write, write_flag = form.writer(target, "b32"), form.writer(flag or "_", "pred")
+    write, write_flag = form.pair_of_writers("b32")
     value, amount, limits = (form.reader(operand, "s32") for operand in form.operands[1:4])
-    members = form.reader(form.operands[-1], "u32")
     (mode,) = {*form.modifiers} - {"sync"}
 
-    def run(m: Machine, mask: Mask) -> None:
+    def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
         threads = m.everyone
         lane, n, segment = threads % LANES, amount(m) & 31, limits(m) >> 8 & 31
         first = lane & segment
         bound = first | limits(m) & 31 & ~segment
-        source = {"idx": first | n & ~segment, "bfly": lane ^ n, "up": lane - n, "down": lane + n}[
-            mode
-        ]
-        valid = source >= bound if mode == "up" else source <= bound
-        source = np.where(valid, source, lane)
-        received = m.of(threads, value(m))[threads - lane + source]
-        running = m.alive if mask is None else mask
-        absent = running & ((ballot(running) & members(m)) >> source & 1 == 0)
+        sources = {"idx": first | n & ~segment, "bfly": lane ^ n, "up": lane - n, "down": lane + n}
+        valid = sources[mode] >= bound if mode == "up" else sources[mode] <= bound
+        source = np.where(valid, sources[mode], lane)
+        received = m.of(threads, values)[threads - lane + source]
+        absent = m.running(mask) & (partners >> source & 1 == 0)
         if absent.any():
             thread = int(absent.argmax())
             detail = f"shuffles from lane {source[thread]}, which takes no part, and uses the value"
@@ -102,103 +150,69 @@ def _shuffle(form: Form) -> Action:
         write(m, mask, received)
         write_flag(m, mask, valid)
 
-    return run
+    return make_exchange(form, value, finish)
 
 
 def _elect(form: Form) -> Action:
     form.allow("sync")
-    lane, _, chosen = form.operands[0].partition("|")
-    write_lane, write_chosen = form.writer(lane, "u32"), form.writer(chosen, "pred")
+    write_lane, write_chosen = form.pair_of_writers("u32")
 
-    def run(m: Machine, mask: Mask) -> None:
-        first = (m.alive if mask is None else mask).reshape(-1, LANES).argmax(axis=1).repeat(LANES)
-        write_lane(m, mask, first)
-        write_chosen(m, mask, first == np.arange(m.size) % LANES)
+    def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
+        write_lane(m, mask, leader := lowest_lane(partners))
+        write_chosen(m, mask, leader == m.everyone % LANES)
 
-    return run
-
-
-def _partners(m: Machine, mask: Mask, members: Reader) -> Array:
-    """For each thread, the lanes that run the instruction with it."""
-    return np.asarray(ballot(m.alive if mask is None else mask) & members(m))
-
-
-def _by_lane(m: Machine, values: Array) -> Array:
-    """For each thread, the values of its warp's lanes."""
-    return np.broadcast_to(values, m.size).reshape(-1, LANES).repeat(LANES, axis=0)
+    return make_exchange(form, form.reader("0", "u32"), finish)
 
 
 def _vote(form: Form) -> Action:
     form.allow("sync all any uni ballot")
     (mode,) = {*form.modifiers} - {"sync"}
     write = form.writer(form.operands[0], form.types[0])
-    vote, members = form.reader(form.operands[1], "pred"), form.reader(form.operands[2], "u32")
 
-    def run(m: Machine, mask: Mask) -> None:
-        partners = _partners(m, mask, members)
-        ayes = ballot(np.broadcast_to(vote(m), m.size)) & partners
+    def finish(m: Machine, mask: Mask, votes: Array, partners: Array) -> None:
+        ayes = ballot(np.broadcast_to(votes, m.size)) & partners
         results = {"all": ayes == partners, "uni": (ayes == partners) | (ayes == 0)}
         write(m, mask, results.get(mode, ayes))
 
-    return run
+    return make_exchange(form, form.reader(form.operands[1], "pred"), finish)
 
 
 def _match(form: Form) -> Action:
     form.allow("sync all any")
-    target, _, flag = form.operands[0].partition("|")
-    write, write_flag = form.writer(target, "b32"), form.writer(flag or "_", "pred")
-    value, members = (
-        form.reader(form.operands[1], *form.types),
-        form.reader(form.operands[2], "u32"),
-    )
+    write, write_flag = form.pair_of_writers("b32")
 
-    def run(m: Machine, mask: Mask) -> None:
-        partners, same = _partners(m, mask, members), _by_lane(m, value(m)) == value(m)[:, None]
-        alike = np.packbits(same, bitorder="little").view(np.uint32) & partners
-        write(m, mask, alike * (alike == partners) if "all" in form.modifiers else alike)
-        write_flag(m, mask, alike == partners)
+    def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
+        alike = _find_alike(m, values) & partners
+        agree = alike == partners
+        write(m, mask, np.where(agree, alike, 0) if "all" in form.modifiers else alike)
+        write_flag(m, mask, agree)
 
-    return run
-
-
-_REDUCTIONS: dict[str, np.ufunc] = {
-    "add": np.add,
-    "min": np.fmin,
-    "max": np.fmax,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+    return make_exchange(form, form.reader(form.operands[1], *form.types), finish)
 
 
 def _reduce(form: Form) -> Action:
-    form.allow(" ".join(["sync", *_REDUCTIONS]))
+    form.allow("sync add min max and or xor")
     (name,) = {*form.modifiers} - {"sync"}
     write = form.writer(form.operands[0], *form.types)
-    value, members = (
-        form.reader(form.operands[1], *form.types),
-        form.reader(form.operands[2], "u32"),
-    )
 
-    def run(m: Machine, mask: Mask) -> None:
-        present = _partners(m, mask, members)[:, None] >> np.arange(LANES) & 1 == 1
-        neutral = 0 if name in ("add", "xor") else value(m)[:, None]
-        write(
-            m, mask, _REDUCTIONS[name].reduce(np.where(present, _by_lane(m, value(m)), neutral), 1)
-        )
+    def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
+        present = partners[:, None] >> np.arange(LANES) & 1 == 1
+        neutral = 0 if name in ("add", "xor") else values[:, None]
+        write(m, mask, REDUCTIONS[name].reduce(np.where(present, _by_lane(m, values), neutral), 1))
 
-    return run
+    return make_exchange(form, form.reader(form.operands[1], *form.types), finish)
 
 
-def active_mask(form: Form) -> Action:
+def _active_mask(form: Form) -> Action:
     write = form.writer(form.operands[0], "b32")
-    return lambda m, mask: write(m, mask, ballot(m.alive if mask is None else mask))
+    return lambda m, mask: write(m, mask, ballot(m.running(mask)))
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {
+DECODERS: dict[str, Decoder] = {
     "ldmatrix": _matrices,
     "stmatrix": _matrices,
     "movmatrix": _transpose,
+    "activemask": _active_mask,
     "elect": _elect,
     "shfl": _shuffle,
     "vote": _vote,

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask
+from refkernels.emulator.arrays import LANES, Array, Mask, distinct
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import mma
-from refkernels.emulator.instructions.warp import whole_warps
+from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx.operands import Form
@@ -36,13 +36,11 @@ def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
 
 
 def _from_shared(
-    m: Machine, warps: Array, descriptors: Array, rows: int, transposed: bool, own_rows: bool
+    m: Machine, warps: Array, descriptors: list[int], rows: int, transposed: bool, own_rows: bool
 ) -> Array:
     """Each warp's operand as bits, `[warp, row, k]`. Its first lane stands for it in the checks."""
     leaders, addresses = warps[:, 0], []
-    for leader, descriptor in zip(
-        leaders.tolist(), m.of(leaders, descriptors).tolist(), strict=True
-    ):
+    for leader, descriptor in zip(leaders.tolist(), descriptors, strict=True):
         if descriptor >> 49 & 7:
             raise Violation(
                 "misaligned", leader, "gives wgmma a base offset, which is not emulated"
@@ -52,6 +50,13 @@ def _from_shared(
         addresses.append(_chunks(descriptor, first, rows, transposed) | rank << RANK_SHIFT)
     bits = m.wgmmas.read(leaders.repeat(2 * rows), np.ravel(addresses)).view(np.uint16)
     return bits.reshape(-1, 16, rows).swapaxes(1, 2) if transposed else bits.reshape(-1, rows, 16)
+
+
+def find_operands(form: Form) -> list[str]:
+    """If an instruction is a wgmma, the registers of its sums and of A."""
+    if "mma_async" not in form.modifiers:
+        return []
+    return form.registers(" ".join(text for text in form.operands[:2] if text[0] == "{"))
 
 
 def _multiply(form: Form) -> Action:
@@ -66,18 +71,24 @@ def _multiply(form: Form) -> Action:
     left = form.vector_reader(a, "b32") if in_registers else form.reader(a, "u64")
     right, keeps = form.reader(b, "u64"), form.reader(keep, "pred")
     accumulate = mma.accumulator(form, targets)
-    owned = form.registers(targets + (a if in_registers else ""))
+    sums, owned = form.registers(targets), find_operands(form)
 
     def run(m: Machine, mask: Mask) -> None:
-        warps = whole_warps(m, mask)
+        warps, running = whole_warps(m, mask), m.running(mask)
         threads = warps.reshape(-1)
+        m.warpgroups.check_fenced(running, owned, shape[0])
+        m.warpgroups.note_use(running, sums, shape[0])
+        of_b = uniform(m, warps, right(m), "descriptor").tolist()
+        of_a = of_b if in_registers else uniform(m, warps, left(m), "descriptor").tolist()
+        for warp, *descriptors in zip((warps[:, 0] // LANES).tolist(), of_a, of_b, strict=True):
+            m.warpgroups.agree(warp, (m.pc, descriptors))
         if in_registers:
             matrix = mma.fragment(unpack_a(left(m)[threads]), 16, 4)
         else:
-            matrix = unpack_a(_from_shared(m, warps, left(m), 16, transposed_a, own_rows=True))
-        other = unpack_b(_from_shared(m, warps, right(m), n, transposed_b, own_rows=False))
+            matrix = unpack_a(_from_shared(m, warps, of_a, 16, transposed_a, own_rows=True))
+        other = unpack_b(_from_shared(m, warps, of_b, n, transposed_b, own_rows=False))
         accumulate(m, mask, threads, sign * matrix, other, keeps(m))
-        m.wgmmas.own(owned, m.alive if mask is None else mask)
+        m.wgmmas.own(owned, running)
 
     return run
 
@@ -86,8 +97,8 @@ def _wgmma(form: Form) -> Action:
     if "mma_async" in form.modifiers:
         return _multiply(form)
     form.allow("fence commit_group wait_group sync aligned")
-    if "fence" in form.modifiers:  # registers are written at once here, so it has nothing to order
-        return lambda m, mask: None
+    if "fence" in form.modifiers:
+        return lambda m, mask: m.warpgroups.fence(m.running(mask))
     if "commit_group" in form.modifiers:
         return lambda m, mask: m.wgmmas.commit(m.threads(mask))
     pending = int(form.operands[0], 0)
@@ -102,9 +113,15 @@ def _wgmma(form: Form) -> Action:
 
 def _set_registers(form: Form) -> Action:
     form.allow("inc dec sync aligned")
-    if int(form.operands[0], 0) not in range(24, 257, 8):
+    count = int(form.operands[0], 0)
+    if count not in range(24, 257, 8):
         raise form.unknown("the count must be a multiple of 8 from 24 to 256")
-    return lambda m, mask: None
+
+    def run(m: Machine, mask: Mask) -> None:
+        for warp in distinct(m.threads(mask) // LANES):
+            m.warpgroups.set_budget(warp, count, "inc" in form.modifiers)
+
+    return run
 
 
 DECODERS: dict[str, Callable[[Form], Action]] = {"wgmma": _wgmma, "setmaxnreg": _set_registers}

@@ -20,35 +20,42 @@ from refkernels.emulator.instructions import (
     mbarriers,
     mma,
     runtime,
+    tensor_maps,
     transfers,
+    video,
     warp,
     warpgroup,
     wmma,
 )
 from refkernels.emulator.instructions.floats import FLOAT_TYPES
 from refkernels.emulator.instructions.handlers import Decoder
+from refkernels.emulator.instructions.warp import Exchange
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form, Reader
 from refkernels.emulator.ptx.parser import Program, parse
 from refkernels.emulator.ptx.semantics import semantics_of
 from refkernels.emulator.ptx.special_registers import blank_registers
 
-_COLLECTIVE = warp.DECODERS | mma.DECODERS | wmma.DECODERS | warpgroup.DECODERS
+_MODULES = (
+    bits,
+    integers,
+    video,
+    tensor_maps,
+    comparisons,
+    conversions,
+    transfers,
+    atomics,
+    barriers,
+    mbarriers,
+    runtime,
+    warp,
+    mma,
+    wmma,
+    warpgroup,
+)
 _DECODERS: dict[str, Decoder] = {
-    **bits.DECODERS,
-    **integers.DECODERS,
-    **comparisons.DECODERS,
-    **conversions.DECODERS,
-    **transfers.DECODERS,
-    **atomics.DECODERS,
-    **barriers.DECODERS,
-    **mbarriers.DECODERS,
-    **runtime.DECODERS,
-    **_COLLECTIVE,
-    "activemask": warp.active_mask,
-    "call": runtime.external,
+    name: decoder for module in _MODULES for name, decoder in module.DECODERS.items()
 }
-_NAME_THEIR_LANES = ("shfl", "elect", "vote", "match", "redux")
 
 
 class Step(NamedTuple):
@@ -57,13 +64,17 @@ class Step(NamedTuple):
     members: Reader | None = None
     """The lanes that must be here before it runs."""
     gate: Callable[[Machine, Array], Array] | None = None
-    """Gives those of the threads that may run it now, and parks the others."""
+    """Parks and returns the threads that may not run it yet."""
     target: int | None = None
     """Where a branch goes. Leaving the kernel is a branch past its last step."""
     jump: control.Jump | None = None
     parks: bool = False
+    uniform: bool = False
+    """Whether it is `.aligned` or `.uni`, so that its guard must be the same in a whole warp."""
     registers: tuple[str, ...] = ()
-    """Those that no wgmma may own while it runs."""
+    """The registers that it names, which no wgmma may own while it runs."""
+    needs_fence: tuple[str, ...] = ()
+    """The registers that a wgmma may use only past a `wgmma.fence` after this step."""
     is_move: bool = False
 
 
@@ -84,20 +95,23 @@ class Code:
 
 @lru_cache(maxsize=64)
 def decode(ptx: str, kernel: str | None) -> Code:
-    """Every instruction is checked here, so an unknown one is refused before anything runs."""
+    """Decode a kernel before anything runs. One error names every instruction that is unknown."""
     program = parse(ptx, kernel)
     forms = [Form(instruction, program) for instruction in program.instructions]
     _relax_guesses(forms)
-    has_wgmma = "wgmma" in ptx
-    steps = []
+    of_wgmmas = {name for form in forms for name in warpgroup.find_operands(form)}
+    steps: list[Step] = []
+    errors: dict[str, PtxError] = {}
     for form in forms:
         try:
-            steps.append(_step(form, has_wgmma))
-        except PtxError:
-            raise
+            steps.append(_step(form, of_wgmmas))
         except (ValueError, LookupError, TypeError, StopIteration) as error:
-            raise form.unknown("its types or operands are not a form that is known") from error
-    plain = [None if s.guard or s.members or s.gate or s.parks else s.action for s in steps]
+            vague = form.unknown("its types or operands are not a form that is known")
+            refusal = error if isinstance(error, PtxError) else vague
+            errors.setdefault(form.instruction.opcode + str(refusal).rpartition(": ")[2], refusal)
+    if errors:
+        raise PtxError("\n".join(map(str, errors.values())))
+    plain = [None if s.guard or s.members or s.gate or s.needs_fence else s.action for s in steps]
     joins = frozenset(program.labels.values())
     cell = min([16, *filter(None, map(transfers.shared_store_width, forms))])
     polls = _polls(forms, steps)
@@ -130,31 +144,35 @@ def _polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:
     return frozenset(polls)
 
 
-def _step(form: Form, has_wgmma: bool) -> Step:
+def _step(form: Form, of_wgmmas: set[str]) -> Step:
     name, program = form.name, form.program
     guard = form.reader(form.instruction.guard, "pred") if form.instruction.guard else None
+    uniform = form.is_aligned or (name != "vote" and "uni" in form.modifiers)
     if name in ("bra", "exit") or (
         name == "ret" and form.instruction.function.name == program.name
     ):
         form.allow("uni")
         end = len(program.instructions)
-        return Step(guard, target=form.label(form.operands[0]) if name == "bra" else end)
-    if name in control.JUMPS and (name != "call" or form.registers(control.call_parts(form)[0])):
+        target = form.label(form.operands[0]) if name == "bra" else end
+        return Step(guard, target=target, uniform=uniform)
+    if name in control.JUMPS and (name != "call" or form.registers(control.split_call(form)[0])):
         form.allow("uni idx")
-        return Step(guard, jump=control.JUMPS[name](form))
-    action, members = _decoder(form)(form), None
-    if name in _COLLECTIVE:
-        members = form.reader(form.operands[-1] if name in _NAME_THEIR_LANES else "-1", "u32")
-    watched = has_wgmma and name != "wgmma"
+        return Step(guard, jump=control.JUMPS[name](form), uniform=uniform)
+    action = _decoder(form)(form)
+    members = form.reader("-1", "u32") if form.is_aligned else None
+    watched = of_wgmmas and name != "wgmma"
     registers = tuple(form.registers(" ".join(form.operands))) if watched else ()
+    is_move = name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands)
     return Step(
         guard,
         action,
-        members,
-        mbarriers.gate(form),
-        parks=name in ("bar", "barrier"),
+        action.members if isinstance(action, Exchange) else members,
+        mbarriers.make_gate(form),
+        parks=name in ("bar", "barrier") and "warp" not in form.modifiers,
+        uniform=uniform,
         registers=registers,
-        is_move=name == "mov" and len(registers) == 2 and "{" not in "".join(form.operands),
+        needs_fence=() if is_move else tuple(of_wgmmas.intersection(registers)),
+        is_move=is_move,
     )
 
 
@@ -163,6 +181,10 @@ def _decoder(form: Form) -> Decoder:
         return floats.DECODERS[form.name]
     if form.name == "cp" and "bulk" in form.modifiers:
         return bulk.bulk_copy
+    if form.name == "cp" and "mbarrier" in form.modifiers:
+        return mbarriers.arrive_after_copies
+    if form.name == "fence" and "tensormap::generic" in form.modifiers:
+        return tensor_maps.proxy_fence
     if form.name not in _DECODERS:
         raise form.unknown(f"it does not know the instruction {form.name}")
     return _DECODERS[form.name]

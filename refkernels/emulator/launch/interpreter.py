@@ -2,46 +2,86 @@
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask
-from refkernels.emulator.faults import KernelFault, Violation
+from refkernels.emulator.arrays import LANES, Array, Mask, ballot, distinct
+from refkernels.emulator.faults import KernelFault, Violation, refuse
+from refkernels.emulator.instructions.warp import Exchange, find_partners
 from refkernels.emulator.launch.decoder import Code, Step
 from refkernels.emulator.machine import Machine
-from refkernels.emulator.sync.barriers import POLLING, RUNNING
+from refkernels.emulator.sync.barriers import AT_CLUSTER, AT_WARP, POLLING, RUNNING
 
 
 def interpret(m: Machine, code: Code) -> dict[str, KernelFault]:
     """Run every thread to its end, and return `Threads.suspects`."""
     try:
         while len(m.living):
-            ready = _ready(m)
+            ready = _find_ready(m, code)
             if m.launch.one_warp_at_a_time:
                 ready[: np.flatnonzero(ready)[-1] // LANES * LANES] = False
             m.pc = int(m.pcs[ready].min())
             _run_straight(m, code, ready & (m.pcs == m.pc))
         m.shared.check_exit()
+        m.warpgroups.check_exit()
     except Violation as violation:
         raise m.fault(violation) from None
     m.clocks.signals.now = m.now
     return m.suspects
 
 
-def _ready(m: Machine) -> Array:
+def _find_ready(m: Machine, code: Code) -> Array:
     waiting = m.barriers.waiting
     ready: Array = m.alive & (waiting == RUNNING)
     if m.launch.one_warp_at_a_time or not ready.any():
+        _meet_across_branches(m, code)
         m.barriers.release()
         if not (waiting[m.alive] == RUNNING).any():
             waiting[waiting == POLLING] = RUNNING
         ready = m.alive & (waiting == RUNNING)
         if not ready.any():
-            thread = int(m.alive.argmax())
-            pc = int(m.pcs[thread]) - m.barriers.has_passed(thread)
-            raise Violation("deadlock", thread, m.barriers.describe(thread), pc)
+            raise _explain_deadlock(m, code)
     if m.now - m.clocks.signals.now > m.launch.max_steps:
         thread = int(ready.argmax())
         detail = f"is still running after max_steps={m.launch.max_steps} instructions"
         raise Violation("deadlock", thread, detail, int(m.pcs[thread]))
     return ready
+
+
+def _meet_across_branches(m: Machine, code: Code) -> None:
+    """Finish the exchanges whose lanes wait at different instructions of the same name."""
+    parked = m.barriers.waiting == AT_WARP
+    by_name: dict[str, dict[int, Exchange]] = {}
+    for pc in distinct(m.pcs[parked]):
+        if isinstance(action := code.steps[pc].action, Exchange) and not code.steps[pc].uniform:
+            by_name.setdefault(action.name, {})[pc] = action
+    for copies in by_name.values():
+        here = m.barriers.find_complete(parked & np.isin(m.pcs, list(copies)))
+        masks = {pc: mask for pc in copies if (mask := here & (m.pcs == pc)).any()}
+        if not masks:
+            continue
+        m.now, m.pc = m.now + 1, min(masks)
+        values = [copies[pc].offer(m) for pc in masks]
+        offers = np.select(list(masks.values()), values, values[0])
+        partners = find_partners(m, here, m.barriers.members)
+        m.barriers.waiting[here] = RUNNING
+        for m.pc, mask in masks.items():
+            copies[m.pc].finish(m, mask, offers, partners)
+            m.pcs[mask] += 1
+
+
+def _explain_deadlock(m: Machine, code: Code) -> Violation:
+    waiting = m.barriers.waiting
+    first: dict[int, int] = {}
+    for thread in np.flatnonzero(waiting == AT_WARP).tolist():
+        pc = int(m.pcs[thread])
+        if code.steps[pc].uniform and (other := first.setdefault(thread // LANES, pc)) != pc:
+            elsewhere = code.program.instructions[other]
+            detail = (
+                f"must run this with its whole warp, but other lanes wait at {elsewhere.opcode}"
+            )
+            return Violation("undefined", thread, f"{detail} at {elsewhere.line}", pc)
+    thread = int(m.alive.argmax())
+    is_past_it = waiting[thread] >= AT_CLUSTER
+    pc = int(m.pcs[thread]) - 1 if is_past_it else int(m.pcs[thread])
+    return Violation("deadlock", thread, m.barriers.describe_wait(thread), pc)
 
 
 def _mask(m: Machine, running: Array) -> Mask:
@@ -57,19 +97,20 @@ def _run_straight(m: Machine, code: Code, running: Array) -> None:
         if (action := code.plain[m.pc]) and not owner.registers:
             action(m, mask)
         else:
-            if step.members and mask is not None:
-                mask = running = m.barriers.gather_warps(running, step.members(m))
-            if step.gate:
-                running = step.gate(m, running)
-                mask = _mask(m, running)
-            if (step.members or step.gate) and not running.any():
-                return
-            active = running & step.guard(m) if step.guard else running
-            if step.guard and not np.count_nonzero(active):
+            active = _apply_guard(m, step, running)
+            if active is not None and (held := _hold(m, step, active, mask)) is not None:
+                m.pcs[held] = m.pc
+                mask = running = running & ~held
+                if not running.any():
+                    return
+                active = _apply_guard(m, step, running)
+            if active is None:
                 pass
             elif step.action:
                 if owner.registers:
                     owner.touch(step.registers, step.is_move, active)
+                if step.needs_fence:
+                    m.warpgroups.note_use(active, step.needs_fence)
                 step.action(m, _mask(m, active) if step.guard else mask)
             else:
                 _branch(m, code, step, running, active)
@@ -80,6 +121,31 @@ def _run_straight(m: Machine, code: Code, running: Array) -> None:
     m.pcs[running] = m.pc
     if m.pc == len(code.steps):
         _retire(m, code)
+
+
+def _apply_guard(m: Machine, step: Step, running: Array) -> Array | None:
+    """The running threads whose guard holds, or None if there are none."""
+    if not step.guard:
+        return running
+    active: Array = running & step.guard(m)
+    if not np.count_nonzero(active):
+        return None
+    if step.uniform:
+        left_out = running & ~active & (ballot(active) != 0)
+        detail = "skips an .aligned or .uni instruction that other lanes of its warp run"
+        refuse("undefined", left_out, m.everyone, m.everyone, detail)
+    return active
+
+
+def _hold(m: Machine, step: Step, active: Array, mask: Mask) -> Array | None:
+    """Park the threads that must wait before this step. Return them, or None if there are none."""
+    if step.members and (mask is not None or step.guard):
+        held = m.barriers.hold_for_warp(active, step.members(m))
+    elif step.gate:
+        held = step.gate(m, active)
+    else:
+        return None
+    return held if np.count_nonzero(held) else None
 
 
 def _branch(m: Machine, code: Code, step: Step, running: Array, active: Array) -> None:

@@ -1,12 +1,9 @@
-"""`RawKernel`: CuPy's class, on NumPy arrays and with no GPU."""
+"""`RawKernel` and `RawModule`: CuPy's classes, on NumPy arrays and with no GPU."""
 
-import hashlib
-import importlib
-import importlib.util
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +13,125 @@ from refkernels.emulator.faults import PtxError
 from refkernels.emulator.launch import signature
 from refkernels.emulator.launch.decoder import decode
 from refkernels.emulator.launch.running import MAX_STEPS, run
-from refkernels.emulator.memory.arguments import initial_bytes, symbols_of
-from refkernels.emulator.ptx.parser import kernel_names, module_variables
+from refkernels.emulator.launch.signature import Parameter
+from refkernels.emulator.memory.arguments import initial_bytes, place_symbols
+from refkernels.emulator.ptx.parser import Program, kernel_names, list_symbols, module_variables
 from refkernels.emulator.report import Report
 from refkernels.errors import CompileError
 
-_INCLUDE = re.compile(rb'#\s*include\s*[<"]([^>"\n]+)')
 _DEFAULT_SHARED = 48 * 1024
+
+
+class RawModule:
+    """A stand-in for `cupy.RawModule`: kernels that share one source and its variables.
+
+    Give `code`, or the `path` of a PTX file. `name_expressions` lists the C++ kernels to compile,
+    such as "scale<float>". The other options are as for `RawKernel`.
+    """
+
+    def __init__(
+        self,
+        *,
+        code: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        options: Sequence[str] = (),
+        backend: str = "nvrtc",
+        name_expressions: Sequence[str] | None = None,
+        arch: str = "sm_90",
+        enable_cooperative_groups: bool = False,
+        translate_cucomplex: bool = False,
+        jitify: bool = False,
+    ) -> None:
+        if (code is None) == (path is None):
+            raise TypeError("give a RawModule exactly one of code= and path=")
+        if code is not None and not isinstance(code, str):
+            raise CompileError(f"the code must be text, not a {type(code).__name__}")
+        if path is not None and name_expressions:
+            raise ValueError(
+                "name_expressions need code=, since the PTX at path= is compiled already"
+            )
+        self.code, self.path, self.backend, self.arch = code, path, backend, arch
+        self.options = _check_strings("options", options, "-DN=4")
+        self.name_expressions = _check_strings("name_expressions", name_expressions or (), "f<int>")
+        self.enable_cooperative_groups = enable_cooperative_groups
+        self._probed = self.name_expressions
+        self._ptx = ""
+        self._variables: dict[str, Array] = {}
+
+    @property
+    def ptx(self) -> str:
+        """The compiled code."""
+        self.compile()
+        return self._ptx
+
+    def compile(self, log_stream: object = None) -> None:
+        """Compile now, and not at the first use."""
+        if self._ptx:
+            return
+        if self.path is not None:
+            data = Path(self.path).read_bytes()
+            if b"\0" in data.rstrip(b"\0"):
+                raise PtxError(f"{self.path} is machine code, and the emulator runs only PTX")
+            self._ptx = data.decode(errors="replace")
+        elif self.name_expressions:
+            self._ptx = self._compile_with(self.name_expressions)
+        else:
+            self._ptx = self._try_probes(self._probed) or self._compile_with(())
+
+    def get_function(self, name: str) -> "RawKernel":
+        """The kernel that is `extern "C"` under this name, or is one of `name_expressions`."""
+        kernel = RawKernel(
+            self.code or "",
+            name,
+            self.options,
+            self.backend,
+            arch=self.arch,
+            enable_cooperative_groups=self.enable_cooperative_groups,
+        )
+        kernel._module = self
+        kernel.compile()
+        return kernel
+
+    def get_global(self, name: str) -> Array:
+        """The bytes of a `__device__` or `__constant__` variable, to read or write in place."""
+        variables = module_variables(self.ptx)
+        if name not in variables:
+            names = [key for key in variables if not key.startswith(("$", signature.PREFIX))]
+            raise PtxError(f"the code has no variable called {name}, only {names}")
+        if name not in self._variables:
+            symbols = place_symbols(list_symbols(self.ptx))
+            self._variables[name] = initial_bytes(variables[name], symbols)
+        return self._variables[name]
+
+    def _find_kernel(self, name: str) -> tuple[Program, list[Parameter]]:
+        ptx = self.ptx
+        if name in self.name_expressions:
+            probe = self.name_expressions.index(name)
+            program = decode(ptx, signature.read_mangled_name(ptx, probe)).program
+            return program, signature.read_parameters(ptx, probe, program)
+        if name not in (names := kernel_names(ptx)):
+            hint = 'declare it extern "C", or list it in the name_expressions of a RawModule'
+            raise PtxError(f"the code has no kernel called {name}, only {names}; {hint}")
+        program = decode(ptx, name).program
+        probed = ptx if self._probed == (name,) else self._try_probes((name,))
+        return program, signature.read_parameters(probed, 0, program)
+
+    def _try_probes(self, names: Sequence[str]) -> str:
+        """PTX that records these kernels' parameters, or "" if C++ does not know a name."""
+        with suppress(CompileError):
+            return self._compile_with(names) if names and self.code else ""
+        return ""
+
+    def _compile_with(self, names: Sequence[str]) -> str:
+        options = [o for o in self.options if not re.match(r"--?(arch|gpu-architecture)\b", o)]
+        options += ["--device-as-default-execution-space", "-ftz=true"]
+        source = f"{self.code}{signature.write_probes(names) if names else ''}"
+        try:
+            return compile_source(source, self.arch, options=options).ptx
+        except CompileError as error:
+            if "kernel launch" in str(error):
+                raise CompileError(f"dynamic parallelism is not emulated. {error}") from None
+            raise
 
 
 class RawKernel:
@@ -46,17 +155,13 @@ class RawKernel:
     ) -> None:
         if not isinstance(code, str) or not isinstance(name, str):
             raise CompileError("a RawKernel's code and name must both be text")
-        if isinstance(options, str) or not all(isinstance(option, str) for option in options):
-            raise CompileError(
-                f"options must be strings in a tuple, as in ('-DN=4',), not {options!r}"
-            )
+        self._module = RawModule(code=code, options=options, arch=arch)
+        self._module._probed = (name,)
         self.code, self.name, self.options, self.backend = code, name, tuple(options), backend
         self.arch, self.enable_cooperative_groups = arch, enable_cooperative_groups
         self.max_dynamic_shared_size_bytes: int | None = None
         """As on a GPU, set this to give a block more than 48 KB of shared memory in all."""
-        self._ptx = ""
-        self._parameters: list[signature.Parameter] = []
-        self._variables: dict[str, Array] = {}
+        self._found: tuple[Program, list[Parameter]] | None = None
 
     def __call__(
         self,
@@ -68,8 +173,10 @@ class RawKernel:
         stream: object = None,
         max_steps: int = MAX_STEPS,
         reaches: Sequence[Array] = (),
+        dependent: bool = False,
+        unfenced_copies: bool = False,
     ) -> Report:
-        """Run the kernel, writing the arrays in place. The last two options are `run`'s."""
+        """Run the kernel, writing the arrays in place. The last four options are `run`'s."""
         most = self.max_dynamic_shared_size_bytes
         most = _DEFAULT_SHARED - self.shared_size_bytes if most is None else most
         if shared_mem > most:
@@ -79,98 +186,54 @@ class RawKernel:
             )
         if not isinstance(args, tuple | list):
             raise PtxError(f"the arguments must be in a tuple, not a {type(args).__name__}")
-        ptx = self.ptx
-        if len(args) == len(self._parameters):
+        program, parameters = self._find()
+        if len(args) == len(parameters):
             args = [
-                signature.checked(arg, parameter, f"argument {i} of {self.name}")
-                for i, (arg, parameter) in enumerate(zip(args, self._parameters, strict=True))
+                signature.check_argument(arg, parameter, f"argument {i} of {self.name}")
+                for i, (arg, parameter) in enumerate(zip(args, parameters, strict=True))
             ]
         return run(
-            ptx,
+            self.ptx,
             grid,
             block,
             args,
             shared_mem,
-            kernel=self.name,
+            kernel=program.name,
             max_steps=max_steps,
             repeated_stores=True,
             cooperative=self.enable_cooperative_groups,
-            variables=self._variables,
+            variables=self._module._variables,
             reaches=reaches,
+            dependent=dependent,
+            unfenced_copies=unfenced_copies,
         )
 
     @property
     def ptx(self) -> str:
         """The compiled code."""
-        if not self._ptx:
-            self.compile()
-        return self._ptx
+        return self._module.ptx
 
     @property
     def shared_size_bytes(self) -> int:
         """The static shared memory of a block."""
-        shared = decode(self.ptx, self.name).program.shared
-        return sum(variable.size for variable in shared if variable.name[0] != "%")
+        return sum(variable.size for variable in self._find()[0].shared if variable.name[0] != "%")
 
     def compile(self, log_stream: object = None) -> None:
         """Compile now, and check that the emulator knows every instruction."""
-        ptx = _compiled(self.code, self.name, self.options, self.arch)
-        if self.name not in (names := kernel_names(ptx)):
-            hint = '; a kernel must be declared extern "C", and a template called from one that is'
-            raise PtxError(f"the code has no kernel called {self.name}, only {names}{hint}")
-        self._parameters = signature.parameters(ptx, decode(ptx, self.name).program)
-        self._ptx = ptx
+        self._find()
 
     def get_global(self, name: str) -> Array:
         """The bytes of a `__device__` or `__constant__` variable, to read or write in place."""
-        variables = module_variables(self.ptx)
-        if name not in variables:
-            names = [key for key in variables if key[0] != "$" and key != signature.VARIABLE]
-            raise PtxError(f"the code has no variable called {name}, only {names}")
-        if name not in self._variables:
-            symbols = symbols_of(decode(self.ptx, self.name).program)
-            self._variables[name] = initial_bytes(variables[name], symbols)
-        return self._variables[name]
+        return self._module.get_global(name)
+
+    def _find(self) -> tuple[Program, list[Parameter]]:
+        self._found = self._found or self._module._find_kernel(self.name)
+        return self._found
 
 
-def _compiled(code: str, name: str, given: tuple[str, ...], arch: str) -> str:
-    options = [option for option in given if not re.match(r"--?(arch|gpu-architecture)\b", option)]
-    if "include" in code or "include" in " ".join(given):
-        options += [f"-DREFKERNELS_INCLUDED={_digest(code, given)}", *_header_options()]
-    options += ["--device-as-default-execution-space", "-ftz=true"]
-    with suppress(CompileError):  # the name may be a mangled one, or lie in a namespace
-        return compile_source(code + signature.probe(name), arch, options=options).ptx
-    try:
-        return compile_source(code, arch, options=options).ptx
-    except CompileError as error:
-        if "kernel launch" in str(error):
-            raise CompileError(f"dynamic parallelism is not emulated. {error}") from None
-        raise
-
-
-@cache
-def _header_options() -> list[str]:
-    """Where CUDA's headers are, and CuPy's own if it is installed."""
-    find = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory
-    folders = [find("cudart"), find("cccl")]
-    with suppress(ValueError):
-        if (cupy := importlib.util.find_spec("cupy")) and cupy.origin:
-            folders.append(Path(cupy.origin).parent / "_core" / "include")
-    return [f"-I{folder}" for folder in folders if folder]
-
-
-def _digest(code: str, options: tuple[str, ...]) -> str:
-    """A hash of the user's own headers, so that an edit to one is not hidden by the cache."""
-    named = (re.match(r"(?:-I|--include-path)[= ]*(.+)", option) for option in options)
-    folders = [Path(), *(Path(found[1]) for found in named if found)]
-    digest, met, texts = hashlib.sha256(), set(), [(code.encode(), Path())]
-    for text, own_folder in texts:
-        for name in _INCLUDE.findall(text):
-            for path in (
-                folder / name.decode(errors="replace") for folder in (own_folder, *folders)
-            ):
-                if path.is_file() and path.resolve() not in met:
-                    met.add(path.resolve())
-                    texts.append((path.read_bytes(), path.parent))
-                    digest.update(texts[-1][0])
-    return digest.hexdigest()[:16]
+def _check_strings(what: str, given: Sequence[str], example: str) -> tuple[str, ...]:
+    if isinstance(given, str) or not all(isinstance(text, str) for text in given):
+        raise CompileError(
+            f"{what} must be strings in a tuple, as in ({example!r},), not {given!r}"
+        )
+    return tuple(given)

@@ -15,7 +15,7 @@ from refkernels.emulator.faults import KernelFault, PtxError, Violation
 from refkernels.emulator.launch.decoder import Code, decode
 from refkernels.emulator.launch.interpreter import interpret
 from refkernels.emulator.machine import Machine
-from refkernels.emulator.memory.arguments import Arguments, bind
+from refkernels.emulator.memory.arguments import Arguments, bind_arguments
 from refkernels.emulator.memory.global_memory import Buffer, start_afresh
 from refkernels.emulator.ptx.grid import Launch
 from refkernels.emulator.ptx.parser import Program
@@ -98,7 +98,7 @@ def run(
     code = decode(ptx, kernel)
     grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
     cluster = _check_shape(code.program, grid, block, operator.index(shared_mem))
-    bound = bind(code.program, args, {} if variables is None else variables)
+    arguments = bind_arguments(code.program, args, {} if variables is None else variables)
     if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in reaches):
         raise PtxError("reaches must be a list of NumPy arrays")
     others = [(array, f"reaches[{i}]") for i, array in enumerate(reaches)]
@@ -106,9 +106,9 @@ def run(
         if prod(grid) * max(prod(block), 64) > _MAX_RESIDENT:
             raise PtxError(f"{prod(grid)} blocks of {prod(block)} threads cannot all run at once")
         others.append((np.zeros(2, np.uint32), "the grid's barrier"))
-    for slot, (array, name) in enumerate(others, len(args) + len(code.program.variables)):
-        bound.buffers.append(Buffer(array, slot, name))
-    barrier = bound.buffers[-1].pointer if cooperative else 0
+    for slot, (array, name) in enumerate(others, len(args)):
+        arguments.buffers.append(Buffer(array, slot, name))
+    barrier = arguments.buffers[-1].pointer if cooperative else 0
     launch = Launch(
         program=code.program,
         grid=grid,
@@ -125,7 +125,7 @@ def run(
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    return _run_checked(launch, code, bound, _batches(launch, np.unique(chosen // cluster)))
+    return _run_checked(launch, code, arguments, _batches(launch, np.unique(chosen // cluster)))
 
 
 def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list[Array]) -> Report:

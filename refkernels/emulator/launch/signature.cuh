@@ -1,4 +1,4 @@
-// Follows a user's source, and leaves the types of KERNEL's parameters in a variable. PTX itself
+// Follows a user's source, and leaves the types of kernels' parameters in variables. PTX itself
 // tells neither a pointer from an integer nor what it points to. Every name has a prefix, because
 // the source may have defined macros such as N, T or size.
 
@@ -50,6 +50,8 @@ template <class... rk_T> __device__ constexpr rk_Types<sizeof...(rk_T)> rk_types
   return {{{rk_Of<rk_T>::rk_kind, rk_Of<rk_T>::rk_size, rk_Of<rk_T>::rk_pointer}...}};
 }
 
-extern "C" {
-__device__ auto refkernels_types = rk_types(decltype(&KERNEL)(nullptr));
+// Taking a kernel's address instantiates a template, and leaves its mangled name in the PTX.
+#define RK_PROBE(NUMBER, ...) extern "C" { \
+  __device__ auto refkernels_kernel_##NUMBER = &__VA_ARGS__; \
+  __device__ auto refkernels_types_##NUMBER = rk_types(decltype(&__VA_ARGS__)(nullptr)); \
 }

@@ -1,5 +1,6 @@
 """Checks a RawKernel's arguments against its C++ parameters, as neither CuPy nor a GPU does."""
 
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.ptx.parser import Program, module_variables
 
-VARIABLE = "refkernels_types"
+PREFIX = "refkernels_"
+"""Starts the names of the variables that a probe adds."""
 _C_NAMES = {"b1": "bool", "f2": "half", "f4": "float", "f8": "double"}
 _C_NAMES |= {"i1": "char", "i2": "short", "i4": "int", "i8": "long long"}
 _C_NAMES |= {f"u{key[1]}": f"unsigned {name}" for key, name in _C_NAMES.items() if key[0] == "i"}
@@ -18,21 +20,27 @@ _C_NAMES |= {f"u{key[1]}": f"unsigned {name}" for key, name in _C_NAMES.items() 
 class Parameter(NamedTuple):
     size: int
     number: str
-    """Its type or the type that it points to, as `signature.cuh` codes it, or "" for any other."""
+    """The type of number that it is or points to, as `signature.cuh` codes it, or else ""."""
     pointer: bool | None
     """None if only the PTX is known, where it may be a pointer or a 64-bit integer."""
 
 
-def probe(name: str) -> str:
-    """Source that records the parameters of the kernel called `name`, when it is appended."""
-    return "\n" + (files(__package__) / "signature.cuh").read_text("utf-8").replace("KERNEL", name)
+def write_probes(names: Sequence[str]) -> str:
+    """Source to append, which records the mangled names and the parameters of these kernels."""
+    probes = [f"RK_PROBE({i}, {name.lstrip('&')})" for i, name in enumerate(names)]
+    return "\n".join(["", (files(__package__) / "signature.cuh").read_text("utf-8"), *probes])
 
 
-def parameters(ptx: str, program: Program) -> list[Parameter]:
-    recorded = module_variables(ptx).get(VARIABLE)
+def read_mangled_name(ptx: str, probe: int) -> str:
+    return module_variables(ptx)[f"{PREFIX}kernel_{probe}"].values[0]
+
+
+def read_parameters(ptx: str, probe: int, program: Program) -> list[Parameter]:
+    recorded = module_variables(ptx).get(f"{PREFIX}types_{probe}")
     if recorded is None:
         return [
-            Parameter(p.size, f"f{p.size}" * (p.type[0] == "f"), None) for p in program.parameters
+            Parameter(p.size, f"f{p.size}" if p.type[0] == "f" else "", None)
+            for p in program.parameters
         ]
     types = bytes(map(int, recorded.values)).ljust(recorded.size, b"\0")
     return [
@@ -43,13 +51,13 @@ def parameters(ptx: str, program: Program) -> list[Parameter]:
     ]
 
 
-def checked(arg: Any, parameter: Parameter, where: str) -> Any:
-    """The argument as `run` takes it. What would arrive on a GPU as other bits is refused."""
+def check_argument(arg: Any, parameter: Parameter, where: str) -> Any:
+    """The argument as `run` takes it. Refuses one that a GPU would misread."""
     if not isinstance(arg, np.ndarray | np.generic | int | float | complex | None):
         return arg  # a tensor map, or something that `run` refuses
     is_array = isinstance(arg, np.ndarray)
     if parameter.pointer or (parameter.pointer is None and (is_array or arg is None)):
-        return _pointer(arg, parameter.number, where)
+        return _check_pointer(arg, parameter.number, where)
     value, wanted = np.asarray(arg), np.dtype(parameter.number) if parameter.number else None
     given = _describe(arg)
     if wanted is None:  # a struct, such as `half` or `float2`: only its size is known
@@ -85,7 +93,7 @@ def _fits(value: Any, wanted: np.dtype[Any]) -> bool:
     return bool(-(2 ** (bits - 1)) <= value.item() < 2 ** (bits - (wanted.kind == "i")))
 
 
-def _pointer(arg: Any, number: str, where: str) -> Any:
+def _check_pointer(arg: Any, number: str, where: str) -> Any:
     if arg is None or (isinstance(arg, int | np.integer) and arg == 0):
         return None
     if not isinstance(arg, np.ndarray):

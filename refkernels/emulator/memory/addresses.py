@@ -15,8 +15,6 @@ Update = Callable[[Array, Array, Part], Array]
 WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
 """Where the other spaces appear among generic addresses."""
 PARAMETER_PITCH = 1 << 16
-FUNCTIONS = 4 << 36
-"""A function's address is this plus its first instruction."""
 SLOT_SHIFT = 40
 
 

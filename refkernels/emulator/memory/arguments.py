@@ -8,55 +8,44 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array, distinct
 from refkernels.emulator.faults import PtxError, refuse
-from refkernels.emulator.memory.addresses import (
-    FUNCTIONS,
-    PARAMETER_PITCH,
-    WINDOWS,
-    items,
-    slot_start,
-)
+from refkernels.emulator.memory.addresses import PARAMETER_PITCH, WINDOWS, items, slot_start
 from refkernels.emulator.memory.global_memory import Buffer
 from refkernels.emulator.ptx.parser import Program, Variable
 from refkernels.emulator.ptx.types import TYPES, immediate
-from refkernels.emulator.tensor_map import TensorMap
+from refkernels.emulator.tensor_map import TensorMap, encode_map
 
 _ADDRESS = re.compile(r"(?:0x(FF(?:00)*)\()?(?:generic\()?([%$A-Za-z_][\w$]*)\)?(?:\+(\d+))?\)?")
 """A symbol in an initializer, with an offset, and perhaps a mask that picks one of its bytes."""
 
 
+_FIRST_SYMBOL = 2**16
+"""Arguments have the slots from 0, and variables and functions those from here."""
+
+
 class Arguments(NamedTuple):
     parameters: list[Array]
     buffers: list[Buffer]
-    tensor_maps: dict[int, tuple[TensorMap, int]]
-    """Each with its array's pointer, by the address of its parameter."""
     symbols: dict[str, int]
 
 
-def symbols_of(program: Program) -> dict[str, int]:
-    """The address of each parameter, variable and function."""
-    variables = enumerate(program.variables, len(program.parameters))
-    return {
-        **{
-            p.name: WINDOWS["param"] + PARAMETER_PITCH * i for i, p in enumerate(program.parameters)
-        },
-        **{variable.name: slot_start(slot) for slot, variable in variables},
-        **{name: FUNCTIONS + function.start for name, function in program.functions.items()},
-    }
+def place_symbols(names: list[str]) -> dict[str, int]:
+    """The address of each of a module's variables and functions."""
+    return {name: slot_start(slot) for slot, name in enumerate(names, _FIRST_SYMBOL)}
 
 
-def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> Arguments:
-    """`variables` gains the bytes of those that it lacks."""
+def bind_arguments(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> Arguments:
+    """Lay out the arguments and variables. A variable that `variables` lacks is added to it."""
     if len(args) != len(program.parameters):
         raise PtxError(f"{program.name} takes {len(program.parameters)} arguments, not {len(args)}")
-    bound = Arguments([], [], {}, symbols_of(program))
+    arguments = Arguments([], [], place_symbols(program.symbols))
     for i, (parameter, arg) in enumerate(zip(program.parameters, args, strict=True)):
+        arguments.symbols[parameter.name] = WINDOWS["param"] + PARAMETER_PITCH * i
         if isinstance(arg, np.ndarray) and not arg.dtype.hasobject:
-            bound.buffers.append(Buffer(arg, i, f"argument {i}"))
-            value = np.array(bound.buffers[-1].pointer, np.uint64)
+            arguments.buffers.append(Buffer(arg, i, f"argument {i}"))
+            value = np.array(arguments.buffers[-1].pointer, np.uint64)
         elif isinstance(arg, TensorMap):
-            bound.buffers.append(Buffer(arg.array, i, f"argument {i}"))
-            bound.tensor_maps[bound.symbols[parameter.name]] = arg, bound.buffers[-1].pointer
-            value = np.zeros(128, np.uint8)
+            arguments.buffers.append(Buffer(arg.array, i, f"argument {i}"))
+            value = encode_map(arg, arguments.buffers[-1].pointer)
         elif arg is None or isinstance(arg, np.generic | int | float):
             value = np.array(0 if arg is None else arg)
         else:
@@ -66,17 +55,17 @@ def bind(program: Program, args: Sequence[Any], variables: dict[str, Array]) -> 
                 f"argument {i} has {value.nbytes} bytes and its parameter has {parameter.size}; "
                 "pass an array for a pointer, and a sized scalar such as numpy.int32 for a number"
             )
-        bound.parameters.append(np.frombuffer(value.tobytes(), np.uint8))
-    for slot, variable in enumerate(program.variables, len(args)):
-        name = variable.name
+        arguments.parameters.append(np.frombuffer(value.tobytes(), np.uint8))
+    for variable in program.variables:
+        name, slot = variable.name, _FIRST_SYMBOL + program.symbols.index(variable.name)
         if name not in variables:
-            variables[name] = initial_bytes(variable, bound.symbols)
+            variables[name] = initial_bytes(variable, arguments.symbols)
         array = variables[name].view()
         if array.nbytes != variable.size or not array.flags.c_contiguous or array.ctypes.data % 16:
             raise PtxError(f"the variable {name} needs a whole array of {variable.size} bytes")
         array.flags.writeable &= not variable.constant
-        bound.buffers.append(Buffer(array, slot, f"the variable {name}", variable.constant))
-    return bound
+        arguments.buffers.append(Buffer(array, slot, f"the variable {name}", variable.constant))
+    return arguments
 
 
 def initial_bytes(variable: Variable, symbols: dict[str, int]) -> Array:

@@ -91,10 +91,15 @@ class GlobalMemory:
                 m.report.sectors_by_arg[buffer.slot] += int(count)
         return data
 
-    def literal(self, address: int) -> bytes | None:
+    def was_written(self, address: int) -> bool:
+        """Whether this launch has written to the array that holds an address."""
+        buffer = self._buffers.get(address >> SLOT_SHIFT)
+        return buffer is not None and buffer.original is not None
+
+    def read_literal(self, address: int) -> bytes | None:
         """The C string at an address, if it lies in an array that nothing has written."""
         buffer = self._buffers.get(address >> SLOT_SHIFT)
-        if buffer is None or buffer.original is not None or address < buffer.start:
+        if buffer is None or self.was_written(address) or address < buffer.start:
             return None
         text, ends, _ = buffer.bytes[address - buffer.start :][:4096].tobytes().partition(b"\0")
         return text if ends else None

@@ -39,8 +39,8 @@ class Located(NamedTuple):
     """Each thread's first byte, in the memory of all the blocks."""
     cells: Array
     span: Span
-    remote: Array | None
-    """Which threads reach into another block, if any does."""
+    remote: bool
+    """Whether any thread reaches into another block."""
     conflicts: int
 
 
@@ -59,7 +59,7 @@ def _locate(
     threads, addresses = np.frombuffer(who, np.int64), np.frombuffer(where, np.int64)
     blocks = threads // per_block
     offsets = addresses - (blocks % cluster << RANK_SHIFT) if cluster > 1 else addresses
-    low, high, remote = int(offsets.min()), int(offsets.max()), None
+    low, high, remote = int(offsets.min()), int(offsets.max()), False
     if not any(start <= low and high + width <= end for start, end in regions):
         hops, offsets = offsets >> RANK_SHIFT, offsets & (1 << RANK_SHIFT) - 1
         inside = np.zeros(len(threads), bool)
@@ -71,7 +71,7 @@ def _locate(
         if any(start == end for start, end in regions):
             detail += "; an `extern __shared__` array gets its bytes from shared_mem=, which is 0"
         refuse("out-of-bounds", ~inside, threads, addresses, detail)
-        blocks, remote = blocks + hops, hops != 0 if hops.any() else None
+        blocks, remote = blocks + hops, bool(hops.any())
         low, high = int(offsets.min()), int(offsets.max())
     check_alignment(threads, addresses, width)
     places = blocks * pitch + offsets

@@ -7,12 +7,12 @@ import numpy as np
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.memory.addresses import Update, items
-from refkernels.emulator.memory.shared_addresses import Geometry, Span, locate, overlap
+from refkernels.emulator.memory.shared_addresses import RANK_SHIFT, Geometry, Span, locate, overlap
 from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import Clocks
 
-_NOTHING, _STORE, _ATOMIC, _COPY, _BULK = range(5)  # what wrote a cell
+_NOTHING, _STORE, _ATOMIC, _COPY, _BULK, _MBARRIER = range(6)  # what wrote a cell
 
 
 class _Access(NamedTuple):
@@ -60,6 +60,8 @@ class SharedMemory:
         self._reads: dict[bytes, _Access] = {}
         self._trimmed_to = 0
         self._remote: list[_Access] = []
+        self._remote_arrivals: list[_Access] = []
+        self._mbarrier_span = (self._pitch, 0)
         self.async_reads: dict[str, list[AsyncRead]] = {}
         """The reads that no wait has ended yet, by the kind of instruction that made them."""
         self._copies: list[_Copy] = []
@@ -104,13 +106,29 @@ class SharedMemory:
         if exposed.any():
             writes = self._writer[access.cells], self._written_at[access.cells]
             exposed &= ~self._clocks.has_fenced(threads[:, None], *writes)
-            detail = "reads {:#x} in shared memory with no fence.proxy.async after the store to it"
+            detail = (
+                "reads {:#x} in shared memory with no fence.proxy.async after the store to it; "
+                "unfenced_copies=True allows that after cp.async, as Triton needs"
+            )
             refuse("async", np.asarray(exposed.any(axis=1)), threads, addresses, detail)
         return items(self._bytes, 16)[places], access.cells, access.span
 
     def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:
         """An arrival at an mbarrier, whose block must be running."""
-        self._locate(threads, addresses, 8, any_block, in_banks=False)
+        found = locate(self._geometry, threads, addresses, 8, any_block, False)
+        access = _Access(self._m.now, self._m.pc, threads, found.cells, found.span, True)
+        self._check_started(access, addresses)
+        self._remote_arrivals.append(access)
+
+    def reserve(self, threads: Array, addresses: Array) -> None:
+        """`mbarrier.init`: until `free`, any other access to these 8 bytes is undefined."""
+        self.store(threads, addresses, np.zeros(len(threads), "V8"), origin=_MBARRIER)
+        offsets, (start, end) = addresses % 2**RANK_SHIFT, self._mbarrier_span
+        self._mbarrier_span = min(start, int(offsets.min())), max(end, int(offsets.max()) + 8)
+
+    def free(self, threads: Array, addresses: Array) -> None:
+        """`mbarrier.inval`."""
+        self._origin[locate(self._geometry, threads, addresses, 8, False, False).cells] = _STORE
 
     def note_read(self, threads: Array, cells: Array, span: Span) -> None:
         """An asynchronous read has just ended."""
@@ -178,17 +196,18 @@ class SharedMemory:
 
     def check_exit(self) -> None:
         """A block must not end before it has seen every other block's access to its memory."""
-        block = np.arange(self._m.per_block)
-        for access in self._remote:
-            owners = self._owners(access)
-            seen = self._clocks.has_passed(owners, access.threads, access.time)
-            if not seen.all():  # the block's first thread may have left early, so ask them all
-                everyone = owners[:, None] + block
-                each = self._clocks.has_passed(everyone, access.threads[:, None], access.time)
-                seen = np.asarray(each.any(axis=1))
-            if not seen.all():
-                detail = "accesses the shared memory of a block that may already have exited"
-                raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
+        block, clocks = np.arange(self._m.per_block), self._clocks
+        checks = (self._remote, clocks.has_seen), (self._remote_arrivals, clocks.has_passed)
+        for accesses, knows in checks:
+            for access in accesses:
+                owners = self._owners(access)
+                seen = knows(owners, access.threads, access.time)
+                if not seen.all():  # the block's first thread may have left early, so ask them all
+                    each = knows(owners[:, None] + block, access.threads[:, None], access.time)
+                    seen = np.asarray(each.any(axis=1))
+                if not seen.all():
+                    detail = "accesses the shared memory of a block that may already have exited"
+                    raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
 
     def _read(
         self,
@@ -232,10 +251,12 @@ class SharedMemory:
             np.maximum(self._read_at[read.cells], stamp) if self._remote else stamp
         )
 
+    def _blocks(self, cells: Array) -> Array:
+        return np.asarray(cells // (self._pitch // self._cell))
+
     def _owners(self, access: _Access) -> Array:
         """The first thread of the block whose memory each thread accesses."""
-        first: Array = access.cells[:, 0] * self._cell // self._pitch * self._m.per_block
-        return first
+        return np.asarray(self._blocks(access.cells[:, 0]) * self._m.per_block)
 
     def _locate(
         self,
@@ -249,14 +270,22 @@ class SharedMemory:
         m = self._m
         found = locate(self._geometry, threads, addresses, width, any_block, in_banks)
         m.report.bank_conflicts += found.conflicts
-        remote = found.remote is not None
-        access = _Access(m.now, m.pc, threads, found.cells, found.span, remote, atomic)
-        if found.remote is not None:
+        access = _Access(m.now, m.pc, threads, found.cells, found.span, found.remote, atomic)
+        if found.remote:
             self._remote.append(access)
-            early = found.remote & ~self._clocks.has_passed(threads, self._owners(access), 1)
-            detail = "accesses {:#x} in a block that may not have started"
-            refuse("race", early, threads, addresses, detail)
+            self._check_started(access, addresses)
+        if overlap(found.span, self._mbarrier_span):
+            live = np.asarray((self._origin[found.cells] == _MBARRIER).any(axis=1))
+            detail = "accesses the mbarrier at {:#x} as memory, or inits it again, before its inval"
+            refuse("undefined", live, threads, addresses, detail)
         return found.places, access
+
+    def _check_started(self, access: _Access, addresses: Array) -> None:
+        owners = self._owners(access)
+        early = owners != access.threads - access.threads % self._m.per_block
+        early &= ~self._clocks.has_passed(access.threads, owners, 1)
+        detail = "accesses {:#x} in a block that may not have started"
+        refuse("race", early, access.threads, addresses, detail)
 
     def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
         written_at: Array = self._written_at[access.cells]
@@ -270,7 +299,9 @@ class SharedMemory:
         times = (
             written_at * (self._origin[access.cells] != _ATOMIC) if access.atomic else written_at
         )
-        unseen = ~clocks.has_seen_column(access.threads[:, None], writers, times)
+        unseen = ~clocks.has_seen_shared(
+            access.threads[:, None], writers, times, self._blocks(access.cells)
+        )
         if latest < IN_FLIGHT and not unseen.any():
             return written_at
         locked = (written_at == IN_FLIGHT).any(axis=1)
@@ -315,9 +346,9 @@ class SharedMemory:
             readers = np.concatenate([read.threads.repeat(read.cells.shape[1]) for read in reads])
             times = np.repeat([read.time for read in reads], [read.cells.size for read in reads])
             hit = np.flatnonzero(writers >= 0)
-            unseen = hit[
-                ~self._clocks.has_passed(write.threads[writers[hit]], readers[hit], times[hit])
-            ]
+            blocks = self._blocks(write.cells[writers[hit], 0])
+            earlier = readers[hit] % self._m.per_cluster, times[hit], blocks
+            unseen = hit[~self._clocks.has_seen_shared(write.threads[writers[hit]], *earlier)]
             if len(unseen):
                 i, reader = writers[unseen[0]], readers[unseen[0]]
                 raise self._race(write.threads[i], "writes", addresses[i], reader, "read")

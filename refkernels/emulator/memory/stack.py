@@ -10,6 +10,7 @@ from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.memory.addresses import WINDOWS, check_alignment, items
 from refkernels.emulator.ptx.parser import Function
 from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.ptx.types import RAW_TYPES
 
 _MOST_DEPTH = 256
 
@@ -73,7 +74,9 @@ class Calls:
                 current = {name: m.registers[name] for name in function.registers}
                 _copy(current, self._kept.setdefault(key, current), some)
         depths += calling
-        self._push(function, calling, dict(zip(function.parameters, arguments, strict=True)))
+        bits = m.launch.program.register_bits
+        given = zip(function.parameters, arguments, strict=True)
+        self._push(function, calling, {name: a.astype(RAW_TYPES[bits[name]]) for name, a in given})
 
     def leave(self, function: Function, leaving: Array) -> Array:
         depths, targets = self._depths[function], np.zeros(self._m.size, np.int64)

@@ -39,6 +39,13 @@ class Form:
         has_policy = "L2::cache_hint" in instruction.opcode
         self.operands = instruction.operands[: -1 if has_policy else None]
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether all the living lanes of a warp must run this very instruction."""
+        if self.name == "bar":
+            return "warp" not in self.modifiers
+        return self.name == "wmma" or ("aligned" in self.modifiers and self.name != "tally")
+
     def unknown(self, why: str) -> PtxError:
         text = f"{self.instruction.opcode} {', '.join(self.operands)}".strip()
         return PtxError(f"the emulator cannot run `{text}` at {self.instruction.line}: {why}")
@@ -117,6 +124,11 @@ class Form:
             m.registers[name] = value
 
         return write
+
+    def pair_of_writers(self, type_: str) -> tuple[Writer, Writer]:
+        """The writers of a first operand `d|p`, whose predicate is optional."""
+        target, _, flag = self.operands[0].partition("|")
+        return self.writer(target, type_), self.writer(flag or "_", "pred")
 
     def vector_reader(self, operand: str, type_: str) -> Reader:
         """The registers of `{a, b, ...}`, as a new array `[thread, register]`."""

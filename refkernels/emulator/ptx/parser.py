@@ -19,11 +19,12 @@ _STATEMENT = re.compile(rf"\s*([{{}}]|\.loc\s[^\n]*|{_NAME}\s*:(?!:)|[^;]*;)")
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,]+")
 _ADDRESS_TAKEN = re.compile(rf"mov\.[ub]64\s+%\w+,\s*({_NAME});")
+_REGISTERS = re.compile(r"(?s)\.reg\s*(?:\.v([24])\s*)?\.(?:pred|[a-z]+(\d+)(x2)?)\s+(.*)")
 _PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
 
 
 class Scope(dict[str, str]):
-    """From the names as they are written in one `{ }` to names that are unique."""
+    """Maps the names written in one `{ }` to unique names, and a vector register to `{x,y}`."""
 
     def __init__(self, outer: "Scope | None" = None) -> None:
         self.outer = outer
@@ -41,7 +42,7 @@ class Variable:
     alignment: int
     type: str = "b8"
     values: tuple[str, ...] = ()
-    """What a global or constant variable starts with."""
+    """The initial values of a global or constant variable."""
     constant: bool = False
 
 
@@ -52,7 +53,9 @@ class Function:
     name: str
     start: int = 0
     parameters: list[str] = field(default_factory=list)
-    """A called function's result and parameters. Each holds the address of its caller's copy."""
+    """The results and parameters. A `.param` one holds the address of the caller's copy."""
+    results: dict[int, str] = field(default_factory=dict)
+    """The results that are registers, by their places among those."""
     frame: dict[str, int] = field(default_factory=dict)
     """Where each of its variables lies in its part of the stack."""
     frame_size: int = 0
@@ -75,9 +78,11 @@ class Program:
     name: str
     parameters: list[Variable]
     directives: dict[str, tuple[int, ...]]
+    symbols: list[str]
+    """The module's functions and variables. Every kernel gives each one the same address."""
     shared: list[Variable] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)
-    """Those in global and constant memory."""
+    """The variables in global and constant memory."""
     functions: dict[str, Function] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
@@ -88,10 +93,17 @@ class Program:
     def kernel(self) -> Function:
         return self.functions[self.name]
 
+    def add_variable(self, variable: Variable, space: str) -> None:
+        variables = self.shared if space == "shared" else self.variables
+        if variable not in variables:
+            variables.append(variable)
+        if variable.name not in self.symbols:
+            self.symbols.append(variable.name)
+
 
 def parse(ptx: str, name: str | None) -> Program:
     """Read the kernel called `name`, or the only one."""
-    text = _without_comments(ptx)
+    text = _strip_comments(ptx)
     heads = {found[3]: found for found in _HEAD.finditer(text)}
     entries = [key for key, found in heads.items() if found[1] == "entry"]
     if name is None and len(entries) == 1:
@@ -106,21 +118,21 @@ def parse(ptx: str, name: str | None) -> Program:
         word: tuple(map(int, re.findall(r"\d+", numbers)))
         for word, numbers in re.findall(r"\.(\w+)([\d,\s]*)", heads[name][5])
     }
-    program = Program(name, _parameters(heads[name][4]), directives)
-    variables = {v.name: (v, space) for v, space in _in_module(text)}
+    variables = {v.name: (v, space) for v, space in _read_module_variables(text)}
+    parameters = [_read_variable(part) for part in _split_list(heads[name][4])]
+    program = Program(name, parameters, directives, [*heads, *variables])
     texts = {key: " ".join(variable.values) for key, (variable, _) in variables.items()}
     starts = [*(found.start() for found in heads.values()), len(text)]
     for (key, found), end in zip(heads.items(), starts[1:], strict=True):
         if key == name or found[1] == "func":
             texts[key] = text[found.end() : end].partition(".section")[0]
-    for used in _used(name, texts, set()):
+    for used in _find_used(name, texts, set()):
         if child := set(entries).intersection(_ADDRESS_TAKEN.findall(texts[used])):
             raise PtxError(f"{name} launches {min(child)}, and dynamic parallelism is not emulated")
         if used in heads:
             _Body(text, heads[used], program).read()
         else:
-            variable, space = variables[used]
-            (program.shared if space == "shared" else program.variables).append(variable)
+            program.add_variable(*variables[used])
     if "%reserved_smem_offset_1" in text:  # cooperative groups keep their large tiles' state there
         program.shared.append(Variable("%reserved_smem_offset_1", 1024, 16))
     program.register_bits |= {variable.name: 32 for variable in program.shared}
@@ -130,32 +142,43 @@ def parse(ptx: str, name: str | None) -> Program:
 
 
 def kernel_names(ptx: str) -> list[str]:
-    return [found[3] for found in _HEAD.finditer(_without_comments(ptx)) if found[1] == "entry"]
+    return [found[3] for found in _HEAD.finditer(_strip_comments(ptx)) if found[1] == "entry"]
+
+
+def list_symbols(ptx: str) -> list[str]:
+    """A module's functions and variables, as `Program.symbols` starts."""
+    text = _strip_comments(ptx)
+    functions = {found[3]: None for found in _HEAD.finditer(text)}
+    return [*functions, *{v.name: None for v, _ in _read_module_variables(text)}]
 
 
 def module_variables(ptx: str) -> dict[str, Variable]:
     """Every global and constant variable, whichever kernel uses it."""
-    return {v.name: v for v, space in _in_module(_without_comments(ptx)) if space != "shared"}
+    return {
+        v.name: v for v, space in _read_module_variables(_strip_comments(ptx)) if space != "shared"
+    }
 
 
-def _without_comments(ptx: str) -> str:
+def _strip_comments(ptx: str) -> str:
     return _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
 
 
-def _in_module(text: str) -> list[tuple[Variable, str]]:
+def _read_module_variables(text: str) -> list[tuple[Variable, str]]:
     found = _IN_MODULE.findall(text)
-    return [(_variable(v), space) for v, space in found if not re.search(r"\.\w+ref\s", v)]
+    return [(_read_variable(v), space) for v, space in found if not re.search(r"\.\w+ref\s", v)]
 
 
-def _used(name: str, texts: dict[str, str], met: set[str]) -> list[str]:
-    """All that a function mentions, then itself: the lowest instructions run first, so the
-    threads that skip a call wait for those that make it."""
+def _find_used(name: str, texts: dict[str, str], met: set[str]) -> list[str]:
+    """Everything that a function mentions, and then the function.
+
+    The lowest instructions run first, so the threads that skip a call wait for those that make it.
+    """
     met.add(name)
     before = []
     for other in texts:
         mention = rf"(?<![\w$%.]){re.escape(other)}(?![\w$.])"
         if other not in met and other in texts[name] and re.search(mention, texts[name]):
-            before += _used(other, texts, met)
+            before += _find_used(other, texts, met)
     return [*before, name]
 
 
@@ -169,9 +192,10 @@ class _Body:
         self._files = {number: PurePath(path).name for number, path in files}
         self._callers: dict[tuple[str, ...], str] = {}
         self._scope, self._label, self._source_line = Scope(), "", ""
+        self._has_vectors = False
         if head[1] == "func":
-            for variable in _parameters(head[2]) + _parameters(head[4]):
-                self._function.parameters.append(self._register(variable.name, 64))
+            self._declare_parameters(head[2], are_results=True)
+            self._declare_parameters(head[4], are_results=False)
 
     def read(self) -> None:
         ptx_line = self._text.count("\n", 0, self._position) + 1
@@ -182,22 +206,26 @@ class _Body:
                 self._scope = Scope(self._scope)
             elif statement == "}":
                 if self._scope.outer is None:
+                    if self._function.name != self._program.name:
+                        self._read_instruction("ret;", ptx_line)
                     return
                 self._scope = self._scope.outer
             elif statement[0] == ".":
-                self._directive(statement)
+                self._read_directive(statement)
             elif statement[-1] == ":":
-                self._label = self._unique(statement[:-1].strip())
+                self._label = self._make_unique(statement[:-1].strip())
                 self._program.labels[self._label] = len(self._program.instructions)
             elif statement != ";":
-                self._instruction(statement, ptx_line)
+                self._read_instruction(statement, ptx_line)
         raise PtxError(f"the kernel {self._program.name} is cut short after line {ptx_line}")
 
-    def _instruction(self, statement: str, ptx_line: int) -> None:
+    def _read_instruction(self, statement: str, ptx_line: int) -> None:
         parts = _INSTRUCTION.fullmatch(statement)
         if parts is None:
             raise PtxError(f"cannot read line {ptx_line} of the PTX: {statement!r}")
         guard, opcode, rest = parts.groups()
+        if self._has_vectors:
+            rest = re.sub(rf"({_NAME})(?:\.([xyzwrgba])\b)?", self._expand_vector, rest)
         operands = tuple(_OPERAND.findall("".join(rest.split())))
         line = self._source_line or f"PTX line {ptx_line}"
         instruction = Instruction(guard, opcode, operands, self._scope, line, self._function)
@@ -206,7 +234,7 @@ class _Body:
             tally = "tally." + opcode.partition(".")[2]
             self._program.instructions.append(instruction._replace(opcode=tally))
 
-    def _directive(self, statement: str) -> None:
+    def _read_directive(self, statement: str) -> None:
         word = statement[1:].replace(".", " ").split(maxsplit=1)[0]
         if word == "loc":
             here, *inlined_at = _PLACE.findall(statement)
@@ -216,52 +244,79 @@ class _Body:
             self._callers[here] = self._source_line
         elif word == "reg":
             self._declare(statement[:-1])
-        elif word == "shared":
-            if (variable := _variable(statement[:-1])) not in self._program.shared:
-                self._program.shared.append(variable)
+        elif word in ("shared", "global", "const"):
+            self._program.add_variable(_read_variable(statement[:-1]), word)
         elif word in ("local", "param"):
-            variable, function = _variable(statement[:-1]), self._function
+            variable, function = _read_variable(statement[:-1]), self._function
             start = function.frame_size + -function.frame_size % variable.alignment
-            function.frame[self._register(variable.name, 64)] = start
+            function.frame[self._add_register(variable.name, 64)] = start
             function.frame_size = start + variable.size
         elif word == "branchtargets":
             self._program.branch_tables[self._label] = re.findall(_NAME, statement)[1:]
         elif word not in ("pragma", "callprototype", "calltargets"):
             raise PtxError(f"the emulator does not know the directive {statement!r}")
 
-    def _declare(self, statement: str) -> None:
-        found = re.fullmatch(r"\.reg\s*\.(pred|[a-z]+(\d+)(x2)?)\s+(.*)", statement, re.DOTALL)
-        if found is None:
+    def _declare(self, statement: str) -> list[str]:
+        """Declare some registers, and return their unique names. A vector is its elements."""
+        if (found := _REGISTERS.fullmatch(statement.strip())) is None:
             raise PtxError(f"cannot read the declaration {statement!r}")
-        bits = int(found[2]) * (2 if found[3] else 1) if found[2] else 1
-        for stem, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", found[4]):
-            for register in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
-                self._register(register, bits)
+        length, width, is_pair, names = found.groups()
+        bits, declared = int(width or 1) * (2 if is_pair else 1), []
+        for stem, count in re.findall(rf"({_NAME})\s*(?:<(\d+)>)?", names):
+            for name in [f"{stem}{i}" for i in range(int(count))] if count else [stem]:
+                if length:
+                    parts = [f"{name}${axis}" for axis in "xyzw"[: int(length)]]
+                    self._scope[name], self._has_vectors = f"{{{','.join(parts)}}}", True
+                    declared += [self._add_register(part, bits) for part in parts]
+                else:
+                    declared.append(self._add_register(name, bits))
+        return declared
 
-    def _unique(self, name: str) -> str:
+    def _declare_parameters(self, text: str | None, are_results: bool) -> None:
+        function = self._function
+        for declaration in _split_list(text):
+            if ".reg" not in declaration:
+                function.parameters.append(self._add_register(_read_variable(declaration).name, 64))
+                continue
+            for name in self._declare(declaration):
+                if are_results:
+                    function.results[len(function.parameters)] = name
+                function.parameters.append(name)
+
+    def _expand_vector(self, found: re.Match[str]) -> str:
+        name, axis = found.groups()
+        if self._scope[name][0] != "{":
+            return found[0]
+        return f"{name}${'xyzw'['xyzwrgba'.index(axis) % 4]}" if axis else self._scope[name]
+
+    def _make_unique(self, name: str) -> str:
         unique = self._scope[name] = f"{name}@{self._position}"
         return unique
 
-    def _register(self, name: str, bits: int) -> str:
-        unique = self._unique(name)
+    def _add_register(self, name: str, bits: int) -> str:
+        unique = self._make_unique(name)
         self._program.register_bits[unique] = bits
         self._function.registers.append(unique)
         return unique
 
 
-def _parameters(text: str | None) -> list[Variable]:
-    return [_variable(part) for part in (text or "").split(",") if part.strip()]
+def _split_list(text: str | None) -> list[str]:
+    return [part for part in (text or "").split(",") if part.strip()]
 
 
-def _variable(declaration: str) -> Variable:
+def _read_variable(declaration: str) -> Variable:
     head, _, initial = declaration.partition("=")
     found = _VARIABLE.fullmatch(head.strip())
     type_ = found and re.search(r"\.([busf](\d+))\b", found[1])
-    if not found or not type_ or ".reg" in found[1]:
+    if not found or not type_:
         raise PtxError(f"cannot read the declaration {head.strip()!r}")
-    item = int(type_[2]) // 8
+    vector = re.search(r"\.v(\d)", found[1])
+    lanes = int(vector[1]) if vector else 1
+    item = lanes * int(type_[2]) // 8
     alignment = re.search(r"\.align\s+(\d+)", found[1])
     values = tuple(re.findall(r"[^\s{},]+", initial))
-    count = prod(int(extent or len(values)) for extent in re.findall(r"\[(\d*)\]", found[3]))
+    count = prod(
+        int(extent or len(values) // lanes) for extent in re.findall(r"\[(\d*)\]", found[3])
+    )
     aligned = int(alignment[1]) if alignment else item
     return Variable(found[2], item * count, aligned, type_[1], values, ".const" in found[1])

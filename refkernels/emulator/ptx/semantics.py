@@ -22,6 +22,8 @@ class Semantics(NamedTuple):
     cached: bool = False
     """Whether it is a load that a stale line of the L1 cache may serve."""
     volatile: bool = False
+    restricted: bool = False
+    """Whether it is a fence that orders only shared memory."""
 
     @property
     def in_shared(self) -> "Semantics":
@@ -40,7 +42,11 @@ def semantics_of(form: Form) -> Semantics:
     both = "acq_rel" in words or (is_fence and not words & {"acquire", "release"})
     scope = next((_SCOPES[word] for word in words if word in _SCOPES), GPU)
     return Semantics(
-        scope, both or "acquire" in words, both or "release" in words, volatile="volatile" in words
+        scope,
+        both or "acquire" in words,
+        both or "release" in words,
+        volatile="volatile" in words,
+        restricted="sync_restrict" in form.instruction.opcode,
     )
 
 

@@ -46,7 +46,12 @@ class Threads:
         """By kind of fault, the first read of such a value. The read may yet be harmless."""
 
     def threads(self, mask: Mask) -> Array:
+        """The indices of a mask's threads."""
         return self.living if mask is None else mask.nonzero()[0]
+
+    def running(self, mask: Mask) -> Array:
+        """Whether each thread is in a mask."""
+        return self.alive if mask is None else mask
 
     def of(self, threads: Array, register: Array) -> Array:
         """These threads' entries of a register."""

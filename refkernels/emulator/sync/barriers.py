@@ -1,128 +1,142 @@
-"""Where threads wait for one another, and when they go on."""
+"""Parked threads: what each one waits for, and when it may go on."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from refkernels.emulator.arrays import LANES, Array, ballot, distinct
+from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import Clocks
 from refkernels.emulator.sync.mbarriers import Mbarriers
 
-# What a thread waits for. A block's barrier number b is `AT_BLOCK + b`.
-RUNNING, POLLING, _WARP_INSTRUCTION, _MBARRIER, AT_WARP, AT_CLUSTER, AT_BLOCK = range(7)
+RUNNING, POLLING, AT_WARP, AT_MBARRIER, AT_CLUSTER, AT_BLOCK = range(6)
+"""What a thread waits for. A block's barrier number b is `AT_BLOCK + b`."""
+_BLOCK_BARRIERS = 16
+
+
+class Arrival(NamedTuple):
+    """A warp's arrival at one of its block's barriers."""
+
+    kind: str
+    """One of "sync", "arrive" and the reductions."""
+    threads: int
+    """How many threads the barrier waits for."""
+    pc: int | None
+    """The instruction, if the whole block must run that same one."""
 
 
 class Barriers:
-    """The parked threads. A thread that has exited counts as having arrived everywhere."""
+    """A block's and a cluster's barriers. A thread that has exited counts as having arrived."""
 
     def __init__(self, machine: Threads, clocks: Clocks, mbarriers: Mbarriers) -> None:
         self._m, self._clocks, self._mbarriers = machine, clocks, mbarriers
         self.waiting = np.full(machine.size, RUNNING)
-        self._needs = np.zeros(machine.size, np.uint32)  # lanes, or a count of threads (0 for all)
-        self._arrivals, self._waits = np.zeros((2, machine.size), np.int32)
-        self._phases: dict[tuple[int, int], Array] = {}
-        self._relaxed_phases: dict[tuple[int, int], Array] = {}
-        self._arrived: dict[tuple[int, int], list[Array]] = {}
-        """By block and barrier: what each warp gave with a `bar.arrive`."""
+        self.members = np.zeros(machine.size, np.uint32)
+        """The lanes that each thread `AT_WARP` waits for."""
         self.votes = np.zeros((3, machine.size), np.int32)
         """For `bar.red`: each thread's vote, then its barrier's votes and threads."""
+        self._queues: dict[tuple[int, int], dict[int, Arrival]] = {}
+        """By block and barrier, the warps that have arrived, in order."""
+        self._given: dict[tuple[int, int], Array] = {}
+        """By warp and barrier, the clock that a `bar.arrive` gave."""
+        self._resets: dict[tuple[int, int], tuple[int, int]] = {}
+        """By warp and barrier, a thread that saw the warp's `bar.arrive` complete, and when."""
+        self._arrivals, self._waits = np.zeros((2, machine.size), np.int32)
+        self._phases: dict[tuple[int, int], Array] = {}
+        """By cluster and phase of its barrier, the clock that the arrivals gave."""
 
-    def park(self, threads: Array, kind: Array | int, needs: Array | int = 0) -> None:
-        self.waiting[threads], self._needs[threads] = kind, needs
+    def hold_for_warp(self, active: Array, members: Array) -> Array:
+        """Park the active threads whose partners are not all here, and return them."""
+        held: Array = active & (members & ~ballot(active | ~self._m.alive) != 0)
+        np.copyto(self.members, members, where=held)
+        self.waiting[held] = AT_WARP
+        return held
 
-    def gather_warps(self, mask: Array, members: Array) -> Array:
-        """Those of `mask` whose partners are all here. The others stay at this instruction."""
-        early = mask & (members & ~ballot(mask | ~self._m.alive) != 0)
-        if not early.any():
-            return mask
-        threads = np.flatnonzero(early)
-        self.park(threads, _WARP_INSTRUCTION, self._m.of(threads, members))
-        self._m.pcs[early] = self._m.pc
-        return np.asarray(mask & ~early)
+    def find_complete(self, here: Array) -> Array:
+        """Which of some threads `AT_WARP` have all their partners among them."""
+        return np.asarray(here & (self.members & ~ballot(here | ~self._m.alive) == 0))
 
-    def park_at_mbarrier(self, early: Array) -> None:
-        self.waiting[early], self._m.pcs[early] = _MBARRIER, self._m.pc
+    def arrive_at_block(self, warp: int, number: int, arrival: Arrival) -> None:
+        m, key = self._m, (warp, number)
+        queue = self._queues.setdefault((warp * LANES // m.per_block, number), {})
+        problem = _find_misuse(number, arrival, next(iter(queue.values()), arrival))
+        if warp in queue or (key in self._resets and not self._has_seen_reset(*key)):
+            problem = "again, when its warp's bar.arrive there may not have completed"
+        if problem:
+            raise Violation("undefined", warp * LANES, f"uses barrier {number} {problem}")
+        queue[warp] = arrival
+        if arrival.kind == "arrive":
+            self._given[key] = self._clocks.given_by(_lanes_of([warp]), m.now)
 
     def arrive_at_cluster(self, threads: Array, relaxed: bool) -> None:
-        m = self._m
+        again = self._arrivals[threads] > self._waits[threads]
+        refuse(
+            "undefined",
+            again,
+            threads,
+            threads,
+            "arrives twice at its cluster's barrier, with no wait",
+        )
         self._arrivals[threads] += 1
         for key, group in self._by_phase(threads, self._arrivals):
-            given = self._clocks.given_by(group, m.now)
-            if relaxed:
-                self._relaxed_phases[key] = np.maximum(self._relaxed_phases.get(key, 0), given)
-                given = self._clocks.fenced_by(group, m.now)
+            given = self._clocks.given_by(group, self._m.now, relaxed)
             self._phases[key] = np.maximum(self._phases.get(key, given), given)
-
-    def arrive_at_block(self, threads: Array, numbers: Array) -> None:
-        m = self._m
-        keys = threads // m.per_block << 32 | numbers
-        for key in distinct(keys):
-            for warp in distinct(threads[keys == key] // LANES):
-                given = self._clocks.given_by(threads[threads // LANES == warp], m.now)
-                self._arrived.setdefault(divmod(key, 2**32), []).append(given)
 
     def release(self) -> None:
         """Let every group that is complete go on."""
         m = self._m
         for kind in distinct(self.waiting[m.alive]):
-            here = self.waiting == kind
-            if kind in (RUNNING, POLLING):
-                continue
-            if kind == _WARP_INSTRUCTION:
+            if kind == AT_WARP:
+                here = self.waiting == kind
                 for pc in distinct(m.pcs[here]):
-                    self.waiting[self._with_partners(here & (m.pcs == pc))] = RUNNING
-            elif kind == _MBARRIER:
-                self.waiting[self._mbarriers.have_passed(here)] = RUNNING
-            elif kind == AT_WARP:
-                threads = np.flatnonzero(self._with_partners(here))
-                groups = threads // LANES << 32 | self._needs[threads]
-                for group in distinct(groups):
-                    self._clocks.meet(threads[groups == group], m.now)
-                self.waiting[threads] = RUNNING
+                    self.waiting[self.find_complete(here & (m.pcs == pc))] = RUNNING
+            elif kind == AT_MBARRIER:
+                self.waiting[self._mbarriers.have_passed(self.waiting == kind)] = RUNNING
             elif kind == AT_CLUSTER:
-                self._release_clusters(here)
-            else:
-                self._release_blocks(here, kind - AT_BLOCK)
+                self._release_clusters(self.waiting == kind)
+        for (block, number), queue in self._queues.items():
+            while queue and (warps := self._find_arrived(block, queue)):
+                self._release_warps(warps, number, queue)
 
-    def has_passed(self, thread: int) -> bool:
-        """Whether a parked thread's program counter is already past what it waits at."""
-        return bool(self.waiting[thread] > _MBARRIER)
-
-    def describe(self, thread: int) -> str:
+    def describe_wait(self, thread: int) -> str:
         kind = int(self.waiting[thread])
-        if kind == _MBARRIER:
+        if kind == AT_MBARRIER:
             return "waits for a phase of an mbarrier whose arrivals or bytes never all come"
         if kind >= AT_BLOCK:
             return f"waits at barrier {kind - AT_BLOCK} for threads of its block that never come"
         group = "cluster" if kind == AT_CLUSTER else "warp"
         return f"waits for threads of its {group} that never come"
 
-    def _with_partners(self, here: Array) -> Array:
-        complete: Array = here & (self._needs & ~ballot(here | ~self._m.alive) == 0)
-        return complete
+    def _has_seen_reset(self, warp: int, number: int) -> bool:
+        witness, time = self._resets.pop((warp, number))
+        return bool(self._clocks.has_passed(_lanes_of([warp]), np.array(witness), time).any())
 
-    def _release_blocks(self, here: Array, number: int) -> None:
+    def _find_arrived(self, block: int, queue: dict[int, Arrival]) -> list[int]:
+        """The warps that complete a barrier, or none if it is not complete."""
+        m, count = self._m, next(iter(queue.values())).threads
+        if count != m.per_block:
+            return list(queue)[: count // LANES] if len(queue) * LANES >= count else []
+        warps = range(block * count // LANES, (block + 1) * count // LANES)
+        absent = [warp for warp in warps if warp not in queue]
+        return [] if absent and m.alive[_lanes_of(absent)].any() else list(warps)
+
+    def _release_warps(self, warps: list[int], number: int, queue: dict[int, Arrival]) -> None:
         m = self._m
-        for i, block in enumerate(np.arange(m.size).reshape(m.blocks, -1)):
-            parked, gone = block[here[block]], block[~m.alive[block]]
-            if len(parked) == 0:
-                continue
-            count = int(self._needs[parked[0]]) or m.per_block
-            arrived = self._arrived.get((i, number), [])
-            early = arrived[: max(count - len(parked), 0) // LANES]
-            whole = count == m.per_block and not early
-            count -= LANES * len(early)
-            group = np.concatenate([parked, gone]) if whole else parked[:count]
-            if len(group) == count:
-                self._clocks.meet(group, m.now)
-                for given in early:
-                    self._clocks.take(group, given)
-                del arrived[: len(early)]
-                self.waiting[group] = RUNNING
-                voters = parked[:count]
-                self.votes[1, voters], self.votes[2, voters] = (
-                    self.votes[0, voters].sum(),
-                    len(voters),
-                )
+        kinds = {warp: queue.pop(warp).kind for warp in warps if warp in queue}
+        gone_on = [warp for warp, kind in kinds.items() if kind == "arrive"]
+        given = [self._given.pop((warp, number)) for warp in gone_on]
+        if len(gone_on) == len(kinds):
+            return
+        group = _lanes_of([warp for warp in warps if warp not in gone_on])
+        self._clocks.meet(group, m.now)
+        for warp, clock in zip(gone_on, given, strict=True):
+            self._clocks.take(group, clock)
+            self._resets[warp, number] = int(group[0]), m.now
+        self.waiting[group] = RUNNING
+        if "sync" not in kinds.values():
+            voters = group[m.alive[group]]
+            self.votes[1:, voters] = [[self.votes[0, voters].sum()], [len(voters)]]
 
     def _release_clusters(self, here: Array) -> None:
         m = self._m
@@ -130,11 +144,28 @@ class Barriers:
             members = slice(cluster * m.per_cluster, (cluster + 1) * m.per_cluster)
             if (self._arrivals[members] >= phase)[m.alive[members]].all():
                 self._clocks.take(group, self._phases[cluster, phase])
-                if (cluster, phase) in self._relaxed_phases:
-                    self._clocks.note_passed(group, self._relaxed_phases[cluster, phase])
                 self._waits[group] += 1
                 self.waiting[group] = RUNNING
 
     def _by_phase(self, threads: Array, phases: Array) -> list[tuple[tuple[int, int], Array]]:
         keys = threads // self._m.per_cluster << 32 | phases[threads]
         return [(divmod(key, 2**32), threads[keys == key]) for key in distinct(keys)]
+
+
+def _lanes_of(warps: list[int]) -> Array:
+    return np.ravel(np.array(warps)[:, None] * LANES + np.arange(LANES))
+
+
+def _find_misuse(number: int, arrival: Arrival, first: Arrival) -> str:
+    """Why the PTX ISA leaves an arrival undefined, given the first one there, or else ""."""
+    if number >= _BLOCK_BARRIERS:
+        return f"of a block that has only the barriers 0 to {_BLOCK_BARRIERS - 1}"
+    if arrival.threads % LANES or not arrival.threads:
+        return f"for {arrival.threads} threads, which is not a positive multiple of {LANES}"
+    if arrival.threads != first.threads:
+        return f"for {arrival.threads} threads, while another warp uses it for {first.threads}"
+    if arrival.kind != first.kind and {arrival.kind, first.kind} != {"sync", "arrive"}:
+        return f"with .{arrival.kind}, while another warp uses it with .{first.kind}"
+    if arrival.pc != first.pc and None not in (arrival.pc, first.pc):
+        return "at another instruction than the rest of its block, as in two __syncthreads"
+    return ""

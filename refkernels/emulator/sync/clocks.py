@@ -2,7 +2,12 @@
 
 Time is the count of instructions run. Threads are numbered through all the clusters that run
 together. A clock has a column for each thread of its own cluster, and one for each mbarrier. It
-holds them twice: what has been seen, and what had been seen by a proxy fence.
+holds each column once for each of these parts:
+
+- seen: the latest step whose accesses are ordered before;
+- fenced: the latest step that a proxy fence had seen;
+- own: the latest step whose accesses to the thread's own block's shared memory are ordered before;
+- passed: the latest step that is known to have run, though it may order no access.
 """
 
 from collections.abc import Iterator
@@ -28,10 +33,9 @@ class Clocks:
         self.machine, threads = machine, machine.size
         self._per_block, self._per_cluster = signals.per_block, signals.per_cluster
         self.first, self.signals = machine.first, signals
-        self._fenced = self._per_cluster + AGENTS
-        self._passed = np.zeros((1, self._per_cluster), np.int32)
-        self._passed_of = np.zeros(threads, np.intp)
-        self._rows = np.zeros((64, 2 * self._fenced), np.int32)
+        self._columns = self._per_cluster + AGENTS
+        self._fenced, self._own, self._passed = (i * self._columns for i in (1, 2, 3))
+        self._rows = np.zeros((64, 4 * self._columns), np.int32)
         self._used = 1
         self._row_of = np.zeros(threads, np.intp)
         self.settled = np.zeros(threads, np.int32)
@@ -45,7 +49,7 @@ class Clocks:
         return self._floor
 
     def blank(self) -> Array:
-        return np.zeros(2 * self._fenced, np.int32)
+        return np.zeros(4 * self._columns, np.int32)
 
     def has_seen(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether what `others` did at `times` is ordered before the next step of `threads`."""
@@ -87,24 +91,38 @@ class Clocks:
             seen[part] = (clock[: self._per_cluster] >= wanted).any()
         return seen
 
+    def has_seen_shared(
+        self, threads: Array, others: Array, times: Array | int, blocks: Array
+    ) -> Array:
+        """`has_seen` for accesses to the shared memory of `blocks`. `others` are columns."""
+        seen = self.has_seen_column(threads, others, times)
+        if not seen.all():
+            own = others // self._per_block == blocks % self.machine.cluster
+            seen |= own & (self._rows[self._row_of[threads], self._own + others] >= times)
+        return seen
+
     def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether `others` are known to have run that far, though their writes may not show yet."""
-        passed = self._passed[self._passed_of[threads], others % self._per_cluster] >= times
-        return np.asarray(passed | self.has_seen(threads, others, times))
-
-    def note_passed(self, threads: Array, row: Array) -> None:
-        """These threads have waited at a cluster barrier whose arrivals were relaxed."""
-        self._passed_of[threads] = len(self._passed)
-        self._passed = np.vstack([self._passed, row[: self._per_cluster]])
+        passed = self._rows[self._row_of[threads], self._passed + others % self._per_cluster]
+        return np.asarray((passed >= times) | self.has_seen(threads, others, times))
 
     def has_fenced(self, threads: Array, columns: Array, times: Array) -> Array:
         """Whether a proxy fence stands between those writes and the next step of `threads`."""
         return np.asarray(self._rows[self._row_of[threads], self._fenced + columns] >= times)
 
-    def given_by(self, threads: Array, now: int) -> Array:
-        """All that these threads of one cluster have seen or done."""
+    def given_by(self, threads: Array, now: int, relaxed: bool = False) -> Array:
+        """The clock that an arrival gives: all that these threads of one cluster have seen or done.
+
+        A relaxed arrival orders only the accesses that a fence has released.
+        """
         row: Array = self._rows[distinct(self._row_of[threads])].max(axis=0)
         row[threads % self._per_cluster] = now
+        if relaxed:
+            seen, fenced, own, passed = row.reshape(4, -1)
+            cluster = (int(threads[0]) + self.first) // self._per_cluster
+            np.maximum(passed, seen, out=passed)
+            own[:] = self.signals.released(cluster, seen, CLUSTER, own_shared=True)
+            seen[:], fenced[:] = self.signals.released(cluster, seen, CLUSTER), 0
         return row
 
     def take(self, threads: Array, row: Array) -> None:
@@ -116,6 +134,10 @@ class Clocks:
         """A barrier: each of these threads sees all that any of them has."""
         self._drop_unused_rows()
         self._assign(threads, self.given_by(threads, now))
+
+    def meet_in_groups(self, threads: Array, groups: Array, now: int) -> None:
+        for group in distinct(groups):
+            self.meet(threads[groups == group], now)
 
     def fence(self, threads: Array, now: int, how: Semantics) -> None:
         for _, event in self._events(threads, now, how):
@@ -136,19 +158,11 @@ class Clocks:
                 event, addresses[part], since if since is None else since[part], writes
             )
 
-    def fenced_by(self, threads: Array, now: int) -> Array:
-        """What these threads of one cluster have released to it with fences."""
-        row, cluster = self.blank(), (int(threads[0]) + self.first) // self._per_cluster
-        clock = self.given_by(threads, now)[: self._fenced]
-        row[: self._fenced] = self.signals.released(cluster, clock, CLUSTER)
-        return row
-
     def proxy_fence(self, threads: Array, now: int) -> None:
         for group in self._by_row(threads):
             row = self._rows[self._row_of[group[0]]].copy()
-            row[self._fenced :] = np.maximum(
-                row[self._fenced :], self.given_by(group, now)[: self._fenced]
-            )
+            fenced = row[self._fenced : self._own]
+            np.maximum(fenced, self.given_by(group, now)[: self._columns], out=fenced)
             self._assign(group, row)
 
     def _events(self, threads: Array, now: int, how: Semantics) -> Iterator[tuple[Array, Event]]:
@@ -159,7 +173,7 @@ class Clocks:
         """The places in `threads` of those that share a cluster and a clock, with that clock."""
         keys = threads // self._per_cluster << 32 | self._row_of[threads]
         for key in distinct(keys):
-            yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._fenced].copy()
+            yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._columns].copy()
 
     def _was_signalled(
         self,

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from refkernels.emulator.arrays import Array, distinct
-from refkernels.emulator.faults import Violation
+from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import AGENTS, Clocks
+
+MOST_COUNTED = 2**20 - 1
+"""The most arrivals, and the most bytes, that an mbarrier can count."""
 
 
 @dataclass
@@ -23,23 +26,32 @@ class Mbarrier:
     finished: Array
     """What a wait that passes has seen: all that the last complete phase gathered."""
     owed_bytes: int = 0
-    parity: int = 0
+    phase: int = 0
+    observed: bool = True
+    """Whether a wait has seen the last phase complete."""
     published: bool = False
     """Whether a `fence.mbarrier_init` has followed its init."""
 
+    @property
+    def state(self) -> int:
+        """The opaque value that an arrival returns. It names the mbarrier and its phase."""
+        return self.column << 32 | self.phase
+
     def update(self, thread: int, arrivals: int = 0, owed_bytes: int = 0) -> None:
+        if arrivals and not self.observed:
+            detail = "arrives at an mbarrier before any wait has seen its last phase complete"
+            raise Violation("undefined", thread, detail)
         self.pending -= arrivals
         self.owed_bytes += owed_bytes
         if self.pending < 0:
-            raise Violation(
-                "race", thread, f"arrives at an mbarrier whose {self.count} arrivals are all in"
-            )
+            detail = f"arrives at an mbarrier whose {self.count} arrivals are all in"
+            raise Violation("race", thread, detail)
+        if abs(self.owed_bytes) > MOST_COUNTED:
+            detail = f"makes an mbarrier count {self.owed_bytes} bytes, past {MOST_COUNTED}"
+            raise Violation("undefined", thread, detail)
         if self.pending == 0 and self.owed_bytes == 0:
-            self.finished, self.pending, self.parity = (
-                self.gathered.copy(),
-                self.count,
-                self.parity ^ 1,
-            )
+            self.finished, self.pending = self.gathered.copy(), self.count
+            self.phase, self.observed = self.phase + 1, False
 
 
 class Mbarriers:
@@ -68,40 +80,41 @@ class Mbarriers:
             barrier.published |= barrier.made_by in threads
 
     def invalidate(self, threads: Array, addresses: Array) -> None:
-        for key in self._keys(threads, addresses).tolist():
-            self._live.pop(key, None)
+        list(self.at(threads, addresses))
+        for key in distinct(self._keys(threads, addresses)):
+            del self._live[key]
 
     def at(self, threads: Array, addresses: Array) -> Iterator[tuple[Mbarrier, Array]]:
         """Each mbarrier that these threads name, with the threads that name it."""
-        keys = self._keys(threads, addresses)
+        m, keys = self._m, self._keys(threads, addresses)
         for key in distinct(keys):
             group, barrier = threads[keys == key], self._live.get(key)
             if barrier is None:
-                raise Violation(
-                    "uninitialized",
-                    group[0],
-                    f"uses {key & 0xFFFFFFFF:#x} as an mbarrier, with no init",
-                )
-            knows = self._clocks.has_passed if barrier.published else self._clocks.has_seen
-            early = ~knows(group, np.array(barrier.made_by), barrier.made_at)
-            if early.any():
-                raise Violation(
-                    "race", group[early][0], "uses an mbarrier with no barrier after its init"
-                )
+                detail = f"uses {key & 0xFFFFFFFF:#x} as an mbarrier, with no init"
+                raise Violation("uninitialized", group[0], detail)
+            block, column = barrier.made_by // m.per_block, barrier.made_by % m.per_cluster
+            init = group, np.array(column), barrier.made_at
+            seen = self._clocks.has_seen_shared(*init, np.array(block))
+            if not seen.all() and not (barrier.published and self._clocks.has_passed(*init).all()):
+                detail = "uses an mbarrier with no barrier after its init"
+                raise Violation("race", group[seen.argmin()], detail)
             yield barrier, group
 
-    def try_wait(self, running: Array, addresses: Array, parities: Array) -> Array:
-        """Which of the running threads wait for a phase that is complete."""
-        m = self._m
-        threads, passing = np.flatnonzero(running), np.zeros(m.size, bool)
-        addresses, parities = m.of(threads, addresses), np.broadcast_to(parities & 1, m.size)
+    def try_wait(self, active: Array, addresses: Array, awaited: Array, by_parity: bool) -> Array:
+        """The active threads whose phase is incomplete. `awaited` holds parities or states."""
+        threads, held = np.flatnonzero(active), active.copy()
+        awaited = np.broadcast_to(awaited, len(active))
         for barrier, group in self.at(threads, addresses):
-            ready = group[parities[group] != barrier.parity]
+            if not by_parity:
+                stale = ~np.isin(barrier.state - awaited[group], (0, 1))
+                detail = "waits with a state that is not of this mbarrier's current or last phase"
+                refuse("undefined", stale, group, group, detail)
+            ready = group[awaited[group] & 1 != barrier.phase & 1]
             if len(ready):
                 self._clocks.take(ready, barrier.finished)
-                passing[ready] = True
-        self._awaited[:, threads] = self._keys(threads, addresses), parities[threads]
-        return passing
+                held[ready], barrier.observed = False, True
+        self._awaited[:, threads] = self._keys(threads, addresses), awaited[threads] & 1
+        return held
 
     def have_passed(self, parked: Array) -> Array:
         """The parked threads whose phase is now complete."""
@@ -109,7 +122,7 @@ class Mbarriers:
         passed = np.zeros(self._m.size, bool)
         for key in distinct(keys[parked]):
             if key in self._live:
-                passed |= parked & (keys == key) & (parities != self._live[key].parity)
+                passed |= parked & (keys == key) & (parities != self._live[key].phase & 1)
         return passed
 
     def _keys(self, threads: Array, addresses: Array) -> Array:

@@ -96,11 +96,15 @@ class Signals:
         self.any_read |= since is not None
         self._any_narrow |= event.how.scope < GPU
 
-    def released(self, cluster: int, clock: Array, scope: int) -> Array:
-        """What the fences that a clock has seen release to this scope."""
+    def released(self, cluster: int, clock: Array, scope: int, own_shared: bool = False) -> Array:
+        """The steps that the fences which a clock has seen release to this scope.
+
+        `own_shared` takes in the fences that order only their own block's shared memory.
+        """
         released = np.zeros_like(clock)
         for fence in self._fences[cluster]:
-            if fence.how.releases and fence.how.scope >= scope:
+            how = fence.how
+            if how.releases and how.scope >= scope and (own_shared or not how.restricted):
                 columns = fence.threads % self.per_cluster
                 columns = columns[clock[columns] >= fence.time]
                 if len(columns):
@@ -187,7 +191,7 @@ class Signals:
         for fence in reversed(self._fences[cluster]):
             if fence.time < read.time or scope == GPU:
                 break
-            if fence.how.acquires and fence.how.scope > scope:
+            if fence.how.acquires and not fence.how.restricted and fence.how.scope > scope:
                 columns = fence.threads % self.per_cluster
                 after = columns if fence.clock[column] >= read.time else columns[columns == column]
                 if (seen[after] >= fence.time).any():

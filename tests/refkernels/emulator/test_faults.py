@@ -118,7 +118,7 @@ CASES = {
     ),
     "two barriers": (
         "deadlock",
-        'if (t < 32) asm volatile("bar.sync 1;"); else asm volatile("bar.sync #;");',
+        'if (t < 32) asm volatile("bar.sync 1, 64;"); else asm volatile("bar.sync #, 64;");',
         "2",
         "1",
     ),

@@ -206,7 +206,7 @@ def test_a_launch_that_does_not_fit_is_refused(change, message):
 
 
 def test_ptx_that_is_cut_short():
-    ptx = compiled("out[t] = 1;")
+    ptx = assembled("")
     with pytest.raises(PtxError, match="cut short"):
         rk.emulator.run(ptx[: ptx.index("ret;")], (1,), (64,), (ints(),))
 

@@ -46,6 +46,14 @@ def matmul_by_tma(a, b, c, k, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constex
 
 
 @triton.jit
+def matmul_by_built_maps(a, b, c, m, n, k, SIDE: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [m, k], [k, 1], [SIDE, SIDE])
+    right = tl.make_tensor_descriptor(b, [n, k], [k, 1], [SIDE, SIDE])
+    out = tl.make_tensor_descriptor(c, [m, n], [n, 1], [SIDE, SIDE])
+    matmul_by_tma(left, right, out, k, SIDE, SIDE, SIDE)
+
+
+@triton.jit
 def block_scaled_matmul(
     a, a_scales, b, b_scales, c, n, k, TILE: tl.constexpr, BK: tl.constexpr, BLOCK: tl.constexpr
 ):
@@ -146,7 +154,9 @@ def test_registers_that_triton_leaves_for_the_assembler_to_rename_are_noticed():
 
 
 def test_the_proxy_fence_that_triton_omits_is_noticed():
-    with pytest.raises(rk.emulator.KernelFault, match=r"async.*no fence\.proxy\.async"):
+    with pytest.raises(
+        rk.emulator.KernelFault, match=r"async.*no fence\.proxy\.async.*unfenced_copies"
+    ):
         pointer_matmul(90, (64, 64, 32), 4, 3, "")
 
 
@@ -180,6 +190,17 @@ def test_tma(tile, warps, serial):
         )
         args += [tensor, *np.int32(array.shape), *np.int64([array.shape[1], 1])]
     run(kernel, tile, (*args, np.int32(K)), (m, n), one_warp_at_a_time=serial)
+    assert relative_error(c, reference(a, b.T)) < TOLERANCE[F16]
+
+
+def test_tensor_maps_that_triton_builds_in_the_kernel():
+    signature = dict.fromkeys("abc", "*fp16") | dict.fromkeys("mnk", "i32")
+    kernel = compiled(matmul_by_built_maps, signature, {"SIDE": 64}, range(6), 90, 4, 3)
+    assert "tensormap.replace" in kernel.asm["ptx"]
+    a, b, c = normal(M, K), normal(N, K), np.full((M, N), np.nan, F16)
+    scratch = np.zeros(2 * 3 * kernel.metadata.global_scratch_size, np.uint8)
+    args = (a, b, c, *np.int32([M, N, K]), scratch, 0)
+    rk.emulator.run(kernel.asm["ptx"], (2, 3), (128,), args, kernel.metadata.shared)
     assert relative_error(c, reference(a, b.T)) < TOLERANCE[F16]
 
 

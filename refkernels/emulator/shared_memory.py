@@ -1,3 +1,0 @@
-from refkernels.emulator.memory.shared_memory import SharedMemory
-
-__all__ = ["SharedMemory"]

@@ -1,0 +1,508 @@
+"""Each use of a barrier or a warp-level instruction that the PTX ISA leaves undefined.
+
+A case is the fault, a kernel with a hole `#`, what breaks it, and what mends it.
+"""
+
+import numpy as np
+import pytest
+
+from refkernels.emulator import KernelFault
+from tests.refkernels.emulator.running import run_ptx
+
+
+def branch(predicate, taken, otherwise):
+    return f"{{ @{predicate} bra TAKEN; {otherwise} bra DONE; TAKEN: {taken} DONE: }}"
+
+
+def check(case, **launch):
+    fault, body, broken, mended = case
+    with pytest.raises(KernelFault, match=f"^{fault}"):
+        run_ptx(body.replace("#", broken), **launch)
+    run_ptx(body.replace("#", mended), **launch)
+
+
+def cases(table):
+    return pytest.mark.parametrize("case", table.values(), ids=table)
+
+
+@cases(
+    {
+        "lanes at two aligned barriers": (
+            "undefined.*other lanes wait at bar",
+            branch("odd", "#.sync 0;", "#.sync 0;"),
+            "bar",
+            "barrier",
+        ),
+        "lanes at two aligned arrivals": (
+            "undefined.*whole warp",
+            branch("odd", "#.arrive 0, 64;", "#.arrive 0, 64;"),
+            "bar",
+            "barrier",
+        ),
+        "lanes that skip one of two": (
+            "undefined.*whole warp",
+            branch("odd", "#", "") + "bar.sync 0;",
+            "bar.sync 0;",
+            "",
+        ),
+        "a guard that splits a warp": (
+            "undefined.*skips an .aligned",
+            "@# bar.sync 1, 32;",
+            "odd",
+            "first",
+        ),
+        "warps at two whole-block barriers": (
+            "undefined.*another instruction",
+            branch("first", "#.sync 0;", "#.sync 0;"),
+            "bar",
+            "barrier",
+        ),
+        "a seventeenth barrier": ("undefined.*0 to 15", "mov.u32 r0, #; bar.sync r0;", "16", "15"),
+        "a count of half a warp": (
+            "undefined.*multiple of 32",
+            "mov.u32 r0, #; bar.sync 1, r0;",
+            "48",
+            "64",
+        ),
+        "an arrival with no count": (
+            "undefined.*positive",
+            "mov.u32 r0, #; bar.arrive 1, r0;",
+            "0",
+            "64",
+        ),
+        "lanes that name two barriers": (
+            "undefined.*another barrier",
+            "selp.u32 r0, 1, #, odd; barrier.sync r0;",
+            "2",
+            "1",
+        ),
+        "lanes that give two counts": (
+            "undefined.*or count",
+            "selp.u32 r0, 64, #, odd; bar.sync 1, r0;",
+            "32",
+            "64",
+        ),
+        "warps that give two counts": (
+            "undefined.*another warp uses it for",
+            "selp.u32 r0, 64, #, first; bar.sync 1, r0;",
+            "32",
+            "64",
+        ),
+        "a reduction beside a sync": (
+            "undefined.*another warp uses it with",
+            branch("first", "bar.red.or.pred p, 1, 64, odd;", "#"),
+            "bar.sync 1, 64;",
+            "bar.red.or.pred p, 1, 64, odd;",
+        ),
+        "a reduction beside an arrival": (
+            "undefined.*another warp uses it with",
+            branch("first", "#", "bar.arrive 1, 64;"),
+            "bar.red.popc.u32 r0, 1, 64, odd;",
+            "bar.sync 1, 64;",
+        ),
+        "an arrival, then a sync before the reset": (
+            "undefined.*may not have completed",
+            branch(
+                "first", "bar.arrive 1, 64; # bar.sync 1, 64;", "bar.sync 1, 64; # bar.sync 1, 64;"
+            ),
+            "",
+            "bar.sync 2, 64;",
+        ),
+        "a reset that happened to come first": (
+            "undefined.*may not have completed",
+            branch(
+                "first",
+                "bar.arrive 1, 64; bar.sync 2, #; bar.arrive 1, 64;",
+                "bar.sync 1, 64; bar.sync 2, #; bar.sync 1, 64;",
+            ),
+            "32",
+            "64",
+        ),
+        "a divergent bra.uni": ("undefined.*.uni", "@# bra.uni DONE; DONE:", "odd", "first"),
+    }
+)
+def test_barriers_of_a_block(case):
+    check(case)
+
+
+def test_a_barrier_counts_whole_warps_and_no_thread_that_has_exited():
+    swap = (
+        "st.shared.u32 [mine], t; # xor.b32 r0, mine, 8; ld.shared.u32 r0, [r0]; st.u32 [out], r0;"
+    )
+    assert run_ptx(swap.replace("#", "bar.sync 1, 64;"), block=48)[45] == 47
+    assert run_ptx("@odd ret;" + swap.replace("#", "bar.sync 1, 64;"), block=128)[4] == 6
+    assert run_ptx("@first ret;" + swap.replace("#", "bar.sync 0;"))[40] == 42
+    apart = branch("odd", *["barrier.red.popc.u32 r0, 0, odd;"] * 2)
+    assert (run_ptx(apart + "st.u32 [out], r0;") == 32).all()
+
+
+ARRIVE, WAIT = "barrier.cluster.arrive;", "barrier.cluster.wait;"
+SYNC, RELAXED = ARRIVE + WAIT, "barrier.cluster.arrive.relaxed;"
+OWN_FENCE = "fence.release.sync_restrict::shared::cta.cluster;"
+OTHER = "mov.u32 r9, %cluster_ctarank; xor.b32 r9, r9, 1; mapa.shared::cluster.u32 r8, mine, r9;"
+STORE, LOAD = "st.shared.u32 [mine], t;", "ld.shared.u32 r0, [mine];"
+FAR_LOAD, FAR_STORE = "ld.shared::cluster.u32 r0, [r8];", "st.shared::cluster.u32 [r8], t;"
+FAR_MBARRIER = f"{OTHER} @zero mbarrier.init.shared.b64 [s], 1; {SYNC} @zero #; {SYNC}"
+FAR_ARRIVAL = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [r8]"
+
+
+@cases(
+    {
+        "two arrivals": ("undefined.*arrives twice", f"{ARRIVE} # {SYNC}", "", WAIT),
+        "a wait with no arrival": ("deadlock", f"# {WAIT}", "", ARRIVE),
+        "lanes at two aligned arrivals": (
+            "undefined.*whole warp",
+            branch("odd", *["barrier.cluster.arrive#;"] * 2) + WAIT,
+            ".aligned",
+            "",
+        ),
+        "lanes at two aligned waits": (
+            "undefined.*whole warp",
+            ARRIVE + branch("odd", *["barrier.cluster.wait#;"] * 2),
+            ".aligned",
+            "",
+        ),
+        "a remote load, a relaxed arrival, an exit": (
+            "race.*may already have exited",
+            f"{OTHER} {STORE} {SYNC} {FAR_LOAD} # {WAIT}",
+            RELAXED,
+            ARRIVE,
+        ),
+        "a remote load, a relaxed arrival, a store": (
+            "race.*read with no barrier",
+            f"{OTHER} {STORE} {SYNC} {FAR_LOAD} # {RELAXED} {WAIT} {STORE} {SYNC}",
+            "",
+            "fence.acq_rel.cluster;",
+        ),
+        "a remote load before a fence of own memory": (
+            "race.*may already have exited",
+            f"{OTHER} {STORE} {SYNC} {FAR_LOAD} # {RELAXED} {WAIT}",
+            OWN_FENCE,
+            "fence.acq_rel.cluster;",
+        ),
+        "a store, a relaxed arrival, a remote load": (
+            "race.*wrote with no barrier",
+            f"{OTHER} {STORE} # {RELAXED} {WAIT} {FAR_LOAD} {SYNC}",
+            "",
+            OWN_FENCE,
+        ),
+        "a load, a relaxed arrival, a remote store": (
+            "race.*read with no barrier",
+            f"{OTHER} {STORE} {SYNC} {LOAD} # {RELAXED} {WAIT} {FAR_STORE} {SYNC}",
+            "",
+            OWN_FENCE,
+        ),
+        "a wait on a remote mbarrier": (
+            "undefined.*own block",
+            FAR_MBARRIER.replace(
+                SYNC, f"{SYNC} cvt.u64.u32 d0, r8; cvta.shared::cluster.u64 d0, d0;"
+            ),
+            "mbarrier.try_wait.parity.b64 p, [d0], 1",
+            "mbarrier.arrive.release.cluster.b64 _, [d0]",
+        ),
+        "a state from a remote mbarrier": (
+            "out-of-bounds",
+            FAR_MBARRIER,
+            "mbarrier.arrive.shared.b64 d0, [r8]",
+            FAR_ARRIVAL,
+        ),
+    }
+)
+def test_barriers_of_a_cluster(case):
+    check(case, grid=2, attributes=".reqnctapercluster 2")
+
+
+def mbarrier(text):
+    """`mbarrier.` and `text`, with its type and with `s` for a missing address."""
+    opcode, _, operands = text.partition(" ")
+    return f"mbarrier.{opcode}.shared.b64 {operands or '[s]'};"
+
+
+ONE, TWO = mbarrier("init [s], 1"), mbarrier("init [s], 2")
+ARRIVAL, INVAL = mbarrier("arrive d0, [s]"), mbarrier("inval")
+PHASE = mbarrier("arrive d1, [s]") + mbarrier("try_wait p, [s], d1")
+COUNT = "mov.u32 r0, #;"
+
+
+@cases(
+    {
+        "an arrival with no init": ("uninitialized", f"# {ARRIVAL}", "", ONE),
+        "an inval with no init": ("uninitialized", f"# {INVAL}", "", ONE),
+        "a wait after the inval": (
+            "uninitialized",
+            ONE + "#" + mbarrier("try_wait.parity p, [s], 1"),
+            INVAL,
+            "",
+        ),
+        "a second init": ("undefined.*before its inval", f"{ONE} # {ONE}", "", INVAL),
+        "a store over it": ("undefined.*as memory", f"{ONE} # st.shared.u32 [s+4], t;", "", INVAL),
+        "a load from it": ("undefined.*as memory", f"{ONE} ld.shared.u32 r0, [s+#];", "4", "8"),
+        "a misaligned one": ("misaligned", mbarrier("init [s+#], 1"), "4", "8"),
+        "one in global memory": (
+            "undefined.*own block",
+            "cvt.u64.u32 d0, s; cvta.shared.u64 d0, d0; mbarrier.init.b64 [#], 1;",
+            "base",
+            "d0",
+        ),
+        "no arrivals to expect": ("undefined.*count 0", COUNT + mbarrier("init [s], r0"), "0", "1"),
+        "too many to expect": (
+            "undefined.*count 1048576",
+            COUNT + mbarrier("init [s], r0"),
+            "1048576",
+            "1048575",
+        ),
+        "an arrival that counts for none": (
+            "undefined.*count 0",
+            COUNT + TWO + mbarrier("arrive _, [s], r0"),
+            "0",
+            "2",
+        ),
+        "more arrivals than are pending": (
+            "race.*all in",
+            COUNT + TWO + mbarrier("arrive _, [s], r0"),
+            "3",
+            "2",
+        ),
+        "too many bytes to expect": (
+            "undefined.*1048576 bytes",
+            COUNT + ONE + mbarrier("expect_tx.relaxed.cta [s], r0"),
+            "1048576",
+            "1048575",
+        ),
+        "too many bytes completed": (
+            "undefined.*-1048576 bytes",
+            COUNT + ONE + mbarrier("complete_tx.relaxed.cta [s], r0"),
+            "1048576",
+            "16",
+        ),
+        "noComplete that completes": (
+            "undefined.*noComplete",
+            "#" + mbarrier("arrive.noComplete d0, [s], 1"),
+            ONE,
+            TWO,
+        ),
+        "a drop to zero": (
+            "undefined.*last expected",
+            "#" + mbarrier("arrive_drop _, [s]"),
+            ONE,
+            TWO,
+        ),
+        "a phase that no wait saw": (
+            "undefined.*before any wait",
+            f"{ONE} # {ARRIVAL}",
+            ARRIVAL,
+            PHASE,
+        ),
+        "a state of two phases ago": (
+            "undefined.*state",
+            f"{ONE} {PHASE} mov.b64 d0, d1; {PHASE}" + mbarrier("test_wait p, [s], #"),
+            "d0",
+            "d1",
+        ),
+        "another mbarrier's state": (
+            "undefined.*state",
+            ONE
+            + mbarrier("init [s+8], 1")
+            + mbarrier("arrive d1, [s+8]")
+            + ARRIVAL
+            + mbarrier("test_wait p, [s], #"),
+            "d1",
+            "d0",
+        ),
+    }
+)
+def test_mbarriers(case):
+    check(case, block=1)
+
+
+def test_a_wait_whose_guard_is_false_does_not_wait():
+    run_ptx(
+        f"@zero {ONE} bar.sync 0; setp.eq.u32 q, t, 99; @q"
+        + " "
+        + mbarrier("try_wait.parity p, [s], 0")
+    )
+
+
+# Each leaves its result in r1. `$` is the member mask.
+WITH_A_MASK = [
+    "bar.warp.sync $; mov.u32 r1, 0;",
+    "shfl.sync.bfly.b32 r1, t, 2, 31, $;",
+    "vote.sync.ballot.b32 r1, odd, $;",
+    "match.any.sync.b32 r1, r0, $;",
+    "redux.sync.add.u32 r1, t, $;",
+    "elect.sync r1|p, $;",
+]
+
+
+@pytest.mark.parametrize("instruction", WITH_A_MASK, ids=lambda text: text.split()[0])
+def test_member_masks(instruction):
+    full, by_register = instruction.replace("$", "-1"), instruction.replace("$", "r2")
+    odd_lanes = "0xAAAAAAAA"
+    check(("undefined.*not in its own mask", instruction.replace("$", "#"), "0xFFFFFFFE", "-1"))
+    check(
+        (
+            "undefined.*gives another",
+            f"selp.b32 r2, {odd_lanes}, #, odd; {by_register}",
+            "-1",
+            "0x55555555",
+        )
+    )
+    for skip in (f"@odd {instruction}", branch("odd", instruction, "")):
+        check(("deadlock", skip.replace("$", "#") + "bar.sync 0;", "-1", odd_lanes))
+
+    # The ISA lets lanes meet at different instructions with the same qualifiers and mask.
+    together = run_ptx(f"{full} st.u32 [out], r1;")
+    assert np.array_equal(run_ptx(branch("odd", full, full) + "st.u32 [out], r1;"), together)
+
+
+def test_lanes_that_meet_across_a_branch_offer_their_own_operands():
+    shuffle = "shfl.sync.bfly.b32 r1, #, 1, 31, -1;"
+    apart = branch("odd", shuffle.replace("#", "t"), "neg.s32 r2, t;" + shuffle.replace("#", "r2"))
+    assert run_ptx(apart + "st.u32 [out], r1;")[2:6].tolist() == [3, -2, 5, -4]
+    unlike = branch("odd", "vote.sync.any.pred p, odd, -1;", "vote.sync.#.pred p, odd, -1;")
+    check(("deadlock", unlike, "all", "any"))
+
+
+def test_elect_chooses_from_its_mask():
+    body = "selp.b32 r2, 0xAAAAAAAA, 0x55555555, odd; elect.sync _|p, r2; @p st.u32 [out], 1;"
+    assert np.flatnonzero(run_ptx(body)).tolist() == [0, 1, 32, 33]
+
+
+SUMS, EIGHT = "{r0, r1, r2, r3}", "{r0, r1, r2, r3, r4, r5, r6, r7}"
+ROWS = "mad.lo.u32 r9, t, 16, s;"
+ALIGNED = [
+    "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {r0}, [r9];",
+    "stmatrix.sync.aligned.m8n8.x1.shared.b16 [r9], {r0};",
+    "movmatrix.sync.aligned.m8n8.trans.b16 r0, r1;",
+    f"mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {SUMS}, {{r4, r5}}, {{r6}}, {SUMS};",
+    f"wmma.load.c.sync.aligned.row.m16n16k16.shared.f32 {EIGHT}, [s];",
+    "wgmma.fence.sync.aligned;",
+    "wgmma.commit_group.sync.aligned;",
+    "wgmma.wait_group.sync.aligned 0;",
+]
+
+
+@pytest.mark.parametrize("instruction", ALIGNED, ids=lambda text: text.split(".sync")[0])
+def test_aligned_instructions(instruction):
+    check(("undefined.*whole warp", ROWS + branch("#", instruction, instruction), "odd", "first"))
+    check(("undefined.*skips", f"{ROWS} @# {instruction}", "odd", "first"))
+    if not instruction.startswith("wgmma"):
+        check(("deadlock.*all 32 lanes", f"{ROWS} @# ret; {instruction}", "odd", "first"))
+
+
+def wgmma(n=8, a="d0", b="d0", sums=SUMS):
+    flags = "1, 1, 0" if a[0] == "{" else "1, 1, 0, 0"
+    return f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {sums}, {a}, {b}, 1, {flags};"
+
+
+FENCE = "wgmma.fence.sync.aligned;"
+START = f"mov.u64 d0, 64; {FENCE}"
+END = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+A = "{r4, r5, r6, r7}"
+
+
+def registers(action, count):
+    return f"setmaxnreg.{action}.sync.aligned.u32 {count};"
+
+
+@cases(
+    {
+        "no fence before the first wgmma": (
+            "async.*no wgmma.fence before",
+            f"mov.u64 d0, 64; # {wgmma()} {END}",
+            "",
+            FENCE,
+        ),
+        "sums written after the fence": (
+            "async.*since it used r1",
+            f"{START} mov.u32 r1, 0; # {wgmma()} {END}",
+            "",
+            FENCE,
+        ),
+        "A written after the fence": (
+            "async.*since it used r5",
+            f"{START} add.u32 r5, t, 1; # {wgmma(a=A)} {END}",
+            "",
+            FENCE,
+        ),
+        "sums read between two wgmmas": (
+            "async.*since it used r0",
+            f"{START} {wgmma()} {END} add.u32 r9, r0, 1; # {wgmma()} {END}",
+            "",
+            FENCE,
+        ),
+        "sums of another shape": (
+            "async.*since it used r0",
+            f"{START} {wgmma()} # {END}",
+            wgmma(16, sums=EIGHT),
+            wgmma(),
+        ),
+        "sums read before the wait": (
+            "async.*while a wgmma owns it",
+            f"{START} {wgmma()} # add.u32 r9, r0, 1; {END}",
+            "",
+            END,
+        ),
+        "a warp that skips a wgmma": (
+            "undefined.*four warps",
+            f"{START} # {wgmma()} {END}",
+            "@!first",
+            "",
+        ),
+        "warps at two wgmmas": (
+            "undefined.*than its warpgroup",
+            f"{START} setp.eq.u32 p, t, t;" + branch("#", wgmma(), wgmma()) + END,
+            "first",
+            "p",
+        ),
+        "warps with two descriptors": (
+            "undefined.*than its warpgroup",
+            f"{START} selp.b64 d1, 64, #, first; {wgmma(a='d1')} {END}",
+            "72",
+            "64",
+        ),
+        "lanes with two descriptors": (
+            "undefined.*another descriptor",
+            f"{START} selp.b64 d1, 64, #, odd; {wgmma(b='d1')} {END}",
+            "72",
+            "64",
+        ),
+        "a warp that skips setmaxnreg": (
+            "undefined.*four warps",
+            f"# {registers('dec', 40)}",
+            "@first",
+            "",
+        ),
+        "warps with two register counts": (
+            "undefined.*than its warpgroup",
+            branch("first", registers("dec", 40), registers("dec", "#")),
+            "48",
+            "40",
+        ),
+        "a dec that raises": (
+            "undefined.*lower its 128 registers to 136",
+            registers("dec", "#"),
+            "136",
+            "128",
+        ),
+        "an inc that lowers": (
+            "undefined.*raise its 64 registers to 56",
+            f"{registers('dec', 64)} bar.sync 0; {registers('inc', '#')}",
+            "56",
+            "72",
+        ),
+        "two setmaxnreg with no barrier": (
+            "undefined.*no barrier",
+            f"{registers('dec', 64)} # {registers('inc', 72)}",
+            "",
+            "bar.sync 0;",
+        ),
+    }
+)
+def test_warpgroups(case):
+    check(case, block=128, attributes=".maxnreg 128")
+
+
+def test_a_block_that_is_no_whole_warpgroup():
+    with pytest.raises(KernelFault, match=r"^undefined.*four warps"):
+        run_ptx(START + wgmma() + END, block=64)
