@@ -11,7 +11,6 @@ from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form, elements
 from refkernels.emulator.ptx.types import TYPES
 
-_NIBBLE_SHIFTS = np.arange(0, 16, 4)
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
@@ -48,16 +47,15 @@ def _joined(low: Array, high: Array) -> Any:
 
 
 def _permute(a: Array, b: Array, selectors: Array) -> Any:
-    both = np.empty((max(len(a), len(b), len(selectors)), 2), np.uint32)
-    both[:, 0], both[:, 1] = a, b
-    nibbles = selectors[:, None] >> _NIBBLE_SHIFTS
-    if len(selectors) == 1:
-        chosen = both.view(np.uint8).take(nibbles[0] & 7, axis=1)
-    else:
-        chosen = both.view(np.uint8).take((nibbles & 7) + np.arange(0, both.nbytes, 8)[:, None])
-    if np.count_nonzero(spreads := nibbles & 8):  # such a selector spreads the byte's sign
-        chosen = np.where(spreads, (chosen >> 7) * 255, chosen)
-    return chosen.view(np.uint32)[:, 0]
+    both, result = _joined(a, b), np.uint32(0)
+    spreads = np.count_nonzero(selectors & 0x8888)
+    for i in range(4):
+        nibble = selectors >> 4 * i
+        byte = (both >> ((nibble & 7) << 3)).astype(np.uint32) & 255
+        if spreads:  # a selector from 8 up spreads the byte's sign
+            byte = np.where(nibble & 8, (byte >> 7) * 255, byte)
+        result = result | byte << 8 * i
+    return result
 
 
 @cache

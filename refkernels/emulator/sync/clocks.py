@@ -56,7 +56,9 @@ class Clocks:
         return self.has_seen_column(threads, others % self._per_cluster, times)
 
     def has_seen_column(self, threads: Array, columns: Array, times: Array | int) -> Array:
-        seen: Array = self._rows[self._row_of[threads], columns] >= times
+        seen: Array = self._look_up(threads, columns) >= times
+        if seen.all():
+            return seen
         seen |= threads % self._per_cluster == columns
         if self.signals.any_read and not seen.all():
             threads, columns, times = (
@@ -72,7 +74,7 @@ class Clocks:
         """The same for stamped accesses by any threads of the launch."""
         clusters, columns = np.divmod(thread_of(stamps), self._per_cluster)
         times = stamps >> 32
-        seen: Array = self._rows[self._row_of[threads], columns] >= times
+        seen: Array = self._look_up(threads, columns) >= times
         seen &= clusters == (threads + self.first) // self._per_cluster
         if self.signals.any_read and not seen.all():
             i = np.flatnonzero(~seen)
@@ -98,17 +100,17 @@ class Clocks:
         seen = self.has_seen_column(threads, others, times)
         if not seen.all():
             own = others // self._per_block == blocks % self.machine.cluster
-            seen |= own & (self._rows[self._row_of[threads], self._own + others] >= times)
+            seen |= own & (self._look_up(threads, self._own + others) >= times)
         return seen
 
     def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether `others` are known to have run that far, though their writes may not show yet."""
-        passed = self._rows[self._row_of[threads], self._passed + others % self._per_cluster]
+        passed = self._look_up(threads, self._passed + others % self._per_cluster)
         return np.asarray((passed >= times) | self.has_seen(threads, others, times))
 
     def has_fenced(self, threads: Array, columns: Array, times: Array) -> Array:
         """Whether a proxy fence stands between those writes and the next step of `threads`."""
-        return np.asarray(self._rows[self._row_of[threads], self._fenced + columns] >= times)
+        return np.asarray(self._look_up(threads, self._fenced + columns) >= times)
 
     def given_by(self, threads: Array, now: int, relaxed: bool = False) -> Array:
         """The clock that an arrival gives: all that these threads of one cluster have seen or done.
@@ -132,7 +134,6 @@ class Clocks:
 
     def meet(self, threads: Array, now: int) -> None:
         """A barrier: each of these threads sees all that any of them has."""
-        self._drop_unused_rows()
         self._assign(threads, self.given_by(threads, now))
 
     def meet_in_groups(self, threads: Array, groups: Array, now: int) -> None:
@@ -208,20 +209,25 @@ class Clocks:
         return seen
 
     def _by_row(self, threads: Array) -> list[Array]:
-        self._drop_unused_rows()
-        return [threads[part] for part, _ in self._by_clock(threads)]
+        keys = threads // self._per_cluster << 32 | self._row_of[threads]
+        return [threads[keys == key] for key in distinct(keys)]
 
     def _assign(self, threads: Array, row: Array) -> None:
         if self._used == len(self._rows):
-            self._rows = np.concatenate([self._rows, np.empty_like(self._rows)])
+            self._make_room()
         self._rows[self._used] = row
         self._row_of[threads] = self._used
         self._used, self._floor = self._used + 1, None
         by_block = row[: self._per_cluster].reshape(-1, self._per_block).min(axis=1)
         self.settled[threads] = by_block[threads % self._per_cluster // self._per_block]
 
-    def _drop_unused_rows(self) -> None:
-        if self._used > len(self._row_of) // 4 + 64:
-            kept, self._row_of = np.unique(self._row_of, return_inverse=True)
-            self._used = len(kept)
-            self._rows[: self._used] = self._rows[kept]
+    def _make_room(self) -> None:
+        """Drop the rows that no thread has, and grow if that frees less than half."""
+        kept, self._row_of = np.unique(self._row_of, return_inverse=True)
+        rows, self._used = self._rows[kept], len(kept)
+        if 2 * len(kept) > len(self._rows):
+            self._rows = np.empty((2 * len(self._rows), rows.shape[1]), np.int32)
+        self._rows[: len(kept)] = rows
+
+    def _look_up(self, threads: Array, columns: Array) -> Array:
+        return self._rows.take(self._row_of[threads] * self._rows.shape[1] + columns)
