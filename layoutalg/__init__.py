@@ -4,8 +4,8 @@ import importlib
 from types import ModuleType
 
 from layoutalg import access, atoms, spaces, storage, tile_order, witness
-from layoutalg.checkpoints.checkpoint import load
-from layoutalg.checkpoints.saving import save
+from layoutalg.checkpoints.read.checkpoint import load
+from layoutalg.checkpoints.write.save import save
 from layoutalg.data.arrays import from_array, relayout, to_strides
 from layoutalg.errors import CheckpointError, LayoutError, QuantizationError
 from layoutalg.layout import Layout, assemble, fragments

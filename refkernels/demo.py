@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 import layoutalg as la
-from layoutalg.checkpoints import safetensors_file
+from layoutalg.checkpoints.files import safetensors_file
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from layoutalg.quant.quantizer import FLOAT_NAMES
 from refkernels.api import linear, plan

@@ -1,4 +1,4 @@
-"""The `layoutalg` command, and what it shares with `refkernels`'."""
+"""The `layoutalg` command, and the parts that `refkernels`' command shares."""
 
 from layoutalg.cli.commands import app
 

@@ -1,19 +1,22 @@
 """The `layoutalg` command."""
 
 import json
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from layoutalg.checkpoints import conventions, inspection, models
-from layoutalg.checkpoints.checkpoint import load, opened
-from layoutalg.checkpoints.tools import COMPRESSED, WRITABLE
+from layoutalg.checkpoints import conventions
+from layoutalg.checkpoints.files.stored import list_some
+from layoutalg.checkpoints.quantizing.model import plan_model, quantize_lazily
+from layoutalg.checkpoints.read import inspection
+from layoutalg.checkpoints.read.checkpoint import load, open_checkpoint
 from layoutalg.cli import calibrating, printing, writing
-from layoutalg.cli.terminal import one_line_errors
-from layoutalg.display import printable
+from layoutalg.cli.explore import explore
+from layoutalg.cli.terminal import From, one_line_errors
 from layoutalg.errors import CheckpointError
+from layoutalg.quant.quantizer import check_method
+from layoutalg.quant.recipes import SEARCHED
 from layoutalg.scheme import Scheme
 
 app = typer.Typer(
@@ -33,14 +36,7 @@ Source = Annotated[
 ]
 Target = Annotated[Path, typer.Argument(help="A folder, or a .safetensors file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model at TARGET.")]
-From = Annotated[
-    str | None,
-    typer.Option(
-        "--from",
-        help=f"One of {', '.join(conventions.names())}. Needed only if the files cannot tell.",
-    ),
-]
-_TO = f"The convention to write: {', '.join(WRITABLE)}."
+_TO = f"The convention to write: {', '.join(conventions.list_writable())}."
 
 
 @app.command()
@@ -49,13 +45,18 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     convention: From = None,
 ) -> None:
-    """List tensors, schemes, sizes and anomalies such as NaN scales."""
+    """List tensors, schemes, sizes and anomalies such as NaN scales.
+
+    The exit status is 1 if a weight cannot be read or is not finite.
+    """
     with one_line_errors():
-        report = inspection.inspect(opened(source, convention))
+        report = inspection.inspect(open_checkpoint(source, convention))
         if as_json:
             print(json.dumps(report, indent=2))
         else:
-            printing.table(report)
+            printing.print_table(report)
+    if not report["ok"]:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -63,18 +64,18 @@ def quantize(
     source: Source,
     target: Target,
     scheme: Annotated[
-        str, typer.Option(help="nvfp4, mxfp4, int4, int8, or such as int4-block128, int8-tensor.")
-    ] = "nvfp4",
+        str | None,
+        typer.Option(
+            help="nvfp4, mxfp4, int4, int8, or such as int4-block128, int8-tensor. "
+            "By default nvfp4, and for gpt-oss its own mxfp4."
+        ),
+    ] = None,
     method: Annotated[
         str, typer.Option(help="absmax, search for less error, or gptq for the least.")
     ] = "absmax",
     convention: Annotated[
         str | None,
-        typer.Option(
-            "--to",
-            "--convention",
-            help=f"{_TO} By default compressed-tensors, if it holds the scheme.",
-        ),
+        typer.Option("--to", help=f"{_TO} By default the first that holds the model."),
     ] = None,
     skip: Annotated[
         list[str] | None, typer.Option(help="Leave the tensors whose names hold this pattern.")
@@ -100,86 +101,44 @@ def quantize(
 ) -> None:
     """Quantize a model's linear layers. Its config and tokenizer are carried over."""
     with one_line_errors():
-        kind = Scheme.named(scheme)
+        named = None if scheme is None else Scheme.named(scheme)
         calibrating.check_options(method, calibration)
-        convention = convention or ("compressed-tensors" if kind.value == "e2m1" else "layoutalg")
-        original = writing.source_for(target, source, None, overwrite)
-        model, notes = writing.arranged(original, convention)
-        reasons = models.reasons_to_keep(model, kind, skip or (), only or ())
-        chosen = [name for name, reason in reasons.items() if reason is None]
+        model = writing.open_source(source, None, target, overwrite)
+        plan = plan_model(model, named, convention, skip or (), only or ())
+        chosen, done = plan.choice.axes, {}
+        notes = [f"quantized {len(chosen)} of {len(model)} tensors to {plan.scheme} by {method}"]
+        notes += [*plan.choice.notes, *printing.list_kept(plan.choice.kept), *plan.scales.notes]
         weights = {} if importance is None else load(importance)
-        quantizer = models.rounding(model, kind, method, weights)
+        check_method(plan.scheme, method, weighted=bool(weights))
         if calibration:
-            quantizer, unreached = calibrating.by_gptq(model, chosen, kind, calibration, tokens)
-            notes += unreached
-        divides = convention == COMPRESSED.name
-        tensors = models.quantized_tensors(model, chosen, kind, quantizer, divides=divides)
-        notes += [f"quantized {len(chosen)} of {len(model)} tensors to {kind} by {method}"]
-        notes += [*printing.kept(reasons), *models.outdated(model)]
-        writing.write(target, tensors, convention, "Quantizing", notes)
+            done = calibrating.run_gptq(model, plan, calibration, tokens)
+            method = "search" if plan.scheme.block_scale in SEARCHED else "absmax"
+            if rest := [name for name in chosen if name not in done]:
+                notes += [
+                    f"by {method}, since no calibration token reached them: {list_some(rest)}"
+                ]
+        if model._quantization.fields:
+            notes += ["left behind an old quantization config, in hf_quant_config.json or a header"]
+        quantized = quantize_lazily(model, plan, method, weights, done)
+        writing.write(target, quantized, plan.convention, overwrite, notes)
 
 
 @app.command()
 def convert(
     source: Source,
     target: Target,
-    to: Annotated[str, typer.Option("--to", "--convention", help=_TO)],
+    to: Annotated[str, typer.Option("--to", help=_TO)],
     convention: From = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a checkpoint in another convention. Codes and block scales stay."""
     with one_line_errors():
-        original = writing.source_for(target, source, convention, overwrite)
-        if original.convention is None:
-            raise CheckpointError(writing.nothing_to_convert(source, original))
-        model, notes = writing.arranged(original, to)
-        writing.write(target, model, to, "Converting", notes)
+        model = writing.open_source(source, convention, target, overwrite)
+        if model.convention is None:
+            raise CheckpointError(
+                f"{source!r} has no 4-bit weights; `quantize` makes them of floats"
+            )
+        writing.write(target, model, to, overwrite, [])
 
 
-@app.command()
-def explore(
-    source: Annotated[
-        str | None, typer.Argument(help="A checkpoint. Without one, a random matrix is shown.")
-    ] = None,
-    tensor: Annotated[
-        str | None, typer.Argument(help="Its tensor's name. By default, the first 4-bit weight.")
-    ] = None,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
-        "explorer.html"
-    ),
-    tile: Annotated[
-        str | None,
-        typer.Option(
-            help="k x lines, such as 128x8, or 'file' for the order of the checkpoint's file. "
-            "By default, the order in which it is loaded."
-        ),
-    ] = None,
-    words: Annotated[int, typer.Option(help="The 32-bit words that a lane loads at once.")] = 4,
-    at: Annotated[str | None, typer.Option(help="The weight to open at, such as 40,300.")] = None,
-    original: Annotated[
-        str | None, typer.Option(help="The checkpoint before quantizing, to show the errors.")
-    ] = None,
-    convention: From = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
-) -> None:
-    """Write the explorer as one HTML page. Point at a weight to see where it lies."""
-    from layoutalg.viz.explorer import page
-    from layoutalg.viz.explorer.source import Source as Given
-
-    with one_line_errors():
-        output = output.expanduser()
-        if output.suffix.lower() not in (".html", ".htm"):
-            raise ValueError(f"the output is an .html file, and not {output.name!r}")
-        if output.exists() and not overwrite:
-            raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
-        given = Given(load(source, convention) if source else None, original and load(original))
-        scene = given.first(tensor or "")
-        order = scene.first_order(tile if tile == "file" else _numbers(tile, "--tile", "128x8"))
-        note = page.write(output, scene, scene.point(_numbers(at, "--at", "40,300")), order, words)
-        print(f"wrote {printable(output)}: {scene.title}", *filter(None, [note]), sep="\n")
-
-
-def _numbers(text: str | None, option: str, example: str) -> list[int] | None:
-    if text is not None and not re.fullmatch(r"[(\[]?\d+([x×, ]+\d+)*[)\]]?", text):
-        raise ValueError(f"{option} takes numbers such as {example}, not {text!r}")
-    return None if text is None else [int(number) for number in re.findall(r"\d+", text)]
+app.command()(explore)

@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""The output of the commands."""
 
 import logging
 import os
@@ -9,16 +9,16 @@ from math import prod
 from typing import Any
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Column, Table
 
-from layoutalg.checkpoints import hub
-from layoutalg.checkpoints.checkpoint import readable_size
+from layoutalg.checkpoints.files import hub
 from layoutalg.display import printable
 
 
 def quiet_if_downloaded(source: str) -> str:
     """The Hub's client logs each retry, and draws its progress bars into a pipe too."""
-    if hub.address(source, None) and not os.path.exists(source):
+    if hub.parse_address(source, None) and not os.path.exists(source):
         from huggingface_hub.utils.tqdm import disable_progress_bars
 
         logging.getLogger("huggingface_hub.file_download").setLevel(logging.ERROR)
@@ -27,29 +27,15 @@ def quiet_if_downloaded(source: str) -> str:
     return source
 
 
-def kept(reasons: Mapping[str, str | None]) -> Iterator[str]:
-    for reason, names in _by_reason(reasons).items():
-        yield f"kept {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {reason}"
-
-
-def left_behind(reasons: Mapping[str, str]) -> Iterator[str]:
-    for reason, names in _by_reason(reasons).items():
-        yield f"left behind {', '.join(names)}: {reason}"
-
-
-def _by_reason(reasons: Mapping[str, str | None]) -> dict[str, list[str]]:
-    names = defaultdict(list)
+def list_kept(reasons: Mapping[str, str]) -> Iterator[str]:
+    by_reason = defaultdict(list)
     for name, reason in reasons.items():
-        if reason:
-            names[reason].append(name)
-    return names
+        by_reason[reason].append(name)
+    for reason, (first, *rest) in by_reason.items():
+        yield f"kept {first} and {len(rest)} more: {reason}" if rest else f"kept {first}: {reason}"
 
 
-def _is_decoded(row: dict[str, Any]) -> bool:
-    return bool(row["quantized"] and not row["unapplied"])
-
-
-def table(report: dict[str, Any]) -> None:
+def print_table(report: dict[str, Any]) -> None:
     tensors = report["tensors"]
     numbers = (Column(title, justify="right") for title in ("size", "bits"))
     rows = Table(
@@ -64,23 +50,17 @@ def table(report: dict[str, Any]) -> None:
     anomalies = list(report["anomalies"])
     for row in tensors:
         name, values = printable(row["name"]), prod(row["shape"])
-        bits = f"{8 * row['bytes'] / values:.2f}" if values and _is_decoded(row) else ""
+        bits = f"{8 * row['bytes'] / values:.2f}" if values and row["quantized"] else ""
         shape = " x ".join(map(str, row["shape"]))
-        rows.add_row(name, row["scheme"], shape, readable_size(row["bytes"]), bits)
+        rows.add_row(name, row["scheme"], shape, decimal(row["bytes"]), bits)
         anomalies += [f"{name}: {anomaly}" for anomaly in row["anomalies"]]
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 10_000  # a pipe gets each tensor on one line
     console.print(rows)
-    quantized = sum(map(_is_decoded, tensors))
-    stored = f" as {report['convention']}" if quantized else ""
-    print(
-        f"{len(tensors)} tensors, {readable_size(report['bytes'])}; {quantized} quantized{stored}"
-    )
-    if others := [row for row in tensors if row["quantized"] and row["unapplied"]]:
-        name, scales = others[0]["name"], " and ".join(others[0]["unapplied"])
-        example = printable(f"{name} with {scales}")
-        print(f"{len(others)} quantized in another format and not decoded, such as {example}")
+    quantized = sum(row["quantized"] for row in tensors)
+    stored = f" as {report['convention']}" if report["convention"] else ""
+    print(f"{len(tensors)} tensors, {decimal(report['bytes'])}; {quantized} quantized{stored}")
     print(f"{len(anomalies) or 'no'} anomal{'y' if len(anomalies) == 1 else 'ies'}")
     for anomaly in anomalies:
         print(f"  {printable(anomaly)}")

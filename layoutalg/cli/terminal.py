@@ -1,12 +1,22 @@
-"""What the two commands share: errors and warnings as one line of plain text."""
+"""The parts that commands share: the --from option, and errors as one line of plain text."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 import typer
 
+from layoutalg.checkpoints import conventions
 from layoutalg.display import printable
+
+From = Annotated[
+    str | None,
+    typer.Option(
+        "--from",
+        help=f"One of {', '.join(conventions.list_readable())}. Only if the files cannot tell.",
+    ),
+]
 
 
 @contextmanager

@@ -1,67 +1,58 @@
-"""What `quantize` and `convert` share: the checks before writing, and the report after it."""
+"""The steps that `quantize` and `convert` share: the checks before writing, and the report."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import Progress
 
-from layoutalg.checkpoints import carrying, finding, models, saving, targets
-from layoutalg.checkpoints.checkpoint import Checkpoint, load, readable_size
-from layoutalg.checkpoints.encoding import some
-from layoutalg.checkpoints.tools import COMPRESSED
-from layoutalg.cli import printing
+from layoutalg.checkpoints.files import locating
+from layoutalg.checkpoints.read.checkpoint import Checkpoint, load
+from layoutalg.checkpoints.write import copying, save, targets
 from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
 
 
-def source_for(target: Path, source: str, convention: str | None, overwrite: bool) -> Checkpoint:
-    """Opens the source, if writing the target can lose nothing."""
-    targets.check_free(target.expanduser(), overwrite)  # before a download
+def open_source(source: str, convention: str | None, target: Path, overwrite: bool) -> Checkpoint:
+    """Open the source, if writing the target can lose nothing and gives a model that loads."""
+    target = target.expanduser()
+    targets.check_no_other_files(target)  # before a download
+    targets.check_free(target, overwrite)
     model = load(source, convention)
     first = model.files[0].name if model.files else ""
-    if len(finding.whole_set(first)) > len(model.files) == 1 and not model._found.is_whole:
+    if len(locating.list_shards(first)) > len(model.files) == 1 and not model._found.is_whole:
         raise CheckpointError(f"{first!r} is only one shard; name the model's folder")
-    targets.check_apart(target.expanduser(), model)
-    carrying.check_is_no_part(model, target.expanduser())
+    if first.lower().endswith(".gguf") and not targets.is_one_file(target):
+        raise CheckpointError(
+            f"{first!r} has GGUF's names and no config, so no reader would load a folder made of "
+            "it; start from the model's safetensors, or give a .safetensors file for its tensors"
+        )
+    if unread := next((entry for entry in model._entries.values() if entry.problem), None):
+        raise CheckpointError(f"cannot read {unread.name!r}: {unread.problem}")
+    targets.check_apart(target, model)
+    beside = model.folder / target.name
+    if targets.is_same(target, beside) and copying.read_addition(model, target.name):
+        raise CheckpointError(f"{str(target)!r} is part of the source, and would be lost")
     return model
 
 
-def nothing_to_convert(source: str, model: Checkpoint) -> str:
-    if others := [name for name, entry in model._entries.items() if entry.is_foreign]:
-        return (
-            f"{source!r} has no 4-bit weights that can be read: {some(others)} is in another format"
-        )
-    return f"{source!r} has no 4-bit weights to convert; use `quantize`"
-
-
-def arranged(model: Checkpoint, convention: str) -> tuple[Checkpoint, list[str]]:
-    """With its layers as the convention's readers build them, and a note of what that changed."""
-    if convention != COMPRESSED.name or model.convention == convention:
-        return model, []
-    model, stacks = models.with_experts_apart(model)
-    return model, [f"split {name} into a layer for each expert" for name in stacks]
-
-
-def write(target: Path, model: Checkpoint, convention: str, doing: str, notes: list[str]) -> None:
+def write(
+    target: Path, model: Checkpoint, convention: str, overwrite: bool, notes: list[str]
+) -> None:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Copying", total=None)
+        task = progress.add_task("Writing", total=sum(e.size for e in model._entries.values()))
 
-        def counted(names: Iterable[str]) -> Iterator[str]:
-            total = sum(entry.size for entry in model._entries.values())
-            progress.update(task, description=doing, total=total)
+        def count(names: Iterable[str]) -> Iterator[str]:
             for name in names:
                 yield name
                 progress.advance(task, model._entries[name].size)
-            progress.update(task, description="Writing")
 
-        outcome = saving.write(
-            target.expanduser(), model, convention, as_a_whole=True, progress=counted
-        )
-    notes = [*notes, *outcome.notes, *printing.left_behind(outcome.left_behind)]
+        saving = save.Saving(target.expanduser(), model, convention, None, is_a_command=True)
+        saving.run(overwrite, count(model))
     if any(file.suffix.lower() == ".gguf" for file in model.files):
-        notes.append("left behind the settings and the tokenizer in the GGUF header")
-    sizes = f"{readable_size(outcome.nbytes)}, from {readable_size(model.nbytes)}"
-    for line in (*notes, f"wrote {target} as {convention}: {sizes}"):
+        notes = [*notes, "left behind the settings and the tokenizer in the GGUF header"]
+    sizes = f"{decimal(saving.nbytes)}, from {decimal(model.nbytes)}"
+    for line in (*notes, *saving.notes, f"wrote {target} as {convention}: {sizes}"):
         print(printable(line))

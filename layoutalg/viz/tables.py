@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 from html import escape
 
-from layoutalg.checkpoints.checkpoint import Checkpoint, readable_size
+from rich.filesize import decimal
+
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from layoutalg.display import printable
 from layoutalg.viz.svg import by
 
@@ -20,7 +22,7 @@ def checkpoint(tensors: Checkpoint) -> str:
     for (pattern, kind, shape), entries in list(groups.items())[:_MAX_ROWS]:
         size = sum(entry.nbytes for entry in entries)
         name = pattern if entries[1:] else entries[0].name
-        numbers = len(entries), readable_size(size), f"{size / max(tensors.nbytes, 1):.0%}"
+        numbers = len(entries), decimal(size), f"{size / max(tensors.nbytes, 1):.0%}"
         rows.append(_row("td", (name, kind, by(shape)), numbers))
     more = f"<p>and {len(groups) - _MAX_ROWS:,} more rows</p>" * (len(groups) > _MAX_ROWS)
     head = _row("th", ("tensor", "scheme", "shape"), ("count", "size", "share"))

@@ -15,8 +15,8 @@ from torch import Tensor
 
 import layoutalg as la
 from layoutalg import CheckpointError, QuantizedTensor, Scheme
-from layoutalg.checkpoints import models
-from layoutalg.checkpoints.checkpoint import Checkpoint
+from layoutalg.checkpoints.quantizing.scales import TensorScales, naming_errors
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from refkernels.nn import layers
 from refkernels.nn.skeleton import Skeleton
 
@@ -30,10 +30,11 @@ class _Finished(Exception):
     """Ends the pass before the output head, whose logits would be the largest thing in it."""
 
 
-def calibrated(
+def calibrate_checkpoint(
     checkpoint: Checkpoint,
     chosen: Collection[str],
     scheme: Scheme,
+    scales: TensorScales,
     text: Path,
     tokens: int,
     advance: Callable[[], None],
@@ -43,7 +44,7 @@ def calibrated(
         sample = file.read(tokens * _CHARACTERS_A_TOKEN)
     skeleton = Skeleton(checkpoint, torch.float32, "cuda" if torch.cuda.is_available() else "cpu")
     windows = _windows(skeleton, sample, tokens)
-    walk = _Walk(skeleton, set(chosen), scheme, advance)
+    walk = _Walk(skeleton, set(chosen), scheme, scales, advance)
     with torch.no_grad(), suppress(_Finished):
         skeleton.model(input_ids=windows.to(skeleton.device), use_cache=False)
     return walk.done
@@ -68,7 +69,12 @@ class _Walk:
     """The hooks that read, quantize and drop weights as the pass reaches them."""
 
     def __init__(
-        self, skeleton: Skeleton, chosen: set[str], scheme: Scheme, advance: Callable[[], None]
+        self,
+        skeleton: Skeleton,
+        chosen: set[str],
+        scheme: Scheme,
+        scales: TensorScales,
+        advance: Callable[[], None],
     ) -> None:
         self.done: dict[str, QuantizedTensor] = {}
         self._skeleton, self._chosen, self._scheme, self._advance = (
@@ -77,7 +83,7 @@ class _Walk:
             scheme,
             advance,
         )
-        self._shared_scale = models.shared_scales(skeleton.checkpoint, chosen, scheme)
+        self._shared_scale = scales.get
         self._last: tuple[Tensor, la.Hessian] | None = None
         model, waiting = skeleton.model, set(skeleton.sources)
         for name, module in model.named_modules():
@@ -138,7 +144,7 @@ class _Walk:
         checkpoint = self._skeleton.checkpoint
         for name, lines in zip(names, weight.chunk(len(names)), strict=True):
             if name in self._chosen and name not in self.done:
-                with models.blaming(name):
+                with naming_errors(name):
                     q = self.done[name] = la.quantize(
                         checkpoint[name],
                         self._scheme,

@@ -96,13 +96,10 @@ def _replacement(
 def _check_unused(skeleton: Skeleton) -> None:
     entries, model = skeleton.checkpoint._entries, skeleton.model
     spare = "|".join(model._keys_to_ignore_on_load_unexpected or ())
-    applied = {scale for entry in entries.values() for scale in entry.unapplied}
     unused = [
         name
         for name in skeleton.unused
-        if not (
-            name in applied or _NOT_WEIGHTS.fullmatch(name) or (spare and re.search(spare, name))
-        )
+        if not (_NOT_WEIGHTS.fullmatch(name) or (spare and re.search(spare, name)))
     ]
     for name in unused:
         if entries[name].convention:

@@ -10,8 +10,7 @@ from torch import Tensor
 
 import layoutalg as la
 from layoutalg import CheckpointError, QuantizedTensor
-from layoutalg.checkpoints.checkpoint import Checkpoint
-from layoutalg.quant.quantizer import FLOAT_NAMES
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from refkernels.nn.layers import is_llama_4, is_transposed
 from refkernels.operators.weights import as_tensor
 
@@ -144,33 +143,7 @@ class Skeleton:
         return q
 
     def _floats(self, name: str) -> Tensor:
-        """A tensor that is not packed. An 8-bit layer's scale is applied here."""
-        entry = self.checkpoint._entries[name]
-        is_codes = name.endswith("weight") and entry.kind not in FLOAT_NAMES
-        # A scale that is a parameter of the model is the model's to apply.
-        unapplied = [scale for scale in entry.unapplied if scale in self.unused]
-        if not (unapplied or is_codes):
-            return as_tensor(
-                self.checkpoint.stored(name) if entry.unapplied else self.checkpoint[name]
-            )
-        scale, *others = unapplied or [""]
-        if (
-            others
-            or not entry.kind.startswith("float8")
-            or not scale.endswith(("weight_scale", "weight_scale_inv"))
-        ):
-            raise CheckpointError(f"{name!r} is quantized as {entry.kind}, which fits no module")
-        values, factors = (as_tensor(self.checkpoint.stored(n)).float() for n in (name, scale))
-        factors = factors.reshape(factors.shape + (1,) * (values.ndim - factors.ndim))
-        stated = self.checkpoint.config.get("quantization_config", {}).get("weight_block_size")
-        for dim, (extent, count) in enumerate(zip(values.shape, factors.shape, strict=True)):
-            run = (
-                stated[dim - values.ndim] if stated and dim >= values.ndim - 2 else extent // count
-            )
-            if -(-extent // max(run, 1)) != count:
-                raise CheckpointError(f"{scale!r} does not divide {name!r} into equal blocks")
-            factors = factors.repeat_interleave(run, dim).narrow(dim, 0, extent)
-        return values * factors
+        return as_tensor(self.checkpoint[name])
 
     def _check_shape(self, target: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         if found != wanted:

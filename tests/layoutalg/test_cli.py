@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 import layoutalg as la
-from tests.layoutalg.checkpoints.files import BF16, NORM, Weight, contents, f32, run, succeed, write
+from tests.layoutalg.checkpoints.files import (
+    BF16,
+    NORM,
+    Weight,
+    contents,
+    f32,
+    run,
+    succeed,
+    write,
+    write_gguf,
+)
 
 ODD = "[red]\x1b[2J:smile:\n<b>"
 
@@ -69,10 +79,8 @@ def test_q_k_and_v_share_a_tensor_scale(model):
 
 def test_choosing_layers_and_their_importance(model):
     target, name = model.with_name("out"), "h.0.mlp.down_proj.weight"
-    succeed(
-        "quantize", model, target, "--only", "lm_head", "--only", "attn.*_proj", "--skip", "v_proj"
-    )
-    assert len(quantized_in(target)) == 3
+    succeed("quantize", model, target, "--only", "lm_head", "--only", "_proj", "--skip", "down")
+    assert len(quantized_in(target)) == 4
     assert "lm_head" not in la.load(target).config["quantization_config"]["ignore"]
     weights = f32(np.arange(64) % 16 == 0)
     file = write(model.with_name("i.safetensors"), {name: weights})
@@ -111,7 +119,9 @@ def test_inspect_lists_anomalies_and_keeps_names_as_text(tmp_path):
     }
     path = write(tmp_path / "a.safetensors", tensors)
 
-    table = succeed("inspect", path).stdout
+    result = run("inspect", path)
+    table = result.stdout
+    assert result.exit_code == 1
     assert "\x1b" not in table
     (line,) = (line for line in table.splitlines() if "[red]" in line)
     assert line.split() == [
@@ -120,14 +130,14 @@ def test_inspect_lists_anomalies_and_keeps_names_as_text(tmp_path):
         "4",
         "x",
         "32",
-        "0.1",
-        "kB",
+        "76",
+        "bytes",
         "4.75",
     ]
     assert "4 anomalies" in table
 
     rows = {
-        row["name"]: row for row in json.loads(succeed("inspect", path, "--json").stdout)["tensors"]
+        row["name"]: row for row in json.loads(run("inspect", path, "--json").stdout)["tensors"]
     }
     assert (rows[f"{ODD}.weight"]["shape"], rows[f"{ODD}.weight"]["anomalies"]) == ([4, 32], [])
     causes = {
@@ -144,6 +154,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(model):
     succeed("quantize", model, done)
     nan = write(model.with_name("nan.safetensors"), {f"{ODD}.weight": np.full((2, 16), np.nan)})
     shard = write(model.with_name("m-00001-of-00002.safetensors"), {"a.weight": NORM})
+    gguf = write_gguf(model.with_name("m.gguf"), {"a.weight": np.ones((4, 16), "f4")})
     before = contents(model.parent)
     for arguments, cause in [
         (["inspect", model / "gone"], "there is no file"),
@@ -155,11 +166,15 @@ def test_a_mistake_gets_one_line_and_changes_nothing(model):
         (["quantize", done, out], "quantized already"),
         (["quantize", model, out, "--scheme", "fp3"], "unknown scheme 'fp3'"),
         (["quantize", model, out, "--method", "best"], "unknown method 'best'"),
-        (["quantize", model, out, "--scheme", "mxfp4", "--to", "modelopt"], "2-D mxfp4"),
+        (
+            ["quantize", model, out, "--scheme", "mxfp4", "--to", "modelopt"],
+            "modelopt holds only nvfp4",
+        ),
         (["quantize", model, out, "--skip", "typo"], "'typo' matches no tensor"),
         (["quantize", model, out, "--skip", "*"], "no layer to quantize"),
-        (["quantize", model, out.with_suffix(".gguf")], "cannot write 'out.gguf'"),
+        (["quantize", model, out.with_suffix(".gguf")], "out.gguf': give a .safetensors file"),
         (["quantize", nan, out], "cannot quantize nan at position (0, 0)"),
+        (["quantize", gguf, out], "no reader would load a folder"),
         (["convert", model, out, "--to", "modelopt"], "no 4-bit weights"),
         (["convert", done, out, "--to", "awq"], "cannot write the convention 'awq'"),
     ]:
@@ -168,3 +183,18 @@ def test_a_mistake_gets_one_line_and_changes_nothing(model):
         assert cause in result.stderr
         assert "\x1b" not in result.output
     assert contents(model.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("tensors", "status"),
+    [
+        (Weight(4, 32).modelopt("a") | {"mask": f32([-np.inf])}, 0),
+        (Weight(4, 32).modelopt("a", 0), 0),
+        (Weight(4, 32).modelopt("a", 3e38), 1),
+        (Weight(4, 32).compressed("a", 0), 1),
+        (Weight(128, 64).modelopt("a"), 1),
+        ({"a.weight": f32([[1, np.nan]])}, 1),
+    ],
+)
+def test_inspect_fails_if_a_weight_is_unreadable_or_not_finite(tmp_path, tensors, status):
+    assert run("inspect", write(tmp_path / "a.safetensors", tensors)).exit_code == status

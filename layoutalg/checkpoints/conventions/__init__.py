@@ -24,8 +24,15 @@ FORMS = [
     *deepseek.FORMS,
     *mlx.FORMS,
 ]
-"""Of look-alikes that nothing tells apart, the first is taken."""
+"""The forms that are read."""
+
+DIALECTS = [compressed_tensors.CompressedTensors(), gpt_oss.GptOss(), modelopt.ModelOpt()]
+"""The conventions that are written, beside our own. The default is the first that holds a model."""
 
 
-def names() -> list[str]:
+def list_readable() -> list[str]:
     return [*sorted({form.convention for form in FORMS}), native.NAME]
+
+
+def list_writable() -> list[str]:
+    return [*(dialect.name for dialect in DIALECTS), native.NAME]

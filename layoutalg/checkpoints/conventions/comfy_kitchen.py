@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from layoutalg.checkpoints import forms
-from layoutalg.checkpoints.conventions import modelopt
-from layoutalg.checkpoints.forms import Arrangement, Codes, Shape
-from layoutalg.checkpoints.stated import Stated, method_of
+from layoutalg.checkpoints.config.quantization import Quantization, name_method
+from layoutalg.checkpoints.conventions import forms, modelopt
+from layoutalg.checkpoints.conventions.forms import Arrangement, Codes
+from layoutalg.checkpoints.files.stored import Shape
 from layoutalg.layout import Layout
 
 MARK = ".comfy_quant"
@@ -16,11 +16,11 @@ def _high_nibble_first(shape: Shape) -> Arrangement:
     return Arrangement((n, k // 2), Layout([[(n, k)], [(k // 2, 2), (2, -1)]], base=1))
 
 
-def _evidence(stated: Stated) -> int:
+def _evidence(quantization: Quantization) -> int:
     """ComfyUI adds a tensor to each layer, or a list of layers, which ModelOpt may write too."""
-    is_listed = modelopt.LAYER_LIST in stated.header
-    is_listed &= method_of(stated.in_header) != modelopt.NAME
-    is_marked = is_listed or any(name.endswith(MARK) for name in stated.names)
+    is_listed = modelopt.LAYER_LIST in quantization.header
+    is_listed &= name_method(quantization.in_header) != modelopt.NAME
+    is_marked = is_listed or any(name.endswith(MARK) for name in quantization.names)
     return forms.MARKED if is_marked else forms.UNMARKED
 
 

@@ -4,7 +4,8 @@ A group is its blocks' scale bytes, then their codes. Byte j of a block holds it
 nibble, and value j of its second half in the high one.
 """
 
-from layoutalg.checkpoints.forms import Arrangement, Codes, Form, Shape
+from layoutalg.checkpoints.conventions.forms import Arrangement, Codes, Form
+from layoutalg.checkpoints.files.stored import Shape
 from layoutalg.layout import Layout
 from layoutalg.scheme import MXFP4, NVFP4, Scheme
 

@@ -1,13 +1,19 @@
 """OpenAI's gpt-oss: MXFP4 experts, with a dim for the bytes of a block."""
 
 from dataclasses import replace
+from typing import Any
 
-from layoutalg.checkpoints.forms import Arrangement, Codes, Form
+from layoutalg.checkpoints.config import patterns
+from layoutalg.checkpoints.config.quantization import Layer
+from layoutalg.checkpoints.conventions.dialect import Description, Dialect, Weight
+from layoutalg.checkpoints.conventions.forms import Arrangement, Codes, Form
 from layoutalg.layout import Layout
 from layoutalg.scheme import MXFP4
 
+NAME = "gpt-oss"
+
 _FORM = Form(
-    convention="gpt-oss",
+    convention=NAME,
     scheme=MXFP4,
     codes="{module}{weight}_blocks",
     scales="{module}{weight}_scales",
@@ -20,3 +26,19 @@ _FORM = Form(
 )
 # The names that transformers uses, and OpenAI's own.
 FORMS = (_FORM, replace(_FORM, codes="{module}{weight}.blocks", scales="{module}{weight}.scales"))
+
+
+class GptOss(Dialect):
+    name, method = NAME, "mxfp4"
+    holds = "the mxfp4 experts of a gpt-oss model"
+    layers = (Layer("mxfp4"),)
+
+    def choose_form(self, weight: Weight) -> Form | None:
+        is_held = (weight.scheme, len(weight.shape), weight.is_transposed) == ("mxfp4", 3, False)
+        return _FORM if is_held and "gpt_oss" in weight.types else None
+
+    def translate_exclusion(self, pattern: str) -> str | None:
+        return patterns.to_wildcards(pattern)
+
+    def describe(self, model: Description) -> dict[str, Any]:
+        return {"quant_method": self.method, "modules_to_not_convert": model.floats}

@@ -1,6 +1,6 @@
 """Apple's MLX: eight codes to a 32-bit word, the first in the lowest bits, and no tensor scale."""
 
-from layoutalg.checkpoints.forms import Arrangement, Codes, Form
+from layoutalg.checkpoints.conventions.forms import Arrangement, Codes, Form
 from layoutalg.layout import Layout
 from layoutalg.scheme import MXFP4, NVFP4
 

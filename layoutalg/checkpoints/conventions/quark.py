@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from layoutalg.checkpoints.forms import Form
+from layoutalg.checkpoints.conventions.forms import Form
 from layoutalg.scheme import MXFP4
 
 FORM = Form(

@@ -4,8 +4,9 @@ from dataclasses import replace
 from math import prod
 
 from layoutalg.atoms import scales_128x4
-from layoutalg.checkpoints.forms import Arrangement, Form, Shape, in_rows
-from layoutalg.checkpoints.json_file import parse_object
+from layoutalg.checkpoints.conventions.forms import Arrangement, Form, in_rows
+from layoutalg.checkpoints.files.json_file import parse_object
+from layoutalg.checkpoints.files.stored import Shape
 from layoutalg.scheme import MXFP4, NVFP4
 
 
@@ -42,5 +43,5 @@ def is_another_type(weight: str, header: dict[str, str]) -> bool:
 
 
 def has_a_tensor_scale(weight: str, header: dict[str, str]) -> bool:
-    """It is optional, so only the header shows that one has gone."""
+    """A tensor scale is optional, so only the header shows that one has gone."""
     return "per_tensor_scale" in str(_fields(weight, header).get("_tensor_data_names"))

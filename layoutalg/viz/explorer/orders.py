@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from layoutalg import tile_order
-from layoutalg.checkpoints.stored import Entry
+from layoutalg.checkpoints.files.stored import Entry
 from layoutalg.display import printable
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout

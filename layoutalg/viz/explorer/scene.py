@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.checkpoints.stored import Entry
+from layoutalg.checkpoints.files.stored import Entry
 from layoutalg.display import printable
 from layoutalg.errors import QuantizationError, integers
 from layoutalg.quant.codecs import LARGEST, SCALES, VALUES

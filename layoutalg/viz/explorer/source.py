@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layoutalg.checkpoints.checkpoint import Checkpoint
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from layoutalg.errors import CheckpointError, QuantizationError
 from layoutalg.viz.explorer.kernel_path import KernelPath
 from layoutalg.viz.explorer.scene import Scene

@@ -108,11 +108,12 @@ def test_compressed_tensors_beside_fp8_and_integer_layers(load):
     }
     scales = {"mx.weight_packed": mx.packed, "mx.weight_scale": mx.bytes}
     found = load(nv.compressed("nv") | scales | others)
-    assert {*found} == {"nv.weight", "mx.weight", *others}
+    assert {*found} == {"nv.weight", "mx.weight", *others} - {"fp8.weight_scale"}
     assert_decodes(found["nv.weight"], nv.values(over=3.3))
     assert_decodes(found["mx.weight"], mx.values())
-    with pytest.warns(UserWarning, match="'(fp8|int).weight_scale'"):
-        assert all(found[name].dtype == array.dtype for name, array in others.items())
+    assert (found["fp8.weight"].dtype, found["mask_packed"].dtype) == (np.float32, np.uint8)
+    with pytest.raises(la.CheckpointError, match=r"'int\.weight_scale' beside it"):
+        found["int.weight_packed"]
 
 
 @pytest.mark.parametrize("swizzled", [False, True])
@@ -159,8 +160,8 @@ def test_comfy_kitchen_is_right_when_named_or_marked(load):
     tensors = comfy(w, (128, 4))
     assert_decodes(load(tensors, "comfy-kitchen")["a.weight"], w.values(0.3))
     assert_decodes(load(tensors | {"a.comfy_quant": np.uint8([1])})["a.weight"], w.values(0.3))
-    with pytest.warns(UserWarning, match="nothing says which tool wrote 'a.weight'"):
-        assert load(tensors).convention == "modelopt"
+    with pytest.raises(la.CheckpointError, match=r"'comfy-kitchen' or 'modelopt' .* convention="):
+        load(tensors)
 
 
 def test_swizzled_scales_are_padded(load):
@@ -196,12 +197,12 @@ def test_gguf_agrees_with_its_own_package(tmp_path):
         assert_decodes(found[name], gguf.dequantize(raw, gguf.GGMLQuantizationType[kind]))
     assert_decodes(found["nv.weight"], nv.values())
     assert_decodes(found["experts.weight"], experts.values([[[0.3]], [[2]]]))
-    np.testing.assert_array_equal(found["embd.weight"], other)
+    np.testing.assert_array_equal(found.stored("embd.weight"), other)
+    assert found["embd.weight"] == pytest.approx(np.ones((2, 32)), rel=1e-3)
     np.testing.assert_array_equal(found["norm.weight"], NORM, strict=True)
     assert len(found) == 5
 
-    with pytest.warns(UserWarning, match=r"GGUF type of 'embd\.weight': saved as float32"):
-        la.save(tmp_path / "out", found, "layoutalg")
+    la.save(tmp_path / "out", found, "layoutalg")
     assert la.load(tmp_path / "out")["embd.weight"] == pytest.approx(np.ones((2, 32)), rel=1e-3)
 
 

@@ -1,13 +1,12 @@
 """No convention is guessed, and no scale is passed over in silence."""
 
 import json
-import warnings
 
 import numpy as np
 import pytest
 
 import layoutalg as la
-from layoutalg.checkpoints.inspection import inspect
+from layoutalg.checkpoints.read.inspection import inspect
 from tests.layoutalg.checkpoints.files import (
     BF16,
     E4M3,
@@ -16,6 +15,7 @@ from tests.layoutalg.checkpoints.files import (
     f32,
     floats,
     run,
+    succeed,
     write,
     write_model,
     write_shards,
@@ -80,7 +80,8 @@ def test_what_is_saved_needs_no_naming(tmp_path):
     w, path = Weight(128, 64), tmp_path / "a.safetensors"
     header = SIGNS["header and list"]["metadata"] | {"config": "the model's own"}
     write(path, stored_as("modelopt-swizzled", w), header)
-    la.save(path, la.load(path, "modelopt-swizzled"))
+    with pytest.warns(UserWarning, match="left behind the header's quantization_config"):
+        la.save(path, la.load(path, "modelopt-swizzled"), overwrite=True)
     assert (la.load(path)["a.weight"].dequantize() == w.values(0.3)).all()
     assert b"the model's own" in path.read_bytes()
 
@@ -119,13 +120,13 @@ def test_a_weight_with_one_more_scale_is_not_handed_out(tmp_path, name, size):
         ({"a.weight": np.ones((4, 16), E4M3)}, "a.alpha"),
         ({"a.weight": np.ones((4, 16), E4M3)}, "a_scale"),
         ({"a.weight": np.ones((4, 16), "u1")}, "a.gs"),
-        ({"a.weight": floats(4, 16)}, "a.weight_fake_quant.scale"),
+        ({"a.weight": floats(4, 16)}, "a.weight_scale_inv"),
         ({"a.qweight": np.ones(32, "i8")}, "a.scales"),
     ],
 )
 def test_a_scale_is_named_wherever_it_lies(tmp_path, layer, name):
     write_model(tmp_path, layer | {name: f32(2)})
-    with pytest.raises((UserWarning, la.CheckpointError), match=f"'{name}'"):
+    with pytest.raises(la.CheckpointError, match=f"'{name}'"):
         la.load(tmp_path)[min(layer)]
 
 
@@ -142,23 +143,16 @@ def test_a_scale_is_named_however_it_is_spelt(tmp_path, name):
     layers = Weight(4, 32).modelopt("h.up"), {"h.up.weight": np.ones((4, 32), E4M3)}
     for layer in layers:
         write_model(tmp_path, layer | {name: f32([[2]]), "up.weight": floats(4, 32)})
-        with pytest.raises((UserWarning, la.CheckpointError), match=f"'{name}'"):
+        with pytest.raises(la.CheckpointError, match=f"'{name}'"):
             la.load(tmp_path)["h.up.weight"]
         assert la.load(tmp_path)["up.weight"].shape == (4, 32)
     write_model(tmp_path, {"h.up.weight": floats(4, 32), name: f32(2)})
-    rows = {row["name"]: row["anomalies"] for row in inspect(la.load(tmp_path))["tensors"]}
-    assert [f"'{name}' beside it" in said for said in rows["h.up.weight"]] == [True]
+    assert (la.load(tmp_path)["h.up.weight"] == floats(4, 32)).all()  # floats need no scale
 
 
-def test_scales_that_are_filed_apart(tmp_path):
-    tensors = Weight(4, 32).modelopt("a") | {"b.weight": floats(4, 32), "up": floats(2, 4, 32)}
-    names = "input_scale.a", "scales.b", "scales.gone", "up_alpha"
-    found = la.load(write_model(tmp_path, tensors | dict.fromkeys(names, f32(2))))
+def test_a_scale_of_activations_that_is_filed_apart(tmp_path):
+    found = la.load(write_model(tmp_path, Weight(4, 32).modelopt("a") | {"input_scale.a": f32(2)}))
     assert found["a.weight"].shape == (4, 32)
-    with pytest.warns(UserWarning, match="'scales.b' beside it"):
-        found["b.weight"]
-    assert "no weight is beside it" in anomalies(tmp_path)
-    assert "'up_alpha' beside it" in anomalies(tmp_path)
 
 
 def test_a_float_models_own_parameters_load_in_silence(tmp_path):
@@ -197,6 +191,9 @@ def test_the_scales_of_activations_and_of_norms_raise_no_doubt(tmp_path):
         {"weight": ("u1", 48), "weight_scale": ("u1", 2)},  # Quark's MXFP6
         {"weight": ("u1", 1), "weight.absmax": ("f4", 1)},  # bitsandbytes
         {"weight": ("i1", 32), "weight_scale_inv": ("f4", 2)},  # int4 in signed bytes
+        {"weight": (E4M3, 64), "weight_scale": (E8M0, 2)},  # MXFP8, which may be swizzled
+        {"weight": (E4M3, 96), "weight_scale": ("f4", 2)},  # blocks of 48, or of 64
+        {"weight": (E4M3, 64), "weight_scale": ("f4", 1), "scale": ("f4", 1)},
         {"weight": (E4M3, 64), "dequant_scaling": ("f4", 1)},
     ],
 )
@@ -207,35 +204,63 @@ def test_codes_in_a_format_that_is_not_read(tmp_path, layer):
         found["a.weight"]
     assert found.stored("a.weight").shape == tensors["a.weight"].shape
     assert all(name in anomalies(tmp_path / "m") for name in list(tensors)[1:])
-    assert "quantized already" in run("quantize", tmp_path / "m", tmp_path / "out").stderr
+    assert run("inspect", tmp_path / "m").exit_code == 1
+    assert "cannot read 'a.weight'" in run("quantize", tmp_path / "m", tmp_path / "out").stderr
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "scale"),
-    [(E4M3, "scale", E8M0), (E4M3, "weight_scale_inv", "f4"), ("i1", "weight_scale", BF16)],
+    ("kind", "shape", "name", "scale", "grid", "block", "method"),
+    [
+        (E4M3, (4, 64), "weight_scale", "f4", (), (4, 64), None),
+        (E4M3, (4, 4), "weight_scale", "f4", (4,), (1, 4), None),
+        (E4M3, (4, 64), "scale_weight", "f4", (1,), (4, 64), None),
+        (E4M3, (576, 256), "weight_scale_inv", "f4", (5, 2), (128, 128), None),
+        (E4M3, (192, 128), "weight_scale_inv", "f4", (2, 1), (128, 128), "fp8"),
+        (E4M3, (192, 128), "weight_scale", "f4", (2, 1, 1, 1), (128, 128), None),
+        (E4M3, (256, 128), "scale", E8M0, (2, 1), (128, 128), None),
+        (E4M3, (4, 64), "weight_scale", E8M0, (4, 2), (1, 32), "compressed-tensors"),
+        (E4M3, (3, 4, 8), "weight_scale", BF16, (3,), (1, 4, 8), None),
+        ("i1", (4, 64), "weight_scale", BF16, (4, 1), (1, 64), None),
+        ("i1", (4, 64), "weight_scale", BF16, (4, 2), (1, 32), "compressed-tensors"),
+    ],
 )
-def test_an_8_bit_layer_is_known_and_says_that_it_is_not_decoded(tmp_path, kind, name, scale):
-    write_model(tmp_path, {"a.weight": np.ones((4, 64), kind), f"a.{name}": np.ones((1, 1), scale)})
-    row = next(row for row in inspect(la.load(tmp_path))["tensors"] if row["quantized"])
-    assert (row["name"], row["unapplied"], row["anomalies"]) == ("a.weight", [f"a.{name}"], [])
-    assert f"not decoded, such as a.weight with a.{name}" in run("inspect", tmp_path).stdout
-    with pytest.warns(UserWarning, match=f"'a.{name}' is not applied"):
-        assert la.load(tmp_path)["a.weight"].dtype == kind
+def test_an_8_bit_layer_is_decoded(tmp_path, kind, shape, name, scale, grid, block, method):
+    codes = floats(*shape, size=20).astype(kind)
+    steps = (2.0 ** (np.arange(np.prod(grid)) % 7 - 3)).reshape(grid).astype(scale)
+    fields = {"quant_method": method} | ({"weight_block_size": block} if method == "fp8" else {})
+    config = {"quantization_config": fields} if method else {}
+    folder = write_model(tmp_path / "m", {"a.weight": codes, f"a.{name}": steps}, config)
+    by_block = steps.astype("f4").reshape(-(-np.array(shape) // block))
+    at = tuple(index // run for index, run in zip(np.indices(shape), block, strict=True))
+    la.save(tmp_path / "copy", la.load(folder), "layoutalg")
+    for found in map(la.load, (folder, tmp_path / "copy")):
+        assert list(found) == ["a.weight"]
+        np.testing.assert_array_equal(
+            found["a.weight"], codes.astype("f4") * by_block[at], strict=True
+        )
+        assert found.stored("a.weight").tobytes() == codes.tobytes()
+    assert "1 quantized" in succeed("inspect", folder).stdout
 
 
-def test_floats_with_a_scale_and_parts_on_their_own_are_reported(tmp_path):
-    tensors = {"a.weight": floats(4, 16), "a.scale": f32(2), "b.weight": floats(4, 16)}
-    tensors |= {"codes": np.ones((4, 8), "u1"), "lost.weight_scale": f32(2)}
-    folder = write_model(tmp_path / "m", tensors)
-    for said in ("'a.scale' beside it", "may be packed codes", "no weight is beside it"):
-        assert said in anomalies(folder)
-    with pytest.warns(UserWarning, match="may not be the weight's values"):
-        la.load(folder)["a.weight"]
-    with warnings.catch_warnings(action="default"):
-        assert "kept a.weight: beside a scale" in run("quantize", folder, tmp_path / "out").stdout
+def test_int8_with_a_zero_point_and_bitsandbytes_scale(tmp_path):
+    codes = np.int8([[1, 127], [3, -4]])
+    tensors = {"a.weight": codes, "a.weight_scale": f32([[2], [3]])}
+    tensors |= {"a.weight_zero_point": np.int8([[1], [-1]])}
+    tensors |= {"b.weight": codes, "b.SCB": f32([127, 254]), "b.weight_format": np.uint8(0)}
+    found = la.load(write_model(tmp_path, tensors))
+    assert found["a.weight"].tolist() == [[0, 252], [12, -9]]
+    assert found["b.weight"].tolist() == [[1, 127], [6, -8]]
+
+
+def test_integers_need_a_scale_and_plain_fp8_does_not(tmp_path):
+    tensors = {"a.weight": np.ones((4, 16), "i1"), "b.weight": np.ones((4, 16), E4M3)}
+    found = la.load(write_model(tmp_path, tensors))
+    assert (found["b.weight"] == 1).all()
+    with pytest.raises(la.CheckpointError, match="no scale is beside it"):
+        found["a.weight"]
 
 
 def test_a_lone_shard_says_that_a_scale_is_in_another(tmp_path):
     write_shards(tmp_path, {"a.weight": np.ones((4, 16), E4M3)}, {"a.weight_scale_inv": f32(2)})
-    with pytest.warns(UserWarning, match="'a.weight_scale_inv' is in another shard"):
+    with pytest.raises(la.CheckpointError, match=r"'a\.weight_scale_inv' is in another shard"):
         la.load(tmp_path / "model-00001-of-00002.safetensors")["a.weight"]

@@ -58,7 +58,7 @@ def test_a_gguf_header_with_absurd_counts(tmp_path):
 
 def test_an_oversized_header(tmp_path):
     (tmp_path / "a.safetensors").write_bytes(struct.pack("<Q", 2**40) + b"{}")
-    refused(tmp_path, "header is too large: it claims 1,099,511,627,776 bytes")
+    refused(tmp_path, "header of at most 100 MB.*too large")
 
 
 def test_a_git_lfs_pointer(tmp_path):
@@ -116,7 +116,9 @@ def test_nothing_is_unpickled(tmp_path):
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap()))
     refused(tmp_path, "pickles are never opened")
     refused(tmp_path / "pytorch_model.bin", "is a pickle")
-    refused((tmp_path / "pytorch_model.bin").rename(tmp_path / "a.safetensors"), "not a readable")
+    refused(
+        (tmp_path / "pytorch_model.bin").rename(tmp_path / "a.safetensors"), "not a safetensors"
+    )
     assert not (tmp_path / "sprung").exists()
 
 

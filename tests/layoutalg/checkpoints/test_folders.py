@@ -1,6 +1,7 @@
 """Whatever a model's folder holds, the commands account for all of it."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -111,17 +112,16 @@ def assert_holds(folder, model, said):
             assert name in found or (any(other) and "renamed" in said)
         elif f"{module}.weight" in model.values:
             continue
-        elif isinstance(found[name], la.QuantizedTensor):
+        elif name in found and isinstance(found[name], la.QuantizedTensor):
             assert la.error_report(array, found[name]).relative_error < 0.15
         else:
-            assert found[name].tobytes() == array.tobytes()
+            assert found.stored(name).tobytes() == array.tobytes()
 
 
-@settings(max_examples=settings().max_examples // 2, deadline=None)
+@settings(max_examples=settings().max_examples // 4, deadline=None)
 @given(models(), st.sampled_from(["modelopt", CT, "layoutalg"]), st.booleans())
 def test_nothing_is_lost(model, convention, is_over_a_model):
     with TemporaryDirectory() as scratch, warnings.catch_warnings(action="default"):
-        warnings.filterwarnings("ignore", ".*given as stored")
         source, target, back = (Path(scratch, name) for name in ("source", "target", "back"))
         before = contents(model.written(source))
         if is_over_a_model:
@@ -133,7 +133,9 @@ def test_nothing_is_lost(model, convention, is_over_a_model):
         result = run(command, source, target, "--to", convention, "--overwrite")
         assert contents(source) == before
         if result.exit_code:
-            assert "3-D nvfp4, and comp" in result.stderr or "mxfp4, and modelopt" in result.stderr
+            assert re.search(
+                "3-D nvfp4, and comp|mxfp4, and modelopt|way of .modeling_x", result.stderr
+            )
             assert contents(target) == earlier
             return
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -151,13 +152,13 @@ def test_subfolders_are_listed_and_can_be_named(hub):
 
 def test_each_failure_has_its_own_cause(hub):
     write_model(hub.folder, {"a": NORM})
-    refused("owner/typo", "no such model could be downloaded")
-    refused("owner/busy", "retry later")
-    refused("owner/gated", "is gated; ask for access.*Accept the licence first")
-    refused("owner/model", "has no revision 'v2'", revision="v2")
+    refused("owner/typo", "no file or folder 'owner/typo', and .* downloaded.*RepositoryNotFound")
+    refused("owner/busy", "503")
+    refused("owner/gated", "Gated.*Accept the licence first")
+    refused("owner/model", "RevisionNotFound", revision="v2")
     result = run("inspect", "owner/cut")
     assert (result.exit_code, result.stderr.count("\n")) == (1, 1), result.stderr
-    assert "was cut off; retry" in result.stderr
+    assert "could not be downloaded" in result.stderr
 
 
 def test_offline_a_cached_model_still_loads(hub, monkeypatch):
@@ -165,8 +166,18 @@ def test_offline_a_cached_model_still_loads(hub, monkeypatch):
     la.load("owner/model")
     hub.shutdown()
     hub.server_close()
-    refused("owner/other", "cannot be reached")
+    refused("owner/other", "ConnectError")
     assert list(la.load("owner/model")) == ["a"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    refused("owner/other", "offline mode is on")
+    refused("owner/other", "HF_HUB_OFFLINE")
     assert list(la.load("owner/model")) == ["a"]
+
+
+def test_a_cached_model_loads_when_the_hub_never_answers(hub, monkeypatch):
+    write_model(hub.folder, {"a": NORM})
+    la.load("owner/model")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+        assert list(la.load("owner/model")) == ["a"]
+        refused("owner/other", "Timeout")

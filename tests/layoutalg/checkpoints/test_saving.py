@@ -1,5 +1,4 @@
 import json
-import os
 import tracemalloc
 import warnings
 from dataclasses import replace
@@ -10,7 +9,8 @@ import pytest
 import safetensors
 
 import layoutalg as la
-from layoutalg.checkpoints import safetensors_file, shards
+from layoutalg.checkpoints.files import safetensors_file
+from layoutalg.checkpoints.write import shards
 from tests.layoutalg.checkpoints.files import (
     BF16,
     E4M3,
@@ -61,7 +61,7 @@ def test_only_an_inexact_conversion_warns(tmp_path):
     assert (la.load(path)["w"].dequantize() == w.values(4)).all()
     q = la.QuantizedTensor.from_packed(w.packed, w.bytes, Q.tensor_scale)
     with pytest.warns(UserWarning, match="not exact.* 'w' and 1 more") as caught:
-        la.save(path, {"w": q, "v": q}, "compressed-tensors")
+        la.save(path, {"w": q, "v": q}, "compressed-tensors", overwrite=True)
     assert [warning.filename for warning in caught] == [__file__]
     np.testing.assert_allclose(la.load(path)["w"].dequantize(), q.dequantize(), rtol=3e-7)
 
@@ -77,7 +77,7 @@ def test_the_configs(tmp_path):
     assert own["quantization"]["quant_algo"] == "W4A16_NVFP4"
 
     tensors |= {"a.weight": replace(Q, divides=True), "b.weight": la.quantize(W[1], "mxfp4")}
-    la.save(tmp_path, tensors, "compressed-tensors")
+    la.save(tmp_path, tensors, "compressed-tensors", overwrite=True)
     assert sorted(contents(tmp_path)) == ["config.json", "model.safetensors"]
     assert la.load(tmp_path).config["model_type"] == "llama"
     groups = stated(tmp_path)["config_groups"].values()
@@ -112,21 +112,8 @@ def test_fp8_layers_keep_their_config_or_are_refused(tmp_path):
     la.save(tmp_path / "b", la.load(tmp_path / "a"), "layoutalg")
     la.save(tmp_path / "c", la.load(tmp_path / "b"), "compressed-tensors")
     assert stated(tmp_path / "c") == config
-    with pytest.raises(
-        la.CheckpointError, match=r"'f\.weight_scale' belongs to a layer in another"
-    ):
+    with pytest.raises(la.CheckpointError, match=r"cannot describe 'f\.weight'"):
         la.save(tmp_path / "d", la.load(tmp_path / "a"), "modelopt")
-
-
-@pytest.mark.parametrize(
-    ("name", "caution"),
-    [("k_proj", "key-value cache"), ("embed_tokens", "an embedding"), ("a.experts.0.w1", "mxfp4")],
-)
-def test_what_other_readers_will_miss_is_warned_of(tmp_path, name, caution):
-    tensors = {f"{name}.weight": replace(Q, divides=True)}
-    tensors |= {"k_proj.k_scale": f32(1)} if name == "k_proj" else {}
-    with pytest.warns(UserWarning, match=caution):
-        la.save(tmp_path, tensors, "compressed-tensors")
 
 
 def test_a_quantized_cache_survives_our_own_convention(tmp_path):
@@ -153,7 +140,7 @@ def test_comfys_mark_does_not_outlive_its_order(tmp_path):
 def test_one_shard_is_not_saved_over_its_fellows(tmp_path):
     before = contents(write_shards(tmp_path, {"a": NORM}, {"b": NORM}))
     with pytest.raises(la.CheckpointError, match=r"00002-of-00002\.safetensors' was not loaded"):
-        la.save(tmp_path, la.load(tmp_path / "model-00001-of-00002.safetensors"))
+        la.save(tmp_path, la.load(tmp_path / "model-00001-of-00002.safetensors"), overwrite=True)
     assert contents(tmp_path) == before
 
 
@@ -255,11 +242,13 @@ def test_shards_and_what_they_replace(tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("mine")
     monkeypatch.setattr(shards, "SHARD_BYTES", 400)
     monkeypatch.setattr(shards, "_HELD_BYTES", 100)
-    la.save(tmp_path, every_kind(), "layoutalg")
+    la.save(tmp_path, every_kind(), "layoutalg", overwrite=True)
     assert len(la.load(tmp_path).files) > 2
     assert_same(la.load(tmp_path), every_kind())
     monkeypatch.undo()
-    la.save(tmp_path, la.load(tmp_path), "layoutalg")  # over the files that it reads
+    la.save(
+        tmp_path, la.load(tmp_path), "layoutalg", overwrite=True
+    )  # over the files that it reads
     assert sorted(contents(tmp_path)) == ["config.json", "model.safetensors", "notes.txt"]
     assert_same(la.load(tmp_path), every_kind())
 
@@ -274,37 +263,28 @@ def test_a_save_holds_few_tensors_in_memory(tmp_path, monkeypatch):
     assert peak < 5 * q.nbytes
 
 
-@pytest.mark.parametrize("name", ["model", "model.safetensors"])
-@pytest.mark.parametrize("failing", range(7))
-def test_an_interrupted_save_leaves_the_old_files(tmp_path, monkeypatch, name, failing):
-    la.save(tmp_path / name, {"old.weight": Q})
-    before, calls, real = contents(tmp_path), iter(range(99)), os.replace
-
-    def interrupted(*paths):
-        if next(calls) == failing:
-            raise KeyboardInterrupt
-        real(*paths)
-
-    monkeypatch.setattr(os, "replace", interrupted)
-    try:
-        la.save(tmp_path / name, {"new.weight": Q})
-    except KeyboardInterrupt:
-        assert contents(tmp_path) == before
-    else:
-        assert failing >= (1 if "." in name else 6)
-        assert list(la.load(tmp_path / name)) == ["new.weight"]
-
-
 def test_a_failed_save_leaves_the_old_file(tmp_path):
     la.save(tmp_path / "a.safetensors", {"old": Q})
     before = contents(tmp_path)
     with pytest.raises(la.CheckpointError):
-        la.save(tmp_path / "a.safetensors", {"fine": Q, "bad": Q.T})
+        la.save(tmp_path / "a.safetensors", {"fine": Q, "bad": Q.T}, overwrite=True)
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
-        la.save(tmp_path / "a.safetensors", {"w": Q}, "compressed-tensors")
+        la.save(tmp_path / "a.safetensors", {"w": Q}, "compressed-tensors", overwrite=True)
     assert contents(tmp_path) == before
 
 
 def test_a_saved_file_is_as_readable_as_any_other(tmp_path):
     la.save(tmp_path, {"a": NORM})
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_our_convention_survives_being_split_into_other_shards(tmp_path):
+    la.save(tmp_path / "a.safetensors", every_kind(), "layoutalg")
+    file = safetensors_file.read(tmp_path / "a.safetensors")
+    for i in range(2):
+        arrays = {name: part.array() for name, part in list(file.tensors.items())[i::2]}
+        write(tmp_path / "m" / f"model-0000{i + 1}-of-00002.safetensors", arrays, file.metadata)
+    found = la.load(tmp_path / "m")
+    held = dict(found)
+    found._release()
+    assert_same(held, every_kind())

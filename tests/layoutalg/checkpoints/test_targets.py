@@ -35,7 +35,7 @@ def test_a_folder_that_is_no_model_is_refused(tmp_path):
     (target / "config.json").write_text('{"my": "app"}')
     refused(tmp_path, "no model to replace", "quantize", source, target)
     with pytest.raises(la.CheckpointError, match="no model's config"):
-        la.save(target, la.load(source))
+        la.save(target, la.load(source), overwrite=True)
 
 
 def test_only_the_earlier_models_files_go(tmp_path):
@@ -48,28 +48,34 @@ def test_only_the_earlier_models_files_go(tmp_path):
     write(target / "model-00009-of-00009.safetensors", FLOATS)
     result = succeed("quantize", source, target, "--overwrite")
     found = contents(target)
-    new = {"config.json", "model.safetensors", "vocab.json"}
-    assert {*found} == {*new, *MINE, "model-00009-of-00009.safetensors"}
+    new = {"config.json", "model.safetensors", "model.safetensors.index.json", "vocab.json"}
+    assert {*found} == {*new, *MINE, "helper.py", "model-00009-of-00009.safetensors"}
     assert {found[name] for name in MINE} == {b"mine"}
     assert found["vocab.json"] == b"{}"
-    assert "'LICENSE' is left behind: the target has a file of its own" in result.stderr
-    assert "00009.safetensors' stays in the target" in result.stderr
+    assert "left behind LICENSE: the target has a file of its own" in result.stdout
+    assert b"00009" not in found["model.safetensors.index.json"]  # so no server loads it
 
 
 def test_only_the_models_own_configs_condemn_code(tmp_path):
     files = {"remote__py": "mine", "app__py": "mine", "my_config__json": {"auto_map": ["app.A"]}}
     target = write_model(tmp_path / "target", FLOATS, {"auto_map": ["a/b--remote.A"]}, **files)
     write(target / "old_mtp.safetensors", {"mtp": NORM})
-    result = succeed("quantize", write_model(tmp_path / "source", FLOATS), target, "--overwrite")
-    assert {"remote.py", "app.py"} < {*contents(target)}
-    assert "'old_mtp.safetensors' stays in the target" in result.stderr
+    succeed("quantize", write_model(tmp_path / "source", FLOATS), target, "--overwrite")
+    assert {"remote.py", "app.py", "old_mtp.safetensors"} < {*contents(target)}
+    source = write_model(tmp_path / "source", FLOATS, {"auto_map": ["app.B"]}, app__py="new")
+    refused(tmp_path, "is in the way of 'app.py'", "quantize", source, target)
 
 
 @pytest.mark.filterwarnings("error")
 def test_saving_in_place_leaves_nothing_behind(tmp_path):
     write(write_model(tmp_path, FLOATS) / "copy.safetensors", FLOATS)
-    la.save(tmp_path, la.load(tmp_path))
-    assert {*contents(tmp_path)} == {"config.json", "copy.safetensors", "model.safetensors"}
+    la.save(tmp_path, la.load(tmp_path), overwrite=True)
+    assert {*contents(tmp_path)} == {
+        "config.json",
+        "copy.safetensors",
+        "model.safetensors",
+        "model.safetensors.index.json",
+    }
 
 
 @pytest.mark.parametrize("target", ["out", "out.safetensors"])
@@ -84,14 +90,14 @@ def test_save_lists_each_file_that_it_leaves_behind(tmp_path, target, has_a_conf
         la.save(tmp_path / target, la.load(source))
     said = " ".join(str(warning.message) for warning in caught)
     for name in contents(source).keys() - {"model.safetensors", "vae"}:
-        assert (f"'{name}'" in said) != (tmp_path / target / name).exists()
+        assert (name in said.replace("no config.json", "")) != (tmp_path / target / name).exists()
 
 
 def test_floats_beside_an_old_statement_are_quantized(tmp_path):
     old = {"quantization": {"quant_algo": "NVFP4"}}
     source, target = write_model(tmp_path / "m", FLOATS, hf_quant_config__json=old), tmp_path / "o"
     result = succeed("quantize", source, target, "--to", "modelopt")
-    assert "left behind hf_quant_config.json" in result.stdout
+    assert "left behind an old quantization config" in result.stdout
     assert la.load(target).config["quantization_config"]["quant_algo"] == "W4A16_NVFP4"
 
 
@@ -128,7 +134,7 @@ def test_a_target_that_is_holds_or_hides_the_source(tmp_path, command):
         (tmp_path / "hard", real, "is the source"),
         (inner, real, "holds the source"),
         (borrower, real, "holds the source"),
-        (inner, inner / "model.safetensors", "would hide the source"),
+        (inner, inner / "model.safetensors", "would hide the"),
         (named, named / "small.safetensors", "be loaded with it"),
     ]:
         refused(tmp_path, cause, *command, source, target)
@@ -165,7 +171,7 @@ def test_weights_that_the_index_omits_are_carried_or_warned_of(tmp_path):
     assert contents(target)["mtp.safetensors"] == contents(source)["mtp.safetensors"]
     assert b"mtp" not in contents(target)["model.safetensors.index.json"]
     assert "mtp.fc" in la.load(target).config["quantization_config"]["ignore"]
-    assert "warning: 'model.fp16.safetensors' is left behind" in result.stderr
+    assert "left behind model.fp16.safetensors" in result.stdout
 
 
 def test_a_models_own_code_is_carried_and_the_rest_is_listed(tmp_path):
@@ -189,3 +195,26 @@ def test_a_models_own_code_is_carried_and_the_rest_is_listed(tmp_path):
     assert "left behind .git/, README.md, runs/log.txt: not known" in said
     said = succeed("quantize", source, tmp_path / "out.safetensors").stdout
     assert "README.md, config.json, other.py" in said
+
+
+def test_save_replaces_nothing_unasked(tmp_path):
+    model, file = write_model(tmp_path / "m", FLOATS), write(tmp_path / "a.safetensors", FLOATS)
+    pickled = tmp_path / "pickled"
+    pickled.mkdir()
+    (pickled / "config.json").write_text('{"model_type": "bert"}')
+    (pickled / "pytorch_model.bin").write_text("")
+    before, new = contents(tmp_path), {"b.weight": la.quantize(FLOATS["a.weight"])}
+    for target in (model, model / "model.safetensors", file, pickled):
+        with pytest.raises(FileExistsError, match=f"{target.name}' exists; .* overwrite=True"):
+            la.save(target, new)
+    assert contents(tmp_path) == before
+    la.save(model, new, overwrite=True)
+    assert (list(la.load(model)), la.load(model).config["model_type"]) == (["b.weight"], "llama")
+
+
+def test_a_config_with_no_weights_is_completed_and_not_lost(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert", "hidden_size": 8}')
+    with pytest.raises(FileExistsError, match=r"config\.json' exists"):
+        la.save(tmp_path, FLOATS, config={"model_type": "bert"})
+    la.save(tmp_path, FLOATS)
+    assert la.load(tmp_path).config["hidden_size"] == 8

@@ -1,0 +1,1 @@
+"""Quantizing a whole model: its layers, and their tensor scales."""

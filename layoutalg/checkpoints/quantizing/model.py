@@ -1,0 +1,96 @@
+"""Quantizing a checkpoint, a weight at a time as it is written."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from layoutalg.checkpoints.config.architectures import list_model_types
+from layoutalg.checkpoints.config.quantization import KEY, Quantization
+from layoutalg.checkpoints.conventions import compressed_tensors, gpt_oss, native
+from layoutalg.checkpoints.files.stored import Entry
+from layoutalg.checkpoints.quantizing.layers import Choice, choose_layers
+from layoutalg.checkpoints.quantizing.scales import TensorScales, naming_errors
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
+from layoutalg.checkpoints.write import dialects
+from layoutalg.checkpoints.write.encoding import invert_scale
+from layoutalg.errors import CheckpointError
+from layoutalg.quant.quantizer import FLOAT_NAMES, quantize
+from layoutalg.quant.tensor import QuantizedTensor
+from layoutalg.scheme import MXFP4, NVFP4, Scheme
+
+
+class Plan(NamedTuple):
+    """The decisions about a model that come before any weight is quantized."""
+
+    scheme: Scheme
+    convention: str
+    choice: Choice
+    scales: TensorScales
+
+
+def plan_model(
+    model: Checkpoint,
+    scheme: Scheme | None,
+    convention: str | None,
+    skip: Sequence[str],
+    only: Sequence[str],
+) -> Plan:
+    """By default, take the scheme and the convention that the most readers load."""
+    sign = next((e.name for e in model._entries.values() if e.is_quantized), None)
+    if sign or Quantization(model.config).fields:
+        raise CheckpointError(
+            f"the model is quantized already, as {repr(sign) if sign else 'its config'} shows; "
+            "start from its float weights, or use `convert`"
+        )
+    types = list_model_types(model.config)
+    if "gpt_oss" in types and not (convention or only) and scheme in (None, MXFP4):
+        convention = gpt_oss.NAME  # transformers reads its quantized experts from no other
+    scheme = scheme or (MXFP4 if convention == gpt_oss.NAME else NVFP4)
+    shapes = {name: e.shape for name, e in model._entries.items() if e.kind in FLOAT_NAMES}
+    choice = choose_layers(shapes, model.config, scheme, skip=skip, only=only)
+    chosen = {name: shapes[name] for name in choice.axes}
+    convention = convention or dialects.default_convention(scheme, chosen, model.config)
+    if dialect := dialects.find_dialect(convention):
+        for name, shape in chosen.items():
+            if not dialects.can_hold(dialect, name, scheme, shape, types):
+                del choice.axes[name]
+                choice.kept[name] = f"{convention} holds only {dialect.holds}"
+        if not choice.axes:
+            raise CheckpointError(
+                f"{convention} holds only {dialect.holds}, and no layer of this model in {scheme}; "
+                + dialects.HOLDS_ALL
+            )
+    unit = convention == compressed_tensors.NAME
+    scales = TensorScales(model.__getitem__, choice.axes, scheme, model.config, unit_experts=unit)
+    return Plan(scheme, convention, choice, scales)
+
+
+def quantize_lazily(
+    model: Checkpoint,
+    plan: Plan,
+    method: str,
+    importance: Mapping[str, Any],
+    done: Mapping[str, QuantizedTensor],
+) -> Checkpoint:
+    """Return the model with each chosen weight quantized at lookup, unless it is `done` already."""
+    if unknown := importance.keys() - set(model):
+        raise CheckpointError(f"there is an importance for {min(unknown)!r}, and no such weight")
+
+    def read(name: str) -> QuantizedTensor:
+        round_to = partial(
+            quantize, importance=importance.get(name), tensor_scale=plan.scales.get(name)
+        )
+        with naming_errors(name):
+            q = done.get(name) or round_to(model[name], plan.scheme, method, plan.choice.axes[name])
+        q = q.T if q.ndim == 3 and q.axis == 1 else q
+        divides = plan.convention == compressed_tensors.NAME and plan.scheme.tensor_scale
+        return invert_scale(q) if divides else q
+
+    shapes = {name: model._entries[name].shape for name in plan.choice.axes}
+    result = model._with_entries({
+        name: Entry(name, plan.scheme.name, shape, (), partial(read, name), native.NAME, True)
+        for name, shape in shapes.items()
+    })  # fmt: skip
+    header = {key: value for key, value in model._quantization.header.items() if key != KEY}
+    result._quantization = Quantization(model.config, {}, header)
+    return result

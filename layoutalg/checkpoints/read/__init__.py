@@ -1,0 +1,1 @@
+"""Reading a checkpoint. A lookup gives the true values of a weight, or raises."""

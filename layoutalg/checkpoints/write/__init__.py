@@ -1,0 +1,1 @@
+"""Writing a checkpoint. Readers get the right values or an error, and nothing is lost unasked."""

@@ -1,0 +1,59 @@
+"""`layoutalg explore`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from layoutalg.checkpoints.read.checkpoint import load
+from layoutalg.cli.terminal import From, one_line_errors
+from layoutalg.display import printable
+
+
+def explore(
+    source: Annotated[
+        str | None, typer.Argument(help="A checkpoint. Without one, a random matrix is shown.")
+    ] = None,
+    tensor: Annotated[
+        str | None, typer.Argument(help="Its tensor's name. By default, the first 4-bit weight.")
+    ] = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path(
+        "explorer.html"
+    ),
+    tile: Annotated[
+        str | None,
+        typer.Option(
+            help="k x lines, such as 128x8, or 'file' for the order of the checkpoint's file. "
+            "By default, the order in which it is loaded."
+        ),
+    ] = None,
+    words: Annotated[int, typer.Option(help="The 32-bit words that a lane loads at once.")] = 4,
+    at: Annotated[str | None, typer.Option(help="The weight to open at, such as 40,300.")] = None,
+    original: Annotated[
+        str | None, typer.Option(help="The checkpoint before quantizing, to show the errors.")
+    ] = None,
+    convention: From = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write the explorer as one HTML page. Point at a weight to see where it lies."""
+    from layoutalg.viz.explorer import page
+    from layoutalg.viz.explorer.source import Source as Given
+
+    with one_line_errors():
+        output = output.expanduser()
+        if output.suffix.lower() not in (".html", ".htm"):
+            raise ValueError(f"the output is an .html file, and not {output.name!r}")
+        if output.exists() and not overwrite:
+            raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
+        given = Given(load(source, convention) if source else None, original and load(original))
+        scene = given.first(tensor or "")
+        order = scene.first_order(tile if tile == "file" else _numbers(tile, "--tile", "128x8"))
+        note = page.write(output, scene, scene.point(_numbers(at, "--at", "40,300")), order, words)
+        print(f"wrote {printable(output)}: {scene.title}", *filter(None, [note]), sep="\n")
+
+
+def _numbers(text: str | None, option: str, example: str) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"[(\[]?\d+([x×, ]+\d+)*[)\]]?", text):
+        raise ValueError(f"{option} takes numbers such as {example}, not {text!r}")
+    return None if text is None else [int(number) for number in re.findall(r"\d+", text)]
