@@ -41,4 +41,6 @@ class GptOss(Dialect):
         return patterns.to_wildcards(pattern)
 
     def describe(self, model: Description) -> dict[str, Any]:
-        return {"quant_method": self.method, "modules_to_not_convert": model.floats}
+        """Unless it is told to dequantize, transformers downloads kernels for the experts."""
+        fields = {"quant_method": self.method, "dequantize": True}
+        return fields | {"modules_to_not_convert": model.floats}

@@ -1,13 +1,15 @@
 """Quantizing a checkpoint, a weight at a time as it is written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from layoutalg.checkpoints.config.architectures import list_model_types
 from layoutalg.checkpoints.config.quantization import KEY, Quantization
 from layoutalg.checkpoints.conventions import compressed_tensors, gpt_oss, native
-from layoutalg.checkpoints.files.stored import Entry
+from layoutalg.checkpoints.files.stored import Entry, Shape
 from layoutalg.checkpoints.quantizing.layers import Choice, choose_layers
 from layoutalg.checkpoints.quantizing.scales import TensorScales, naming_errors
 from layoutalg.checkpoints.read.checkpoint import Checkpoint
@@ -27,6 +29,11 @@ class Plan(NamedTuple):
     choice: Choice
     scales: TensorScales
 
+    @property
+    def divides(self) -> bool:
+        """Whether the convention stores the reciprocals of the tensor scales."""
+        return self.convention == compressed_tensors.NAME and bool(self.scheme.tensor_scale)
+
 
 def plan_model(
     model: Checkpoint,
@@ -35,21 +42,34 @@ def plan_model(
     skip: Sequence[str],
     only: Sequence[str],
 ) -> Plan:
-    """By default, take the scheme and the convention that the most readers load."""
+    """Plan for a checkpoint of floats."""
     sign = next((e.name for e in model._entries.values() if e.is_quantized), None)
     if sign or Quantization(model.config).fields:
         raise CheckpointError(
             f"the model is quantized already, as {repr(sign) if sign else 'its config'} shows; "
             "start from its float weights, or use `convert`"
         )
-    types = list_model_types(model.config)
+    shapes = {name: e.shape for name, e in model._entries.items() if e.kind in FLOAT_NAMES}
+    return plan_weights(shapes, model.__getitem__, model.config, scheme, convention, skip, only)
+
+
+def plan_weights(
+    shapes: Mapping[str, Shape],
+    read: Callable[[str], NDArray[Any]],
+    config: Mapping[str, Any],
+    scheme: Scheme | None,
+    convention: str | None,
+    skip: Sequence[str],
+    only: Sequence[str],
+) -> Plan:
+    """By default, take the scheme and the convention that the most readers load."""
+    types = list_model_types(config)
     if "gpt_oss" in types and not (convention or only) and scheme in (None, MXFP4):
         convention = gpt_oss.NAME  # transformers reads its quantized experts from no other
     scheme = scheme or (MXFP4 if convention == gpt_oss.NAME else NVFP4)
-    shapes = {name: e.shape for name, e in model._entries.items() if e.kind in FLOAT_NAMES}
-    choice = choose_layers(shapes, model.config, scheme, skip=skip, only=only)
+    choice = choose_layers(shapes, config, scheme, skip=skip, only=only)
     chosen = {name: shapes[name] for name in choice.axes}
-    convention = convention or dialects.default_convention(scheme, chosen, model.config)
+    convention = convention or dialects.default_convention(scheme, chosen, config)
     if dialect := dialects.find_dialect(convention):
         for name, shape in chosen.items():
             if not dialects.can_hold(dialect, name, scheme, shape, types):
@@ -61,7 +81,7 @@ def plan_model(
                 + dialects.HOLDS_ALL
             )
     unit = convention == compressed_tensors.NAME
-    scales = TensorScales(model.__getitem__, choice.axes, scheme, model.config, unit_experts=unit)
+    scales = TensorScales(read, choice.axes, scheme, config, unit_experts=unit)
     return Plan(scheme, convention, choice, scales)
 
 
@@ -83,8 +103,7 @@ def quantize_lazily(
         with naming_errors(name):
             q = done.get(name) or round_to(model[name], plan.scheme, method, plan.choice.axes[name])
         q = q.T if q.ndim == 3 and q.axis == 1 else q
-        divides = plan.convention == compressed_tensors.NAME and plan.scheme.tensor_scale
-        return invert_scale(q) if divides else q
+        return invert_scale(q) if plan.divides else q
 
     shapes = {name: model._entries[name].shape for name in plan.choice.axes}
     result = model._with_entries({
