@@ -1,4 +1,4 @@
-"""What the emulator raises."""
+"""The emulator's exceptions."""
 
 from refkernels.emulator.arrays import Array
 
@@ -25,14 +25,14 @@ class KernelFault(RuntimeError):
 
 
 class Violation(Exception):
-    """A fault on its way to the machine, which knows the thread's place and the line."""
+    """A fault inside the emulator. The main loop adds its block and line to make a KernelFault."""
 
     def __init__(self, kind: str, thread: int, detail: str, pc: int | None = None) -> None:
         self.kind, self.thread, self.detail, self.pc = kind, int(thread), detail, pc
 
 
 def refuse(kind: str, wrong: Array, threads: Array, addresses: Array, detail: str) -> None:
-    """Fault the first thread that is wrong. `detail` is formatted with its address."""
+    """Raise a fault for the first `wrong` thread. `detail` is formatted with its address."""
     if wrong.any():
         i = wrong.argmax()
         raise Violation(kind, threads[i], detail.format(addresses[i]))

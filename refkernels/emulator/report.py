@@ -1,4 +1,4 @@
-"""What a run counted."""
+"""The counts that a launch returns."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ class Report:
     multiply_adds: int = 0
     """The sum of m * n * k over the tensor-core instructions that ran."""
     printed: str = field(default="", repr=False)
-    """What `printf` wrote."""
+    """The text that `printf` wrote."""
 
     @property
     def sectors_read(self) -> int:

@@ -90,7 +90,7 @@ class Tiling(NamedTuple):
         ):
             index = first + np.arange(side)[:, None]
             offsets = (index * stride + offsets).reshape(-1)
-            inside = (((index >= 0) & (index < extent)) * inside).reshape(-1)
+            inside = np.where((index >= 0) & (index < extent), inside, 0).reshape(-1)
         return self.pointer + offsets, inside
 
 
@@ -125,6 +125,6 @@ def decode_map(data: bytes) -> Tiling:
     return tiling
 
 
-def swizzled(addresses: Array, span: int) -> Array:
+def apply_swizzle(addresses: Array, span: int) -> Array:
     """Shared addresses under the swizzle of `span` bytes: 16-byte chunks, XORed by the row."""
     return np.asarray(addresses ^ (addresses >> 7 & max(span // 16 - 1, 0)) << 4)

@@ -32,7 +32,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def updater(form: Form) -> Callable[[list[Array]], Update]:
-    """From the instruction's operands, as `[thread, bytes]`, to what it does to memory."""
+    """A function from the operands, as `[thread, bytes]`, to the instruction's update of memory."""
     operation = OPERATIONS[next(word for word in form.modifiers if word in OPERATIONS)]
     (type_,) = form.types
     dtype = np.dtype(HALVES.get(type_.removesuffix("x2"), TYPES[type_]))
@@ -58,32 +58,29 @@ def updater(form: Form) -> Callable[[list[Array]], Update]:
         memory[targets] = values.view(memory.dtype)[:, 0]
         return np.asarray(old.view(memory.dtype)[:, 0])
 
-    def bind(operands: list[Array]) -> Update:
+    def make_update(operands: list[Array]) -> Update:
         return lambda memory, places, part: update(memory, places, [o[part] for o in operands])
 
-    return bind
+    return make_update
 
 
 def _atomic(form: Form) -> Action:
     form.allow(" ".join([*OPERATIONS, *transfers.SPACES, semantics.MODIFIERS, "noftz v2 v4 v8"]))
     returns = form.name == "atom"
-    place, *sources = form.operands[returns:]
+    place, *sources = form.operands[1:] if returns else form.operands
     bits = f"b{8 * TYPES[form.types[0]].itemsize}"
     reads = [form.vector_reader(source, bits) for source in sources]
     write = form.vector_writer(form.operands[0] if returns else "_", bits)
-    address, space, how = (
-        form.address(place),
-        transfers.space_of(form),
-        semantics.semantics_of(form),
-    )
-    bind, width = updater(form), TYPES[bits].itemsize * len(elements(sources[0]))
+    address, space = form.address(place), transfers.space_of(form)
+    how = semantics.semantics_of(form)
+    make_update, width = updater(form), TYPES[bits].itemsize * len(elements(sources[0]))
 
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
         operands = [read(m)[threads] for read in reads]
         old = np.zeros(m.size, f"V{width}")
         for where, part, at in transfers.by_space(space, m.of(threads, address(m))):
-            update = bind([operand[part] for operand in operands])
+            update = make_update([operand[part] for operand in operands])
             if where in ("local", "param"):
                 raise Violation("undefined", threads[part][0], "uses an atomic on its own stack")
             memory = m.memory if where == "global" else m.shared

@@ -42,20 +42,35 @@ def _insert(a: Array, b: Array, start: Array, length: Array) -> Any:
     return b & ~mask | _shift_left(a, start & 255) & mask
 
 
-def _joined(low: Array, high: Array) -> Any:
+def _join_words(low: Array, high: Array) -> Any:
     return high.astype(np.uint64) << 32 | low
 
 
+@cache
+def _split_selectors() -> Array:
+    """For each 16 bits of `prmt` selectors, a word with one selector in each byte."""
+    return (
+        (np.arange(2**16)[:, None] >> np.arange(0, 16, 4) & 15)
+        .astype(np.uint8)
+        .view(np.uint32)
+        .ravel()
+    )
+
+
+@cache
+def _pair_starts(threads: int) -> Array:
+    return np.arange(0, 8 * threads, 8).repeat(4)
+
+
 def _permute(a: Array, b: Array, selectors: Array) -> Any:
-    both, result = _joined(a, b), np.uint32(0)
-    spreads = np.count_nonzero(selectors & 0x8888)
-    for i in range(4):
-        nibble = selectors >> 4 * i
-        byte = (both >> ((nibble & 7) << 3)).astype(np.uint32) & 255
-        if spreads:  # a selector from 8 up spreads the byte's sign
-            byte = np.where(nibble & 8, (byte >> 7) * 255, byte)
-        result = result | byte << 8 * i
-    return result
+    both = np.empty((max(len(a), len(b), len(selectors)), 2), np.uint32)
+    both[:, 0], both[:, 1] = a, b
+    split = _split_selectors().take(selectors & 0xFFFF)
+    places = (split.repeat(len(both) // len(split)) & 0x07070707).view(np.uint8)
+    chosen = both.view(np.uint8).take(_pair_starts(len(both)) + places).view(np.uint32)
+    if np.count_nonzero(spreads := split >> 3 & 0x01010101):  # from 8 up, a byte's sign fills it
+        chosen = chosen & ~(spreads * 255) | (chosen >> 7 & spreads) * 255
+    return chosen
 
 
 @cache
@@ -106,7 +121,7 @@ def _find_nth(mask: Array, base: Array, offset: Array) -> Any:
     return np.where(hit, places, -1).max(axis=1)
 
 
-def _counted(form: Form, n: Array) -> Array:
+def _limit_count(form: Form, n: Array) -> Array:
     return n & 31 if "wrap" in form.modifiers else np.minimum(n, 32)
 
 
@@ -114,8 +129,8 @@ def _funnel_shift(form: Form) -> Action:
     form.allow("l r wrap clamp")
 
     def shift(low: Array, high: Array, n: Array) -> Any:
-        n = _counted(form, n)
-        return _joined(low, high) >> (32 - n if "l" in form.modifiers else n)
+        n = _limit_count(form, n)
+        return _join_words(low, high) >> (32 - n if "l" in form.modifiers else n)
 
     return apply(form, shift, "b32", ["b32"] * 3)
 
@@ -124,7 +139,7 @@ def _mask(form: Form) -> Action:
     form.allow("wrap clamp")
 
     def mask(start: Array, length: Array) -> Any:
-        return (1 << _counted(form, length)) - 1 << _counted(form, start)
+        return (1 << _limit_count(form, length)) - 1 << _limit_count(form, start)
 
     return apply(form, mask, "b32", ["b32"] * 2)
 
@@ -132,7 +147,7 @@ def _mask(form: Form) -> Action:
 def _extend(form: Form) -> Action:
     form.allow("wrap clamp")
     (own,) = form.types
-    return apply(form, lambda a, n: _field(a, n & 0, _counted(form, n)), own, [own, "u32"])
+    return apply(form, lambda a, n: _field(a, n & 0, _limit_count(form, n)), own, [own, "u32"])
 
 
 def _move(form: Form) -> Action:

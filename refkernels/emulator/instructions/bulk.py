@@ -13,13 +13,13 @@ from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx.operands import Form, Reader
 from refkernels.emulator.ptx.semantics import PLAIN, RELAXED
-from refkernels.emulator.tensor_map import swizzled
+from refkernels.emulator.tensor_map import apply_swizzle
 
 _Chunks = Callable[[Machine, int], tuple[Array, Array, Array]]
 """For each 16 bytes of a thread's copy: the shared and global address, and the bytes in range."""
 
 
-def _own(m: Machine, thread: int, read: Reader) -> int:
+def _read_one(m: Machine, thread: int, read: Reader) -> int:
     values = read(m)
     return int(values[thread % len(values)])
 
@@ -32,18 +32,18 @@ def _box(form: Form, shared: Reader, operand: str) -> _Chunks:
     start = [form.reader(coordinate, "s32") for coordinate in box[2].split(",")]
 
     def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
-        tensor = read_map(m, thread, _own(m, thread, handle))
+        tensor = read_map(m, thread, _read_one(m, thread, handle))
         if len(tensor.shape) != len(start):
             raise Violation("out-of-bounds", thread, f"names no tensor map of {len(start)} dims")
-        origin = _own(m, thread, shared)
-        corner = [_own(m, thread, read) for read in start]
+        origin = _read_one(m, thread, shared)
+        corner = [_read_one(m, thread, read) for read in start]
         if origin % 128 or corner[0] * tensor.item_bytes % 16:
             detail = f"copies a box from {corner} at {origin:#x}; they align to 16 and 128 bytes"
             raise Violation("misaligned", thread, detail)
         if "bulk_group" in form.modifiers and min(corner) < 0:
             raise Violation("out-of-bounds", thread, f"stores a box at {corner}, below zero")
         addresses, sizes = tensor.find_chunks(corner)
-        places = swizzled(origin + 16 * np.arange(len(sizes)), tensor.swizzle)
+        places = apply_swizzle(origin + 16 * np.arange(len(sizes)), tensor.swizzle)
         return places, addresses, sizes
 
     return chunks
@@ -53,27 +53,27 @@ def _run_of_bytes(form: Form, shared: Reader, operand: str) -> _Chunks:
     start, length = form.address(operand), form.reader(form.operands[2], "u32")
 
     def chunks(m: Machine, thread: int) -> tuple[Array, Array, Array]:
-        size = _own(m, thread, length)
+        size = _read_one(m, thread, length)
         if size % 16 or not 0 < size < 1 << RANK_SHIFT:
             raise Violation("misaligned", thread, f"copies {size} bytes in bulk, not 16, 32, ...")
         offsets = np.arange(0, size, 16)
         sizes = np.full(len(offsets), 16)
-        return _own(m, thread, shared) + offsets, _own(m, thread, start) + offsets, sizes
+        return _read_one(m, thread, shared) + offsets, _read_one(m, thread, start) + offsets, sizes
 
     return chunks
 
 
 def _load(form: Form, chunks: _Chunks) -> Action:
     multicasts = "multicast::cluster" in form.modifiers
-    mbarrier = form.address(form.operands[-1 - multicasts])
+    mbarrier = form.address(form.operands[-2 if multicasts else -1])
     receivers = form.reader(form.operands[-1] if multicasts else "0", "u16")
 
     def run(m: Machine, mask: Mask) -> None:
         for thread in m.threads(mask).tolist():
             places, sources, sizes = chunks(m, thread)
-            threads, address = np.full(len(places), thread), _own(m, thread, mbarrier)
+            threads, address = np.full(len(places), thread), _read_one(m, thread, mbarrier)
             data = m.memory.load_padded(threads, sources, sizes, 16, PLAIN)
-            ranks = [rank for rank in range(16) if _own(m, thread, receivers) >> rank & 1]
+            ranks = [rank for rank in range(16) if _read_one(m, thread, receivers) >> rank & 1]
             for rank in ranks if multicasts else [address >> RANK_SHIFT]:
                 move = rank - (address >> RANK_SHIFT) << RANK_SHIFT
                 for barrier, _ in m.mbarriers.at(threads[:1], np.array([address + move])):
@@ -88,39 +88,41 @@ def _store(form: Form, chunks: _Chunks) -> Action:
     reduces = "reduce" in form.modifiers
     if reduces and "tensor" in form.modifiers:
         raise form.unknown("a TensorMap has no type of element to reduce by")
-    bind = atomics.updater(form) if reduces else None
+    make_update = atomics.updater(form) if reduces else None
 
     def run(m: Machine, mask: Mask) -> None:
         for thread in m.threads(mask).tolist():
             places, targets, sizes = chunks(m, thread)
             threads = np.full(len(places), thread)
             data = m.stores.read(threads, places).view(np.uint8).reshape(-1, 16)
-            if bind:
+            if make_update:
                 m.memory.update(
-                    threads, targets, 16, bind([data]), RELAXED, False, groups=m.stores.committed
+                    threads, targets, 16, make_update([data]), RELAXED, False, in_bulk=True
                 )
                 continue
             for size in distinct(sizes[sizes > 0]):
                 part = sizes == size
                 items = data[part, :size].copy().view(f"V{size}")[:, 0]
-                m.memory.store(threads[part], targets[part], items, groups=m.stores.committed)
+                m.memory.store(threads[part], targets[part], items, in_bulk=True)
 
     return run
 
 
 def _wait(form: Form) -> Action:
-    """With `.read`, it waits only until shared memory may be used again."""
-    pending = int(form.operands[0], 0)
+    """With `.read`, the wait lasts only until shared memory may be used again."""
+    keep = int(form.operands[0], 0)
 
     def run(m: Machine, mask: Mask) -> None:
-        threads = m.threads(mask)
-        m.stores.wait(threads, pending)
+        m.stores.wait(m.threads(mask), keep)
         if "read" not in form.modifiers:
-            finished = np.zeros(m.size, np.int32)
-            finished[threads] = m.stores.committed[threads] - pending
-            m.memory.land(finished)
+            m.memory.wait_for_stores(m.threads(mask), keep)
 
     return run
+
+
+def _commit(m: Machine, mask: Mask) -> None:
+    m.stores.groups.commit(m.threads(mask))
+    m.memory.bulk_stores.commit(m.threads(mask))
 
 
 def bulk_copy(form: Form) -> Action:
@@ -133,12 +135,13 @@ def bulk_copy(form: Form) -> Action:
         + " ".join(atomics.OPERATIONS)
     )
     if "commit_group" in form.modifiers:
-        return lambda m, mask: m.stores.commit(m.threads(mask))
+        return _commit
     if "wait_group" in form.modifiers:
         return _wait(form)
     if "global" not in form.modifiers:
         raise form.unknown("it knows only bulk copies to and from global memory")
     stores = "bulk_group" in form.modifiers
-    shared, other = form.address(form.operands[stores]), form.operands[not stores]
-    chunks = (_box if "tensor" in form.modifiers else _run_of_bytes)(form, shared, other)
+    other, shared = form.operands[:2] if stores else form.operands[1::-1]
+    find_chunks = _box if "tensor" in form.modifiers else _run_of_bytes
+    chunks = find_chunks(form, form.address(shared), other)
     return (_store if stores else _load)(form, chunks)

@@ -41,7 +41,7 @@ _CLASSES: dict[str, Callable[[Array], Any]] = {
 
 
 def _join(form: Form) -> Callable[..., Any]:
-    """What combines a comparison with the optional predicate after it."""
+    """The function that combines a comparison with the optional predicate after it."""
     return next((_JOINS[word] for word in form.modifiers if word in _JOINS), lambda holds: holds)
 
 

@@ -1,4 +1,4 @@
-"""Calls, returns and branches through a table. Each gives every thread's next instruction."""
+"""Calls, returns and branches through a table. A `Jump` returns each thread's next step."""
 
 from collections.abc import Callable
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.instructions.handlers import apply
-from refkernels.emulator.instructions.rounding import FORMATS, MODES, clamped, narrow, to_odd
+from refkernels.emulator.instructions.rounding import FORMATS, MODES, clamp, narrow, to_odd
 from refkernels.emulator.machine import Action
 from refkernels.emulator.ptx.operands import Form
 from refkernels.emulator.ptx.types import HALVES, TYPES
@@ -62,7 +62,7 @@ def _to_integer(form: Form, to: str, source: str) -> Callable[[Array], Any]:
         return lambda value: np.clip(value, max(limits.min, own.min), min(limits.max, own.max))
     (rounding,) = (_TO_WHOLE[word] for word in form.modifiers if word in _TO_WHOLE)
     wide = "64" in to or "64" in source
-    not_a_number = np.array(2 ** (limits.bits - 1) * wide, np.uint64).astype(TYPES[to])
+    not_a_number = np.array(2 ** (limits.bits - 1) if wide else 0, np.uint64).astype(TYPES[to])
 
     def convert(value: Array) -> Any:
         whole = rounding(value.astype(np.float64))
@@ -81,7 +81,7 @@ def _to_float(form: Form, name: str, source: str) -> Callable[[Array], Array]:
     native = name in TYPES and (name != "bf16" or source == "f32") and mode == "rn"
 
     def convert(value: Array) -> Array:
-        value = clamped(whole(value) if whole else value, words)
+        value = clamp(whole(value) if whole else value, words)
         if native and "satfinite" not in words:
             return value
         wide = value.astype(np.float64)
@@ -97,7 +97,7 @@ def _to_float(form: Form, name: str, source: str) -> Callable[[Array], Array]:
 
 
 def _pack_integers(form: Form) -> Action:
-    """Two saturated integers, below what fits of a third."""
+    """Pack two saturated integers, and above them the low bits of a third."""
     form.allow("pack sat u4 s4 u2 s2")
     to = form.words[2]
     bits = int(to[1:])

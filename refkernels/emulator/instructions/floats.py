@@ -9,7 +9,7 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.instructions.handlers import Decoder, apply, simple
-from refkernels.emulator.instructions.rounding import clamped, narrow, to_odd
+from refkernels.emulator.instructions.rounding import clamp, narrow, to_odd
 from refkernels.emulator.machine import Action
 from refkernels.emulator.ptx.operands import Form
 
@@ -19,21 +19,21 @@ _DIRECTED = ("rz", "rm", "rp")
 
 
 def _two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The nearest sum, and what it leaves out."""
+    """The nearest sum, and its error."""
     total = a + b
     part = total - a
     return total, (a - (total - part)) + (b - part)
 
 
 def _two_product(a: Array, b: Array) -> tuple[Array, Array]:
-    """Dekker's: each factor is split in halves whose products are exact."""
+    """Dekker's product: each factor is split in halves whose products are exact."""
     a1, b1 = (x * (2**27 + 1) - (x * (2**27 + 1) - x) for x in (a, b))
     product, a0, b0 = a * b, a - a1, b - b1
     return product, a1 * b1 - product + a1 * b0 + a0 * b1 + a0 * b0
 
 
 def _fma_f64(a: Array, b: Array, c: Array) -> Array:
-    """With one rounding, by Boldo and Melquiond's method, or by fractions near the range's ends."""
+    """`fma` with one rounding, by Boldo and Melquiond's method, or by fractions at extremes."""
     a, b, c = np.broadcast_arrays(a, b, c)
     product, lost = _two_product(a, b)
     total, left = _two_sum(c, product)
@@ -70,7 +70,9 @@ _ROUNDED: dict[str, tuple[Callable[..., Any], Callable[..., Fraction]]] = {
 _ROUNDED["mad"] = _ROUNDED["fma"]
 
 
-def _directed(name: str, nearest: Callable[..., Any], own: str, mode: str) -> Callable[..., Any]:
+def _round_toward(
+    name: str, nearest: Callable[..., Any], own: str, mode: str
+) -> Callable[..., Any]:
     def of_f32(*inputs: Array) -> Array:
         a, *rest = (x.astype(np.float64) for x in inputs)
         if name not in ("add", "sub", "fma", "mad"):  # float64 has the digits to decide these
@@ -97,7 +99,7 @@ def _directed(name: str, nearest: Callable[..., Any], own: str, mode: str) -> Ca
     def down(*inputs: Array) -> Array:
         """A sum that cancels is -0 when rounding down, so round the negated sum up."""
         negated = [x if (i, len(inputs)) == (1, 3) else -x for i, x in enumerate(inputs)]
-        return np.asarray(-_directed(name, nearest, own, "rp")(*negated))
+        return np.asarray(-_round_toward(name, nearest, own, "rp")(*negated))
 
     return down
 
@@ -109,10 +111,10 @@ def _arithmetic(form: Form) -> Action:
     if function is _fma and own == "f64":
         function = _fma_f64
     for mode in set(_DIRECTED).intersection(form.modifiers):
-        function = _directed(form.name, function, own.removesuffix("x2"), mode)
+        function = _round_toward(form.name, function, own.removesuffix("x2"), mode)
     inputs = [own] * (len(form.operands) - 1)
     if "sat" in form.modifiers or "relu" in form.modifiers:
-        return apply(form, lambda *x: clamped(function(*x), form.modifiers), own, inputs)
+        return apply(form, lambda *x: clamp(function(*x), form.modifiers), own, inputs)
     return apply(form, function, own, inputs)
 
 

@@ -1,4 +1,4 @@
-"""What the handlers of arithmetic share: from a function of arrays to an instruction."""
+"""Helpers that turn a function of arrays into an instruction."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ def apply(form: Form, function: Callable[..., Any], result: str, inputs: list[st
     """The first operand becomes the function of the others, which are read as these types."""
     write = form.writer(form.operands[0], result)
     reads = [reader(form, *pair) for pair in zip(form.operands[1:], inputs, strict=True)]
-    function = _flushing(form, function, result)
+    function = _add_flush(form, function, result)
     if len(reads) == 1:
         (a,) = reads
         return lambda m, mask: write(m, mask, function(a(m)))
@@ -44,18 +44,18 @@ def simple(function: Callable[..., Any], inputs: str, modifiers: str = "") -> De
 
 def reader(form: Form, operand: str, type_: str) -> Reader:
     """An operand, with subnormals flushed if the instruction says so."""
-    return _flushing(form, form.reader(operand, type_), type_)
+    return _add_flush(form, form.reader(operand, type_), type_)
 
 
-def _flushing(form: Form, function: Callable[..., Any], type_: str) -> Callable[..., Any]:
+def _add_flush(form: Form, function: Callable[..., Any], type_: str) -> Callable[..., Any]:
     if "ftz" not in form.modifiers or (form.name == "cvt" and type_ != "f32"):
         return function
     smallest = _SMALLEST_NORMAL.get(type_.removesuffix("x2"))
     if smallest is None:
         return function
 
-    def flushed(*inputs: Any) -> Array:
+    def flush(*inputs: Any) -> Array:
         value: Array = function(*inputs)
         return np.asarray(value * (np.abs(value) >= smallest))
 
-    return flushed
+    return flush

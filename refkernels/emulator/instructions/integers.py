@@ -14,7 +14,7 @@ from refkernels.emulator.ptx.types import TYPES
 _CARRY = "%carry"
 
 
-def _saturated(total: Array) -> Any:
+def _saturate(total: Array) -> Any:
     return np.clip(total, -(2**31), 2**31 - 1)
 
 
@@ -61,7 +61,7 @@ def _add(form: Form) -> Action:
     if "cc" in form.modifiers or form.name.endswith("c"):
         return _with_carry(form, lambda a: a)
     if "sat" in form.modifiers:
-        return apply(form, lambda a, b: _saturated(operation(a, b, dtype=np.int64)), own, [own] * 2)
+        return apply(form, lambda a, b: _saturate(operation(a, b, dtype=np.int64)), own, [own] * 2)
     return apply(form, operation, own, [own] * 2)
 
 
@@ -90,15 +90,15 @@ def _multiply(form: Form) -> Action:
 
 
 def _on_halves(form: Form, operation: Callable[..., Any]) -> Action:
-    """On pairs of 16-bit integers, or on a word with `.relu`."""
+    """Arithmetic on pairs of 16-bit integers, or on a word with `.relu`."""
     form.allow("relu s16x2 u16x2")
     (own,) = (TYPES[word.removesuffix("x2")] for word in form.words if word != "relu")
 
-    def packed(a: Array, b: Array) -> Any:
+    def on_halves(a: Array, b: Array) -> Any:
         result = operation(a[:, None].view(own), b[:, None].view(own))
         return (np.maximum(result, 0) if "relu" in form.modifiers else result).view(np.uint32)[:, 0]
 
-    return apply(form, packed, "b32", ["b32"] * 2)
+    return apply(form, on_halves, "b32", ["b32"] * 2)
 
 
 def _extreme(form: Form) -> Action:

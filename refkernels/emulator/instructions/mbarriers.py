@@ -97,7 +97,7 @@ def _signal(form: Form) -> Action:
         threads, states = m.threads(mask), np.zeros(m.size, np.uint64)
         addresses = m.of(threads, address(m))
         if _is_remote(m, threads, addresses).any():
-            m.shared.touch(threads, addresses, any_block)
+            m.shared.note_arrival(threads, addresses, any_block)
         for barrier, group in m.mbarriers.at(threads, addresses):
             numbers, phase = m.of(group, number(m)), barrier.phase
             arrivals, states[group] = len(group) if arrives else 0, barrier.state
@@ -141,7 +141,7 @@ def arrive_after_copies(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
         for barrier, group in m.mbarriers.at(threads, address(m, threads)):
-            m.shared.wait(group, -1, column=barrier.column)
+            m.shared.wait_for_copies(group, -1, column=barrier.column)
             barrier.gathered[barrier.column] = m.now
             barrier.update(group[0], len(group) if "noinc" in form.modifiers else 0)
 

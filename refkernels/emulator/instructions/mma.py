@@ -7,6 +7,7 @@ registers' worth of k, it holds the t-th.
 import re
 from collections.abc import Callable
 from functools import cache
+from math import prod
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +21,7 @@ from refkernels.emulator.ptx.operands import Form, elements
 from refkernels.emulator.ptx.types import HALVES, TYPES, half_values
 
 _Factor = Callable[[Machine, Array], Array]
-"""From the warps that take part to their A or B, as `[warp, row of A or column of B, k]`."""
+"""A function that reads some warps' A or B, as `[warp, row of A or column of B, k]`."""
 
 _BYTES = np.arange(256, dtype=np.uint8)
 _NIBBLES = np.stack([_BYTES & 15, _BYTES >> 4], 1)
@@ -43,7 +44,7 @@ _SCALES = {
 
 @cache
 def unpacker(type_: str) -> Callable[[Array], Array]:
-    """From registers or bytes to their values as float64, along the last axis."""
+    """A function that turns registers or bytes into float64 values, along the last axis."""
     if type_ == "tf32":
         return lambda a: (a.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(np.float64)
     if type_ == "f64":
@@ -54,10 +55,22 @@ def unpacker(type_: str) -> Callable[[Array], Array]:
     return lambda a: table.take(a.view(index), axis=0).reshape(*a.shape[:-1], -1)
 
 
+@cache
+def _find_order(shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    return np.arange(prod(shape)).reshape(shape).transpose(axes).ravel()
+
+
+def _transpose_each_warp(values: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> Array:
+    """NumPy copies short axes slowly, so this gathers by a table."""
+    return values.reshape(-1, prod(shape)).take(_find_order(shape, axes), axis=1)
+
+
 def fragment(values: Array, lines: int, registers: int) -> Array:
     """A's or B's values, `[thread, value]`, as `[warp, row of A or column of B, k]`."""
-    held = values.reshape(len(values) // LANES, 8, 4, registers * 8 // lines, lines // 8, -1)
-    return held.transpose(0, 4, 1, 3, 2, 5).reshape(len(held), lines, -1)
+    shape = 8, 4, registers * 8 // lines, lines // 8, values.shape[1] // registers
+    return _transpose_each_warp(values, shape, (3, 0, 2, 1, 4)).reshape(
+        len(values) // LANES, lines, -1
+    )
 
 
 def types_of(form: Form) -> list[str]:
@@ -78,13 +91,13 @@ def accumulator(
         m: Machine, mask: Mask, threads: Array, a: Array, b: Array, keeps: Array
     ) -> None:
         products = a @ b.swapaxes(1, 2)
-        warps, rows, columns = products.shape
+        _, rows, columns = products.shape
         m.report.multiply_adds += a.size * columns
-        held = products.reshape(warps, rows // 8, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
+        held = _transpose_each_warp(products, (rows // 8, 8, columns // 8, 4, 2), (1, 3, 2, 0, 4))
         sums = read(m).view(dtype)
         part = slice(None) if len(threads) == m.size else threads
         total = held.reshape(len(threads), -1)
-        total = total + (sums[part] if keeps.all() else np.where(keeps[:, None], sums, 0)[part])
+        total += sums[part] if keeps.all() else np.where(keeps[:, None], sums, 0)[part]
         if type_ == "s32":
             total = total.astype(np.int64)
             total = np.clip(total, -(2**31), 2**31 - 1) if "satfinite" in form.modifiers else total
@@ -107,7 +120,7 @@ def _plain(form: Form, operand: str, type_: str, lines: int) -> _Factor:
     return lambda m, warps: fragment(unpack(m.of(warps.ravel(), read(m))), lines, registers)
 
 
-def _scaled(form: Form, plain: _Factor, blocks: int, scale: str, selectors: str) -> _Factor:
+def _apply_scales(form: Form, plain: _Factor, blocks: int, scale: str, selectors: str) -> _Factor:
     """Thread-id picks the lanes of each four that give the scales, and byte-id their first byte."""
     words, values = form.reader(scale, "b32"), _SCALES[form.modifiers[-1]]
     byte_id, thread_id = (form.reader(selector, "u16") for selector in elements(selectors))
@@ -151,7 +164,9 @@ def _factors(form: Form) -> list[_Factor]:
     blocks = int(shape[2]) // (16 if scale == "ue4m3" else 32)
     kinds = "kind::mxf4nvf4 kind::mxf4 kind::mxf8f6f4"
     form.allow(f"{known} {kinds} block_scale scale_vec::{blocks}X {scale}")
-    return [_scaled(form, factors[i], blocks, *form.operands[4 + 2 * i :][:2]) for i in (0, 1)]
+    return [
+        _apply_scales(form, factors[i], blocks, *form.operands[4 + 2 * i :][:2]) for i in (0, 1)
+    ]
 
 
 def _mma(form: Form) -> Action:

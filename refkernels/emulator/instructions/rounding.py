@@ -44,7 +44,7 @@ def narrow(value: Array, format_: str, mode: str, saturates: bool = False) -> Ar
     return np.asarray(np.where((held == rounded) | inward, held, rounded * np.inf))
 
 
-def clamped(value: Array, modifiers: list[str]) -> Array:
+def clamp(value: Array, modifiers: list[str]) -> Array:
     """Under `.sat` a result lies in 0 to 1, and NaN becomes 0. Under `.relu` it is not negative."""
     if "sat" in modifiers:
         return np.where(value > 0, np.minimum(value, 1), 0)

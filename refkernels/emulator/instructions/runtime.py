@@ -1,4 +1,4 @@
-"""What CUDA's runtime gives a kernel: `printf` and `assert`."""
+"""The functions that CUDA's runtime gives a kernel: `printf` and `assert`."""
 
 import re
 import struct
@@ -16,7 +16,7 @@ from refkernels.emulator.ptx.operands import Form
 _CONVERSION = re.compile(r"%([-+ #0]*(?:\*|\d*)(?:\.(?:\*|\d*))?)(hh?|ll?|z)?([a-zA-Z%])")
 _SIZES = {"hh": "b", "h": "h", None: "i"}
 _MOST_PRINTED = 2**20
-"""As on a GPU, whose buffer has this size, though there it is the oldest text that is lost."""
+"""The size of a GPU's buffer. A GPU loses the oldest text, and the emulator the newest."""
 
 
 def _read(m: Machine, thread: int, address: int, code: str) -> int:
@@ -27,7 +27,7 @@ def _read(m: Machine, thread: int, address: int, code: str) -> int:
     return value
 
 
-def _string(m: Machine, thread: int, address: int) -> str:
+def _read_string(m: Machine, thread: int, address: int) -> str:
     text = m.memory.read_literal(address)
     if text is None:
         text = b""
@@ -36,8 +36,8 @@ def _string(m: Machine, thread: int, address: int) -> str:
     return text.decode(errors="replace")
 
 
-def _formatted(m: Machine, thread: int, template: int, arguments: int) -> tuple[str, int]:
-    """The text, and how many arguments it took. Each lies at a multiple of its size."""
+def _format_text(m: Machine, thread: int, template: int, arguments: int) -> tuple[str, int]:
+    """The printed text, and how many arguments it took. Each is aligned to its size."""
     taken = 0
 
     def take(code: str) -> int:
@@ -58,10 +58,12 @@ def _formatted(m: Machine, thread: int, template: int, arguments: int) -> tuple[
         if kind in "aA":
             return float(take("d")).hex()
         if kind in "cs":
-            return f"%{flags}s" % (chr(take("B")) if kind == "c" else _string(m, thread, take("q")))
+            return f"%{flags}s" % (
+                chr(take("B")) if kind == "c" else _read_string(m, thread, take("q"))
+            )
         return hex(take("Q")) if kind == "p" else "%" if kind == "%" else found[0]
 
-    return _CONVERSION.sub(convert, _string(m, thread, template)), taken
+    return _CONVERSION.sub(convert, _read_string(m, thread, template)), taken
 
 
 def _print(form: Form) -> Action:
@@ -73,7 +75,7 @@ def _print(form: Form) -> Action:
             transfers.load(m, "generic", threads, m.of(threads, read(m)), 8).view(np.int64).tolist()
             for read in (template, arguments)
         )
-        done = [_formatted(m, *each) for each in zip(threads.tolist(), *pointers, strict=True)]
+        done = [_format_text(m, *each) for each in zip(threads.tolist(), *pointers, strict=True)]
         if len(m.report.printed) < _MOST_PRINTED:
             m.report.printed += "".join(text for text, _ in done)
         counts = np.array([count for _, count in done], np.int32).view("V4")
@@ -88,7 +90,7 @@ def _fail(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         thread = int(m.threads(mask)[0])
         address = _read(m, thread, int(m.of(np.array(thread), message(m))), "q")
-        raise Violation("trap", thread, f"fails assert({_string(m, thread, address)})")
+        raise Violation("trap", thread, f"fails assert({_read_string(m, thread, address)})")
 
     return run
 

@@ -70,7 +70,7 @@ def _replace(form: Form) -> Action:
 
 
 def _copy_and_release(form: Form) -> Action:
-    """A warp copies a map from shared to global memory. Its first lane stands for it."""
+    """A warp copies a map from shared to global memory. The checks blame its first lane."""
     form.allow(f"cp_fenceproxy global shared::cta release sync aligned {_QUALIFIERS}")
     target, source = map(form.address, form.operands[:2])
 

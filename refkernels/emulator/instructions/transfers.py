@@ -57,13 +57,13 @@ def by_space(space: str, addresses: Array) -> Iterator[tuple[str, Part, Array]]:
     for window in (found := distinct(windows)):
         part = slice(None) if len(found) == 1 else windows == window
         name = _WINDOW_NAMES.get(window, "global")
-        yield name, part, addresses[part] - WINDOWS["shared"] * (name == "cluster")
+        yield name, part, addresses[part] - (WINDOWS["shared"] if name == "cluster" else 0)
 
 
 def load(
     m: Machine, space: str, threads: Array, addresses: Array, width: int, how: Semantics = CACHED
 ) -> Array:
-    """An item for each of the threads."""
+    """Load an item for each of the threads."""
     data = np.empty(len(threads), f"V{width}")
     for where, part, at in by_space(space, addresses):
         some = threads[part]
@@ -146,12 +146,12 @@ def _copy(form: Form) -> Action:
     """`cp.async`, and its commit and waits."""
     form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global")
     if "commit_group" in form.modifiers:
-        return lambda m, mask: m.shared.commit(m.threads(mask))
+        return lambda m, mask: m.shared.copies.commit(m.threads(mask))
     if "wait_all" in form.modifiers:  # it takes in the group that is still open
-        return lambda m, mask: m.shared.wait(m.threads(mask), -1)
+        return lambda m, mask: m.shared.wait_for_copies(m.threads(mask), -1)
     if "wait_group" in form.modifiers:
         pending = int(form.operands[0], 0)
-        return lambda m, mask: m.shared.wait(m.threads(mask), pending)
+        return lambda m, mask: m.shared.wait_for_copies(m.threads(mask), pending)
     target, source = map(form.address, form.operands[:2])
     width = int(form.operands[2], 0)
     ignores = form.is_predicate(form.operands[-1])
@@ -161,7 +161,7 @@ def _copy(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         threads = m.threads(mask)
         sizes, sources = m.of(threads, size(m)), m.of(threads, source(m))
-        sizes = width * ~sizes if ignores else sizes
+        sizes = np.where(sizes, 0, width) if ignores else sizes
         data = m.memory.load_padded(threads, sources, sizes, width, how)
         m.shared.start_copy(threads, m.of(threads, target(m)), data)
 
@@ -175,7 +175,8 @@ def _convert_address(form: Form) -> Action:
     write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
     if space == "local":
         return lambda m, mask: write(m, mask, read(m) | WINDOWS["local"])
-    shift = WINDOWS["shared"] * (space == "shared") * (-1 if "to" in form.modifiers else 1)
+    window = WINDOWS["shared"] if space == "shared" else 0
+    shift = -window if "to" in form.modifiers else window
     return lambda m, mask: write(m, mask, read(m) + shift)
 
 

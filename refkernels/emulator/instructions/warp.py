@@ -77,7 +77,7 @@ def whole_warps(m: Machine, mask: Mask) -> Array:
 
 
 def uniform(m: Machine, warps: Array, operand: Array, name: str) -> Array:
-    """Each warp's value of an operand on which its lanes must agree."""
+    """Check that each warp's lanes agree on an operand, and return each warp's value."""
     values = m.of(warps, operand)
     differs = values != values[:, :1]
     if differs.any():

@@ -13,7 +13,7 @@ from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx.operands import Form
-from refkernels.emulator.tensor_map import swizzled
+from refkernels.emulator.tensor_map import apply_swizzle
 
 _SPANS = (0, 128, 64, 32)
 """A descriptor's swizzle, in bytes, by its top two bits."""
@@ -21,7 +21,7 @@ _SPANS = (0, 128, 64, 32)
 
 @lru_cache(maxsize=1024)
 def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
-    """Each 16 bytes of `count` rows, two to a row, or as `[k, row / 8]` if transposed."""
+    """The addresses of rows' 16-byte chunks: `[row, 2]`, or `[k, row / 8]` if transposed."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = _SPANS[descriptor >> 62]
     if transposed:
@@ -29,16 +29,16 @@ def _chunks(descriptor: int, first: int, count: int, transposed: bool) -> Array:
         if span == 0:
             return np.asarray(start + chunk * stride + k % 8 * 16 + k // 8 * leading)
         across = chunk * 16 % span + chunk * 16 // span * leading
-        return swizzled(start + across + k % 8 * span + k // 8 * stride, span)
+        return apply_swizzle(start + across + k % 8 * span + k // 8 * stride, span)
     row, chunk = np.ogrid[first : first + count, :2]
     along = row % 8 * span + chunk * 16 if span else row % 8 * 16 + chunk * leading
-    return swizzled(start + row // 8 * stride + along, span)
+    return apply_swizzle(start + row // 8 * stride + along, span)
 
 
 def _from_shared(
     m: Machine, warps: Array, descriptors: list[int], rows: int, transposed: bool, own_rows: bool
 ) -> Array:
-    """Each warp's operand as bits, `[warp, row, k]`. Its first lane stands for it in the checks."""
+    """Each warp's operand as bits, `[warp, row, k]`. The checks blame its first lane."""
     leaders, addresses = warps[:, 0], []
     for leader, descriptor in zip(leaders.tolist(), descriptors, strict=True):
         if descriptor >> 49 & 7:
@@ -100,7 +100,7 @@ def _wgmma(form: Form) -> Action:
     if "fence" in form.modifiers:
         return lambda m, mask: m.warpgroups.fence(m.running(mask))
     if "commit_group" in form.modifiers:
-        return lambda m, mask: m.wgmmas.commit(m.threads(mask))
+        return lambda m, mask: m.wgmmas.groups.commit(m.threads(mask))
     pending = int(form.operands[0], 0)
 
     def wait(m: Machine, mask: Mask) -> None:

@@ -18,7 +18,7 @@ from refkernels.emulator.ptx.types import HALVES, TYPES, half_values
 
 _SIDE, _CHUNK = 16, 16
 _REGISTERS = {"f16": 8, "bf16": 4, "f32": 8}
-"""Each lane's. A float16 fragment holds every element twice."""
+"""The registers of each lane. A float16 fragment holds every element twice."""
 
 
 class _Fragment(NamedTuple):
@@ -98,22 +98,22 @@ def _chunk_addresses(form: Form, operand: str) -> Callable[[Machine, Array], Arr
     return addresses
 
 
-def _held(m: Machine, warps: Array, read: Reader) -> Array:
+def _read_fragments(m: Machine, warps: Array, read: Reader) -> Array:
     return read(m)[warps].reshape(len(warps), -1)
 
 
-def _checked(form: Form, operand: str, type_: str) -> str:
+def _check_fragment(form: Form, operand: str, type_: str) -> str:
     if len(elements(operand)) != _REGISTERS[type_]:
         raise form.unknown(f"a fragment of {type_} has {_REGISTERS[type_]} registers")
     return operand
 
 
 def _reads(form: Form, operand: str, type_: str) -> Reader:
-    return form.vector_reader(_checked(form, operand, type_), "b32")
+    return form.vector_reader(_check_fragment(form, operand, type_), "b32")
 
 
 def _writer(form: Form, type_: str) -> Callable[[Machine, Mask, Array, Array], None]:
-    write = form.vector_writer(_checked(form, form.operands[0], type_), "b32")
+    write = form.vector_writer(_check_fragment(form, form.operands[0], type_), "b32")
 
     def deliver(m: Machine, mask: Mask, warps: Array, registers: Array) -> None:
         write(m, mask, m.spread(warps.ravel(), registers.reshape(warps.size, -1)))
@@ -164,7 +164,7 @@ def _store(form: Form) -> Action:
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         addresses = locate(m, warps)
-        lines = fragment.matrices(_held(m, warps, reads)).transpose(axes)
+        lines = fragment.matrices(_read_fragments(m, warps, reads)).transpose(axes)
         data = lines.reshape(len(warps), -1).view(f"V{_CHUNK}")
         for chunks in passes:
             at = addresses[:, chunks].ravel()
@@ -186,7 +186,7 @@ def _multiply(form: Form) -> Action:
     sums, addend, deliver = _fragment("c", "", "f32"), _reads(form, c, "f32"), _writer(form, "f32")
 
     def factor(m: Machine, warps: Array, fragment: _Fragment, reads: Reader) -> Array:
-        registers = _held(m, warps, reads)
+        registers = _read_fragments(m, warps, reads)
         _check_loaded_as(m, fragment, warps, registers)
         return half_values(half).take(fragment.matrices(registers))
 
@@ -194,7 +194,7 @@ def _multiply(form: Form) -> Action:
         warps = whole_warps(m, mask)
         left, right = (factor(m, warps, *each) for each in factors)
         m.report.multiply_adds += len(warps) * _SIDE**3
-        total = left @ right + sums.matrices(_held(m, warps, addend)).view(np.float32)
+        total = left @ right + sums.matrices(_read_fragments(m, warps, addend)).view(np.float32)
         deliver(m, mask, warps, sums.registers(total.astype(np.float32)))
 
     return run

@@ -1,1 +1,1 @@
-"""From CUDA source or PTX to a finished launch."""
+"""Compiling, decoding and running a kernel."""

@@ -62,17 +62,17 @@ class Step(NamedTuple):
     guard: Reader | None = None
     action: Action | None = None
     members: Reader | None = None
-    """The lanes that must be here before it runs."""
+    """The lanes that must be here before the step runs."""
     gate: Callable[[Machine, Array], Array] | None = None
-    """Parks and returns the threads that may not run it yet."""
+    """Parks and returns the threads that may not run the step yet."""
     target: int | None = None
     """Where a branch goes. Leaving the kernel is a branch past its last step."""
     jump: control.Jump | None = None
     parks: bool = False
     uniform: bool = False
-    """Whether it is `.aligned` or `.uni`, so that its guard must be the same in a whole warp."""
+    """True for `.aligned` and `.uni`, whose guard must be the same in a whole warp."""
     registers: tuple[str, ...] = ()
-    """The registers that it names, which no wgmma may own while it runs."""
+    """The registers that the step names, which no wgmma may own while it runs."""
     needs_fence: tuple[str, ...] = ()
     """The registers that a wgmma may use only past a `wgmma.fence` after this step."""
     is_move: bool = False
@@ -121,15 +121,18 @@ def decode(ptx: str, kernel: str | None) -> Code:
 def _relax_guesses(forms: list[Form]) -> None:
     """A plain load of the value that a compare-and-swap expects is only a guess, and no race."""
 
-    def named(form: Form, operand: int) -> set[str]:
+    def list_names(form: Form, operand: int) -> set[str]:
         return set(form.registers(form.operands[operand]))
 
-    expected = {name for form in forms if "cas" in form.modifiers for name in named(form, 2)}
+    expected = {name for form in forms if "cas" in form.modifiers for name in list_names(form, 2)}
     moves = [form for form in forms if form.name in ("mov", "cvt")] if expected else []
-    while more := {n for f in moves if named(f, 0) & expected for n in named(f, 1)} - expected:
+    while (
+        more := {n for f in moves if list_names(f, 0) & expected for n in list_names(f, 1)}
+        - expected
+    ):
         expected |= more
     for i, form in enumerate(forms if expected else ()):
-        if form.name == "ld" and "param" not in form.modifiers and named(form, 0) & expected:
+        if form.name == "ld" and "param" not in form.modifiers and list_names(form, 0) & expected:
             opcode = form.instruction.opcode.replace(".volatile", "") + ".gpu"
             forms[i] = Form(form.instruction._replace(opcode=opcode), form.program)
 

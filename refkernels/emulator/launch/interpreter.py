@@ -108,7 +108,7 @@ def _run_straight(m: Machine, code: Code, running: Array) -> None:
                 pass
             elif step.action:
                 if owner.registers:
-                    owner.touch(step.registers, step.is_move, active)
+                    owner.check_free(step.registers, step.is_move, active)
                 if step.needs_fence:
                     m.warpgroups.note_use(active, step.needs_fence)
                 step.action(m, _mask(m, active) if step.guard else mask)

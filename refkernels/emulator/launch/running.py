@@ -16,7 +16,7 @@ from refkernels.emulator.launch.decoder import Code, decode
 from refkernels.emulator.launch.interpreter import interpret
 from refkernels.emulator.machine import Machine
 from refkernels.emulator.memory.arguments import Arguments, bind_arguments
-from refkernels.emulator.memory.global_memory import Buffer, start_afresh
+from refkernels.emulator.memory.global_memory import Buffer, reset_buffers
 from refkernels.emulator.ptx.grid import Launch
 from refkernels.emulator.ptx.parser import Program
 from refkernels.emulator.report import Report
@@ -30,7 +30,7 @@ _MAX_SHARED = 227 * 1024
 _MAX_RESIDENT = 132 * 2048
 _BATCH_THREADS = 4096
 _BATCH_SHARED = 4 * 2**20
-# What stands for a value that nothing defines. NaN and zero alone would slip through a max or a
+# These stand for a value that nothing defines. NaN and zero alone would slip through a max or a
 # min, and any one byte through a difference.
 _JUNK = (b"\xff", b"\x00", b"\x7b", b"\xfb", bytes(range(1, 252)))
 _SEED: ContextVar[int | None] = ContextVar("seed", default=None)
@@ -96,7 +96,10 @@ def run(
     if not isinstance(ptx, str):
         raise PtxError(f"the emulator takes PTX as a str, not {type(ptx).__name__}")
     code = decode(ptx, kernel)
-    grid, block = _extents("grid", grid, _MAX_GRID), _extents("block", block, _MAX_BLOCK)
+    grid, block = (
+        _check_extents("grid", grid, _MAX_GRID),
+        _check_extents("block", block, _MAX_BLOCK),
+    )
     cluster = _check_shape(code.program, grid, block, operator.index(shared_mem))
     arguments = bind_arguments(code.program, args, {} if variables is None else variables)
     if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in reaches):
@@ -125,7 +128,9 @@ def run(
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    return _run_checked(launch, code, arguments, _batches(launch, np.unique(chosen // cluster)))
+    return _run_checked(
+        launch, code, arguments, _split_batches(launch, np.unique(chosen // cluster))
+    )
 
 
 def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list[Array]) -> Report:
@@ -133,7 +138,7 @@ def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list
     buffers, junk = arguments.buffers, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
 
     def run_all(junk: dict[str, bytes], report: Report) -> dict[str, KernelFault]:
-        start_afresh(buffers)
+        reset_buffers(buffers)
         signals = Signals(launch.per_block, launch.per_block * launch.cluster)
         suspects: dict[str, KernelFault] = {}
         with np.errstate(all="ignore"):
@@ -170,15 +175,15 @@ def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list
                 if results(again) != first:
                     raise suspect
     except KernelFault:
-        start_afresh(buffers)
+        reset_buffers(buffers)
         raise
     finally:
         sys.stdout.write(report.printed)
     return report
 
 
-def _batches(launch: Launch, clusters: Array) -> list[Array]:
-    """The blocks that run together, in turn."""
+def _split_batches(launch: Launch, clusters: Array) -> list[Array]:
+    """Split the clusters into batches of blocks that run together."""
     blocks = min(_BATCH_THREADS // launch.per_block, _BATCH_SHARED // (launch.shared_mem + 1))
     together = max(blocks // launch.cluster, 1)
     if (seed := _SEED.get()) is not None:
@@ -191,7 +196,7 @@ def _batches(launch: Launch, clusters: Array) -> list[Array]:
     return [ids[first : first + together].reshape(-1) for first in range(0, len(ids), together)]
 
 
-def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:
+def _check_extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[int, ...]:
     if not isinstance(given, tuple | list) or not 1 <= len(given) <= 3:
         raise PtxError(f"the {what} is a tuple of one to three extents, not {given!r}")
     extents = (*map(operator.index, given), 1, 1)[:3]
@@ -203,7 +208,7 @@ def _extents(what: str, given: Sequence[int], limits: tuple[int, ...]) -> tuple[
 def _check_shape(
     program: Program, grid: tuple[int, ...], block: tuple[int, ...], shared_mem: int
 ) -> int:
-    """Returns the blocks in a cluster."""
+    """Check the grid and block against the kernel, and return the blocks in a cluster."""
     directives = program.directives
     most = prod(directives.get("maxntid", (_MAX_THREADS,)))
     if prod(block) > most:

@@ -90,7 +90,9 @@ def _fits(value: Any, wanted: np.dtype[Any]) -> bool:
     bits = 8 * wanted.itemsize
     if value.itemsize <= wanted.itemsize:
         return bool(value.itemsize == wanted.itemsize)
-    return bool(-(2 ** (bits - 1)) <= value.item() < 2 ** (bits - (wanted.kind == "i")))
+    return bool(
+        -(2 ** (bits - 1)) <= value.item() < 2 ** (bits - 1 if wanted.kind == "i" else bits)
+    )
 
 
 def _check_pointer(arg: Any, number: str, where: str) -> Any:

@@ -10,7 +10,7 @@ from refkernels.emulator.faults import refuse
 Part = Array | slice
 """Some of the threads that run an instruction."""
 Update = Callable[[Array, Array, Part], Array]
-"""Does an atomic's work on items of memory, at some places, and returns what they held."""
+"""A function that applies an atomic to some places in memory, and returns their old items."""
 
 WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
 """Where the other spaces appear among generic addresses."""

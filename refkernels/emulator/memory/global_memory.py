@@ -17,6 +17,7 @@ from refkernels.emulator.memory.addresses import (
     items,
     slot_start,
 )
+from refkernels.emulator.memory.groups import Groups
 from refkernels.emulator.memory.history import History
 from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
 from refkernels.emulator.ptx.threads import Threads
@@ -40,8 +41,8 @@ class Buffer:
         self.history = History(name, low, high - low)
 
 
-def start_afresh(buffers: list[Buffer]) -> None:
-    """Put back what the arrays held before a run, and forget the run."""
+def reset_buffers(buffers: list[Buffer]) -> None:
+    """Restore the arrays' contents from before a run, and forget its accesses."""
     for buffer in sorted(buffers, key=lambda b: -b.saved_at):
         if buffer.original is not None:
             buffer.bytes[:], buffer.original = buffer.original, None
@@ -63,7 +64,8 @@ class GlobalMemory:
     def __init__(self, machine: Threads, clocks: Clocks, buffers: list[Buffer]) -> None:
         self._m, self._clocks = machine, clocks
         self._buffers = {buffer.start >> SLOT_SHIFT: buffer for buffer in buffers}
-        self._landing: list[tuple[Buffer, Array, Array, int, int, Array]] = []
+        self.bulk_stores: Groups[tuple[History, int, int]] = Groups(machine.size)
+        """A store's note holds its array's history, its width and its scope."""
         self._waited_at = np.full(machine.size, IN_FLIGHT) if machine.launch.dependent else None
 
     def wait_for_earlier_kernels(self, threads: Array) -> None:
@@ -124,22 +126,21 @@ class GlobalMemory:
         addresses: Array,
         data: Array,
         how: Semantics = PLAIN,
-        groups: Array | None = None,
+        in_bulk: bool = False,
     ) -> None:
-        """A bulk store gives `groups`, the number of groups that each thread has committed."""
         m, width = self._m, data.itemsize
-        for buffer, part, at in self._locate(
-            threads, addresses, width, width if groups is None else 16
-        ):
+        time = IN_FLIGHT if in_bulk else m.now
+        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
             some, values = threads[part], data[part]
-            memory, offsets = self._writable(buffer, some, at, width), at - buffer.low
-            time = self._start_write(buffer, some, at, width, how, groups)
+            memory, offsets = self._open_for_writing(buffer, some, at, width), at - buffer.low
+            if in_bulk:
+                self.bulk_stores.add(some, at, (buffer.history, width, how.scope))
             buffer.history.write(
-                self._clocks, some, at, width, how, _same(memory[offsets], values), time
+                self._clocks, some, at, width, how, _are_equal(memory[offsets], values), time
             )
             memory[offsets] = values
             buffer.history.check_together(
-                self._clocks, some, at, how, ~_same(memory[offsets], values)
+                self._clocks, some, at, how, ~_are_equal(memory[offsets], values)
             )
             if how.scope:
                 self._clocks.signal(some, m.now, how, at, None, writes=True)
@@ -152,17 +153,17 @@ class GlobalMemory:
         update: Update,
         how: Semantics,
         returns: bool,
-        groups: Array | None = None,
+        in_bulk: bool = False,
     ) -> Array:
-        """An atomic. Only one that `returns` the old value can receive a signal."""
+        """Run an atomic. Only one that `returns` the old value can receive a signal."""
         m = self._m
+        time = IN_FLIGHT if in_bulk else m.now
         old = np.empty(len(threads), f"V{width}")
-        for buffer, part, at in self._locate(
-            threads, addresses, width, width if groups is None else 16
-        ):
+        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
             some = threads[part]
-            memory = self._writable(buffer, some, at, width)
-            time = self._start_write(buffer, some, at, width, how, groups)
+            memory = self._open_for_writing(buffer, some, at, width)
+            if in_bulk:
+                self.bulk_stores.add(some, at, (buffer.history, width, how.scope))
             buffer.history.write(self._clocks, some, at, width, how, None, time)
             buffer.history.check_together(self._clocks, some, at, how, np.ones(len(at), bool))
             since = buffer.history.stored_at(at) if returns else None
@@ -170,32 +171,15 @@ class GlobalMemory:
             old[part] = update(memory, at - buffer.low, part)
         return old
 
-    def land(self, finished: Array) -> None:
-        """End each thread's bulk stores of the groups below `finished`."""
-        landing, self._landing = self._landing, []
-        for buffer, threads, addresses, width, scope, groups in landing:
-            done = groups < finished[threads]
-            buffer.history.land(self._clocks, threads[done], addresses[done], width, scope)
-            if not done.all():
-                left = threads[~done], addresses[~done], width, scope, groups[~done]
-                self._landing.append((buffer, *left))
+    def wait_for_stores(self, threads: Array, keep: int) -> None:
+        """End all but these threads' last `keep` groups of bulk stores."""
+        for store in self.bulk_stores.wait(threads, keep):
+            history, width, scope = store.note
+            history.land(self._clocks, store.threads, store.places, width, scope)
 
-    def _start_write(
-        self,
-        buffer: Buffer,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        how: Semantics,
-        groups: Array | None,
-    ) -> int:
-        """The time to stamp a write with. A bulk store is in flight until `land` ends it."""
-        if groups is None:
-            return self._m.now
-        self._landing.append((buffer, threads, addresses, width, how.scope, groups[threads]))
-        return IN_FLIGHT
-
-    def _writable(self, buffer: Buffer, threads: Array, addresses: Array, width: int) -> Array:
+    def _open_for_writing(
+        self, buffer: Buffer, threads: Array, addresses: Array, width: int
+    ) -> Array:
         if buffer.original is None:
             if not buffer.array.flags.writeable:
                 where = f"byte {addresses[0] - buffer.low} of {buffer.name}"
@@ -207,7 +191,7 @@ class GlobalMemory:
     def _locate(
         self, threads: Array, addresses: Array, width: int, alignment: int
     ) -> Iterator[tuple[Buffer, Part, Array]]:
-        """Each buffer that is accessed, with the threads that do and where the bytes really lie."""
+        """Yield each buffer that is accessed, with its threads and their real addresses."""
         low, high = int(addresses.min()), int(addresses.max())
         buffer = self._buffers.get(low >> SLOT_SHIFT)
         if buffer and buffer.start <= low and high + width <= buffer.start + len(buffer.bytes):
@@ -217,7 +201,7 @@ class GlobalMemory:
             return
         for buffer in self._buffers.values():  # a pointer that was stored in memory is a real one
             real = (addresses >= buffer.low) & (addresses < buffer.high)
-            addresses = addresses + real * (buffer.start - buffer.low)
+            addresses = np.where(real, addresses + (buffer.start - buffer.low), addresses)
         slots = addresses >> SLOT_SHIFT
         for slot in distinct(slots):
             part = slots == slot
@@ -244,8 +228,8 @@ class GlobalMemory:
             raise Violation("race", early[0], f"accesses {buffer.name} {detail}")
 
 
-def _same(a: Array, b: Array) -> Array:
-    """Which items are equal. Integers compare much faster than opaque items do."""
+def _are_equal(a: Array, b: Array) -> Array:
+    """Compare items. Integers compare much faster than opaque items do."""
     if a.itemsize in (1, 2, 4, 8):
         return np.asarray(a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}"))
     return np.asarray(a == b)

@@ -75,7 +75,7 @@ class History:
     def check_together(
         self, clocks: Clocks, threads: Array, addresses: Array, how: Semantics, lost: Array
     ) -> None:
-        """Check one instruction's writes against each other. `lost` are those that did not last."""
+        """Check one instruction's writes for races. `lost` marks the overwritten ones."""
         winners = self._stamps[_WRITE][(addresses - self._origin) // self._cell]
         if (thread_of(winners) != threads + clocks.first).any():
             self._check(clocks, threads, addresses, how, "writes", winners[:, None], "wrote", ~lost)
@@ -83,7 +83,7 @@ class History:
     def land(
         self, clocks: Clocks, threads: Array, addresses: Array, width: int, scope: int
     ) -> None:
-        """An asynchronous write has been waited for."""
+        """Stamp an asynchronous write that a wait has ended."""
         cells = self._cells(addresses, width)
         self._stamps[_WRITE][cells] = stamp(clocks.machine.now, threads + clocks.first, scope)[
             :, None
@@ -135,7 +135,8 @@ class History:
         elif cached and clocks.has_seen_access(threads[[at]], other, addresses[[at]], False)[0]:
             lacks = "no fence after the atomic that orders the two, so the cache may be stale"
         else:
-            what += ", as another block does" * (does == "writes" and did == "wrote")
+            if does == "writes" and did == "wrote":
+                what += ", as another block does"
             lacks = "no fence and atomic that order the two"
         culprit = clocks.signals.describe(thread_of(other)[0])
         raise Violation("race", threads[at], f"{what}; {culprit} {did} it, with {lacks}")

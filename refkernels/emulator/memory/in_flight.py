@@ -1,10 +1,11 @@
-"""What an asynchronous reader owns until its wait: wgmma's and a TMA store's sources."""
+"""The shared memory and registers that a wgmma or a TMA store owns until its wait."""
 
 import numpy as np
 
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation
-from refkernels.emulator.memory.shared_memory import AsyncRead, SharedMemory
+from refkernels.emulator.memory.groups import Groups
+from refkernels.emulator.memory.shared_memory import SharedMemory
 
 
 class InFlight:
@@ -12,47 +13,35 @@ class InFlight:
 
     def __init__(self, shared: SharedMemory, size: int, name: str) -> None:
         self._shared, self.name = shared, name
-        self._reads = shared.async_reads.setdefault(name, [])
-        self.committed = np.zeros(size, np.int32)
+        self.groups = shared.async_reads.setdefault(name, Groups(size))
         self._finished = np.zeros(size, np.int32)
         self.registers: dict[str, Array] = {}
         """For each register, and each thread, the first group that does not own it."""
 
     def read(self, threads: Array, addresses: Array) -> Array:
         data, cells, span = self._shared.load_in_bulk(threads, addresses)
-        self._reads.append(AsyncRead(threads, cells, self.committed[threads], span))
+        self.groups.add(threads, cells, span)
         return data
 
     def own(self, registers: list[str], running: Array) -> None:
         olds = [self.registers.get(name, 0) for name in registers]
-        pasts = dict(zip(map(id, olds), olds, strict=True))  # those with one past share one array
-        made = {key: np.where(running, self.committed + 1, old) for key, old in pasts.items()}
+        pasts = dict(
+            zip(map(id, olds), olds, strict=True)
+        )  # registers with one past share an array
+        until = self.groups.committed + 1
+        made = {key: np.where(running, until, old) for key, old in pasts.items()}
         self.registers.update(zip(registers, (made[key] for key in map(id, olds)), strict=True))
 
-    def commit(self, threads: Array) -> None:
-        self.committed[threads] += 1
-
-    def wait(self, threads: Array, pending: int) -> None:
-        self._finished[threads] = np.maximum(
-            self._finished[threads], self.committed[threads] - pending
-        )
-        reads = self._reads.copy()
-        self._reads.clear()
-        for who, cells, groups, span in reads:
-            done = groups < self._finished[who]
-            count = np.count_nonzero(done)
-            if count == len(done):
-                self._shared.note_read(who, cells, span)
-            elif count == 0:
-                self._reads.append(AsyncRead(who, cells, groups, span))
-            else:
-                self._shared.note_read(who[done], cells[done], span)
-                self._reads.append(AsyncRead(who[~done], cells[~done], groups[~done], span))
+    def wait(self, threads: Array, keep: int) -> None:
+        finished = self.groups.committed[threads] - keep
+        self._finished[threads] = np.maximum(self._finished[threads], finished)
+        for read in self.groups.wait(threads, keep):
+            self._shared.note_read(read.threads, read.places, read.note)
         arrays = {id(until): until for until in self.registers.values()}
         owned = {key for key, until in arrays.items() if (until > self._finished).any()}
         self.registers = {n: until for n, until in self.registers.items() if id(until) in owned}
 
-    def touch(self, registers: tuple[str, ...], is_move: bool, running: Array) -> None:
+    def check_free(self, registers: tuple[str, ...], is_move: bool, running: Array) -> None:
         """Fault an instruction that names a register in flight.
 
         A plain move of one only renames it, since the assembler gives both names one register.

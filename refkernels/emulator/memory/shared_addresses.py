@@ -13,7 +13,7 @@ RANK_SHIFT = 24
 """A shared address holds its block's rank in the cluster from this bit up, as on sm_90."""
 _BANKS = 32
 _MOST_REMEMBERED = 512
-"""A loop, and the next launch, use the same addresses again. Those of few threads are kept."""
+"""Loops use the same addresses again, so an access by at most this many threads is cached."""
 
 
 Span = tuple[int, int]

@@ -7,6 +7,7 @@ import numpy as np
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.memory.addresses import Update, items
+from refkernels.emulator.memory.groups import Groups
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT, Geometry, Span, locate, overlap
 from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
 from refkernels.emulator.ptx.threads import Threads
@@ -23,19 +24,6 @@ class _Access(NamedTuple):
     span: Span
     remote: bool
     atomic: bool = False
-
-
-class AsyncRead(NamedTuple):
-    threads: Array
-    cells: Array
-    groups: Array
-    span: Span
-
-
-class _Copy(NamedTuple):
-    threads: Array
-    cells: Array
-    groups: Array
 
 
 class SharedMemory:
@@ -56,16 +44,16 @@ class SharedMemory:
         self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
         cells = len(self._bytes) // cell
         self._writer, self._written_at, self._read_at, self._origin = np.zeros((4, cells), np.int32)
-        self._has_agents = False
+        self._scratch = np.full(cells, -1, np.int32)
+        self._has_mbarrier_writes = False
         self._reads: dict[bytes, _Access] = {}
         self._trimmed_to = 0
         self._remote: list[_Access] = []
         self._remote_arrivals: list[_Access] = []
         self._mbarrier_span = (self._pitch, 0)
-        self.async_reads: dict[str, list[AsyncRead]] = {}
-        """The reads that no wait has ended yet, by the kind of instruction that made them."""
-        self._copies: list[_Copy] = []
-        self._committed = np.zeros(machine.size, np.int32)
+        self.copies: Groups[None] = Groups(machine.size)
+        self.async_reads: dict[str, Groups[Span]] = {}
+        """By kind of instruction, the reads that own their cells until a wait."""
 
     def load(
         self,
@@ -90,7 +78,7 @@ class SharedMemory:
         how: Semantics,
         returns: bool,
     ) -> Array:
-        """An atomic."""
+        """Run an atomic, and return the old values."""
         places, access = self._read(threads, addresses, width, True, in_banks=True, atomic=True)
         self._check_reads(access, addresses)
         self._stamp(access, _ATOMIC)
@@ -113,8 +101,8 @@ class SharedMemory:
             refuse("async", np.asarray(exposed.any(axis=1)), threads, addresses, detail)
         return items(self._bytes, 16)[places], access.cells, access.span
 
-    def touch(self, threads: Array, addresses: Array, any_block: bool) -> None:
-        """An arrival at an mbarrier, whose block must be running."""
+    def note_arrival(self, threads: Array, addresses: Array, any_block: bool) -> None:
+        """Check an arrival at a remote mbarrier, whose block must be running."""
         found = locate(self._geometry, threads, addresses, 8, any_block, False)
         access = _Access(self._m.now, self._m.pc, threads, found.cells, found.span, True)
         self._check_started(access, addresses)
@@ -131,7 +119,7 @@ class SharedMemory:
         self._origin[locate(self._geometry, threads, addresses, 8, False, False).cells] = _STORE
 
     def note_read(self, threads: Array, cells: Array, span: Span) -> None:
-        """An asynchronous read has just ended."""
+        """Log an asynchronous read that has just ended."""
         self._log(_Access(self._m.now, self._m.pc, threads, cells, span, remote=False))
 
     def store(
@@ -143,7 +131,7 @@ class SharedMemory:
         how: Semantics = PLAIN,
         origin: int = _STORE,
     ) -> Array:
-        """Returns the cells written."""
+        """Store an item for each thread, and return the cells written."""
         banked, atomic = origin != _BULK, bool(how.scope)
         places, access = self._locate(threads, addresses, data.itemsize, any_block, banked, atomic)
         self._check_last_write(access, addresses, "writes")
@@ -163,36 +151,25 @@ class SharedMemory:
         remote = len(self._remote)
         self._writer[self.store(threads, addresses, data, True, origin=_BULK)] = column
         del self._remote[remote:]  # the receiver learns of it through its mbarrier
-        self._has_agents = True
+        self._has_mbarrier_writes = True
 
     def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
         cells = self.store(threads, addresses, data, origin=_COPY)
         self._written_at[cells] = IN_FLIGHT
-        self._copies.append(_Copy(threads, cells, self._committed[threads]))
+        self.copies.add(threads, cells, None)
 
-    def commit(self, threads: Array) -> None:
-        self._committed[threads] += 1
-
-    def wait(self, threads: Array, pending: int, column: int | None = None) -> None:
-        """Finish all but the last `pending` groups, as the threads' writes or an mbarrier's."""
-        finished = np.zeros_like(self._committed)
-        finished[threads] = self._committed[threads] - pending
-        copies, self._copies = self._copies, []
-        in_flight = np.zeros(self._m.blocks, np.int64)
-        for copy in copies:
-            done = copy.groups < finished[copy.threads]
-            count = np.count_nonzero(done)
-            if count:
-                cells = copy.cells if count == len(done) else copy.cells[done]
-                self._written_at[cells] = self._m.now
-                if column is not None:
-                    self._writer[cells], self._has_agents = column, True
-            if count < len(done):
-                left = _Copy(*(part[~done] for part in copy)) if count else copy
-                self._copies.append(left)
-                counts = np.bincount(left.threads // self._m.per_block, minlength=self._m.blocks)
-                in_flight += counts * (left.cells.shape[1] * self._cell)
-        self._m.report.bytes_in_flight = max(self._m.report.bytes_in_flight, int(in_flight.max()))
+    def wait_for_copies(self, threads: Array, keep: int, column: int | None = None) -> None:
+        """Finish all but the last `keep` groups, as the threads' writes or an mbarrier's."""
+        m = self._m
+        for copy in self.copies.wait(threads, keep):
+            self._written_at[copy.places] = m.now
+            if column is not None:
+                self._writer[copy.places], self._has_mbarrier_writes = column, True
+        in_flight = np.zeros(m.blocks, np.int64)
+        for copy in self.copies.pending:
+            counts = np.bincount(copy.threads // m.per_block, minlength=m.blocks)
+            in_flight += counts * (copy.places.shape[1] * self._cell)
+        m.report.bytes_in_flight = max(m.report.bytes_in_flight, int(in_flight.max()))
 
     def check_exit(self) -> None:
         """A block must not end before it has seen every other block's access to its memory."""
@@ -291,13 +268,15 @@ class SharedMemory:
         written_at: Array = self._written_at[access.cells]
         latest, clocks = written_at.max(), self._clocks
         if not latest or (
-            not (access.remote or self._has_agents)
+            not (access.remote or self._has_mbarrier_writes)
             and (latest <= self._trimmed_to or latest <= clocks.settled[access.threads].min())
         ):
             return written_at
         writers = self._writer[access.cells]
         times = (
-            written_at * (self._origin[access.cells] != _ATOMIC) if access.atomic else written_at
+            np.where(self._origin[access.cells] == _ATOMIC, 0, written_at)
+            if access.atomic
+            else written_at
         )
         unseen = ~clocks.has_seen_shared(
             access.threads[:, None], writers, times, self._blocks(access.cells)
@@ -321,21 +300,20 @@ class SharedMemory:
     def _check_reads(self, write: _Access, addresses: Array) -> None:
         settled = 0 if write.remote else self._clocks.settled[write.threads, None]
         owned = [
-            (name, read.cells)
-            for name, pending in self.async_reads.items()
-            for read in pending
-            if overlap(read.span, write.span)
+            (name, read.places)
+            for name, groups in self.async_reads.items()
+            for read in groups.pending
+            if overlap(read.note, write.span)
         ]
+        unsettled = self._reads.values() if (self._read_at[write.cells] > settled).any() else ()
         reads = [
             read
-            for read in (
-                self._reads.values() if (self._read_at[write.cells] > settled).any() else ()
-            )
+            for read in unsettled
             if overlap(read.span, write.span) and not (read.atomic and write.atomic)
         ]
         if not owned and not reads:
             return
-        written_by = np.full(len(self._read_at), -1, np.int32)
+        written_by = self._scratch
         written_by[write.cells] = np.arange(len(write.threads))[:, None]
         for name, cells in owned:
             if (i := written_by[cells].max()) >= 0:
@@ -352,6 +330,7 @@ class SharedMemory:
             if len(unseen):
                 i, reader = writers[unseen[0]], readers[unseen[0]]
                 raise self._race(write.threads[i], "writes", addresses[i], reader, "read")
+        written_by[write.cells] = -1
 
     def _race(self, thread: int, verb: str, address: int, other: int, did: str) -> Violation:
         block, index = self._m.place(other)

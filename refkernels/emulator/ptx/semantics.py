@@ -1,4 +1,4 @@
-"""What an access or a fence promises under the PTX memory model, and how accesses are stamped."""
+"""The promises of an access or a fence under the PTX memory model, and accesses' stamps."""
 
 from typing import NamedTuple, TypeVar
 
@@ -16,14 +16,14 @@ IN_FLIGHT = 2**31 - 1
 
 class Semantics(NamedTuple):
     scope: int = 0
-    """The threads with which it is atomic. A plain access has none."""
+    """The scope within which the access is atomic, or 0 for a plain access."""
     acquires: bool = False
     releases: bool = False
     cached: bool = False
-    """Whether it is a load that a stale line of the L1 cache may serve."""
+    """True for a load that a stale line of the L1 cache may serve."""
     volatile: bool = False
     restricted: bool = False
-    """Whether it is a fence that orders only shared memory."""
+    """True for a fence that orders only shared memory."""
 
     @property
     def in_shared(self) -> "Semantics":

@@ -1,4 +1,4 @@
-"""The registers that tell a thread where it is."""
+"""The threads' registers, with the special ones that tell a thread where it is."""
 
 from collections.abc import Callable
 from math import prod
@@ -96,7 +96,7 @@ class Registers(dict[str, Array]):
 
 
 def blank_registers(program: Program) -> dict[str, Array]:
-    """Registers as they start: a pattern that no kernel would get right by luck."""
+    """The registers' first values: a pattern that no kernel would get right by luck."""
     blank = {
         bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(raw) for bits, raw in RAW_TYPES.items()
     }

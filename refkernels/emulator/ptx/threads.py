@@ -57,9 +57,9 @@ class Threads:
         """These threads' entries of a register."""
         if len(register) == 1:
             return register.repeat(threads.size).reshape(threads.shape)
-        return (
-            register if threads is self.living and len(threads) == self.size else register[threads]
-        )
+        if threads is self.living and len(threads) == self.size:
+            return register
+        return register.take(threads, axis=0)
 
     def spread(self, threads: Array, values: Array) -> Array:
         """Some threads' values as an entry for every thread. The others' are zero."""

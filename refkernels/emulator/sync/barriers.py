@@ -11,7 +11,7 @@ from refkernels.emulator.sync.clocks import Clocks
 from refkernels.emulator.sync.mbarriers import Mbarriers
 
 RUNNING, POLLING, AT_WARP, AT_MBARRIER, AT_CLUSTER, AT_BLOCK = range(6)
-"""What a thread waits for. A block's barrier number b is `AT_BLOCK + b`."""
+"""The states of a thread. A wait at its block's barrier b is `AT_BLOCK + b`."""
 _BLOCK_BARRIERS = 16
 
 
@@ -54,7 +54,7 @@ class Barriers:
         return held
 
     def find_complete(self, here: Array) -> Array:
-        """Which of some threads `AT_WARP` have all their partners among them."""
+        """Find the threads of `here`, all `AT_WARP`, whose partners are all in `here`."""
         return np.asarray(here & (self.members & ~ballot(here | ~self._m.alive) == 0))
 
     def arrive_at_block(self, warp: int, number: int, arrival: Arrival) -> None:

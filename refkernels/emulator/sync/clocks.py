@@ -1,4 +1,4 @@
-"""Which accesses are ordered before which: a vector clock for each thread.
+"""The order of accesses, as a vector clock for each thread.
 
 Time is the count of instructions run. Threads are numbered through all the clusters that run
 together. A clock has a column for each thread of its own cluster, and one for each mbarrier. It
@@ -19,8 +19,8 @@ from refkernels.emulator.ptx.semantics import CLUSTER, IN_FLIGHT, Semantics, thr
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.signals import Event, Signals
 
-AGENTS = 256
-"""The columns for mbarriers."""
+MBARRIER_COLUMNS = 256
+"""How many of a clock's columns are for mbarriers."""
 
 
 class Clocks:
@@ -33,7 +33,7 @@ class Clocks:
         self.machine, threads = machine, machine.size
         self._per_block, self._per_cluster = signals.per_block, signals.per_cluster
         self.first, self.signals = machine.first, signals
-        self._columns = self._per_cluster + AGENTS
+        self._columns = self._per_cluster + MBARRIER_COLUMNS
         self._fenced, self._own, self._passed = (i * self._columns for i in (1, 2, 3))
         self._rows = np.zeros((64, 4 * self._columns), np.int32)
         self._used = 1
@@ -71,7 +71,7 @@ class Clocks:
     def has_seen_access(
         self, threads: Array, stamps: Array, addresses: Array, cached: bool
     ) -> Array:
-        """The same for stamped accesses by any threads of the launch."""
+        """`has_seen` for stamped accesses by any threads of the launch."""
         clusters, columns = np.divmod(thread_of(stamps), self._per_cluster)
         times = stamps >> 32
         seen: Array = self._look_up(threads, columns) >= times
@@ -123,8 +123,8 @@ class Clocks:
             seen, fenced, own, passed = row.reshape(4, -1)
             cluster = (int(threads[0]) + self.first) // self._per_cluster
             np.maximum(passed, seen, out=passed)
-            own[:] = self.signals.released(cluster, seen, CLUSTER, own_shared=True)
-            seen[:], fenced[:] = self.signals.released(cluster, seen, CLUSTER), 0
+            own[:] = self.signals.find_released(cluster, seen, CLUSTER, own_shared=True)
+            seen[:], fenced[:] = self.signals.find_released(cluster, seen, CLUSTER), 0
         return row
 
     def take(self, threads: Array, row: Array) -> None:
@@ -153,7 +153,7 @@ class Clocks:
         since: Array | None,
         writes: bool,
     ) -> None:
-        """An atomic access, as `Signals.access` takes it."""
+        """Log an atomic access, as `Signals.access` takes it."""
         for part, event in self._events(threads, now, how):
             self.signals.access(
                 event, addresses[part], since if since is None else since[part], writes
@@ -171,7 +171,7 @@ class Clocks:
             yield part, Event(now, threads[part] + self.first, how, clock)
 
     def _by_clock(self, threads: Array) -> Iterator[tuple[Array, Array]]:
-        """The places in `threads` of those that share a cluster and a clock, with that clock."""
+        """Split `threads` by cluster and clock. Yields each part's indices, and its clock."""
         keys = threads // self._per_cluster << 32 | self._row_of[threads]
         for key in distinct(keys):
             yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._columns].copy()
@@ -187,12 +187,12 @@ class Clocks:
     ) -> Array:
         """Whether signals order these accesses.
 
-        `atomics` holds the address and stamp of those that are atomic: to read one is to see it.
+        `atomics` holds their addresses and stamps. To read an atomic access is to see it.
         """
         seen = np.zeros(len(threads), bool)
 
         def ask(part: Array, clock: Array, past: int) -> None:
-            known = self.signals.known(int(threads[part[0]]) + self.first, clock, past, cached)
+            known = self.signals.find_known(int(threads[part[0]]) + self.first, clock, past, cached)
             for other in known.clocks.keys() & clusters[part].tolist():
                 some = part[clusters[part] == other]
                 seen[some] |= known.clocks[other][columns[some]] >= times[some]
@@ -203,7 +203,7 @@ class Clocks:
         for part, clock in self._by_clock(threads):
             ask(part, clock, 0)
             rest = part[~seen[part]]  # a thread may have received more since its last barrier
-            pasts = self.signals.pasts(threads[rest] + self.first)
+            pasts = self.signals.hash_pasts(threads[rest] + self.first)
             for past in set(pasts.tolist()) - {0}:
                 ask(rest[pasts == past], clock, past)
         return seen

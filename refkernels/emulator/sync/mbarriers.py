@@ -8,7 +8,7 @@ import numpy as np
 from refkernels.emulator.arrays import Array, distinct
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.ptx.threads import Threads
-from refkernels.emulator.sync.clocks import AGENTS, Clocks
+from refkernels.emulator.sync.clocks import MBARRIER_COLUMNS, Clocks
 
 MOST_COUNTED = 2**20 - 1
 """The most arrivals, and the most bytes, that an mbarrier can count."""
@@ -17,14 +17,14 @@ MOST_COUNTED = 2**20 - 1
 @dataclass
 class Mbarrier:
     column: int
-    """Its entry in the clocks, under which the copies that it tracks are stamped."""
+    """The mbarrier's column in the clocks, under which its copies are stamped."""
     made_by: int
     made_at: int
     count: int
     pending: int
     gathered: Array
     finished: Array
-    """What a wait that passes has seen: all that the last complete phase gathered."""
+    """The clock that a wait takes when it passes: all that the last phase gathered."""
     owed_bytes: int = 0
     phase: int = 0
     observed: bool = True
@@ -69,7 +69,7 @@ class Mbarriers:
             threads.tolist(), self._keys(threads, addresses).tolist(), counts.tolist(), strict=True
         ):
             cluster = thread // m.per_cluster
-            column = m.per_cluster + self._made[cluster] % AGENTS
+            column = m.per_cluster + self._made[cluster] % MBARRIER_COLUMNS
             self._made[cluster] += 1
             self._live[key] = Mbarrier(
                 column, thread, m.now, count, count, self._clocks.blank(), self._clocks.blank()

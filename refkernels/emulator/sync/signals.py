@@ -27,7 +27,7 @@ class Event(NamedTuple):
     threads: Array
     how: Semantics
     clock: Array
-    """What they have seen through barriers."""
+    """The steps that the threads have seen through barriers."""
 
 
 class _Write(NamedTuple):
@@ -79,7 +79,7 @@ class Signals:
         return f"thread {index} of block {self.block_ids[block]}"
 
     def distance(self, threads: Array, others: Array) -> Array:
-        """The narrowest scope that holds both."""
+        """The narrowest scope that holds each pair of threads."""
         blocks = threads // self.per_block != others // self.per_block
         clusters = threads // self.per_cluster != others // self.per_cluster
         return np.asarray(BLOCK + blocks.astype(np.int64) + clusters)
@@ -91,12 +91,14 @@ class Signals:
             self._pasts[thread] = hash((self._pasts[thread], event.time))
 
     def access(self, event: Event, addresses: Array, since: Array | None, writes: bool) -> None:
-        """Log atomic accesses. Those that read give `since`, as `_Read` has it."""
+        """Log atomic accesses. A read gives `since`, as `_Read` defines it."""
         self._log.append((event, addresses, since, writes))
         self.any_read |= since is not None
         self._any_narrow |= event.how.scope < GPU
 
-    def released(self, cluster: int, clock: Array, scope: int, own_shared: bool = False) -> Array:
+    def find_released(
+        self, cluster: int, clock: Array, scope: int, own_shared: bool = False
+    ) -> Array:
         """The steps that the fences which a clock has seen release to this scope.
 
         `own_shared` takes in the fences that order only their own block's shared memory.
@@ -112,13 +114,13 @@ class Signals:
                     released[columns] = fence.time
         return released
 
-    def pasts(self, threads: Array) -> Array:
+    def hash_pasts(self, threads: Array) -> Array:
         """A number that threads share if they ran the same fences and read the same signals."""
         self._index()
         return np.array([self._pasts.get(thread, 0) for thread in threads.tolist()])
 
-    def known(self, thread: int, clock: Array, past: int, cached: bool) -> Knowledge:
-        """All that follows from a thread's clock and, unless `past` is 0, from its own signals.
+    def find_known(self, thread: int, clock: Array, past: int, cached: bool) -> Knowledge:
+        """The steps that a thread knows of by its clock and, unless `past` is 0, its signals.
 
         Only a load through the L1 cache needs the receiver's fence. Any other access waits for
         the branch on the atomic's value, which the CUDA programming guide's own example relies on.
@@ -149,16 +151,18 @@ class Signals:
                     near = write.thread // self.per_block == read.thread // self.per_block
                     scope = BLOCK if near else CLUSTER if sender == cluster else GPU
                     if min(reach, write.event.how.scope) >= scope and self._fences[sender]:
-                        clocks[sender] = np.maximum(clocks.get(sender, 0), self._sent(write, scope))
+                        clocks[sender] = np.maximum(
+                            clocks.get(sender, 0), self._find_sent(write, scope)
+                        )
                         grown.add(sender)
         return Knowledge(clocks, observed)
 
     def _seen_reads(self, cluster: int, seen: Array, cached: bool) -> Iterator[tuple[_Read, int]]:
-        """Each with the scope that it receives from. A spin's last read stands for the others."""
+        """The reads that are seen, and the scope of each. A spin's last read stands for all."""
         for reads in self._reads[cluster].values():
             until = int(seen[reads[0].thread % self.per_cluster])
             for i in reversed(range(bisect_left(reads, (until + 1,)))):
-                reach = min(reads[i].scope, self._acquired(reads[i], seen) if cached else GPU)
+                reach = min(reads[i].scope, self._find_acquired(reads[i], seen) if cached else GPU)
                 yield reads[i], reach
                 if reach == reads[i].scope:
                     break
@@ -166,8 +170,9 @@ class Signals:
     def _new_writes(
         self, read: _Read, reach: int, followed: dict[tuple[int, ...], int]
     ) -> Iterable[_Write]:
-        """Each thread's last write that a read builds on, of those not yet `followed`."""
-        key = read.address, read.since, reach, read.thread // self.per_block * self._any_narrow
+        """Each thread's last write that a read builds on, unless it is `followed` already."""
+        block = read.thread // self.per_block if self._any_narrow else 0
+        key = read.address, read.since, reach, block
         writes = self._writes[read.address]
         start = followed.get(key) or bisect_left(writes, (read.since,))
         followed[key] = max(start, read.writes)
@@ -175,16 +180,16 @@ class Signals:
             write.thread: write for write in writes[start : read.writes if reach else 0]
         }.values()
 
-    def _sent(self, write: _Write, scope: int) -> Array:
+    def _find_sent(self, write: _Write, scope: int) -> Array:
         key = write.time, write.thread, scope
         if key not in self._sent_by:
             cluster, column = divmod(write.thread, self.per_cluster)
             before = write.event.clock.copy()
             before[column] = write.time - 1
-            self._sent_by[key] = self.released(cluster, before, scope)
+            self._sent_by[key] = self.find_released(cluster, before, scope)
         return self._sent_by[key]
 
-    def _acquired(self, read: _Read, seen: Array) -> int:
+    def _find_acquired(self, read: _Read, seen: Array) -> int:
         """The widest scope of the fences that come after a read and have been seen."""
         cluster, column = divmod(read.thread, self.per_cluster)
         scope = 0
