@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refkernels.emulator import KernelFault, PtxError
+from refkernels.emulator import KernelFault, PtxError, TensorMap
 from tests.refkernels.emulator.running import run_ptx
 
 T = np.arange(64)
@@ -148,3 +148,27 @@ def test_a_tensor_map_built_in_a_kernel():
         load_by_a_built_map(replace("box_dim", "1, 65538"))
     with pytest.raises(KernelFault, match=r"^undefined.*no interleaving"):
         load_by_a_built_map(replace("interleave_layout", 1))
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"strides": (72,)}, "multiples of 16"),
+        ({"box": (4, 8)}, "whole 16 bytes"),
+        ({"box": (32, 8), "swizzle": 32}, "within the swizzle"),
+        ({"box": (8, 257)}, "from 1 to 256"),
+        ({"shape": (32,)}, "1 to 5 dims"),
+        ({"array": np.zeros(512, np.uint16)[1:]}, "an address"),
+    ],
+)
+def test_a_tensor_map_keeps_the_drivers_limits(change, rule):
+    good = {
+        "array": np.zeros(512, np.uint16),
+        "item_bytes": 2,
+        "shape": (32, 8),
+        "strides": (64,),
+        "box": (8, 8),
+    }
+    assert TensorMap(**good).swizzle == 0
+    with pytest.raises(PtxError, match=rule):
+        TensorMap(**good | change)

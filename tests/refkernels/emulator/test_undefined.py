@@ -506,3 +506,48 @@ def test_warpgroups(case):
 def test_a_block_that_is_no_whole_warpgroup():
     with pytest.raises(KernelFault, match=r"^undefined.*four warps"):
         run_ptx(START + wgmma() + END, block=64)
+
+
+# One warpgroup fills B with ones, and multiplies it by an A of ones in registers.
+ONES = "".join(f"mov.u32 r{i}, {0x3C003C00 if i > 3 else 0};" for i in range(8))
+FILL = f"{ONES} {ROWS} st.shared.v4.u32 [r9], {A};"
+PROXY, COMMIT = "fence.proxy.async.shared::cta;", "wgmma.commit_group.sync.aligned;"
+MULTIPLY = f"{START} {wgmma(a=A)} {COMMIT}"
+FILLED, WAIT_FOR = f"{FILL} {PROXY} bar.sync 0;", "wgmma.wait_group.sync.aligned #;"
+
+
+def test_the_small_pipeline_is_right():
+    out = run_ptx(f"{FILLED} {MULTIPLY} {MULTIPLY} {END} st.u32 [out], r3;", block=128)
+    assert (out.view(np.float32) == 32).all()
+
+
+@cases(
+    {
+        "no proxy fence": (
+            "async.*no fence.proxy.async",
+            f"{FILL} # bar.sync 0; {MULTIPLY} {END}",
+            "",
+            PROXY,
+        ),
+        "one thread's proxy fence": (
+            "async.*no fence.proxy.async",
+            f"{FILL} # {PROXY} bar.sync 0; {MULTIPLY} {END}",
+            "@zero",
+            "",
+        ),
+        "A rewritten": (
+            "async.*touches r4 while a wgmma",
+            f"{FILLED} {MULTIPLY} {WAIT_FOR} mov.u32 r4, 0; {END}",
+            "1",
+            "0",
+        ),
+        "B rewritten": (
+            "async.*while a wgmma reads it",
+            f"{FILLED} {MULTIPLY} {WAIT_FOR} bar.sync 0; {STORE} {END}",
+            "1",
+            "0",
+        ),
+    }
+)
+def test_what_wgmma_owns_is_left_alone(case):
+    check(case, block=128)
