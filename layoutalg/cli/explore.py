@@ -13,7 +13,7 @@ from layoutalg.display import printable
 
 def explore(
     source: Annotated[
-        str | None, typer.Argument(help="A checkpoint. Without one, a random matrix is shown.")
+        str | None, typer.Argument(help="A checkpoint. By default, the README's random matrix.")
     ] = None,
     tensor: Annotated[
         str | None, typer.Argument(help="Its tensor's name. By default, the first 4-bit weight.")
@@ -24,8 +24,8 @@ def explore(
     tile: Annotated[
         str | None,
         typer.Option(
-            help="k x lines, such as 128x8, or 'file' for the order of the checkpoint's file. "
-            "By default, the order in which it is loaded."
+            help="k x lines, such as 128x8; 'none' for rows order; or 'file' for the order of the "
+            "checkpoint's file. By default, the order in which it is loaded."
         ),
     ] = None,
     words: Annotated[int, typer.Option(help="The 32-bit words that a lane loads at once.")] = 4,
@@ -37,8 +37,8 @@ def explore(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write the explorer as one HTML page. Point at a weight to see where it lies."""
-    from layoutalg.viz.explorer import page
-    from layoutalg.viz.explorer.source import Source as Given
+    from layoutalg.viz.explorer.page import write_page
+    from layoutalg.viz.explorer.source import Source
 
     with one_line_errors():
         output = output.expanduser()
@@ -46,14 +46,16 @@ def explore(
             raise ValueError(f"the output is an .html file, and not {output.name!r}")
         if output.exists() and not overwrite:
             raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
-        given = Given(load(source, convention) if source else None, original and load(original))
+        given = Source(load(source, convention) if source else None, original and load(original))
         scene = given.first(tensor or "")
-        order = scene.first_order(tile if tile == "file" else _numbers(tile, "--tile", "128x8"))
-        note = page.write(output, scene, scene.point(_numbers(at, "--at", "40,300")), order, words)
+        is_named = tile in ("none", "file", "stored")
+        order = tile if is_named else _parse_numbers(tile, "--tile", "128x8, or none or file")
+        point = scene.point(_parse_numbers(at, "--at", "40,300"))
+        note = write_page(output, scene, point, scene.first_order(order), words)
         print(f"wrote {printable(output)}: {scene.title}", *filter(None, [note]), sep="\n")
 
 
-def _numbers(text: str | None, option: str, example: str) -> list[int] | None:
+def _parse_numbers(text: str | None, option: str, example: str) -> list[int] | None:
     if text is not None and not re.fullmatch(r"[(\[]?\d+([x×, ]+\d+)*[)\]]?", text):
         raise ValueError(f"{option} takes numbers such as {example}, not {text!r}")
     return None if text is None else [int(number) for number in re.findall(r"\d+", text)]

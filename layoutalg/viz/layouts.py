@@ -9,13 +9,13 @@ from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import same_addresses
 from layoutalg.swizzle import AnyLayout, Swizzled, change_strided, split_swizzle
 from layoutalg.viz.colours import FAINT, INK, ramp
-from layoutalg.viz.svg import LINE, Canvas, Picture, width_of
+from layoutalg.viz.svg import LINE, Canvas, Picture, count_of, width_of
 from layoutalg.viz.window import TEXT, Window
 
 _CELL_HEIGHT = 21
-_WIDTH = 820
+_WIDTH = 740
 _DARKEST = 0.55
-"""Of the ramp. Dark text reads well up to here."""
+"""The share of the colour ramp on which dark text reads well."""
 
 
 def grid(layout: AnyLayout, axes: Sequence[str] | None = None) -> Picture:
@@ -26,12 +26,12 @@ def grid(layout: AnyLayout, axes: Sequence[str] | None = None) -> Picture:
     """
     names = _names(layout, axes)
     canvas = Canvas(f"A layout of shape {layout.shape}")
-    top = _draw_statement(canvas, 0, canvas.bottom + 6, layout, 112)
+    top = _draw_statement(canvas, 0, canvas.bottom + 6, layout, 108)
     if not layout.size:
         canvas.caption("It has no elements.")
         return canvas.finish()
     window = Window.of(_as_matrix(layout), _WIDTH)
-    _draw_grid(canvas, 0, top, layout, names, window, _shades(window), 112)
+    _draw_grid(canvas, 0, top, layout, names, window, _shades(window), 108)
     if window.shape != window.matrix.shape:
         summary = window.summary(with_tiles=layout.ndim == 2)
         canvas.minimap(window.matrix.shape, (0, 0), window.shape, summary)
@@ -52,9 +52,9 @@ def side_by_side(
         "Two statements, with "
         + ("the same address at every coordinate" if same else "one colour for each address")
     )
-    windows = [Window.of(_as_matrix(each), _WIDTH / 2) for each in (a, b)]
-    shades, columns, top = _shades(*windows), 56, canvas.bottom + 6
-    lefts = 0, max(windows[0].cells[1] * windows[0].cell_width + 80, width_of(" " * columns) + 24)
+    windows = [Window.of(_as_matrix(each), _WIDTH / 2 - 20) for each in (a, b)]
+    shades, columns, top = _shades(*windows), 52, canvas.bottom + 6
+    lefts = 0, max(windows[0].cells[1] * windows[0].cell_width + 50, width_of(" " * columns) + 24)
     top = max(
         _draw_statement(canvas, x, top, each, columns)
         for x, each in zip(lefts, (a, b), strict=True)
@@ -70,7 +70,9 @@ def _names(layout: AnyLayout, axes: Sequence[str] | None) -> list[str]:
     ndim = split_swizzle(layout)[0].ndim
     names = [f"dim {d}" for d in range(ndim)] if axes is None else list(map(str, axes))
     if len(names) != ndim:
-        raise LayoutError(f"shape {layout.shape} takes {ndim} axis names, not {len(names)}")
+        raise LayoutError(
+            f"shape {layout.shape} takes {count_of(ndim, 'axis name')}, not {len(names)}"
+        )
     return names
 
 
@@ -82,7 +84,7 @@ def _as_matrix(layout: AnyLayout) -> AnyLayout:
 
 
 def _shades(*windows: Window) -> dict[int, str]:
-    """By an offset's rank among those shown, so that a far jump does not flatten the rest."""
+    """Shade each offset by its rank, so that a far jump does not flatten the rest."""
     shown = sorted({offset for window in windows for row in window.offsets for offset in row})
     return {offset: ramp(_DARKEST * i / max(len(shown) - 1, 1)) for i, offset in enumerate(shown)}
 
@@ -102,11 +104,12 @@ def _draw_grid(
     shades: dict[int, str],
     text_columns: int,
 ) -> float:
-    """Returns its lower edge."""
+    """Draw the cells under their legend, and return the lower edge."""
     (rows, columns), (down, across), cell = window.cells, window.runs, window.cell_width
     legend = [f"Down: {', '.join(names[:-1])}."] if names[1:] else []
     legend += [f"Across: {name}." for name in names[-1:]]
-    legend += [f"A cell is {down * across} consecutive offsets."] * (down * across > 1)
+    if down * across > 1:
+        legend.append(f"A cell is {down * across} consecutive offsets.")
     top = canvas.prose(left, top + 2, " ".join(legend), text_columns) + LINE
     labels = [",".join(map(str, unravel(i * down, layout.shape[:-1]))) for i in range(rows)]
     left += max(width_of(label, 10) for label in labels) + 8

@@ -1,4 +1,4 @@
-"""What quantizing lost, and which codes it used. Of a large tensor they read a sample of lines."""
+"""Pictures of a quantizer's errors and codes. They read only some lines of a large tensor."""
 
 from collections.abc import Sequence
 from math import gcd, prod
@@ -12,7 +12,7 @@ from layoutalg.quant.codecs import VALUES
 from layoutalg.quant.report import ErrorReport
 from layoutalg.quant.tensor import QuantizedTensor, permuted
 from layoutalg.viz.colours import BLUE, FAINT, MUTED, ORANGE, ramp
-from layoutalg.viz.packing import checked
+from layoutalg.viz.packing import check_tensor
 from layoutalg.viz.svg import Canvas, Picture, by
 
 _SAMPLED_VALUES = 2**20
@@ -32,13 +32,8 @@ def _sample(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
         room = max(room // -(-extent // step), 1)
     key.append(slice(0, _SAMPLED_VALUES))
     taken = prod(len(range(extent)[part]) for extent, part in zip(q.shape, key, strict=True))
-    whole = taken == prod(q.shape)
-    return (
-        tuple(key),
-        ""
-        if whole
-        else f" The counts are from a sample of lines, {taken / prod(q.shape):.1%} of the values.",
-    )
+    note = f" The counts are from a sample of lines, {taken / prod(q.shape):.1%} of the values."
+    return tuple(key), note if taken < prod(q.shape) else ""
 
 
 def _by_block(w: NDArray[Any], q: QuantizedTensor) -> tuple[NDArray[np.float64], ...]:
@@ -55,21 +50,16 @@ def _relative(error: Any, norm: Any) -> Any:
 
 def error_map(w: Any, q: QuantizedTensor) -> Picture:
     """The relative error of each block in the first corner, and its spread over the tensor."""
-    if np.shape(w) != checked(q).shape:
+    if np.shape(w) != check_tensor(q).shape:
         raise QuantizationError(f"w has shape {np.shape(w)}, and q has shape {q.shape}")
-    w, lines, block = (
-        np.moveaxis(np.asarray(w), q.axis, -1),
-        permuted(q, q._axis_last),
-        q.scheme.block_size,
-    )
+    w = np.moveaxis(np.asarray(w), q.axis, -1)
+    lines, block = permuted(q, q._axis_last), q.scheme.block_size
     corner = (*(0,) * (q.ndim - 2), slice(_MAP[0]), slice(_MAP[1] * block))[-q.ndim :]
     shown = np.atleast_2d(_relative(*_by_block(w[corner], lines[corner])))
     key, sampled = _sample(lines)
     error, norm = _by_block(w[key], lines[key])
     spread = _relative(error, norm).reshape(-1)
-    most = next(
-        top for top in (0.01, 0.05, 0.25, 0.5, 1) if np.quantile(spread, 0.99) <= top or top == 1
-    )
+    most = next((top for top in (0.01, 0.05, 0.25, 0.5) if np.quantile(spread, 0.99) <= top), 1)
 
     canvas = Canvas(
         f"{q.scheme} {by(q.shape)}: relative error {_relative(error.sum(), norm.sum()):.4f}"
@@ -88,22 +78,21 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
         canvas.box(left + i * width, base - height, width - 1, height, MUTED)
         canvas.box(left + i * width, base + 3, width, 10, fill)
     canvas.frame(left, base + 3, _BINS * width, 10, FAINT)
-    canvas.label(
-        left + (int(counts.argmax()) + 0.5) * width, top - 10, f"{counts.max() / counts.sum():.0%}"
-    )
+    peak = left + (int(counts.argmax()) + 0.5) * width
+    canvas.label(peak, top - 10, f"{counts.max() / counts.sum():.0%}")
     for i in range(0, _BINS + 1, 5):
-        canvas.label(left + i * width, base + 24, f"{most * i / _BINS:g}" + "+" * (i == _BINS))
+        tick = f"{most:g}+" if i == _BINS else f"{most * i / _BINS:g}"
+        canvas.label(left + i * width, base + 24, tick)
     return canvas.finish()
 
 
 def code_use(q: QuantizedTensor) -> Picture:
     """The share of values that have each code."""
-    lines = permuted(checked(q), q._axis_last)
+    lines = permuted(check_tensor(q), q._axis_last)
     key, sampled = _sample(lines)
     counts = np.bincount(lines[key].codes().reshape(-1), minlength=2**q.scheme.bits)
-    return _bars(
-        f"{q.scheme} {by(q.shape)}", sampled, counts.tolist(), VALUES[q.scheme.value].tolist()
-    )
+    title = f"{q.scheme} {by(q.shape)}"
+    return _bars(title, sampled, counts.tolist(), VALUES[q.scheme.value].tolist())
 
 
 def report(found: ErrorReport) -> Picture:
@@ -114,19 +103,14 @@ def _bars(title: str, note: str, counts: Sequence[int], values: Sequence[float])
     canvas = Canvas(title)
     top = canvas.caption("The share of values that have each code." + note, 100) + 22
     few, base, total = len(counts) <= 16, top + _BARS_HEIGHT, max(sum(counts), 1)
-    width = 640 / len(counts)
+    width, gap = 640 / len(counts), 3 if few else 0
     in_order = sorted(
         zip(values, counts, strict=True), key=lambda bar: (bar[0], not np.signbit(bar[0]))
     )
     for i, (number, count) in enumerate(in_order):
         height, middle = _BARS_HEIGHT * count / max(*counts, 1), (i + 0.5) * width
-        canvas.box(
-            i * width + 3 * few,
-            base - height,
-            width - 6 * few,
-            height,
-            ORANGE if np.signbit(number) else BLUE,
-        )
+        fill = ORANGE if np.signbit(number) else BLUE
+        canvas.box(i * width + gap, base - height, width - 2 * gap, height, fill)
         if few or (count == max(counts) and counts.index(count) == values.index(number)):
             canvas.label(middle, base - height - 8, f"{count / total:.1%}")
         if few or (number % 32 == 0 and i):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from layoutalg.errors import QuantizationError, integer, integers
-from layoutalg.proofs.properties import coordinate_at
+from layoutalg.layout import Layout
+from layoutalg.proofs.properties import coordinate_at, same_addresses
 from layoutalg.quant.codecs import LARGEST, VALUES
 from layoutalg.quant.tensor import Location, QuantizedTensor
 from layoutalg.scheme import BLOCK
 from layoutalg.viz.colours import BLUE, EMPTY, FAINT, GROUPS, INK, MUTED, ORANGE, SCALE, signed
 from layoutalg.viz.layouts import grid
-from layoutalg.viz.svg import Canvas, Picture, by, width_of
+from layoutalg.viz.svg import Canvas, Picture, by, count_of, width_of
 
 _ROW_BYTES, _LANES = 16, 32
 _MAX_ROWS = 64
@@ -20,7 +21,7 @@ _NIBBLE, _ROW, _GAP, _SCALE_WIDTH = 13, 19, 4, 84
 _BIT = 21
 
 
-def checked(q: Any) -> QuantizedTensor:
+def check_tensor(q: Any) -> QuantizedTensor:
     if not isinstance(q, QuantizedTensor):
         raise QuantizationError(
             f"expected a QuantizedTensor, not a {type(q).__name__}; see quantize"
@@ -31,8 +32,23 @@ def checked(q: Any) -> QuantizedTensor:
     return q
 
 
+def has_usual_order(q: QuantizedTensor) -> bool:
+    """Whether the codes are in rows order or tile order, and the scales in rows."""
+
+    def is_in_rows(layout: Layout) -> bool:
+        by_line = layout.permute(*q._axis_last)
+        return same_addresses(by_line, Layout.row_major(by_line.shape))
+
+    has_usual_scales = not q.scheme.block_scale or is_in_rows(q.scale_layout)
+    return has_usual_scales and (q.tile is not None or is_in_rows(q.layout))
+
+
+def describe_tile(tile: tuple[int, int]) -> str:
+    return f"{tile[0]} k × {count_of(tile[1], 'line')}"
+
+
 def tensor(q: QuantizedTensor) -> Picture:
-    """What a notebook shows of any tensor. Nothing is fetched from a GPU."""
+    """Draw any tensor for a notebook. Nothing is fetched from a GPU."""
     return tile(q) if q.device == "cpu" and 0 not in q.shape else grid(q.layout)
 
 
@@ -44,27 +60,26 @@ def tile(
     Each row is 16 bytes: its words, their nibbles, and each block's scale. It shows up to 32 rows,
     or `rows` of them, up to 64. In rows order it shows the 512 bytes around the value.
     """
-    scheme, marks = checked(q).scheme, at is not None
+    scheme, marks = check_tensor(q).scheme, at is not None
     at = integers(at, "a coordinate") if marks else (0,) * q.ndim
     tile_bytes = prod(q.tile) * scheme.bits // 8 if q.tile else _LANES * _ROW_BYTES
     if rows is not None and not 1 <= integer(rows, "rows") <= _MAX_ROWS:
         raise QuantizationError(f"rows must be from 1 to {_MAX_ROWS}, not {rows}")
     span, byte = _ROW_BYTES * (rows or min(-(-tile_bytes // _ROW_BYTES), 32)), q.locate(*at).byte
     start = byte - byte % tile_bytes % span
-    end = min(
-        start + span,
-        q.packed.size,
-        q.packed.size if rows else byte - byte % tile_bytes + tile_bytes,
-    )
+    limit = q.packed.size if rows else byte - byte % tile_bytes + tile_bytes
+    end = min(start + span, limit, q.packed.size)
 
-    order = f"tiles of {q.tile[0]} k × {q.tile[1]} lines" if q.tile else "rows order"
+    order = f"tiles of {describe_tile(q.tile)}" if q.tile else "rows order"
+    if not has_usual_order(q):
+        order = f"{order}, with its scales reordered" if q.tile else "an order of its own"
     canvas = Canvas(f"{scheme} {by(q.shape)} in {order}")
     top = canvas.caption(
         f"Each {'digit' if scheme.bits == 4 else 'pair of digits'} is a code, lowest bits first. "
         "Orange codes are negative, and blue ones positive."
     )
     runs = {b: _corner_of_run(q, b) for b in range(start, end, BLOCK * scheme.bits // 8)}
-    firsts = [_named(q, runs[b]) for b in range(start, end, _ROW_BYTES)]
+    firsts = [_name_corner(q, runs[b]) for b in range(start, end, _ROW_BYTES)]
     names = max(width_of(f"{end:,}", 11), width_of("byte", 11)) + 10
     left = names + max(width_of(name, 11) for name in [*firsts, "first value"]) + 12
     top += 26
@@ -94,7 +109,8 @@ def tile(
     bits = 8 * q.nbytes / prod(q.shape)
     summary = f"Bytes {start:,} to {end - 1:,} of {q.packed.size:,}"
     tiles = q.packed.size // tile_bytes if q.tile else 0
-    summary += f", in one of {tiles:,} tiles" * (tiles > 1)
+    if tiles > 1:
+        summary += f", in one of {tiles:,} tiles"
     summary += f". With its scales the tensor has {q.nbytes:,} bytes, {bits:.2f} bits a value."
     if scheme.tensor_scale:
         least, most = q.tensor_scale.min(), q.tensor_scale.max()
@@ -121,7 +137,7 @@ def _start_of(q: QuantizedTensor, at: tuple[int, ...], run: int) -> tuple[int, .
     return tuple(i - i % run if d == q.axis else i for d, i in enumerate(at))
 
 
-def _named(q: QuantizedTensor, corner: tuple[int, ...]) -> str:
+def _name_corner(q: QuantizedTensor, corner: tuple[int, ...]) -> str:
     return str(list(corner)) if _is_inside(q, corner) else "padding"
 
 
@@ -148,11 +164,8 @@ def _draw_run(
         for i, code in enumerate(codes):
             share = float(VALUES[kind][code]) / LARGEST[kind]
             canvas.box(x + i * width, y, width, 16, signed(share) if first + i < real else EMPTY)
-        xs = [
-            x + (i + 0.5) * width + (d - 0.5) * 7 * (bits == 8)
-            for i in range(per_word)
-            for d in range(bits // 4)
-        ]
+        nudges = (0,) if bits == 4 else (-3.5, 3.5)
+        xs = [x + (i + 0.5) * width + nudge for i in range(per_word) for nudge in nudges]
         digits = "".join(f"{code:0{bits // 4}x}" for code in codes)
         canvas.characters(xs, y + 8, digits, INK if first < real else MUTED, 11)
         canvas.frame(x, y, per_word * width, 16, MUTED, 0.7)
@@ -180,7 +193,7 @@ _FIELDS = {
     "e2m1": (("sign", 1), ("exp", 2), ("man", 1)),
     "int4": (("two's complement", 4),),
     "int8": (("two's complement", 8),),
-    "ue4m3": (("0", 1), ("exponent", 4), ("mantissa", 3)),
+    "ue4m3": (("", 1), ("exponent", 4), ("mantissa", 3)),
     "ue8m0": (("exponent + 127", 8),),
 }
 
@@ -188,13 +201,14 @@ _FIELDS = {
 def value(q: QuantizedTensor, *coordinate: Any, original: Any = None) -> Picture:
     """One value, from its bits to its number. `original` has the floats that `q` came from."""
     coordinate = integers(coordinate[0] if len(coordinate) == 1 else coordinate, "a coordinate")
-    place, scheme = checked(q).locate(*coordinate), q.scheme
+    place, scheme = check_tensor(q).locate(*coordinate), q.scheme
     if original is not None and np.shape(original) != q.shape:
         raise QuantizationError(f"the original has shape {np.shape(original)}, and q has {q.shape}")
-    half = f", its {('low', 'high')[place.nibble]} nibble" * (scheme.bits == 4)
+    half = f", its {('low', 'high')[place.nibble]} nibble" if scheme.bits == 4 else ""
     canvas = Canvas(f"Value {list(coordinate)} of {scheme} {by(q.shape)}")
     where = f"The code is in word {place.word:,}: byte {place.byte:,}{half}."
-    where += f" Its block's scale is number {place.scale_index:,}." * bool(scheme.block_scale)
+    if scheme.block_scale:
+        where += f" Its block's scale is number {place.scale_index:,}."
     top = canvas.caption(where) + 22
 
     code = float(VALUES[scheme.value][place.code])
@@ -203,37 +217,17 @@ def value(q: QuantizedTensor, *coordinate: Any, original: Any = None) -> Picture
     if scheme.block_scale:
         stored = q.scales.flat[place.scale_index]
         name = "block scale" if scheme.block_scale == "f32" else f"block scale {stored:#04x}"
-        x = _term(
-            canvas,
-            _sign(canvas, x, top, "×"),
-            top,
-            name,
-            f"{place.scale:.6g}",
-            stored,
-            scheme.block_scale,
-        )
+        x = _sign(canvas, x, top, "×")
+        x = _term(canvas, x, top, name, f"{place.scale:.6g}", stored, scheme.block_scale)
     if scheme.tensor_scale:
-        x = _term(
-            canvas,
-            _sign(canvas, x, top, "÷" if q.divides else "×"),
-            top,
-            "tensor scale",
-            f"{factor:.6g}",
-        )
-    x = _term(
-        canvas, _sign(canvas, x, top, "="), top, "decoded", f"{place.value:.6g}", kind="", fill=BLUE
-    )
+        x = _sign(canvas, x, top, "÷" if q.divides else "×")
+        x = _term(canvas, x, top, "tensor scale", f"{factor:.6g}")
+    x = _sign(canvas, x, top, "=")
+    x = _term(canvas, x, top, "decoded", f"{place.value:.6g}", kind="", fill=BLUE)
     exact = None if original is None else float(np.asarray(original)[coordinate])
     if exact is not None:
-        _term(
-            canvas,
-            _sign(canvas, x, top, "≈"),
-            top,
-            "original",
-            f"{exact:.6g}",
-            kind="",
-            fill=ORANGE,
-        )
+        x = _sign(canvas, x, top, "≈")
+        _term(canvas, x, top, "original", f"{exact:.6g}", kind="", fill=ORANGE)
     step = place.scale / factor if q.divides else place.scale * factor
     _number_line(canvas, top + 132, q, place, step, exact)
     return canvas.finish()
@@ -257,7 +251,7 @@ def _term(
     """A name, over its bits if they are few, over the number. Returns its right edge."""
     fields = _FIELDS.get(kind, ())
     count = sum(bits for _, bits in fields)
-    bit = _BIT + 7 * (count == 4)
+    bit = _BIT + 7 if count == 4 else _BIT
     width = max(count * bit, width_of(name), width_of(number, 15))
     canvas.text(x + width / 2, top, name, "middle", fill=MUTED, sans=True)
     left, digits = x + (width - count * bit) / 2, f"{int(stored) if fields else 0:0{count}b}"
@@ -269,15 +263,8 @@ def _term(
         canvas.characters(
             [left + (i + 0.5) * bit for i in range(bits)], top + 23, digits[:bits], INK, 13
         )
-        canvas.text(
-            left + bits * bit / 2,
-            top + 44,
-            label * (label != "0"),
-            "middle",
-            size=10,
-            fill=MUTED,
-            sans=True,
-        )
+        middle = left + bits * bit / 2
+        canvas.text(middle, top + 44, label, "middle", size=10, fill=MUTED, sans=True)
         left, digits = left + bits * bit, digits[bits:]
     if kind == "f32":
         canvas.label(x + width / 2, top + 23, "float32")
@@ -288,7 +275,7 @@ def _term(
 def _number_line(
     canvas: Canvas, y: float, q: QuantizedTensor, place: Location, step: float, exact: float | None
 ) -> None:
-    """What the block can hold, with the value and its original."""
+    """Draw the numbers that the block can hold, with the value and its original."""
     kind, width = q.scheme.value, max(canvas.right, 560)
     limit = LARGEST[kind]
 

@@ -17,6 +17,9 @@ LINE = 17
 CHARACTER = 0.61
 """The width of a character over its size, in the widest of the usual fonts."""
 
+WIDEST = 830
+"""The pixels that fit a notebook's output of 850. A wider drawing is scaled down to this."""
+
 _MARGIN = 14
 _MONO = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _SANS = "system-ui,Helvetica,Arial,sans-serif"
@@ -32,7 +35,7 @@ class Picture:
     title: str
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it to an .svg file."""
+        """Write the picture to an .svg file."""
         if Path(path).suffix.lower() != ".svg":
             raise ValueError(f"a picture is saved as .svg, not as {Path(path).name!r}")
         Path(path).write_text(self.svg, encoding="utf-8")
@@ -45,7 +48,7 @@ class Picture:
 
 
 class Canvas:
-    """It grows to hold what is drawn. Boxes lie under lines, and lines under text."""
+    """A drawing that grows to hold what is drawn. Boxes lie under lines, and lines under text."""
 
     def __init__(self, title: str) -> None:
         self.title, self.right, self.bottom = printable(title), 0.0, 0.0
@@ -84,7 +87,8 @@ class Canvas:
     ) -> None:
         """`y` is the middle of the line."""
         shown = printable(content)
-        self._text(_n(x), y, shown, anchor, size, fill, bold, sans)
+        style = f'font-family="{_SANS if sans else _MONO}" fill="{fill}" text-anchor="{anchor}"'
+        self._write(_n(x), y, shown, size, f'{style} font-weight="bold"' if bold else style)
         share = {"start": 1, "middle": 0.5, "end": 0}[anchor]
         width = width_of(shown, size) * (0.86 if sans and not bold else 1)
         self._reach(x + share * width, y + size / 2)
@@ -92,8 +96,9 @@ class Canvas:
     def characters(
         self, xs: Sequence[float], y: float, content: str, fill: str, size: float
     ) -> None:
-        """Each centred on its own x."""
-        self._text(" ".join(map(_n, xs)), y, content, "middle", size, fill, False, False)
+        """Centre each character on its own x."""
+        style = f'font-family="{_MONO}" fill="{fill}" text-anchor="middle"'
+        self._write(" ".join(map(_n, xs)), y, content, size, style)
 
     def prose(
         self,
@@ -141,8 +146,10 @@ class Canvas:
 
     def finish(self) -> Picture:
         width, height = round(self.right) + 2 * _MARGIN, round(self.bottom) + 2 * _MARGIN
+        scale = min(WIDEST / width, 1)
         parts = [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            '<svg xmlns="http://www.w3.org/2000/svg" '
+            f'width="{round(width * scale)}" height="{round(height * scale)}" '
             f'viewBox="0 0 {width} {height}" role="img" style="max-width:100%;height:auto">',
             f"<title>{escape(self.title)}</title>",
             f'<rect x=".5" y=".5" width="{width - 1}" height="{height - 1}" rx="6" '
@@ -158,20 +165,9 @@ class Canvas:
         ]
         return Picture("\n".join(parts), self.title)
 
-    def _text(
-        self,
-        x: str,
-        y: float,
-        shown: str,
-        anchor: str,
-        size: float,
-        fill: str,
-        bold: bool,
-        sans: bool,
-    ) -> None:
-        style = f'font-family="{_SANS if sans else _MONO}" font-size="{size}" fill="{fill}"'
-        style += f' text-anchor="{anchor}"' + ' font-weight="bold"' * bold
-        self._texts[style].append(f'<text x="{x}" y="{_n(y + 0.35 * size)}">{escape(shown)}</text>')
+    def _write(self, x: str, y: float, shown: str, size: float, style: str) -> None:
+        text = f'<text x="{x}" y="{_n(y + 0.35 * size)}">{escape(shown)}</text>'
+        self._texts[f'font-size="{size}" {style}'].append(text)
 
     def _reach(self, x: float, y: float) -> None:
         self.right, self.bottom = max(self.right, x), max(self.bottom, y)
@@ -179,6 +175,10 @@ class Canvas:
 
 def width_of(text: object, size: float = SIZE) -> float:
     return len(printable(text)) * size * CHARACTER
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def by(shape: Sequence[int]) -> str:

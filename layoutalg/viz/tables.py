@@ -1,4 +1,4 @@
-"""A checkpoint as a table. It takes its colours from the page."""
+"""A checkpoint as a table, in the colours of the page."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from layoutalg.display import printable
-from layoutalg.viz.svg import by
+from layoutalg.viz.svg import by, count_of
 
 _MAX_ROWS = 40
 
@@ -24,7 +24,8 @@ def checkpoint(tensors: Checkpoint) -> str:
         name = pattern if entries[1:] else entries[0].name
         numbers = len(entries), decimal(size), f"{size / max(tensors.nbytes, 1):.0%}"
         rows.append(_row("td", (name, kind, by(shape)), numbers))
-    more = f"<p>and {len(groups) - _MAX_ROWS:,} more rows</p>" * (len(groups) > _MAX_ROWS)
+    left_out = len(groups) - _MAX_ROWS
+    more = f"<p>and {count_of(left_out, 'more row')}</p>" if left_out > 0 else ""
     head = _row("th", ("tensor", "scheme", "shape"), ("count", "size", "share"))
     return (
         f"<div><p><b>{escape(repr(tensors).strip('<>'))}</b></p>"

@@ -1,4 +1,4 @@
-"""Who holds what: tensor-core fragments, and the banks of shared memory."""
+"""Pictures of threads: the operands of tensor cores, and the banks of shared memory."""
 
 from collections import defaultdict
 
@@ -9,10 +9,10 @@ from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, fragments, merge_fragments, require_plain
 from layoutalg.swizzle import AnyLayout, Chain, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
-from layoutalg.viz.svg import LINE, Canvas, Picture, by, width_of
+from layoutalg.viz.svg import LINE, Canvas, Picture, by, count_of, width_of
 
 _MAX_VALUES, _SHOWN = 2**16, (32, 12)
-_BANKS, _BANK, _BANK_ROW = 32, 13, 14
+_BANKS, _BANK, _BANK_ROW = 32, 11, 14
 _SHAPES = {
     **{getattr(atoms, f"MMA_M16N8K{k}_A"): (16, k) for k in (8, 16, 32, 64)},
     **{getattr(atoms, f"MMA_M16N8K{k}_B"): (k, 8) for k in (8, 16, 32, 64)},
@@ -31,7 +31,7 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
 
     `atom` is a thread-value layout over a matrix of `shape`, which those of `atoms` need not give.
     """
-    rows, columns = _checked_shape(atom, shape)
+    rows, columns = _check_shape(atom, shape)
     threads, values = atom.shape
     if not 0 <= integer(thread, "thread") < threads:
         raise LayoutError(f"thread {thread} is not one of the layout's {threads}")
@@ -44,24 +44,17 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
         holders[element // columns // down, element % columns // across].append((t, v * run))
 
     def label(held: list[tuple[int, int]]) -> str:
-        who, first = ",".join(f"{t}" for t, _ in held[:4]) + "…" * (len(held) > 4), held[0][1]
-        return f"T{who} v{first}" + f"–{first + run - 1}" * (run > 1)
+        who = ",".join(f"{t}" for t, _ in held[:4]) + ("…" if held[4:] else "")
+        return f"T{who} v{_span(held[0][1] // run, run)}"
 
-    canvas = Canvas(f"{by((rows, columns))} values, held by {threads} threads with {values} each")
-    top = (
-        canvas.caption(
-            f"T is the thread, and v its values in register order. Thread {thread} is dark. "
-            "Shades repeat every four threads."
-            + f" This is the first {by(shown)}."
-            * (shown != (rows, columns)),
-            70,
-        )
-        + 22
-    )
-    width, height = (
-        max(width_of(label(held), 11) for held in holders.values()) + 12,
-        20 + 6 * (down > 1),
-    )
+    holding = f"held by {count_of(threads, 'thread')} with {values} each"
+    canvas = Canvas(f"{by((rows, columns))} values, {holding}")
+    caption = f"T is the thread, and v its values in register order. Thread {thread} is dark. "
+    caption += "Shades repeat every four threads."
+    if shown != (rows, columns):
+        caption += f" This is the first {by(shown)}."
+    top, height = canvas.caption(caption, 70) + 22, 26 if down > 1 else 20
+    width = max(width_of(label(held), 11) for held in holders.values()) + 12
     left = width_of(rows, 10) + 8
     for i, j in np.ndindex(cells):
         held, x, y = holders.get((i, j), []), left + j * width, top + i * height
@@ -71,14 +64,8 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
         )
         canvas.frame(x, y, width, height, WHITE if held else FAINT)
         if held:
-            canvas.text(
-                x + width / 2,
-                y + height / 2,
-                label(held),
-                "middle",
-                size=11,
-                fill=WHITE if picked else INK,
-            )
+            ink = WHITE if picked else INK
+            canvas.text(x + width / 2, y + height / 2, label(held), "middle", size=11, fill=ink)
         if i == 0:
             canvas.label(x + width / 2, top - 9, _span(j, across))
         if j == 0:
@@ -87,10 +74,10 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
 
 
 def _span(i: int, run: int) -> str:
-    return f"{i * run}" + f"–{i * run + run - 1}" * (run > 1)
+    return f"{i * run}–{i * run + run - 1}" if run > 1 else str(i)
 
 
-def _checked_shape(atom: Layout, shape: tuple[int, int] | None) -> tuple[int, ...]:
+def _check_shape(atom: Layout, shape: tuple[int, int] | None) -> tuple[int, ...]:
     fragments(atom, rank=2)
     if atom.size > _MAX_VALUES:
         raise LayoutError(f"a fragment to draw has at most {_MAX_VALUES} values, not {atom.size}")
@@ -131,11 +118,9 @@ def banks(
     """
     if isinstance(stored, Swizzled):
         swizzle, stored = swizzle or stored.swizzle, stored.layout
-    options = {
-        "value_bits": value_bits,
-        "access_bytes": access_bytes or _widest(stored, threads, value_bits),
-    }
-    swizzle = swizzle or access.find_swizzle(stored, threads, **options)
+    width = access_bytes or access.byte_addresses(stored, threads, value_bits, None)[1]
+    if swizzle is None:
+        swizzle = access.find_swizzle(stored, threads, value_bits=value_bits, access_bytes=width)
     panels: list[tuple[str, AnyLayout]] = [("No swizzle", require_plain(stored))]
     if isinstance(swizzle, Chain):
         name = f"{len(swizzle.links)} stages in turn"
@@ -145,62 +130,47 @@ def banks(
         name = f"Swizzle{swizzle.bits, swizzle.base, swizzle.shift} on {unit}"
         panels.append((name, Swizzled(stored, swizzle, value_bits=value_bits)))
 
-    width = options["access_bytes"]
     together = min(128 // width, 32)
     canvas = Canvas(f"The banks of shared memory, as a warp accesses {width} bytes a lane")
     served = f"The {together} lanes of one shade" if together < 32 else "All lanes"
-    none = " No single swizzle removes these conflicts." * (swizzle is None)
+    none = " No single swizzle removes these conflicts." if swizzle is None else ""
     top = canvas.caption(
-        f"Each row is 128 bytes, and each box the first lane that wants those bytes. "
+        f"Each row is 32 banks of 4 bytes, and each box the first lane that wants those bytes. "
         f"{served} are served together, and two of "
         f"them in one bank cost another pass.{none}",
-        130,
+        120,
     )
     left = 0.0
     for name, layout in panels:
         addresses = access.byte_addresses(layout, threads, value_bits, width)[0][:32, :1]
         passes = access.conflicts_of(addresses, width)
-        left = (
-            _draw_banks(
-                canvas,
-                left,
-                top + 10,
-                f"{name}: {passes} conflicts",
-                addresses[:, 0].tolist(),
-                width,
-            )
-            + 20
-        )
+        title = f"{name}: {count_of(passes, 'conflict')}"
+        left = _draw_banks(canvas, left, top + 10, title, addresses[:, 0].tolist(), width) + 16
     return canvas.finish()
-
-
-def _widest(stored: Layout, threads: Layout, value_bits: int) -> int:
-    return access.byte_addresses(stored, threads, value_bits, None)[1]
 
 
 def _draw_banks(
     canvas: Canvas, left: float, top: float, title: str, addresses: list[int], width: int
 ) -> float:
-    """Returns the right edge."""
+    """Draw one panel, and return its right edge."""
     rows = sorted({address // 128 for address in addresses})
     left += max(width_of(rows[-1] * 128, 10), width_of("byte", 10)) + 6
     canvas.text(left, top + 6, title, bold=True, sans=True)
     top += 2 * LINE
     canvas.label(left - 6, top - 8, "byte", "end")
     for bank in range(0, _BANKS, 4):
-        canvas.label(
-            left + bank * _BANK + 2, top - 8, f"bank {bank}" if bank == 0 else bank, "start"
-        )
+        canvas.label(left + bank * _BANK + 2, top - 8, bank, "start")
         canvas.line(left + bank * _BANK, top, 0, len(rows) * _BANK_ROW, FAINT, 0.5)
     for i, row in enumerate(rows):
         canvas.label(left - 6, top + (i + 0.5) * _BANK_ROW, row * 128, "end")
         canvas.line(left, top + i * _BANK_ROW, _BANKS * _BANK, 0, EMPTY, 0.5)
     canvas.frame(left, top, _BANKS * _BANK, len(rows) * _BANK_ROW, FAINT)
     words, together = max(width // 4, 1), min(128 // width, 32)
+    size = 10 if words > 1 else 8.5
     first_lanes = {address // 4: lane for lane, address in reversed(list(enumerate(addresses)))}
     for word, lane in first_lanes.items():
         x, y = left + word % _BANKS * _BANK, top + rows.index(word // _BANKS) * _BANK_ROW
         canvas.box(x, y, words * _BANK, _BANK_ROW, GROUPS[lane // together])
         canvas.frame(x, y, words * _BANK, _BANK_ROW, MUTED, 0.7)
-        canvas.text(x + words * _BANK / 2, y + _BANK_ROW / 2, lane, "middle", size=9 + (words > 1))
+        canvas.text(x + words * _BANK / 2, y + _BANK_ROW / 2, lane, "middle", size=size)
     return left + _BANKS * _BANK

@@ -1,9 +1,9 @@
 """Chooses the corner of a layout that a picture has room for."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 
+from layoutalg.caching import cached_property
 from layoutalg.layout import Dim, extent_of, merge_fragments
 from layoutalg.proofs.properties import widest_vector
 from layoutalg.swizzle import AnyLayout, split_swizzle
@@ -26,7 +26,7 @@ class Window:
 
     @classmethod
     def of(cls, matrix: AnyLayout, width: float) -> "Window":
-        """The widest that fits. Longer numbers leave room for fewer."""
+        """The widest window that fits. Longer numbers leave room for fewer."""
         rows = _fit(matrix, 0, _ALL_ROWS if matrix.shape[0] <= _ALL_ROWS else _SOME_ROWS)
         for digits in count(2):
             cell = width_of("0" * digits, TEXT) + 9
@@ -50,7 +50,7 @@ class Window:
         return [[self.matrix.offset(i, j) for j in columns] for i in rows]
 
     def summary(self, *, with_tiles: bool) -> str:
-        """What is left out, in words."""
+        """Describe the part of the matrix that is left out."""
         text = f"The first {by(self.shape)} of {by(self.matrix.shape)}."
         tile = [extent_of(dim[1:]) for dim in self.dims]
         if max(tile) > 1 and with_tiles:

@@ -3,7 +3,6 @@
 Python states every address as a layout, and the scripts in this folder only evaluate them.
 """
 
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,16 +22,16 @@ def explore(
     """A notebook widget: point at a weight to see where it lies, or at memory to see its weights.
 
     `tensor` has 4-bit codes, or is floats to quantize, or is a checkpoint, of which `name` picks
-    the tensor. By default it is a random matrix. It opens on the weight `at`, in tiles of `tile`,
-    or with "file" in the order of the checkpoint's file, or else in the tensor's own order.
+    the tensor. The default is a random matrix. The widget opens on the weight `at`, in the order
+    `tile`: `(k, lines)`, "none" for rows order, "file" for the checkpoint's, or the tensor's own.
 
     With the `original` floats, or a checkpoint of them, it also shows the errors. With a `plan`
     from `refkernels.plan`, it follows each weight into that plan's kernel.
     """
     try:
-        widget = importlib.import_module("layoutalg.viz.explorer.widget")
+        from layoutalg.viz.explorer.widget import Explorer
     except ImportError as error:
         raise ImportError(
             f"the explorer needs anywidget ({error}): pip install anywidget"
         ) from None
-    return widget.Explorer(Source(tensor, original, plan), name, at, tile, words_per_load)
+    return Explorer(Source(tensor, original, plan), name, at, tile, words_per_load)

@@ -35,13 +35,13 @@ function invert(layout, offset) {
   return rest === 0 ? coordinate : null;
 }
 
-// A tensor in one order. A weight is { matrix, line, k }. `fetch` gives a piece, if it is at hand.
+// A tensor in one order. A weight is { matrix, line, k }. The host gives the pieces that hold the values.
 class Tensor {
   #last;
 
-  constructor(scene, order, words, fetch) {
-    Object.assign(this, { scene, order, words, fetch });
-    this.matrices = scene.stack.reduce((a, b) => a * b, 1);
+  constructor(scene, order, words, { fetch, whyMissing }) {
+    const firstByte = order.file?.start ?? 0; // a file's order counts from the start of the file
+    Object.assign(this, { scene, order, words, fetch, whyMissing, firstByte, lastByte: firstByte + order.size / 2 - 1 });
     this.stack = { dims: scene.stack.map((extent, d) => [[extent, scene.stack.slice(d + 1).reduce((a, b) => a * b, 1)]]), base: 0 };
   }
 

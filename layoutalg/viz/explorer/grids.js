@@ -24,7 +24,7 @@ class Grid {
     return this.cells[quotient(clientY - top - HEADER, ROW_HEIGHT)]?.[quotient(clientX - left - this.margin, this.cell)] ?? null;
   }
 
-  // As many columns as fit in `width` at a legible size, beside row labels of up to `label`. It is a power of two.
+  // Takes as many columns, a power of two, as are legible in `width` beside row labels as long as `label`.
   fit(width, label) {
     this.margin = Math.ceil(String(label).length * CHARACTER) + 8;
     const room = width - this.margin - 2;
@@ -93,19 +93,36 @@ function runs(items) {
   return found;
 }
 
+// The tile that a nibble is in, as [down, across]. An order with no tiles is all one.
+const tileOf = ({ tile }, { line, k }) => (tile ? [quotient(line, tile[1]), quotient(k, tile[0])] : [0, 0]);
+const inOtherTiles = (order, a, b) => String(tileOf(order, a)) !== String(tileOf(order, b));
+
 function colourer({ scene: { colours }, order }, colouring) {
-  const [tileK, tileLines] = order.tile ?? [Infinity, 1];
   return (at) => {
     if (at.kind !== "weight") return colours[at.kind];
     if (colouring === "code") return colours.code[at.code] ?? colours.absent;
-    const chequer = 2 * quotient(at.line, tileLines) + quotient(at.k, tileK); // neighbours differ
-    return colours.group[(colouring === "lane" ? at.run : chequer) % 4];
+    if (colouring === "lane") return colours.lane[at.run % LANES];
+    const [down, across] = tileOf(order, at);
+    return colours.tile[2 * (down % 2) + (across % 2)];
   };
 }
 
-const inOtherTiles = ({ tile }, a, b) => tile && quotient(a.offset, tile[0] * tile[1]) !== quotient(b.offset, tile[0] * tile[1]);
+// The legend of the colours that `colourer` gives.
+function colourKey({ scene: { colours, numbers }, order }, colouring) {
+  const swatch = (colour, text = "") => make("i", { style: `background: ${colour}` }, text);
+  const [meaning, swatches] = {
+    tile: order.tile
+      ? [`Each patch is a tile of ${order.tile.join(" × ")}, and neighbours differ:`, colours.tile.map((colour) => swatch(colour))]
+      : ["This order has no tiles, so all weights are alike:", [swatch(colours.tile[0])]],
+    lane: ["The lane that loads the weight:", colours.lane.map(swatch)],
+    code: ["The code, and its number:", colours.code.map((colour, code) => swatch(colour, `${HEX[code]} = ${numbers[code]}`))],
+  }[colouring];
+  if (order.hasPadding) swatches.push(swatch(colours.padding, "padding"));
+  if (order.holdsScales) swatches.push(swatch(colours.scale, "scale byte"));
+  return [make("b", {}, "Colours."), make("span", {}, meaning), ...swatches];
+}
 
-// The part of the matrix that holds `weight`. `edition` changes whenever pieces arrive.
+// Draws the part of the matrix that holds `weight`. `edition` changes whenever pieces arrive.
 function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, edition }) {
   const [n, length] = tensor.scene.shape;
   grid.fit(width, `line ${n - 1}`);
@@ -121,17 +138,17 @@ function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, editi
   });
 }
 
-// The run of memory that holds `offset`.
+// Draws the run of memory that holds `offset`.
 function drawMemory(grid, tensor, offset, { width, colouring, edition }) {
   const { size } = tensor.order;
-  grid.fit(width, size / 2 - 1);
+  grid.fit(width, tensor.lastByte);
   const { columns } = grid, first = roundDown(offset, ROWS * columns);
   if (!grid.isStale(tensor, first, colouring, edition)) return;
   const cells = range(Math.min(ROWS, Math.ceil((size - first) / columns))).map((i) => first + i * columns).map(
     (start) => range(Math.min(columns, size - start)).map((j) => tensor.cell(start + j)));
   grid.draw(cells, {
     rows: Math.min(ROWS, Math.ceil(size / columns)), colour: colourer(tensor, colouring), ruled: 2, grouped: 2,
-    rowLabel: (at) => String(at.offset / 2),
+    rowLabel: (at) => String(tensor.firstByte + at.offset / 2),
     columnLabel: (_, j) => `+${j / 2}`,
     edge: (a, b, across) => (across ? a.run !== b.run : inOtherTiles(tensor.order, a, b)),
   });

@@ -6,12 +6,12 @@
 from typing import Any, NamedTuple, Self
 
 from layoutalg.errors import QuantizationError
-from layoutalg.viz.explorer.orders import stated
+from layoutalg.viz.explorer.orders import encode_layout
 
 
 class KernelPath(NamedTuple):
     shape: tuple[int, int]
-    """Of the weights that the plan is for."""
+    """The shape of the weights that the plan is for."""
     data: dict[str, Any]
 
     @classmethod
@@ -29,9 +29,9 @@ class KernelPath(NamedTuple):
             "stepK": path.weights.extent("k"),
             "start": path.start,
             "stageBytes": path.shared.only(*stages).layout.offset(1) // 2 if stages else 0,
-            "atom": stated(path.atom),
+            "atom": encode_layout(path.atom),
         }
         for name in ("weights", "shared", "fragments"):
             index = getattr(path, name)
-            data[name] = stated(index.layout) | {"names": index.names}
+            data[name] = encode_layout(index.layout) | {"names": index.names}
         return cls(shape, data)

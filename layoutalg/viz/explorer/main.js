@@ -1,15 +1,20 @@
-// Joins the parts, and keeps what is selected. Its host is a page or a widget.
+// Joins the parts, and keeps what is selected.
 //
-// `model` has the traits of widget.py. `fetch` gives a piece of the scene, if it is at hand.
+// `model` has the traits of widget.py. The host is a page or a widget, with these functions:
+//   fetch(name)    a piece of the scene, if it is at hand
+//   whyMissing()   the reason that a piece is not
+//   trouble()      a message that stands for as long as it holds, if any
+//   choose(name)   asks for another of a checkpoint's tensors
+//   drawn(link)    is told of each view, in the form that `open` takes
 
-function explorer(model, fetch, el) {
-  let tensor, weight, selected, pointed = null; // `selected` may be padding; `weight` never is
+function explorer(model, host, el) {
+  let tensor, weight, selected, pointed = null; // `selected` is an offset, which may be padding; `weight` never is
   let colouring = "tile", measure = "error", lastStatement = null, width, edition = 0;
   const set = (name, value) => (model.set(name, value), model.save_changes());
   const [title, note, status] = [make("h3"), make("p", { class: "note" }), make("p", { class: "status", role: "status" })];
   const [facts, stated, pictures] = [make("div", { "aria-live": "polite" }), make("section"), make("section", { class: "kernel" })];
-  const panel = make("div", { class: "readout" }, facts, status);
-  const say = (text) => (status.textContent = text);
+  const [panel, legend] = [make("div", { class: "readout" }, status, facts), make("p", { class: "hint key" })];
+  const say = (text) => (status.textContent = text || host.trouble?.() || "");
 
   const point = (at) => at?.offset !== pointed?.offset && ((pointed = at), show());
   const matrix = new Grid("matrix", "The matrix.",
@@ -24,26 +29,60 @@ function explorer(model, fetch, el) {
   });
 
   const controls = {
-    tensor: chooser("tensor", "Tensor", (name) => model.send({ choose: name })),
-    expert: entry("expert", "Expert", (text) => go(`${text}, ${weight.line}, ${weight.k}`)),
-    weight: entry("weight", "Go to weight", (text) => go(text, matrix)),
-    byte: entry("byte", "Go to byte", (text) => {
-      const offset = 2 * addressIn(text);
-      if (offset < tensor.order.size) select(offset, memory);
-      else say(`A byte is a number from 0 to ${tensor.order.size / 2 - 1}.`);
+    tensor: chooser("tensor", "Tensor", (name) => {
+      controls.tensor.select.value = tensor.scene.name; // until the other tensor has come
+      say("");
+      host.choose(name);
     }),
+    expert: entry("expert", goToExpert),
+    weight: entry("weight", (text) => goToWeight(text, matrix)),
+    byte: entry("byte", goToByte),
     tile: chooser("tile", "Tile", (key) => set("tile", key)),
     words: chooser("words", "A lane loads", (words) => set("words_per_load", Number(words))),
     colour: chooser("colour", "Colour grids by", (value) => ((colouring = value), draw())),
     measure: chooser("measure", "Colour overview by", (value) => ((measure = value), draw())),
   };
+  const linked = ["tile", "words", "colour", "measure"];
+  const span = (extents) => `${extents.map(() => 0).join(", ")} to ${extents.map((n) => n - 1).join(", ")}`;
+  const expert = () => tensor.pointOf(weight).slice(0, -2);
+  controls.expert.input.addEventListener("blur", ({ target }) => {
+    if (target.value !== expert().join(", ")) goToExpert(target.value);
+    target.value = expert().join(", ");
+  });
 
-  // To the weight that a text names. In a stack, a line and k alone stay in this matrix.
-  function go(text, grid) {
+  function goToExpert(text) {
+    const target = tensor.weightAt([...numbersIn(text), weight.line, weight.k]);
+    if (target) select(tensor.offsetOf(target));
+    else say(`An expert is from ${span(tensor.scene.stack)}.`);
+  }
+
+  // In a stack, a line and k alone stay in this matrix.
+  function goToWeight(text, grid) {
     const { stack, shape } = tensor.scene, numbers = numbersIn(text);
-    const target = tensor.weightAt(numbers.length === 2 ? [...tensor.pointOf(weight).slice(0, -2), ...numbers] : numbers);
+    const target = tensor.weightAt(numbers.length === 2 ? [...expert(), ...numbers] : numbers);
     if (target) select(tensor.offsetOf(target), grid);
-    else say(`A weight is from ${[...stack, ...shape].fill(0).join(", ")} to ${[...stack, ...shape].map((n) => n - 1).join(", ")}.`);
+    else say(`A weight is from ${span([...stack, ...shape])}.`);
+  }
+
+  function goToByte(text) {
+    const offset = 2 * (addressIn(text) - tensor.firstByte);
+    if (offset >= 0 && offset < tensor.order.size) select(offset, memory);
+    else say(`This tensor's bytes are ${tensor.firstByte} to ${tensor.lastByte}.`);
+  }
+
+  // A link is a weight and then the choosers, as in "9,130&tile=64x8". Padding and scales need an offset too.
+  function link() {
+    const choices = linked.map((name) => `${name}=${controls[name].select.value}`);
+    if (selected !== tensor.offsetOf(weight)) choices.push(`offset=${selected}`);
+    return [tensor.pointOf(weight), ...choices].join("&");
+  }
+
+  function open(text) {
+    const choices = new URLSearchParams(text), at = [...choices.keys()].find((key) => !choices.get(key)), offset = addressIn(choices.get("offset"));
+    const unknown = linked.filter((name) => choices.has(name) && !controls[name].pick(choices.get(name)));
+    if (at) goToWeight(at);
+    if (offset < tensor.order.size) select(offset);
+    for (const name of unknown) say(`This page has no ${name} ${choices.get(name)}.`);
   }
 
   function press(event, grid) {
@@ -65,6 +104,7 @@ function explorer(model, fetch, el) {
       weight = { matrix: at.matrix, line: at.line, k: at.k };
       set("point", tensor.pointOf(weight));
     }
+    controls.expert.input.value = expert().join(", ");
     say("");
     draw();
     if (grid) reveal(grid);
@@ -77,11 +117,11 @@ function explorer(model, fetch, el) {
     cursor.scrollIntoView({ block: "nearest" });
   }
 
-  // After the model has changed. Its traits may arrive one at a time, and disagree until then.
-  function restate() {
+  // Follows the model. Its traits may arrive one at a time, and disagree until the last has.
+  function followModel() {
     const scene = model.get("scene"), words = model.get("words_per_load");
-    const order = scene.orders.find(({ key }) => String(key) === String(model.get("tile")));
-    const next = order && new Tensor(scene, order, words, fetch), target = next?.weightAt(model.get("point"));
+    const order = scene.orders.find(({ key }) => spell(key) === spell(model.get("tile")));
+    const next = order && new Tensor(scene, order, words, host), target = next?.weightAt(model.get("point"));
     if (!target) return;
     const isSameView = tensor?.order === order && tensor.words === words;
     if (isSameView && String(tensor.pointOf(weight)) === String(model.get("point"))) return;
@@ -91,8 +131,10 @@ function explorer(model, fetch, el) {
     controls.tile.show(scene.orders.map(({ key, label }) => [key, label]), order.key);
     controls.words.show(Object.keys(order.statements).map((each) => [each, `${4 * each} bytes`]), words);
     controls.expert.node.hidden = !scene.stack.length;
-    controls.expert.node.firstChild.textContent = `Expert, 0 to ${scene.stack.map((n) => n - 1).join(", ")}`;
-    controls.weight.input.placeholder = "line, k";
+    controls.expert.input.value = expert().join(", ");
+    controls.expert.describe(`Expert, ${span(scene.stack)}`, "");
+    controls.weight.describe("Go to weight", "line, k");
+    controls.byte.describe(order.file ? "Go to byte of the file" : "Go to byte", `from ${tensor.firstByte}`);
     if (!isSameView) stated.replaceChildren(...statement(tensor, lastStatement));
     lastStatement = order.statements[words];
     draw();
@@ -100,14 +142,15 @@ function explorer(model, fetch, el) {
 
   function draw() {
     const measures = tensor.scene.hasOriginal ? ["error", "scale"] : ["scale"];
-    const chosen = measures.includes(measure) ? measure : "scale", { input } = controls.expert;
+    const chosen = measures.includes(measure) ? measure : "scale";
     controls.colour.show(["tile", "lane", "code"].map((each) => [each, each]), colouring);
     controls.measure.show(measures.map((each) => [each, each]), chosen);
-    if (!input.matches(":focus")) input.value = tensor.pointOf(weight).slice(0, -2).join(", ");
     overview.draw(tensor, weight, chosen);
+    legend.replaceChildren(...colourKey(tensor, colouring));
     drawMatrix(matrix, tensor, weight, { width, colouring, edition });
     drawMemory(memory, tensor, selected, { width, colouring, edition });
     show();
+    host.drawn?.(link());
   }
 
   function show() {
@@ -117,14 +160,13 @@ function explorer(model, fetch, el) {
     for (const grid of [matrix, memory]) grid.mark(at, selected);
   }
 
-  // A notebook takes keys such as "a" and "x" as commands, unless it is told not to.
-  const root = make("div", { class: "layoutalg-explorer", "data-lm-suppress-shortcuts": true },
+  const root = make("div", { class: "layoutalg-explorer", tabindex: -1 },
     title, note, make("div", { class: "controls" }, ...Object.values(controls).map(({ node }) => node)),
-    overview.node, matrix.node, panel, memory.node, pictures, stated);
+    make("div", { class: "views" }, overview.node, legend, matrix.node, panel, memory.node, pictures, stated));
   el.append(root);
-  for (const name of ["scene", "point", "tile", "words_per_load"]) model.on(`change:${name}`, restate);
+  for (const name of ["scene", "point", "tile", "words_per_load"]) model.on(`change:${name}`, followModel);
   width = title.clientWidth;
-  restate();
+  followModel();
   new ResizeObserver(() => width !== title.clientWidth && ((width = title.clientWidth), requestAnimationFrame(draw))).observe(title);
-  return { drawArrivals: () => (edition++, draw()), say, go: (text) => go(text, matrix) };
+  return { root, panel, say, open, redraw: () => (edition++, draw()) };
 }

@@ -14,14 +14,14 @@ class Overview {
     });
   }
 
-  draw({ scene, fetch }, weight, measure) {
+  draw({ scene, fetch, whyMissing }, weight, measure) {
     const counts = scene.shape.map((extent, d) => Math.ceil(extent / scene.cell[d])), piece = fetch(`overview-${weight.matrix}`);
     [this.shape, this.covered] = [scene.shape, counts.map((count, d) => count * scene.cell[d])];
     [this.place.style.top, this.place.style.left] = [weight.line, weight.k].map((i, d) => `${(100 * (i + 0.5)) / this.covered[d]}%`);
     if (piece && piece === this.piece && measure === this.measure) return;
     [this.piece, this.measure, [this.canvas.height, this.canvas.width]] = [piece, measure, counts];
     if (piece) this.#paint(scene, counts, measure === "error");
-    else this.legend.replaceChildren("Its scales are not at hand.");
+    else this.legend.replaceChildren(`Its scales are missing: ${whyMissing()}.`);
   }
 
   // Scales span powers of two, so their colours follow the logarithm.

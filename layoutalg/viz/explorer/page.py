@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -12,52 +13,53 @@ from pathlib import Path
 
 import numpy as np
 
-from layoutalg.viz.explorer.orders import Key, checked_words
+from layoutalg.viz.explorer.orders import Key, check_words
 from layoutalg.viz.explorer.scene import Scene
 
 MOST_WEIGHTS = 2**26
 MOST_ORIGINALS = 2**21
 _MOST_MATRICES = 2**12
 _SCRIPTS = ("dom", "addresses", "grids", "overview", "readout", "kernel", "controls", "main")
-"""They share one scope. Each uses only those before it."""
+"""The scripts share one scope. Each uses only the ones before it."""
 
 Held = tuple[range, ...]
-"""The matrices, and in each the patches down and across."""
+"""The patches that a page holds: a range of matrices, and in each a range down and across."""
 
 
-def asset(name: str) -> str:
+def read_asset(name: str) -> str:
     return files("layoutalg.viz.explorer").joinpath(name).read_text("utf-8")
 
 
-def script(host: str) -> str:
+def join_script(host: str) -> str:
     """The whole script, for "page" or "widget"."""
-    return "\n".join(asset(f"{name}.js") for name in (*_SCRIPTS, host))
+    return "\n".join(read_asset(f"{name}.js") for name in (*_SCRIPTS, host))
 
 
-def write(
+def write_page(
     path: str | os.PathLike[str], scene: Scene, point: Sequence[int], key: Key, words_per_load: int
 ) -> str:
-    """Returns a sentence on what the page leaves out, which is empty if it holds every weight."""
+    """Write the page, and return a sentence on the weights that it leaves out, if any."""
     held = _around(scene, point, MOST_WEIGHTS)
     note = _note(scene, held)
     state = {
-        "scene": scene.data(key) | {"note": note},
+        "scene": scene.encode(key) | {"note": note},
         "point": point,
         "tile": key,
-        "words_per_load": checked_words(words_per_load),
+        "words_per_load": check_words(words_per_load),
+        "written": time.time(),
     }
-    stated = json.dumps(state, separators=(",", ":")).replace("<", "\\u003c")
+    encoded = json.dumps(state, separators=(",", ":")).replace("<", "\\u003c")
     head = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <title>{escape(scene.title)}</title>
-<style>{asset("explorer.css")}</style>
+<style>{read_asset("explorer.css")}</style>
 <main style="max-width:1220px;margin:auto"></main>
-<script type="application/json" id="state">{stated}</script>
+<script type="application/json" id="state">{encoded}</script>
 <script>
-{script("page")}</script>
+{join_script("page")}</script>
 <div hidden>
 """
     # The script comes first, so that the page is drawn while the browser still reads the pieces.
@@ -99,16 +101,17 @@ def _around(scene: Scene, point: Sequence[int], weights: int) -> Held:
 
 
 def _note(scene: Scene, held: Held) -> str:
+    stack = ("expert", "experts") if scene.q.ndim == 3 else ("matrix", "matrices")
     named = zip(
-        ("experts" if scene.q.ndim == 3 else "matrices", "lines", "k"),
+        (stack, ("line", "lines"), ("k", "k")),
         (1, *scene.patch),
         (scene.matrices, *scene.q.shape[-2:]),
         held,
         strict=True,
     )
     parts = [
-        f"{name} {part.start * size} to {min(part.stop * size, extent) - 1}"
-        for name, size, extent, part in named
+        _name_span(nouns, part.start * size, min(part.stop * size, extent) - 1)
+        for nouns, size, extent, part in named
         if len(part) * size < extent
     ]
     if not parts:
@@ -117,3 +120,7 @@ def _note(scene: Scene, held: Held) -> str:
         f"This page holds the values of {', '.join(parts)}, and the addresses of all. For another "
         "part, write it again with `--at` or the widget's `at` set to a weight there."
     )
+
+
+def _name_span(nouns: tuple[str, str], first: int, last: int) -> str:
+    return f"{nouns[0]} {first}" if first == last else f"{nouns[1]} {first} to {last}"

@@ -13,15 +13,15 @@ from layoutalg.errors import QuantizationError, integers
 from layoutalg.quant.codecs import LARGEST, SCALES, VALUES
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.tensor import QuantizedTensor, permuted
-from layoutalg.viz import colours
+from layoutalg.viz.colours import FAINT, LANES, PAPER, SCALE, ramp, signed
 from layoutalg.viz.explorer.kernel_path import KernelPath
-from layoutalg.viz.explorer.orders import TILES, Key, Orders, checked_key
-from layoutalg.viz.packing import checked
+from layoutalg.viz.explorer.orders import TILES, Key, Orders, parse_key
+from layoutalg.viz.packing import check_tensor
 from layoutalg.viz.svg import by
 
 _PATCH_K = 4096
 _PATCH_VALUES = 2**16
-_OVERVIEW_CELLS = 96, 256
+_OVERVIEW_CELLS = 64, 256
 _RAMP_LEVELS = 48
 _scenes = count()
 
@@ -33,17 +33,19 @@ class Scene:
         self, tensor: Any, name: str, original: Any, entry: Entry | None, path: KernelPath | None
     ) -> None:
         floats = None if isinstance(tensor, QuantizedTensor) else np.asarray(tensor)
-        q = checked(tensor if floats is None else quantize(floats, pad=True))
+        q = check_tensor(tensor if floats is None else quantize(floats, pad=True))
         if q.scheme.bits != 4 or q.ndim < 2:
             raise QuantizationError(f"the explorer shows a matrix of 4-bit codes, and not {q}")
-        original = floats if original is None else _checked_original(original, q)
+        original = floats if original is None else _check_original(original, q)
         self.name, self.given, self._is_from_floats = name, q, floats is not None
         self.q = permuted(q, q._axis_last)
         self.original = None if original is None else original.transpose(q._axis_last)
         self.orders, self.id = Orders(self.q, entry), next(_scenes)
         self.path = path if path and path.shape == self.q.shape[-2:] else None
-        self.title = f"{printable(name)}: " * bool(name) + f"{q.scheme} {by(self.q.shape)}"
-        self.title += "" if floats is None else f", quantized here from {floats.dtype}"
+        kind = f"{q.scheme} {by(self.q.shape)}"
+        if floats is not None:
+            kind += f", quantized here from {floats.dtype}"
+        self.title = f"{printable(name)}: {kind}" if name else kind
 
         (n, k), block = self.q.shape[-2:], q.scheme.block_size
         self.matrices = prod(self.q.shape[:-2])
@@ -53,7 +55,7 @@ class Scene:
         """The lines and k of a cell of the overview."""
 
     def point(self, at: Sequence[int] | None) -> list[int]:
-        """From a coordinate in the order of the given tensor's dims."""
+        """The point of a coordinate that is in the order of the given tensor's dims."""
         coordinate = (0,) * self.q.ndim if at is None else integers(at, "a coordinate")
         self.given.locate(*coordinate)  # refuses one outside the tensor
         return [coordinate[d] for d in self.given._axis_last]
@@ -63,11 +65,11 @@ class Scene:
 
     def first_order(self, asked: Sequence[int] | str | None) -> Key:
         if asked is not None:
-            return checked_key(asked)
-        return TILES[0] if self._is_from_floats else self.q.tile
+            return parse_key(asked)
+        return TILES[0] if self._is_from_floats else self.orders.own
 
-    def data(self, key: Key) -> dict[str, Any]:
-        """With `key` among the orders."""
+    def encode(self, key: Key) -> dict[str, Any]:
+        """The description that the scripts read, with `key` among its orders."""
         q, scheme = self.q, self.q.scheme
         numbers, most = VALUES[scheme.value].tolist(), LARGEST[scheme.value]
         scales = SCALES.get(scheme.block_scale or "")
@@ -86,14 +88,15 @@ class Scene:
             "divides": bool(q.divides),
             "hasOriginal": self.original is not None,
             "colours": {
-                "code": [colours.signed(number / most) for number in numbers],
-                "group": colours.GROUPS,
-                "ramp": [colours.ramp(i / _RAMP_LEVELS) for i in range(_RAMP_LEVELS + 1)],
-                "padding": colours.FAINT,
-                "scale": colours.SCALE,
-                "absent": colours.PAPER,
+                "code": [signed(number / most) for number in numbers],
+                "lane": LANES,
+                "tile": LANES[1:16:4],
+                "ramp": [ramp(i / _RAMP_LEVELS) for i in range(_RAMP_LEVELS + 1)],
+                "padding": FAINT,
+                "scale": SCALE,
+                "absent": PAPER,
             },
-            "orders": [self.orders.data(each) for each in dict.fromkeys([*self.orders.usual, key])],
+            "orders": list(map(self.orders.encode, dict.fromkeys([*self.orders.usual, key]))),
             "path": self.path and self.path.data,
         }
 
@@ -153,7 +156,7 @@ def _floats(array: Any) -> bytes:
         return np.asarray(array).astype("<f4").tobytes()
 
 
-def _checked_original(original: Any, q: QuantizedTensor) -> Any:
+def _check_original(original: Any, q: QuantizedTensor) -> Any:
     if isinstance(original, QuantizedTensor):
         raise QuantizationError(f"the original is floats, and not {original}")
     floats = np.asarray(original)

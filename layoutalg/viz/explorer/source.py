@@ -1,4 +1,4 @@
-"""What the user gave the explorer: one tensor, or a checkpoint to choose from."""
+"""The explorer's input: one tensor, or a checkpoint to choose from."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -12,12 +12,14 @@ from layoutalg.viz.explorer.kernel_path import KernelPath
 from layoutalg.viz.explorer.scene import Scene
 from layoutalg.viz.svg import by
 
-_RANDOM_SHAPE = 16, 256
+_RANDOM_SHAPE = 192, 576
+_RANDOM_NAME = f"np.random.default_rng(0).standard_normal({_RANDOM_SHAPE})"
 _SHOWN_KINDS = ("nvfp4", "mxfp4", "int4", "float16", "bfloat16", "float32", "float64")
 
 
 class Source:
     def __init__(self, tensor: Any = None, original: Any = None, plan: Any = None) -> None:
+        self._default_name = _RANDOM_NAME if tensor is None else ""
         if tensor is None:
             tensor = np.random.default_rng(0).standard_normal(_RANDOM_SHAPE)
         self._given, self._original = tensor, original
@@ -33,7 +35,7 @@ class Source:
             if not self._matrices:
                 raise CheckpointError("the checkpoint has no matrix to show")
             name = min(self._matrices, key=lambda e: (e.convention is None, "embed" in e.name)).name
-        scene = self.scene(name)
+        scene = self.scene(name or self._default_name)
         if self._path and scene.path is None:
             raise QuantizationError(
                 f"the plan is for weights of {by(self._path.shape)}, and these are "
@@ -42,16 +44,16 @@ class Source:
         return scene
 
     def scene(self, name: str) -> Scene:
-        """The plan is followed only in tensors of its shape."""
+        """The scene of one tensor. It follows the plan only if it has the plan's shape."""
         tensor, original, entry = self._given, self._original, None
         if isinstance(tensor, Checkpoint):
-            tensor, entry = _named(tensor, name, "the checkpoint"), tensor._entries[name]
+            tensor, entry = _look_up(tensor, name, "the checkpoint"), tensor._entries[name]
         if isinstance(original, Mapping):
-            original = _named(original, name, "the original")
+            original = _look_up(original, name, "the original")
         return Scene(tensor, name, original, entry, self._path)
 
 
-def _named(tensors: Mapping[str, Any], name: str, owner: str) -> Any:
+def _look_up(tensors: Mapping[str, Any], name: str, owner: str) -> Any:
     if name not in tensors:
         near = get_close_matches(str(name), list(tensors), 1, 0.3)
         hint = "".join(f"; did you mean {each!r}?" for each in near)

@@ -8,19 +8,19 @@ import traitlets
 from anywidget import AnyWidget
 
 from layoutalg.layout import Layout
-from layoutalg.viz.explorer import page
-from layoutalg.viz.explorer.orders import Key, checked_key, checked_words
+from layoutalg.viz.explorer.orders import Key, check_words, parse_key
+from layoutalg.viz.explorer.page import join_script, read_asset, write_page
 from layoutalg.viz.explorer.source import Source
 
 
 class Explorer(AnyWidget):
     """`at`, `name`, `tile` and `words_per_load` follow the controls, and can be set.
 
-    A `tile` of None is rows order, and "file" is the order of a checkpoint's file.
+    A `tile` of None is rows order, "file" a checkpoint's order, and "stored" the tensor's own.
     """
 
-    _esm = page.script("widget")
-    _css = page.asset("explorer.css")
+    _esm = join_script("widget")
+    _css = read_asset("explorer.css")
     scene = traitlets.Dict().tag(sync=True)
     names = traitlets.List(traitlets.Unicode()).tag(sync=True)
     point = traitlets.List(traitlets.Int()).tag(sync=True)
@@ -38,11 +38,11 @@ class Explorer(AnyWidget):
         self._source, self._scene = source, source.first(name)
         first = self._scene.first_order(tile)
         super().__init__(
-            scene=self._scene.data(first),
+            scene=self._scene.encode(first),
             names=source.names,
             point=self._scene.point(at),
             tile=first,
-            words_per_load=checked_words(words_per_load),
+            words_per_load=check_words(words_per_load),
         )
         self.on_msg(self._answer)
 
@@ -64,7 +64,7 @@ class Explorer(AnyWidget):
     def name(self, name: str) -> None:
         scene = self._source.scene(name)
         key = self.tile if self.tile in scene.orders.usual else scene.first_order(None)
-        self._scene, data = scene, scene.data(key)
+        self._scene, data = scene, scene.encode(key)
         with self.hold_sync():
             self.scene, self.point, self.tile = data, scene.point(None), key
 
@@ -75,27 +75,30 @@ class Explorer(AnyWidget):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this tensor and view as one HTML file that needs no server."""
-        page.write(path, self._scene, self.point, self.tile, self.words_per_load)
+        write_page(path, self._scene, self.point, self.tile, self.words_per_load)
 
     def _answer(self, _: Any, request: dict[str, Any], buffers: Any) -> None:
+        """Answer every request, since the browser takes silence for a restarted kernel."""
+        pieces = []
         try:
             if "choose" in request:
                 self.name = request["choose"]
             elif request["scene"] == self._scene.id:
-                self.send(request, [self._scene.piece(name) for name in request["pieces"]])
-        except ValueError as error:
-            self.send({"error": str(error)})
+                pieces = [self._scene.piece(name) for name in request["pieces"]]
+        except (ValueError, OSError) as error:
+            request = request | {"error": str(error)}
+        self.send(request, pieces)
 
     @traitlets.validate("tile")
-    def _with_its_layouts(self, proposal: Any) -> Key:
-        key = checked_key(proposal.value)
+    def _check_tile(self, proposal: Any) -> Key:
+        key = parse_key(proposal.value)
         if all(order["key"] != key for order in self.scene["orders"]):
-            self.scene = self._scene.data(key)
+            self.scene = self._scene.encode(key)
         return key
 
     @traitlets.validate("words_per_load")
-    def _one_of_the_widths(self, proposal: Any) -> int:
-        return checked_words(proposal.value)
+    def _check_width(self, proposal: Any) -> int:
+        return check_words(proposal.value)
 
     def __repr__(self) -> str:
         return (

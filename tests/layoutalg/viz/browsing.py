@@ -26,11 +26,12 @@ def launch(playwright, kind):
 
 
 class Visitor:
-    """One tab, which all the tests share."""
+    """One tab, which tests share. A request to anywhere but `site` counts as trouble."""
 
-    def __init__(self, browser):
+    def __init__(self, browser, site="file:"):
+        self._site = site
         self.page, self.trouble = browser.new_page(has_touch=True), []
-        self.page.set_default_timeout(180_000)
+        self.page.set_default_timeout(120_000)
         self.page.on("pageerror", lambda error: self.trouble.append(error))
         self.page.on("request", self._note_any_request)
         self.text = partial(self.page.eval_on_selector, expression="e => e.textContent")
@@ -40,15 +41,24 @@ class Visitor:
         self.tap = self.page.touchscreen.tap if is_touched else self.page.mouse.click
 
     def _note_any_request(self, request):
-        if not request.url.startswith(("file:", "blob:", "about:", "data:")):
+        if not request.url.startswith((self._site, "blob:", "about:", "data:")):
             self.trouble.append(request)
 
-    def open(self, path, address="", size=WIDE):
-        self.page.mouse.move(0, 0)
+    def resize(self, size):
         if size != self._size:
             self.page.set_viewport_size({"width": size[0], "height": size[1]})
-        self._size, self._visits = size, self._visits + 1
-        self.page.goto(f"{path.as_uri()}?{self._visits}{address}")
+        self._size = size
+
+    def open(self, path, link="", size=WIDE):
+        self.page.mouse.move(0, 0)
+        self.resize(size)
+        self._visits += 1
+        self.page.goto(f"{path.as_uri()}?{self._visits}{link}")
+
+    def wait_for(self, selector, text):
+        self.page.wait_for_function(
+            "([s, t]) => document.querySelector(s)?.textContent.includes(t)", arg=[selector, text]
+        )
 
     def fields(self):
         return dict(
@@ -68,7 +78,7 @@ class Visitor:
 
     def drawn(self, grid):
         found = self.page.eval_on_selector(f".{grid}", "e => ({...e.dataset})")
-        return {name: float(number) for name, number in found.items()}
+        return {name: float(found[name]) for name in ("first", "columns", "margin", "cell")}
 
     def in_matrix(self, line, k):
         return self.place("matrix", line % 16, k % self.drawn("matrix")["columns"])
@@ -86,6 +96,23 @@ class Visitor:
             f"[name={name}]", "(e, t) => (e.focus(), e.value = t)", str(text)
         )
         self.press("Enter")
+
+    def colours(self, grid):
+        """The fills that a grid uses, and the legend's as pairs of text and fill."""
+        return self.page.evaluate(
+            """(grid) => [
+                [...document.querySelectorAll(`.${grid} [fill]`)].map((e) => getComputedStyle(e).fill),
+                [...document.querySelectorAll(".key i")].map((e) => [e.textContent, e.style.background]),
+            ]""",  # noqa: E501
+            grid,
+        )
+
+    def colour_at(self, x, y):
+        return self.page.evaluate(
+            """(at) => getComputedStyle(
+                document.elementsFromPoint(...at).find((e) => e.hasAttribute("fill"))).fill""",
+            [x, y],
+        )
 
     def choose(self, name, label):
         self.page.select_option(f"[name={name}]", label=label)

@@ -23,7 +23,7 @@ def test_pointing_at_weights_and_at_memory_in_every_order(user, file):
     assert float(user.fields()["original"]) == pytest.approx(W[17, 300], rel=1e-4)
     for tile, words in [((128, 8), 8), ((64, 1), 1), ((32, 4), 2), ((16, 16), 4), (None, 4)]:
         q = Q.to_tile_order(tile) if tile else Q.to_rows()
-        user.choose("tile", f"{tile[0]} k × {tile[1]} lines" if tile else "none: rows order")
+        user.page.select_option("[name=tile]", f"{tile[0]}x{tile[1]}" if tile else "none")
         user.choose("words", f"{4 * words} bytes")
         user.page.mouse.move(*user.in_matrix(29, 371))
         user.assert_shows(q, (29, 371), words)
@@ -49,7 +49,7 @@ def test_the_view_follows_the_keys(user, file):
         user.assert_shows(Q, at)
     user.assert_in_view("matrix")
     assert user.text(".status") == "This is the edge of the matrix."
-    user.page.wait_for_function("location.hash === '#39,599'")
+    user.page.wait_for_function("location.hash.startsWith('#39,599&')")
 
 
 def test_memory_takes_the_keys_and_shows_both_weights_of_a_byte(user, file):
@@ -66,7 +66,7 @@ def test_memory_takes_the_keys_and_shows_both_weights_of_a_byte(user, file):
     user.press("Shift+ArrowRight", "PageDown")
     user.assert_shows(Q, (1, 257))
     user.press("Control+End")
-    assert (user.fields()["at"], user.fields()["product"]) == ("[39, 639]", "padding")
+    assert user.text(".at") == "selected paddingno weight"
 
 
 def test_a_selection_outlasts_the_pointer_and_the_controls(user, file):
@@ -88,7 +88,7 @@ def test_going_to_a_weight_a_byte_or_a_part_of_the_overview(user, file):
     user.enter("byte", hex(Q.locate(2, 140).byte))
     user.assert_shows(Q, (2, 140))
     user.enter("byte", "1e3")
-    assert user.text(".status") == "A byte is a number from 0 to 12799."
+    assert user.text(".status") == "This tensor's bytes are 0 to 12799."
     box = user.box("canvas")
     user.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] * 30.5 / 40)
     line, k = map(int, user.fields()["at"].strip("[]").split(", "))
@@ -100,12 +100,75 @@ def test_going_to_a_weight_a_byte_or_a_part_of_the_overview(user, file):
     user.choose("measure", "scale")
     assert float(user.fields()["most"]) == pytest.approx(abs(W).max() / 6, rel=1e-4)
     user.page.evaluate("location.hash = '#5,6'")
-    user.page.wait_for_function("document.querySelector('.at b').textContent === '[5, 6]'")
+    user.wait_for(".at", "[5, 6]")
 
 
-@pytest.mark.parametrize("width", [400, 700])
+def test_every_colour_is_in_the_legend(user, file):
+    user.open(file, "#0,599")
+    for colouring, count in [("tile", 4), ("lane", 32), ("code", 16)]:
+        user.choose("colour", colouring)
+        used, key = user.colours("memory")
+        assert set(used) <= {fill for _, fill in key}
+        assert (len(key), key[-1][0]) == (count + 1, "padding")
+    code = Q.locate(3, 590).code
+    assert key[code][0] == f"{code:x} = {la.codecs.decode_e2m1(code):g}"
+    assert user.colour_at(*user.in_matrix(3, 590)) == key[code][1]
+    assert user.colour_at(*user.in_memory(Q.layout.offset(3, 630))) == key[-1][1]
+
+    user.choose("colour", "lane")
+    lanes = dict(user.colours("matrix")[1])
+    assert len(set(lanes.values())) == 33
+    assert user.colour_at(*user.in_matrix(5, 590)) == lanes[str(Q.locate(5, 590).word // 4 % 32)]
+
+    user.choose("colour", "tile")
+    user.choose("tile", "64 k × 1 line")
+    assert len(user.colours("matrix")[0]) == 4
+    user.choose("tile", "none: rows order")
+    assert len(user.colours("matrix")[0]) == 1
+    assert "has no tiles" in user.text(".key")
+
+
+def test_a_reload_and_a_link_give_the_same_view(user, file):
+    def view():
+        choices = user.page.eval_on_selector_all("select", "all => all.map((e) => e.value)")
+        return user.fields() | {"choices": choices}
+
+    user.open(file)
+    for name, label in [("tile", "256 k × 4 lines"), ("words", "8 bytes"), ("colour", "lane")]:
+        user.choose(name, label)
+    user.choose("measure", "scale")
+    padding = Q.to_tile_order((256, 4)).layout.offset(17, 700)
+    user.enter("byte", padding // 2)
+    link = f"#17,300&tile=256x4&words=2&colour=lane&measure=scale&offset={padding}"
+    user.page.wait_for_function("(link) => location.hash === link", arg=link)
+    before = view()
+    user.page.reload()
+    assert view() == before
+    user.open(file, link)
+    assert view() == before
+    user.open(file, "#tile=<b>7x7&1,%202")
+    user.assert_shows(Q, (1, 2))
+    assert user.text(".status") == "This page has no tile <b>7x7."
+
+
+def test_a_page_that_is_written_again_opens_at_its_own_weight(user, tmp_path):
+    for at in [(1, 2), (30, 500), (30, 500)]:
+        viz.explore(Q, at=at).save(tmp_path / "a.html")
+        if at == (1, 2):
+            user.open(tmp_path / "a.html")
+        else:
+            user.page.reload()
+        user.assert_shows(Q, at)
+        user.enter("weight", "7, 8")
+        user.page.wait_for_function("location.hash.startsWith('#7,8&')")
+
+
+@pytest.mark.parametrize("width", [375, 700])
 def test_a_narrow_touch_screen(user, file, width):
-    user.open(file, "#31,599", (width, 640))
+    user.open(file, "#31,599", (width, 667))
+    assert user.page.evaluate("scrollY") == 0
+    user.choose("colour", "lane")
+    user.enter("weight", "31, 599")
     user.assert_in_view("matrix")
     assert user.page.evaluate(
         """() => [...document.querySelectorAll("main *:not(option)")].filter((e) => {
@@ -135,7 +198,8 @@ def test_a_narrow_touch_screen(user, file, width):
 
 
 def test_the_readout_stays_in_a_short_window(user, file):
-    user.open(file, "#0,0", (1240, 320))
+    user.open(file, size=(1240, 320))
+    user.enter("weight", "0, 0")
     user.assert_in_view("matrix")
     user.page.evaluate("scrollTo(0, document.body.scrollHeight)")
     user.page.mouse.click(*user.in_memory(Q.layout.offset(7, 200)))

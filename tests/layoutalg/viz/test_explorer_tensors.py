@@ -1,7 +1,6 @@
 """What the explorer shows of whole layers, stacks and checkpoints, as a page and as a widget."""
 
-import json
-from base64 import b64encode
+import doctest
 
 import numpy as np
 import pytest
@@ -10,8 +9,10 @@ from typer.testing import CliRunner
 import layoutalg as la
 from layoutalg import viz
 from layoutalg.cli import app
+from layoutalg.quant.tensor import interleave_lines
 from layoutalg.viz.explorer import page
 from tests.layoutalg.checkpoints.files import Weight, f32, write, write_gguf
+from tests.layoutalg.viz.lab import ROOT
 
 W = np.random.default_rng(0).standard_normal((40, 600)).astype(np.float32)
 Q = la.quantize(W, pad=True)
@@ -47,11 +48,11 @@ def test_past_its_size_a_page_says_what_it_holds(user, tmp_path, monkeypatch):
     viz.explore(q, at=(1, 20, 5000), original=w).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
     user.assert_shows(q, (1, 20, 5000))
-    assert "values of experts 1 to 1, lines 16 to 31, and the addresses" in user.text(".note")
+    assert "values of expert 1, lines 16 to 31, and the addresses" in user.text(".note")
     user.enter("expert", 0)
     found = user.fields()
     assert (found["at"], found["byte"]) == ("[0, 20, 5000]", str(q.locate(0, 20, 5000).byte))
-    assert (found["value"], found["product"]) == ("–", "its value is not in this page")
+    assert (found["value"], found["product"]) == ("–", "not in this page")
     assert found["original"] == "not loaded"
     assert "run(512, 16)" in found["statement"]  # int4's blocks have 32
 
@@ -65,7 +66,49 @@ def test_a_transposed_tensor_with_padding(user, tmp_path):
     user.assert_shows(q, (2, 39))
     assert float(user.fields()["original"]) == pytest.approx(W[2, 39], rel=1e-4)
     user.page.mouse.move(*user.in_memory(q.layout.offset(1, 50)))
-    assert (user.fields()["at"], user.fields()["product"]) == ("[1, 50]", "padding")
+    assert user.text(".at") == "padding pointed atno weight"
+
+
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+def test_a_stack_of_experts_in_every_order(user, tmp_path, scheme):
+    rows = la.stack([la.quantize(w, scheme, pad=True) for w in W.reshape(4, 10, 600)])
+    stored = interleave_lines(rows)
+    viz.explore(stored).save(tmp_path / "a.html")
+    user.open(tmp_path / "a.html")
+    assert user.page.input_value("[name=tile]") == "stored"
+    user.page.fill("[name=expert]", "2")
+    user.press("Tab")
+    user.page.keyboard.type("9, 130\n")
+    user.assert_shows(stored, (2, 9, 130))
+    for spelled, q in [
+        ("none", rows),
+        ("128x8", rows.to_tile_order()),
+        ("32x4", rows.to_tile_order((32, 4))),
+        ("stored", stored),
+    ]:
+        user.page.select_option("[name=tile]", spelled)
+        user.enter("byte", q.locate(3, 7, 590).byte)
+        user.assert_shows(q, (3, 7, 590))
+        user.page.mouse.move(*user.in_matrix(2, 599))
+        user.assert_shows(q, (3, 2, 599))
+        user.page.mouse.move(0, 0)
+    user.page.fill("[name=expert]", "4")
+    user.press("Tab")
+    assert user.text(".status") == "An expert is from 0 to 3."
+    assert user.page.input_value("[name=expert]") == "3"
+
+
+def test_the_plain_command_shows_the_readmes_matrix(user, tmp_path):
+    names = {}
+    for example in doctest.DocTestParser().get_examples((ROOT / "README.md").read_text("utf-8")):
+        if "q" not in names:
+            exec(example.source, names)
+    for options, q in [([], names["q"]), (["--tile", "none"], names["q"].to_rows())]:
+        assert explore(*options, "-o", tmp_path / "a.html", "--overwrite").exit_code == 0
+        user.open(tmp_path / "a.html", "#9,130")
+        user.assert_shows(q, (9, 130))
+    w = eval(user.text("h3").split(":")[0])  # the title says how to make the matrix
+    assert (la.quantize(w).codes() == q.codes()).all()
 
 
 def test_a_checkpoints_stack_and_its_name_as_text(user, tmp_path):
@@ -119,71 +162,27 @@ def test_the_files_own_order(user, tmp_path, written, shape):
         assert raw[int(found["file-byte"])] >> 4 * (found["nibble"] == "high") & 15 == place.code
         assert scales.tobytes()[int(found["scale-index"])] == w.bytes[(*at[:-1], at[-1] // 16)]
         assert float(found["value"]) == pytest.approx(place.value, rel=1e-4)
+    user.enter("weight", "0, 0")
+    user.enter("byte", found["file-byte"])
+    assert user.fields()["file-byte"] == found["file-byte"]
+    start = int(found["file-byte"]) - int(found["byte"])
+    first_label = user.text(".memory .label:nth-last-child(2)").split()[0]
+    assert int(first_label) == start + user.drawn("memory")["first"] / 2
     if written is interleaved:
-        user.enter("byte", 37)
-        assert (user.fields()["at"], user.fields()["low"]) == ("[0, 0, 80]", "low nibble: scale")
+        user.enter("byte", start + 37)
+        assert user.text(".at") == "selected scale bytefor [0, 0, 80]"
+        scale_colour = dict(user.colours("memory")[1])["scale byte"]
+        assert user.colour_at(*user.in_memory(2 * 38)) == scale_colour
 
 
-TRAITS = ("scene", "names", "point", "tile", "words_per_load")
-NOTEBOOK = """async ([script, state]) => {
-    const { default: widget } = await import(URL.createObjectURL(new Blob([script], { type: "text/javascript" })));
-    const listeners = {};
-    window.sent = [];
-    window.deliver = (changes, messages) => {
-        Object.assign(state, changes);
-        for (const name in changes) listeners[`change:${name}`]?.();
-        for (const [content, buffers] of messages) listeners["msg:custom"](content, buffers.map(
-            (text) => new DataView(Uint8Array.from(atob(text), (c) => c.charCodeAt(0)).buffer)));
-    };
-    let changed = {};
-    widget.render({ el: document.body, model: {
-        get: (name) => state[name], on: (event, listener) => (listeners[event] = listener),
-        set: (name, value) => ((changed[name] = value), deliver({ [name]: value }, [])),
-        save_changes: () => (sent.push({ state: changed }), (changed = {})),
-        send: (content) => sent.push({ content }),
-    } });
-}"""  # noqa: E501
-
-
-def test_the_widget_fetches_what_it_shows(user, tmp_path, monkeypatch):
-    """The test carries the messages, as a notebook would."""
-    wide = la.quantize(np.resize(W, (64, 8192)))
-    la.save(tmp_path / "m", {"a.weight": wide, "experts": STACK, "norm": W[0]}, "layoutalg")
-    widget, answers, asked = viz.explore(la.load(tmp_path / "m")), [], []
-
-    def send(content, buffers=()):
-        answers.append([content, [b64encode(buffer).decode() for buffer in buffers]])
-
-    def state():
-        return json.loads(json.dumps({name: getattr(widget, name) for name in TRAITS}))
-
-    def carry():
-        while messages := user.page.evaluate("sent.splice(0)"):
-            before = state()
-            for message in messages:
-                widget.set_state(message.get("state", {}))
-                if "content" in message:
-                    asked.extend(message["content"].get("pieces", []))
-                    widget._handle_custom_msg(message["content"], [])
-            changes = {name: value for name, value in state().items() if value != before[name]}
-            user.page.evaluate("([a, b]) => deliver(a, b)", [changes, answers])
-            answers.clear()
-
-    monkeypatch.setattr(widget, "send", send)
-    (tmp_path / "a.html").write_text(f"<!doctype html><style>{widget._css}</style><body>")
+def test_the_files_order_of_a_weight_whose_blocks_run_down_its_columns(user, tmp_path):
+    q = la.quantize(W[:32, :96], axis=0)
+    la.save(tmp_path / "m", {"c_fc.weight": q}, "compressed-tensors", config={"model_type": "gpt2"})
+    viz.explore(la.load(tmp_path / "m"), tile="file", at=(21, 75)).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
-    user.page.evaluate(NOTEBOOK, [widget._esm, state()])
-    carry()
-    user.enter("weight", "63, 8191")
-    carry()
-    user.assert_shows(wide, (63, 8191))
-    assert (widget.at, asked) == ((63, 8191), ["overview-0", "codes-0-0-0", "codes-0-3-1"])
-    user.choose("tensor", "experts")
-    carry()
-    user.enter("weight", "1, 7, 300")
-    carry()
-    user.assert_shows(STACK, (1, 7, 300))
-    assert (widget.name, widget.names) == ("experts", ["a.weight", "experts"])
+    found, raw = user.fields(), (tmp_path / "m" / "model.safetensors").read_bytes()
+    assert (found["at"], found["offset"]) == ("[75, 21]", str(21 * 96 + 75))
+    assert raw[int(found["file-byte"])] >> 4 == q.locate(21, 75).code
 
 
 def test_the_widgets_controls_are_its_attributes():
@@ -220,7 +219,7 @@ def test_a_mistake_gets_one_line(tmp_path, monkeypatch):
         (["--overwrite", "--tile", "big"], "numbers such as 128x8"),
         (["--overwrite", "--tile", "99999999999984x9999"], "offsets up to 2^53"),
         (["--overwrite", "--words", "3"], "one of (1, 2, 4, 8)"),
-        (["--overwrite", "--at", "99,0"], "outside dim 0"),
+        (["--overwrite", "--at", "192,0"], "outside dim 0"),
         (["--overwrite", "m.safetensors", "up"], "did you mean 'up.weight'"),
         (["--overwrite", "m.safetensors", "bytes"], "4-bit codes"),
     ]:

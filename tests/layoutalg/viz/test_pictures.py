@@ -12,6 +12,7 @@ from hypothesis import given, settings
 import layoutalg as la
 import refkernels as rk
 from layoutalg import viz
+from layoutalg.quant.tensor import interleave_lines
 from layoutalg.strategies import layouts, quantized_tensors
 from layoutalg.viz import colours
 
@@ -64,7 +65,7 @@ def test_odd_layouts_display_themselves(layout):
 def test_a_large_layout_shows_runs_and_sums_up_the_rest():
     layout = la.tile_order.rows_read(14336, 4096, (128, 8), 4)
     picture = viz.grid(layout)
-    assert texts(picture, "11") == [str(n) for n in layout[:16, :256:16].offsets().flat]
+    assert texts(picture, "11") == [str(n) for n in layout[:16, :384:32].offsets().flat]
     assert "512 × 112 tiles of 8 × 128" in said(picture)
 
 
@@ -100,6 +101,38 @@ def test_a_tile_outlines_the_value_and_tells_of_tensor_scales_that_differ():
     assert np.diff(np.float64(outlines[1] + outlines[2]), axis=0).tolist() == [[13, 5 * 19]]
     joined = la.concatenate([la.quantize(np.full((1, 16), 2688.0 * t)) for t in (1, 9)])
     assert "own tensor scale, 1 to 9," in said(viz.tile(joined))
+
+
+def test_a_tile_of_interleaved_lines_shows_each_blocks_scale():
+    q = interleave_lines(Q)
+    picture = viz.tile(q, at=(3, 40))
+    assert picture.title.endswith("16 k × 16 lines, with its scales reordered")
+    scales = [float(text[2:]) for text in texts(picture, "11") if text.startswith("×")]
+    assert scales == [Q.locate(line, 40).scale for line in range(16)]
+
+
+def test_pictures_fit_a_notebooks_output_at_their_full_size():
+    square, large = la.Layout.row_major((32, 32)), la.tile_order.rows_read(4096, 4096, (128, 8), 4)
+    for picture in [
+        viz.grid(large),
+        viz.grid(square),
+        viz.side_by_side(Q.layout, Q.to_rows().layout),
+        viz.side_by_side(square, square.T),
+        viz.side_by_side(large, large.T),
+        viz.banks(square, square, value_bits=32, access_bytes=4),
+        viz.tile(Q, (9, 130)),
+        viz.value(Q, 9, 130, original=W),
+        viz.error_map(W, Q),
+        viz.fragment(la.atoms.MMA_M16N8K64_A),
+    ]:
+        assert float(ElementTree.fromstring(picture.svg).get("viewBox").split()[2]) <= 830, picture
+    vast = viz.grid(la.assemble([[(2, 10**200)], [(2, 1)]]))
+    assert int(ElementTree.fromstring(vast.svg).get("width")) == 830
+
+
+def test_a_count_agrees_with_its_noun():
+    assert viz.tile(Q.to_tile_order((64, 1))).title.endswith("64 k × 1 line")
+    assert "by 1 thread with" in viz.fragment(la.Layout.row_major((1, 4)), (2, 2)).title
 
 
 def test_a_sample_does_not_fall_in_step_with_interleaved_lines():
@@ -229,7 +262,7 @@ def luminance(colour):
 def test_text_stands_out_on_every_fill_and_the_ramp_needs_no_hue():
     pictures = viz.grid(TILED), viz.tile(Q)
     fills = {fill for p in pictures for fill in re.findall(r'<path fill="(#\w+)"', p.svg)}
-    for fill in {*fills, *colours.GROUPS} - {colours.BLUE}:
+    for fill in {*fills, *colours.GROUPS, *colours.LANES} - {colours.BLUE}:
         assert (luminance(fill) + 0.05) / (luminance(colours.INK) + 0.05) > 4.5
     assert (np.diff([luminance(colours.ramp(i / 12)) for i in range(13)]) < 0).all()
 
