@@ -7,16 +7,19 @@ import nbformat
 from nbclient import NotebookClient
 
 
-def refresh(path: Path) -> None:
+def execute(path: Path) -> nbformat.NotebookNode:
+    """The notebook with fresh outputs. An error in any cell raises."""
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(notebook, record_timing=False, store_widget_state=False).execute()
+    NotebookClient(
+        notebook, record_timing=False, store_widget_state=False, coalesce_streams=True
+    ).execute()
     notebook.metadata.language_info = {"name": "python"}
     for cell in notebook.cells:
         for output in cell.get("outputs", []):
             output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
-    nbformat.write(notebook, path)
+    return notebook
 
 
 if __name__ == "__main__":
     for each in sys.argv[1:] or sorted(Path(__file__).parent.glob("*.ipynb")):
-        refresh(Path(each))
+        nbformat.write(execute(Path(each)), each)
