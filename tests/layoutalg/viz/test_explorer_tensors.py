@@ -176,7 +176,7 @@ def test_the_files_own_order(user, tmp_path, written, shape):
 
 
 def test_the_files_order_of_a_weight_whose_blocks_run_down_its_columns(user, tmp_path):
-    q = la.quantize(W[:32, :96], axis=0)
+    q = la.quantize(W[:32, :96], "mxfp4", axis=0)
     la.save(tmp_path / "m", {"c_fc.weight": q}, "compressed-tensors", config={"model_type": "gpt2"})
     viz.explore(la.load(tmp_path / "m"), tile="file", at=(21, 75)).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
