@@ -24,6 +24,7 @@ _SPLIT_LAYERS = {
     "gte": {"attention.qkv_proj": _QKV, "mlp.up_gate_proj": "mlp.up_proj mlp.gate_proj"},
     "nomic_bert": {"attn.Wqkv": _QKV},
     "jina_embeddings_v3": {"mixer.Wqkv": _QKV},
+    "dinov2": {"mlp.weights_in": "mlp.gate_proj mlp.up_proj"},
     "hrm_text": {
         "attn.gqkv_proj": f"self_attn.gate_proj {_QKV}",
         "mlp.gate_up_proj": "mlp.gate_proj mlp.up_proj",
@@ -84,7 +85,9 @@ def add_ways_round(fields: dict[str, Any], model: Description, fp8_group: dict[s
     # Otherwise transformers finds layers by their names, after it has renamed some of them.
     fields["dequantize"] = len(set(dense.values())) <= 1
     is_right = fields["dequantize"] or all(map(_NOT_RENAMED.fullmatch, dense))
+    # It decodes only what is called `weight`, and renames routers by that very name.
     is_right &= all(e.name.endswith(".weight") for e in model.entries.values() if e.convention)
+    is_right &= not any(map(architectures.ROUTER.fullmatch, dense))
 
     # The path for experts takes its format from the group with a pattern that mentions them.
     if len(of_experts) > 1 or (of_experts and has_float_experts):

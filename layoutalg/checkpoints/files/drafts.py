@@ -71,8 +71,8 @@ def undo_killed_swaps(folder: Path) -> None:
 
 
 def _list_drafts(folder: Path) -> list[Path]:
-    """A draft with no subfolder may be so new that its process has not locked it yet."""
-    held = {path: {*os.listdir(path)} for path in folder.glob(f"{PREFIX}*") if path.is_dir()}
+    """An empty draft may be so new that its process has not locked it yet, or another user's."""
+    held = {path: {file.name for file in path.glob("*")} for path in folder.glob(f"{PREFIX}*")}
     return [path for path, names in held.items() if names - {"lock"} and names <= _CONTENTS]
 
 

@@ -44,7 +44,9 @@ class Checkpoint(Mapping[str, Any]):
         own = read_object(found.folder / locating.MODELOPT_FILE)
         self._quantization = Quantization(self.config, own, header, self._tensors).undo_conversion()
         entries = matching.match_tensors(files, self._tensors, self._quantization, convention)
-        entries = unclaimed.refuse_doubtful_weights(entries, _list_unopened(found))
+        entries = unclaimed.refuse_doubtful_weights(
+            entries, self._quantization, _list_unopened(found)
+        )
         self._entries = {name: entries[name] for name in sorted(entries, key=_pad_numbers)}
 
     @property

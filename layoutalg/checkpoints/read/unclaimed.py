@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from math import prod
 
+from layoutalg.checkpoints.config.quantization import Quantization
 from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.files.stored import Entry, Shape
 
@@ -21,7 +22,7 @@ _OF_ACTIVATIONS = re.compile(
 )
 _HARMLESS = re.compile(
     r"(^|\.)(([qkv]|kv|prob)_(scale|zero_point|bmm_quantizer\..*)|(?!exponent)\w*bias|lora_[AB]"
-    r"|weight_shape|comfy_quant|weight_quantizer\._amax|\w*mask)$|norm"
+    r"|weight_shape|comfy_quant|weight_quantizer\._amax|\w*mask)$"
 )
 """The cache's scales, biases, adapters, and records from which a stored scale was made."""
 _SCALE_WORD = re.compile(
@@ -33,7 +34,9 @@ _PACKED = re.compile(r"weight_packed|q?weight|\w*_qdata|\w*_blocks")
 _NOT_CODES = re.compile("mask|ids?$|idx|index|indices|position|bias|token|table|shape")
 
 
-def refuse_doubtful_weights(entries: dict[str, Entry], unopened: list[str]) -> dict[str, Entry]:
+def refuse_doubtful_weights(
+    entries: dict[str, Entry], quantization: Quantization, unopened: list[str]
+) -> dict[str, Entry]:
     """Give a problem to each weight whose stored numbers may not be its values.
 
     `unopened` names the tensors in the model's other shards, if only one shard was opened.
@@ -41,21 +44,28 @@ def refuse_doubtful_weights(entries: dict[str, Entry], unopened: list[str]) -> d
     others = {name: e.shape for name, e in entries.items() if not e.is_quantized}
     others |= dict.fromkeys(unopened, ())
     beside = find_neighbours({name: entry.shape for name, entry in entries.items()}, others)
+    # Without a config, FP8 numbers may be a plain cast of the weights.
+    has_scaled_fp8 = any(e.kind.startswith("float8") and e.is_quantized for e in entries.values())
+    fp8_needs_a_scale = quantization.method == "fp8" or (
+        has_scaled_fp8 and bool(quantization.fields)
+    )
     result = dict(entries)
     for name, entry in entries.items():
         if not (entry.problem or entry.convention == native.NAME):
-            result[name] = _judge(entry, beside.get(name, []), unopened)
+            result[name] = _judge(entry, beside.get(name, []), unopened, fp8_needs_a_scale)
     return result
 
 
-def _judge(weight: Entry, beside: list[str], unopened: list[str]) -> Entry:
-    for what, pattern in _CHANGES_THE_PRODUCT.items() if weight.convention and beside else ():
-        if found := [name for name in beside if re.search(pattern, name)]:
+def _judge(weight: Entry, beside: list[str], unopened: list[str], fp8_needs_a_scale: bool) -> Entry:
+    for what, pattern in _CHANGES_THE_PRODUCT.items():
+        if weight.convention and (found := [name for name in beside if re.search(pattern, name)]):
             problem = f"{found[0]!r} is {what}, which layoutalg cannot apply"
             return replace(weight, problem=problem, is_damaged=True)
     last = weight.name.rpartition(".")[2]
     is_integer = "int" in weight.kind or weight.kind.startswith(("F4", "F6"))
-    if weight.is_quantized or weight.kind.startswith("float8"):
+    is_fp8 = weight.kind.startswith("float8")
+    needs_a_scale = (is_integer or (is_fp8 and fp8_needs_a_scale)) and _PACKED.fullmatch(last)
+    if weight.is_quantized or is_fp8:
         cause = "may be a scale, in a format that is not read here"
     elif is_integer and not _NOT_CODES.search(last):
         cause = f"may scale these {weight.kind} codes, in a format that is not read here"
@@ -66,7 +76,7 @@ def _judge(weight: Entry, beside: list[str], unopened: list[str]) -> Entry:
         problem = f"its scale {apart[0]!r} is in another shard; name the model's folder"
     elif beside:
         problem = f"{' and '.join(map(repr, beside))} beside it {cause}"
-    elif is_integer and weight.size > 1 and not weight.is_quantized and _PACKED.fullmatch(last):
+    elif needs_a_scale and weight.size > 1 and not weight.is_quantized:
         problem = f"it is {weight.kind} codes, and no scale is beside it"
     else:
         return weight
@@ -91,7 +101,7 @@ def find_neighbours(
             weights[_drop_qualifiers(words)].append(name)
     found = defaultdict(list)
     for name, shape in others.items():
-        if _HARMLESS.search(name) or (tensors.get(name) and name.endswith("proj.weight")):
+        if _HARMLESS.search(name):
             continue
         module, _, last = name.rpartition(".")
         owners = [f"{module}.weight"] if last != "weight" and f"{module}.weight" in tensors else []
@@ -101,7 +111,9 @@ def find_neighbours(
             # Layers that were fused may keep an activations' scale each.
             is_few = prod(shape) <= 8 * prod(tensors[owner][:-2])
             is_smaller = _is_a_scale(last) or prod(shape) < prod(tensors[owner])
-            if owner != name and is_smaller and not (is_few and _OF_ACTIVATIONS.search(name)):
+            is_a_norm = name.count("norm") > owner.count("norm")
+            is_of_activations = is_few and _OF_ACTIVATIONS.search(name)
+            if owner != name and is_smaller and not (is_a_norm or is_of_activations):
                 found[owner].append(name)
     return found
 

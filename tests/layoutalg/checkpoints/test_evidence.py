@@ -119,6 +119,8 @@ def test_a_weight_with_one_more_scale_is_not_handed_out(tmp_path, name, size):
     [
         ({"a.weight": np.ones((4, 16), E4M3)}, "a.alpha"),
         ({"a.weight": np.ones((4, 16), E4M3)}, "a_scale"),
+        ({"norm1.linear.weight": np.ones((4, 16), E4M3)}, "norm1.linear.step"),
+        ({"a_proj.weight": np.ones((4, 16), E4M3)}, "scales.a_proj.weight"),
         ({"a.weight": np.ones((4, 16), "u1")}, "a.gs"),
         ({"a.weight": floats(4, 16)}, "a.weight_scale_inv"),
         ({"a.qweight": np.ones(32, "i8")}, "a.scales"),
@@ -264,3 +266,11 @@ def test_a_lone_shard_says_that_a_scale_is_in_another(tmp_path):
     write_shards(tmp_path, {"a.weight": np.ones((4, 16), E4M3)}, {"a.weight_scale_inv": f32(2)})
     with pytest.raises(la.CheckpointError, match=r"'a\.weight_scale_inv' is in another shard"):
         la.load(tmp_path / "model-00001-of-00002.safetensors")["a.weight"]
+
+
+def test_a_lost_fp8_scale_is_missed(tmp_path):
+    tensors = dict.fromkeys(("a.weight", "b.weight"), np.ones((4, 16), E4M3))
+    found = la.load(write_model(tmp_path, tensors | {"a.weight_scale": f32(2)}, **SIGNS["config"]))
+    assert (found["a.weight"] == 2).all()
+    with pytest.raises(la.CheckpointError, match="no scale is beside it"):
+        found["b.weight"]

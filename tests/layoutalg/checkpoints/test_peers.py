@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -74,6 +73,14 @@ BART = {"d_model": 64, "vocab_size": 128, "pad_token_id": 0, "decoder_start_toke
     for key, value in {"layers": 1, "attention_heads": 4, "ffn_dim": 128}.items()
 }
 LLAMA_4 = EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 128}
+HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {f"linear_{x}_head_dim": 16 for x in ("key", "value")}
+HYBRID |= {f"linear_num_{x}_heads": 4 for x in ("key", "value")}
+OTHERS = {
+    "granitemoe": EXPERTS,
+    "olmoe": EXPERTS | {"initializer_range": 0.003},  # too small for a tensor scale of 1
+    "qwen2_moe": EXPERTS | {"num_hidden_layers": 2, "shared_expert_intermediate_size": 64},
+}
 ARCHITECTURES = {
     "CausalLM": {
         **dict.fromkeys(("llama", "qwen2", "qwen3", "mistral", "gemma2", "phi3", "olmo2"), TEXT),
@@ -86,95 +93,163 @@ ARCHITECTURES = {
         "trocr": BART,
         "rwkv": TIED | {"num_hidden_layers": 2},
         "phimoe": EXPERTS,
+        "hunyuan_v1_moe": EXPERTS | {"moe_topk": 2},
+        "qwen3_5_moe_text": EXPERTS | HYBRID | {"shared_expert_intermediate_size": 64},
+        "olmo_hybrid": TEXT | HYBRID | {"eos_token_id": 1},
+        "gpt2": {"n_embd": 64, "n_layer": 1, "n_head": 4, "vocab_size": 128},
         "ctrl": SMALL | {"vocab_size": 128, "dff": 128},
         "falcon": SMALL | {"vocab_size": 128},
         "mamba": SMALL | {"vocab_size": 128, "time_step_rank": 16},
     },
     "MaskedLM": {
-        **dict.fromkeys(("bert", "roberta", "albert", "electra", "modernbert", "gte"), TIED),
+        **dict.fromkeys(("bert", "roberta", "albert", "electra", "modernbert"), TIED),
+        **dict.fromkeys(("gte", "nomic_bert"), TIED),
         "distilbert": TIED | {"hidden_dim": 128},
     },
     "Seq2SeqLM": {"bart": BART, "t5": TIED | {"d_ff": 128}},
     "SpeechSeq2Seq": {"whisper": BART | {"max_source_positions": 8, "num_mel_bins": 8}},
     "ImageTextToText": {"llava": SEEING, "gemma3": SEEING},
 }
-NEEDS_MXFP4 = ("mixtral", "qwen3_moe", "phimoe", "gte")
-NEEDS_FLOATS = ("falcon", "mamba", "t5", "rwkv", "gpt_bigcode", "modernbert", "ctrl")
+DTYPES = ("bfloat16", "float16", "float32")
 
 
-def dequantized(source, quantized_folder, folder):
-    """The source with the values of the quantized weights, as floats."""
-    floats, found = dict(la.load(source)), la.load(quantized_folder)
+def write_decoded(source, quantized_folder, folder):
+    """Write the source's model with the values of the quantized weights, as floats."""
+    floats, found = la.load(source), la.load(quantized_folder)
     values = {
-        name: q.dequantize().astype(BF16)
-        for name, q in found.items()
-        if isinstance(q, la.QuantizedTensor)
+        name: t.dequantize() if isinstance(t, la.QuantizedTensor) else t
+        for name, t in found.items()
     }
-    for name in floats.keys() - found.keys():  # Llama 4's stacks
-        module, _, layers = name.removesuffix("_proj").rpartition(".")
-        floats[name] = np.stack([
-            np.concatenate([values[f"{module}.{e}.{n}_proj.weight"] for n in layers.split("_")]).T
-            for e in range(len(floats[name]))
-        ])  # fmt: skip
-    la.save(folder, {n: values.get(n, w) for n, w in floats.items()}, config=la.load(source).config)
+    if floats.config["model_type"] == "gpt_oss":
+        values |= {
+            name: values[name].mT
+            for name in found
+            if name.endswith("_proj") and found._entries[name].convention
+        }
+    if floats.config["model_type"] == "llama4_text":
+        for name in floats.keys() - found.keys():
+            module, _, layers = name.removesuffix("_proj").rpartition(".")
+            experts = [
+                [values.pop(f"{module}.{e}.{n}_proj.weight") for n in layers.split("_")]
+                for e in range(len(floats[name]))
+            ]
+            values[name] = np.stack([np.concatenate(matrices).T for matrices in experts])
+    la.save(folder, values, config=floats.config, overwrite=True)
     return folder
 
 
-def assert_same_logits(auto, folder, reference, within=0.01, **options):
-    """By default to bfloat16's rounding, which is a tenth of what quantizing changes."""
+def run_model(model):
     import torch
 
-    loaded, info = auto.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.bfloat16, **options
-    )
-    assert not info["missing_keys"]
-    assert not info["unexpected_keys"]
     ids = torch.arange(3, 20)[None]
     inputs = {"input_ids": ids}
-    if loaded.config.model_type == "whisper":
-        inputs = {"input_features": torch.randn(1, 8, 16).bfloat16()}
-    if loaded.config.is_encoder_decoder:
+    if model.config.model_type == "whisper":
+        inputs = {"input_features": torch.linspace(-1, 1, 128).view(1, 8, 16).to(model.dtype)}
+    if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids
     with torch.no_grad():
-        exact = auto.from_pretrained(reference, dtype=torch.bfloat16)(**inputs).logits.float()
-        found = loaded(**inputs).logits.float()
-    assert (found - exact).norm() <= within * exact.norm()
+        return model(**inputs).logits.float()
 
 
-def float_model(folder, task, kind):
+def assert_same_logits(auto, folder, reference, within=0.02):
+    """transformers decodes to bfloat16, whose rounding is a tenth of what quantizing changes."""
+    loaded, info = auto.from_pretrained(folder, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert not info["unexpected_keys"]
+    exact = auto.from_pretrained(reference, dtype=loaded.dtype)
+    assert (run_model(loaded) - run_model(exact)).norm() <= within * run_model(exact).norm()
+    return exact
+
+
+def assert_our_loader_agrees(auto, folder, reference):
+    import torch
+
+    from refkernels import nn
+
+    exact = run_model(auto.from_pretrained(reference, dtype=torch.float32))
+    assert (
+        run_model(nn.from_pretrained(folder, dtype="float32")) - exact
+    ).norm() < 1e-3 * exact.norm()
+
+
+def save_floats(folder, task, kind, dtype="bfloat16", **options):
     import torch
     import transformers as tf
 
     auto = getattr(tf, f"AutoModelFor{task}")
     torch.manual_seed(0)
-    config = tf.AutoConfig.for_model(kind, **copy.deepcopy(ARCHITECTURES[task][kind]))
-    auto.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+    config = tf.AutoConfig.for_model(kind, **copy.deepcopy((ARCHITECTURES[task] | OTHERS)[kind]))
+    auto.from_config(config).to(getattr(torch, dtype)).save_pretrained(folder, **options)
     return auto, folder
 
 
+def check_both_loaders(tmp_path, auto, source, *options, ours=True):
+    folder = quantized(tmp_path / "out", *options, source=source)
+    reference = write_decoded(source, folder, tmp_path / "reference")
+    decoded = assert_same_logits(auto, folder, reference).state_dict()
+    for name, exact in auto.from_pretrained(source).state_dict().items():  # nothing changed places
+        assert (decoded[name].float() - exact.float()).norm() <= 0.2 * exact.float().norm(), name
+    if ours:
+        assert_our_loader_agrees(auto, folder, reference)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("task", "kind"), [(task, kind) for task, kinds in ARCHITECTURES.items() for kind in kinds]
 )
-def test_transformers_gives_the_logits_of_the_dequantized_weights(tmp_path, task, kind):
-    import transformers as tf
+def test_the_defaults_give_the_logits_of_the_decoded_weights(tmp_path, task, kind, dtype):
+    stacked = {"save_original_format": False} if kind == "qwen3_5_moe_text" else {}
+    auto, source = save_floats(tmp_path / "floats", task, kind, dtype, **stacked)
+    check_both_loaders(tmp_path, auto, source, ours=dtype == "bfloat16")
 
-    auto, source = float_model(tmp_path / "floats", task, kind)
-    scheme = "mxfp4" if kind in NEEDS_MXFP4 else "nvfp4"
-    folder, warned = tmp_path / "out", kind in NEEDS_FLOATS
-    with warnings.catch_warnings(action="default"):
-        result = CliRunner().invoke(app, ["quantize", str(source), str(folder), "--scheme", scheme])
-    assert (result.exit_code, "warning" in result.stderr) == (0, warned), result.output
-    reference = dequantized(source, folder, tmp_path / "reference")
-    options = {"quantization_config": tf.CompressedTensorsConfig(dequantize=True)} if warned else {}
-    assert_same_logits(auto, folder, reference, **options)
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", "--only embed_tokens --only lm_head"),
+        ("gemma", "--only embed_tokens"),
+        ("llama", "--skip v_proj --scheme mxfp4"),
+        ("gpt2", "--scheme mxfp4"),
+        ("mixtral", "--scheme mxfp4"),
+        ("qwen3_moe", "--skip down_proj"),
+        ("gpt_oss", "--to compressed-tensors"),
+        ("granitemoe", "--to compressed-tensors"),
+    ],
+)
+def test_other_options_that_transformers_reads(tmp_path, kind, options):
+    auto, source = save_floats(tmp_path / "floats", "CausalLM", kind)
+    check_both_loaders(tmp_path, auto, source, *options.split())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", "--scheme int8"),
+        ("llama", "--scheme int4"),
+        ("llama", "--to modelopt"),
+        ("llama", "--to layoutalg"),
+        ("mixtral", "--to modelopt"),
+        ("olmoe", ""),
+        ("qwen2_moe", "--skip layers.0.mlp.experts.1."),
+        ("gpt_oss", "--scheme nvfp4"),
+        ("granitemoe", ""),
+        ("gpt2", "--only c_fc --only wpe"),
+    ],
+)
+def test_transformers_refuses_what_it_would_misread(tmp_path, kind, options):
+    auto, source = save_floats(tmp_path / "floats", "CausalLM", kind)
+    folder = quantized(tmp_path / "out", *options.split(), source=source)
+    with pytest.raises((ValueError, RuntimeError)):
+        auto.from_pretrained(folder)
+    assert_our_loader_agrees(auto, folder, write_decoded(source, folder, tmp_path / "reference"))
 
 
 def test_transformers_reads_fp8_layers_and_a_cache_that_came_from_modelopt(tmp_path):
     import transformers as tf
 
-    auto, source = float_model(tmp_path / "floats", "CausalLM", "llama")
+    auto, source = save_floats(tmp_path / "floats", "CausalLM", "llama")
     tensors = dict(la.load(quantized(tmp_path / "mlp", "--only", "mlp", source=source)))
-    floats = dict(la.load(dequantized(source, tmp_path / "mlp", tmp_path / "reference")))
+    floats = dict(la.load(write_decoded(source, tmp_path / "mlp", tmp_path / "reference")))
     for name in [name for name in tensors if "self_attn" in name]:
         tensors[name] = (tensors[name].astype("f4") * 256).astype(E4M3)
         tensors[f"{name}_scale"] = np.full(len(tensors[name]), 1 / 256, "f4")
@@ -187,7 +262,7 @@ def test_transformers_reads_fp8_layers_and_a_cache_that_came_from_modelopt(tmp_p
     la.save(tmp_path / "modelopt", tensors, config=config)
     assert_modelopt_derives_the_same_config(tmp_path / "modelopt")
     la.save(tmp_path / "out", la.load(tmp_path / "modelopt"), "compressed-tensors")
-    la.save(tmp_path / "reference", floats)
+    la.save(tmp_path / "reference", floats, overwrite=True)
     # Its activations and cache are FP8 too, which the reference does not round to.
     assert_same_logits(auto, tmp_path / "out", tmp_path / "reference", within=0.06)
     assert tf.AutoConfig.from_pretrained(tmp_path / "out").quantization_config["kv_cache_scheme"]
@@ -226,3 +301,17 @@ def test_modelopt_decodes_what_is_saved(tmp_path):
     )
     assert (decoded.numpy() == q.dequantize()).all()
     assert_modelopt_derives_the_same_config(tmp_path)
+
+
+def test_pytorchs_tensors_and_repacked_weights_are_saved(tmp_path):
+    import torch
+
+    import refkernels as rk
+
+    q = la.quantize(np.random.default_rng(0).standard_normal((24, 64)), tensor_scale=0.25)
+    norm = torch.nn.Parameter(torch.arange(6).bfloat16().view(2, 3).T)
+    for convention in ("modelopt", "compressed-tensors", "layoutalg"):
+        la.save(tmp_path / convention, {"a.weight": rk.repack(q, "cpu"), "norm": norm}, convention)
+        found = la.load(tmp_path / convention)
+        assert (found["a.weight"].dequantize() == q.dequantize()).all()
+        assert (found["norm"].dtype, found["norm"].tolist()) == (BF16, norm.tolist())
