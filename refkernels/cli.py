@@ -21,6 +21,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_Dtype = Annotated[
+    str | None, typer.Option(help="float32, bfloat16, float16, or auto for the config's.")
+]
+_Device = Annotated[
+    str | None, typer.Option(help="cpu or cuda. By default a GPU, if there is one.")
+]
+_Activations = Annotated[
+    str | None, typer.Option(help="int8 rounds each layer's input to 8 bits, for speed on a CPU.")
+]
+
 
 @app.command()
 def demo(
@@ -43,18 +53,32 @@ def generate(
     model: Annotated[str, typer.Argument(help="A model's folder, or its Hugging Face id.")],
     prompt: Annotated[str, typer.Argument(help="What to ask, or the text to continue.")],
     max_tokens: Annotated[int, typer.Option(min=1, help="The answer's greatest length.")] = 128,
-    dtype: Annotated[
-        str | None, typer.Option(help="float32, bfloat16 or float16. By default the config's.")
-    ] = None,
-    device: Annotated[
-        str | None, typer.Option(help="cpu or cuda. By default a GPU, if there is one.")
-    ] = None,
+    dtype: _Dtype = "auto",
+    device: _Device = None,
+    activations: _Activations = None,
 ) -> None:
     """Stream a model's answer, with its weights left packed. It needs the torch extra."""
     with one_line_errors(CompileError, ImportError):
         from refkernels.nn import generation
 
-        generation.run(model, prompt, max_tokens, dtype, device)
+        generation.run(model, prompt, max_tokens, device, dtype=dtype, activations=activations)
+
+
+@app.command()
+def compare(
+    model: Annotated[str, typer.Argument(help="The quantized model's folder, or its id.")],
+    original: Annotated[str, typer.Argument(help="The model of floats that it was made from.")],
+    text: Annotated[Path, typer.Option(help="A UTF-8 text that GPTQ has not seen.")],
+    tokens: Annotated[int, typer.Option(min=2, help="How many of its tokens to use.")] = 4096,
+    dtype: _Dtype = "float32",
+    device: _Device = None,
+    activations: _Activations = None,
+) -> None:
+    """Show what quantizing cost a language model, and in which layers. It needs the torch extra."""
+    with one_line_errors(CompileError, ImportError):
+        from refkernels.nn import comparison
+
+        comparison.run(model, original, text, tokens, device, dtype, activations)
 
 
 @app.command()
@@ -92,7 +116,10 @@ def bench(
     ] = False,
     model: Annotated[
         str | None,
-        typer.Option(help="Time this model of floats instead, quantized, beside transformers."),
+        typer.Option(help="Time this whole model on the CPU instead."),
+    ] = None,
+    gguf: Annotated[
+        Path | None, typer.Option(help="With --model, also time this file with llama-bench.")
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the GPU's timings to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw them in this .png or .svg file.")] = None,
@@ -105,7 +132,7 @@ def bench(
         if model:
             from refkernels.bench.model import report  # which needs Unix
 
-            report(model)
+            report(model, gguf)
             return
         if algebra:
             algebra_bench.report()

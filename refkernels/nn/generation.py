@@ -31,7 +31,7 @@ class Clock:
             self._streamer.end()
 
 
-def prompted(tokenizer: Any, prompt: str) -> Any:
+def encode_prompt(tokenizer: Any, prompt: str) -> Any:
     """The model's inputs, as a user's turn if it is a chat model."""
     if not tokenizer.chat_template:
         return tokenizer(prompt, return_tensors="pt")
@@ -39,12 +39,17 @@ def prompted(tokenizer: Any, prompt: str) -> Any:
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
 
 
-def run(source: str, prompt: str, max_tokens: int, dtype: str | None, device: str | None) -> None:
-    device = device or ("cuda" if has_gpu() and torch.cuda.is_available() else "cpu")
-    model = from_pretrained(source, dtype=dtype, device=device)
+def choose_device(asked: str | None) -> str:
+    return asked or ("cuda" if has_gpu() and torch.cuda.is_available() else "cpu")
+
+
+def run(source: str, prompt: str, max_tokens: int, device: str | None, **options: Any) -> None:
+    """The options are `from_pretrained`'s."""
+    device = choose_device(device)
+    model = from_pretrained(source, device=device, **options)
     if not model.can_generate():
         raise CheckpointError(f"{type(model).__name__} does not generate text")
-    if not any(isinstance(module, PackedWeight) for module in model.modules()):
+    if not any(isinstance(weight, PackedWeight) for weight in model.parameters()):
         warnings.warn(
             "no weight is quantized, so PyTorch's own kernels run; see `layoutalg quantize`",
             stacklevel=1,
@@ -54,10 +59,10 @@ def run(source: str, prompt: str, max_tokens: int, dtype: str | None, device: st
     class Printer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             safe = "\n".join(map(printable, text.expandtabs().split("\n")))
-            print(safe, end="\n" * stream_end, flush=True)
+            print(safe, end="\n" if stream_end else "", flush=True)
 
     tokenizer = AutoTokenizer.from_pretrained(model.config.name_or_path, trust_remote_code=False)
-    inputs = prompted(tokenizer, prompt).to(device)
+    inputs = encode_prompt(tokenizer, prompt).to(device)
     if not inputs["input_ids"].numel():
         raise CheckpointError(
             "the prompt has no tokens: it is empty, or the model has no tokenizer"

@@ -1,102 +1,361 @@
-"""A `QuantizedTensor` as a module's state."""
+"""`PackedWeight`: a tensor with a float weight's shape and dtype, which holds only its codes.
+
+An operation on one takes the first of these ways that serves. `products` has the first.
+
+1. A product or an embedding runs on the packed buffers.
+2. A transpose, one expert, a cast or a move gives another `PackedWeight`.
+3. A write decodes the weight, changes the floats and quantizes them again.
+4. Anything else is given the decoded floats. A view of those refuses to be written.
+"""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from layoutalg import QuantizedTensor
+import layoutalg as la
+from layoutalg import Layout, QuantizedTensor
+from refkernels.conversion import repack
+from refkernels.dispatch.calls import check_activations
 from refkernels.errors import MatmulError
+from refkernels.nn.requantizing import requantize
 from refkernels.operators import library, weights
 
-_BUFFERS = ("packed", "scales", "tensor_scale")
+aten = torch.ops.aten
+BUFFERS = ("packed", "scales", "tensor_scale")
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {}
+"""By PyTorch function or operator. A handler returns NotImplemented to leave a call to the rest."""
+_Handler = Callable[..., Any]
 
 
-class PackedWeight(torch.nn.Module):
-    """The buffers `packed`, `scales` and `tensor_scale`, which no cast touches.
+def handles(*functions: Any) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
 
-    A state dict also holds `statement`, the scheme and layouts as the bytes of a JSON text. So a
-    layer loads the weights of any layer of its shape, whatever their scheme or order.
+    return register
+
+
+class Wrapper(Tensor):
+    """A tensor whose floats `decode` makes when they are needed.
+
+    Its own memory is one NaN, with strides of zero. So code that needs the floats' memory calls
+    `contiguous()`, which decodes them, and C++ that passes over subclasses reads nothing amiss.
     """
 
-    def __init__(self, q: QuantizedTensor, ndim: int) -> None:
-        if not isinstance(q, QuantizedTensor) or q.ndim != ndim:
-            wanted = "[n, k]" if ndim == 2 else "[experts, n, k]"
-            given = q if isinstance(q, QuantizedTensor) else f"a {type(q).__name__}"
-            raise MatmulError(f"the weight must be an {wanted} QuantizedTensor, not {given}")
-        super().__init__()
-        self.statement = weights.written(q)
-        self.dtype = torch.get_default_dtype()
-        """What a weight of floats would have here. Models cast their activations to it."""
-        for name in _BUFFERS:  # a copy, since a checkpoint's own bytes cannot be written
-            self.register_buffer(name, weights.as_tensor(getattr(q, name)).clone())
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size(weights.read(self.statement).shape)
+    @classmethod
+    def make(cls, shape: Any, dtype: torch.dtype, device: Any, **fields: Any) -> Any:
+        with (
+            torch.inference_mode(False),  # or it could not be a view of an ordinary tensor
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):
+            filler = torch.nan if dtype.is_floating_point else 0
+            memory = torch.full((), filler, dtype=dtype, device=device)
+            made = Tensor._make_subclass(cls, memory.expand(shape))
+        vars(made).update(fields)
+        return made
 
-    @property
-    def device(self) -> torch.device:
-        return self.packed.device
+    def decode(self) -> Tensor:
+        raise NotImplementedError
 
-    def operands(self) -> tuple[Tensor, Tensor, Tensor, str]:
-        """As the operators take them."""
-        held = self._buffers
-        return held["packed"], held["scales"], held["tensor_scale"], self.statement
+    def write(self, function: Any, values: Tensor) -> None:
+        raise MatmulError(
+            f"{function} would write to a part of a quantized weight; write to the whole weight, "
+            "which quantizes it again, or leave it in floats with `skip`"
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # under inference mode, composite operators arrive whole
+        floats, named = tree_map_only(Wrapper, lambda x: x.decode(), (args, kwargs))
+        result = function(*floats, **named)
+        for place, argument in enumerate(function._schema.arguments):
+            if argument.is_write:
+                both = [(kwargs, named), (args, floats)][place < len(args)]
+                key = place if place < len(args) else argument.name
+                for target, values in zip(*(tree_leaves(x[key]) for x in both), strict=True):
+                    if isinstance(target, Wrapper):
+                        target.write(function, values)
+        return tree_map_only(Tensor, _ReadOnly.wrap, result) if function.is_view else result
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.clone().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
+
+
+class _ReadOnly(Wrapper):
+    """A view of decoded floats. A write to it would never reach the weight, so it raises."""
+
+    floats: Tensor
+
+    @classmethod
+    def wrap(cls, floats: Tensor) -> Any:
+        return cls.make(floats.shape, floats.dtype, floats.device, floats=floats)
+
+    def decode(self) -> Tensor:
+        return self.floats
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["floats"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Any:
+        return _ReadOnly.wrap(inner["floats"])
+
+    def __repr__(self) -> str:
+        return repr(self.floats)
+
+
+class PackedWeight(Wrapper):
+    """A frozen tensor of quantized values. `quantized()` gives them as a `QuantizedTensor`."""
+
+    packed: Tensor
+    scales: Tensor
+    tensor_scale: Tensor
+    statement: str
+    rank: int
+    """`ndim`, which as a plain attribute is several microseconds quicker to read."""
+    last_call: Any = None
+    """What `products.linear` keeps to repeat its last call on the CPU."""
+    activations: str | None
+    """"int8" lets a product by this weight round x to 8 bits."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = False) -> Any:
+        """Act as `Parameter(data)`, as accelerate expects. `pack` makes a weight.
+
+        With no data it is the module that stood under this name in old pickles.
+        """
+        return torch.nn.Module() if data is None else torch.nn.Parameter(data, requires_grad)
+
+    def operands(self, *, transposed: bool = False) -> tuple[Tensor, Tensor, Tensor, str]:
+        """The weight, or its transpose, as the operators take it."""
+        if transposed:
+            factor = weights.transpose_scale(self.tensor_scale)
+            return self.packed, self.scales, factor, self._transposed_statement
+        return self.packed, self.scales, self.tensor_scale, self.statement
 
     def quantized(self) -> QuantizedTensor:
         """A copy on the host."""
-        arrays = (tensor.to("cpu", copy=True).numpy() for tensor in self.operands()[:3])
-        return weights.holding(self.statement, *arrays)
+        packed, scales, tensor_scale = (x.to("cpu", copy=True) for x in self.operands()[:3])
+        return weights.from_operands(packed, scales, tensor_scale, self.statement)
 
-    def __matmul__(self, other: Tensor) -> Tensor:
-        """Mamba's layers multiply by the weight, and never call the module that holds it."""
-        if other.ndim == 1:
-            return library.linear(other, *self.operands())
-        return library.linear(other.mT, *self.operands()).mT
+    def decode(self) -> Tensor:
+        return library.decode(*self.operands(), self.dtype)
+
+    def write(self, function: Any, values: Tensor) -> None:
+        if torch.Tag.inplace_view in function.tags:
+            raise MatmulError(f"{function} cannot change the shape or memory of a quantized weight")
+        if not self.is_meta:
+            requantize(self.quantized(), values, *self.operands())
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        raise MatmulError(
-            f"{function.__name__} was given a packed weight, and needs floats; call the layer "
-            "itself, or leave it unquantized with `layoutalg quantize --skip`"
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if handler := _HANDLERS.get(function):
+            result = handler(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if handler := _HANDLERS.get(function):
+            result = handler(*args, **kwargs or {})
+            if result is not NotImplemented:
+                return result
+        return super().__torch_dispatch__(function, types, args, kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return list(BUFFERS), (self.statement, self.dtype, self.activations)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, rest: Any, shape: Any, strides: Any) -> Any:
+        return wrap(*(inner[name] for name in BUFFERS), *rest)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return wrap, (*self.operands(), self.dtype, self.activations, self._is_param)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        packed, scales, tensor_scale = (buffer.clone() for buffer in self.operands()[:3])
+        rest = self.dtype, self.activations, self._is_param
+        return wrap(packed, scales, tensor_scale, self.statement, *rest)
+
+    def __repr__(self) -> str:
+        q = weights.read_statement(self.statement)
+        return f"PackedWeight({q.scheme_name}, shape={q.shape})"
+
+
+def wrap(
+    packed: Tensor, scales: Tensor, tensor_scale: Tensor, statement: str, dtype: torch.dtype,
+    activations: str | None = None, is_parameter: bool = False,
+) -> Any:  # fmt: skip
+    """The weight that shares these buffers. Pickles name this function and its arguments."""
+    shape = weights.read_statement(statement).shape
+    return PackedWeight.make(
+        shape,
+        dtype,
+        packed.device,
+        packed=packed,
+        scales=scales,
+        tensor_scale=tensor_scale,
+        statement=statement,
+        activations=activations,
+        rank=len(shape),
+        _transposed_statement=weights.transpose_statement(statement),
+        _is_param=is_parameter,
+    )
+
+
+torch.serialization.add_safe_globals([wrap])
+
+
+def pack(q: QuantizedTensor, dtype: torch.dtype, device: Any, activations: str | None) -> Any:
+    """A parameter that holds a copy of q on a device, in the layout that is fastest there."""
+    check_activations(activations)
+    fast = repack(q, "cuda" if torch.device(device).type == "cuda" else "cpu")
+    packed, scales, factor, statement = weights.to_operands(fast)
+    if q.ndim == 3 and q.axis and factor.shape[:1] != q.shape[:1]:
+        factor = factor.expand(q.shape[0], *factor.shape[1:] or (1, 1))  # each can be written alone
+    with torch.inference_mode(False):
+        packed, scales, factor = (x.to(device, copy=True) for x in (packed, scales, factor))
+        return wrap(packed, scales, factor, statement, dtype, activations, True)
+
+
+def _wrap_like(weight: Any, operands: Any, dtype: Any = None) -> Any:
+    packed, scales, factor, statement = operands
+    return wrap(packed, scales, factor, statement, dtype or weight.dtype, weight.activations)
+
+
+@handles(aten.detach.default, aten.alias.default)
+def _alias(weight: Any) -> Any:
+    return _wrap_like(weight, weight.operands())
+
+
+@handles(aten.t.default, aten.transpose.int, aten.permute.default)
+def _transpose(weight: Any, *dims: Any) -> Any:
+    order = list(range(weight.ndim))
+    swapped = [*order[:-2], order[-1], order[-2]]
+    if len(dims) == 1:
+        is_last_two = [order[d] for d in dims[0]] == swapped
+    else:
+        is_last_two = sorted(order[d] for d in dims or (0, 1)) == order[-2:]
+    if not is_last_two:
+        return NotImplemented
+    return _wrap_like(weight, weight.operands(transposed=True))
+
+
+@handles(aten.select.int)
+def _select_expert(weight: Any, dim: int, index: int) -> Any:
+    q = weights.read_statement(weight.statement)
+    if weight.ndim != 3 or dim % 3 or not q.axis or not -len(weight) <= index < len(weight):
+        return NotImplemented
+    parts = [Layout(layout.dims[1:], base=layout.base) for layout in (q.layout, q.scale_layout)]
+    if not la.is_contiguous(parts[0]) or weight.tensor_scale.shape[:1] != weight.shape[:1]:
+        return NotImplemented
+    packed, scales = (
+        x.view(len(weight), -1)[index] if x.numel() > 1 else x
+        for x in (weight.packed, weight.scales)
+    )
+    one = weights.Statement(q.scheme_name, q.shape[1:], q.axis - 1, q.divides, *parts)
+    operands = packed, scales, weight.tensor_scale[index], weights.write_statement(one)
+    return _wrap_like(weight, operands)
+
+
+@handles(aten._to_copy.default)
+def _cast_or_move(weight: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    dtype, device = dtype or weight.dtype, torch.device(device or weight.device)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        return NotImplemented
+    if {device.type, weight.device.type} == {"cpu", "cuda"}:
+        operands = pack(weight.quantized(), dtype, device, None).operands()
+    else:
+        operands = *(x.to(device, copy=True) for x in weight.operands()[:3]), weight.statement
+    return _wrap_like(weight, operands, dtype)
+
+
+@handles(aten.copy_.default)
+def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
+    if not is_stored_alike(weight, source):
+        return NotImplemented
+    for name in BUFFERS:
+        getattr(weight, name).copy_(getattr(source, name), non_blocking)
+    torch.autograd.graph.increment_version(weight.packed)
+    return weight
+
+
+def is_stored_alike(a: Any, b: Any) -> bool:
+    """Whether both are packed weights, and one's buffers can be copied into the other's."""
+    return (
+        type(a) is type(b) is PackedWeight
+        and a.statement == b.statement
+        and all(getattr(a, name).shape == getattr(b, name).shape for name in BUFFERS)
+    )
+
+
+@handles(aten.mul_.Tensor)
+def _multiply(weight: Any, factor: Any) -> Any:
+    """A positive number goes into the tensor scale, with no new rounding of the codes."""
+    if not (type(weight) is PackedWeight and isinstance(factor, int | float)):
+        return NotImplemented
+    q = weights.read_statement(weight.statement)
+    if not (la.Scheme.named(q.scheme_name).tensor_scale and 2.0**-32 < factor < 2.0**32):
+        return NotImplemented
+    weight.tensor_scale.mul_(1 / factor if q.divides else factor)
+    torch.autograd.graph.increment_version(weight.packed)
+    return weight
+
+
+@handles(aten.div_.Tensor)
+def _divide(weight: Any, divisor: Any) -> Any:
+    is_number = isinstance(divisor, int | float) and divisor
+    return _multiply(weight, 1 / divisor) if is_number else NotImplemented
+
+
+@handles(Tensor.data.__set__)
+def _set_data(weight: Any, new: Any) -> Any:
+    if type(weight) is not PackedWeight:
+        return NotImplemented
+    if type(new) is PackedWeight:
+        with torch._C.DisableTorchFunctionSubclass():
+            weight.data = new
+        cast(Any, vars(weight)).update(
+            vars(new) | {"_is_param": weight._is_param, "last_call": None}
         )
+    elif (new.shape, new.dtype, new.device) == (weight.shape, weight.dtype, weight.device):
+        weight.copy_(new.detach())
+    else:
+        raise MatmulError(
+            f"the data of {weight} can be set only to floats of its shape, dtype and device; "
+            "replace the parameter, or leave it in floats with `skip`"
+        )
+    return None
 
-    def extra_repr(self) -> str:
-        return f"{weights.read(self.statement).scheme_name}, shape={tuple(self.shape)}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def without_casting(tensor: Tensor) -> Tensor:
-            changed = fn(tensor)
-            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+@handles(Tensor.requires_grad_, Tensor.requires_grad.__set__)
+def _stay_frozen(weight: Any, requires_grad: bool = True) -> Any:
+    return weight
 
-        self.dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(without_casting, recurse)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        text = bytearray(self.statement.encode())
-        destination[f"{prefix}statement"] = torch.frombuffer(text, dtype=torch.uint8)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *reports: Any) -> None:
-        *_, missing, _, errors = reports
-        keys = [prefix + name for name in (*_BUFFERS, "statement")]
-        if absent := [key for key in keys if key not in state]:
-            missing += absent  # and the rest would mean nothing without them
-            return
-        *tensors, text = (state[key] for key in keys)
-        try:
-            statement, on_host = bytes(text.tolist()).decode(), [t.cpu() for t in tensors]
-            shape = weights.holding(statement, *map(tensors.as_array, on_host)).shape
-            if shape != self.shape:
-                raise MatmulError(f"it has shape {shape}, and the layer {tuple(self.shape)}")
-        except (ValueError, TypeError) as error:
-            errors.append(f"cannot load the quantized weight {prefix[:-1]!r}: {error}")
-            return
-        self.statement = statement
-        for name, new in zip(_BUFFERS, tensors, strict=True):
-            if (new.shape, new.dtype) != (self._buffers[name].shape, self._buffers[name].dtype):
-                self._buffers[name] = torch.empty_like(new, device=self.device)
-        rest = {key: value for key, value in state.items() if key != keys[-1]}
-        super()._load_from_state_dict(rest, prefix, *reports)
+@handles(Tensor.share_memory_)
+def _share_memory(weight: Any) -> Any:
+    for buffer in weight.operands()[:3]:
+        buffer.share_memory_()
+    return weight

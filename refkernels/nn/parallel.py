@@ -1,5 +1,6 @@
-"""Layers split over the ranks of a device mesh. All traffic is `torch.distributed`'s all-reduce."""
+"""Layers split over the ranks of a device mesh."""
 
+from hashlib import sha256
 from math import lcm
 from typing import Any
 
@@ -9,7 +10,10 @@ from torch import Tensor
 
 from layoutalg import QuantizedTensor
 from refkernels.errors import MatmulError
-from refkernels.nn.layers import Experts, Linear
+from refkernels.nn import products
+from refkernels.nn.experts import run_experts
+from refkernels.nn.layers import Linear
+from refkernels.nn.packed import PackedWeight
 
 
 class Ranks:
@@ -36,7 +40,25 @@ class Ranks:
         return slice(start, min(stop, extent))
 
 
-def _summed(tensor: Tensor, group: Any) -> Tensor:
+def keep_ranks_in_step(ranks: Ranks, model: Any, args: Any, named: Any) -> None:
+    """A hook before a split model's `forward`. It refuses tokens that differ between the ranks, and
+    gives every rank the first one's random state, so that all sample the same next token."""
+    device = model.device
+    on_gpu = device.type == "cuda"
+    if torch.compiler.is_compiling() or (on_gpu and torch.cuda.is_current_stream_capturing()):
+        return  # an earlier, eager call has put them in step
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    tokens = named.get("input_ids", args[0] if args else None)
+    digest = sha256(b"" if tokens is None else tokens.cpu().numpy().tobytes()).digest()
+    mine = torch.cat([torch.tensor(list(digest), dtype=torch.uint8), generator.get_state()])
+    everyones = [torch.empty_like(mine, device=device) for _ in range(ranks.size)]
+    dist.all_gather(everyones, mine.to(device), group=ranks.group)
+    if any(bytes(theirs[: len(digest)].tolist()) != digest for theirs in everyones):
+        raise MatmulError("the ranks of a split model were given different tokens")
+    generator.set_state(everyones[0][len(digest) :].cpu().clone())
+
+
+def _sum_ranks(tensor: Tensor, group: Any) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
@@ -47,7 +69,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
-        return _summed(part, group)
+        return _sum_ranks(part, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -64,11 +86,11 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _summed(grad, ctx.group), None
+        return _sum_ranks(grad, ctx.group), None
 
 
-class _Split(torch.nn.Module):
-    """`local` holds `part` of the whole layer."""
+class Split(torch.nn.Module):
+    """A layer whose module `local` holds `part` of the whole."""
 
     def __init__(self, local: torch.nn.Module, part: slice, ranks: Ranks) -> None:
         super().__init__()
@@ -77,42 +99,42 @@ class _Split(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"part={self.part.start}:{self.part.stop}"
 
-    def _shared(self, x: Tensor) -> Tensor:
+    def _share(self, x: Tensor) -> Tensor:
         return _Shared.apply(x, self._group) if x.requires_grad else x
 
 
-class SplitByLines(_Split):
-    """It gives this rank's lines of the result, and sends nothing."""
+class SplitByLines(Split):
+    """A layer that gives this rank's lines of the result, and sends nothing."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.local(self._shared(x))
+        return self.local(self._share(x))
 
 
-class SplitAlongK(_Split):
-    """It takes this rank's part of x, or all of x. Partial sums are added before any rounding."""
+class SplitAlongK(Split):
+    """A layer that takes this rank's part of x, or all of x, and adds the ranks' unrounded sums."""
 
     def __init__(self, local: torch.nn.Module, part: slice, ranks: Ranks, k: int) -> None:
         super().__init__(local, part, ranks)
         self.bias, local.bias, self.in_features = local.bias, None, k
 
     def forward(self, x: Tensor) -> Tensor:
-        mine = self._shared(x)[..., self.part] if x.shape[-1] == self.in_features else x
+        mine = self._share(x)[..., self.part] if x.shape[-1] == self.in_features else x
         wide = torch.promote_types(x.dtype, torch.float32)
-        packed = isinstance(self.local, Linear)
-        part = self.local(mine, out_dtype=wide) if packed else self.local(mine).to(wide)
+        if isinstance(self.local.weight, PackedWeight):
+            part = products.linear(mine, self.local.weight, None, wide)
+        else:
+            part = self.local(mine).to(wide)
         total = _Sum.apply(part, self._group)
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
 
-class SplitByExpert(_Split):
+class SplitByExpert(Split):
     """Another rank's expert is out of range here, and so adds zeros."""
 
-    local: Experts
-
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        x, mix = self._shared(hidden_states), self._shared(top_k_weights)
+        x, mix = self._share(hidden_states), self._share(top_k_weights)
         wide = torch.promote_types(x.dtype, torch.float32)
-        part = self.local(x, top_k_index - self.part.start, mix, out_dtype=wide)
+        part = run_experts(self.local, x, top_k_index - self.part.start, mix, out_dtype=wide)
         return _Sum.apply(part, self._group).to(x.dtype)
 
 

@@ -1,26 +1,31 @@
-"""`from_pretrained`."""
+"""`from_pretrained` and `quantize`: whole models whose weights are packed."""
 
 import os
-import re
+import sys
 import warnings
-from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.progress import Progress
 
 import layoutalg as la
-from layoutalg import CheckpointError
+from layoutalg import QuantizationError, QuantizedTensor, Scheme
+from layoutalg.checkpoints.quantizing.model import plan_weights
+from layoutalg.checkpoints.quantizing.scales import naming_errors
+from layoutalg.checkpoints.write.encoding import invert_scale
 from refkernels.dispatch import tensors
-from refkernels.nn import layers
+from refkernels.dispatch.calls import check_activations
+from refkernels.nn import gptq, products, states
+from refkernels.nn.packed import PackedWeight
 from refkernels.nn.parallel import Ranks
-from refkernels.nn.sharding import Sharding
-from refkernels.nn.skeleton import Cut, Skeleton
 from refkernels.problem.product import float_type
 
-_PLAIN_LINEARS = ("FalconLinear", "Conv1D")
-"""Those that compute what `torch.nn.Linear` does, with a `forward` of their own."""
-_NOT_WEIGHTS = re.compile(r".*[._]((input|input_global|output|[qkv]|prob)_scale|inv_freq)")
-"""Activations and the key-value cache are not quantized here, so their scales have no use."""
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 
 
 def from_pretrained(
@@ -28,92 +33,147 @@ def from_pretrained(
     *,
     dtype: Any = None,
     device: Any = None,
+    activations: str | None = None,
     mesh: Any = None,
     convention: str | None = None,
     revision: str | None = None,
+    **options: Any,
 ) -> Any:
     """The transformers model of a checkpoint, with its quantized weights left packed.
 
-    `path`, `convention` and `revision` are `layoutalg.load`'s. The tensors that are not quantized
-    take `dtype`, by default the config's. With a `mesh` of `torch.distributed`, each rank keeps
-    its share of the attention heads, the MLPs and the experts, and all get the same logits.
+    `path`, `convention` and `revision` are `layoutalg.load`'s. `dtype` is by default the config's.
+    `activations="int8"` allows each packed layer to round its input to 8 bits. With a `mesh` of
+    `torch.distributed`, each rank keeps its share of the attention heads, the MLPs and the
+    experts. Other options, such as `device_map`, go to transformers' `from_pretrained`.
     """
+    if find_spec("transformers") is None:
+        raise ImportError(
+            "a model needs transformers; in the checkout, run: pip install '.[torch]'"
+        )
+    from refkernels.nn.loader import Loader  # transformers takes seconds to import
+
+    check_activations(activations)
     ranks = None if mesh is None else Ranks(mesh)
-    device = device if device is not None else ranks.device if ranks else "cpu"
+    if device is not None and options.get("device_map") is not None:
+        raise la.CheckpointError("device and device_map both place the model; give only one")
+    if device is not None or ranks:
+        options.setdefault(
+            "device_map", {"": torch.device(mesh.device_type if device is None else device)}
+        )
     if dtype not in (None, "auto"):
         dtype = getattr(torch, float_type(tensors.as_dtype(dtype), "dtype").name)
+    hub = {name: options.pop(name) for name in (*_HUB_OPTIONS, "subfolder") if name in options}
+    if hub:
+        path, revision = _find_folder(path, revision, **hub), None
     checkpoint = la.load(path, convention, revision=revision)
-    skeleton = Skeleton(checkpoint, None if dtype == "auto" else dtype, device)
-    _check_unused(skeleton)
-    sharding = Sharding(skeleton, ranks) if ranks else None
-    cuts, model = sharding.cuts if sharding else {}, skeleton.model
-
-    packed = defaultdict(list)
-    for target in skeleton.sources:
-        if skeleton.is_quantized(target):
-            owner, _, name = target.rpartition(".")
-            packed[owner].append(name)
-        else:
-            skeleton.fill(target, cuts.get(target, ()))
-    skeleton.tie()
-    for owner, names in packed.items():
-        model.set_submodule(owner, _replacement(skeleton, owner, names, cuts).to(device))
-    _check_missing(skeleton)
-    for owner, wrapped in sharding.wrappers.items() if sharding else ():
-        model.set_submodule(owner, wrapped(model.get_submodule(owner)))
-    if any(map(skeleton.is_quantized, model.all_tied_weights_keys)):
-        model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
-    return model.eval()
+    loaded = Loader(checkpoint, ranks, activations).load(dtype=dtype, **options)
+    _adapt(loaded[0] if isinstance(loaded, tuple) else loaded)
+    return loaded
 
 
-def _replacement(
-    skeleton: Skeleton, owner: str, names: list[str], cuts: dict[str, Cut]
-) -> torch.nn.Module:
-    module = skeleton.model.get_submodule(owner)
+def _find_folder(path: Any, revision: str | None, subfolder: str = "", **options: Any) -> Path:
+    from huggingface_hub import snapshot_download
 
-    def weight(name: str) -> la.QuantizedTensor:
-        return skeleton.quantized(f"{owner}.{name}", cuts.get(f"{owner}.{name}", ()))
-
-    if empty := [n for n, value in module.state_dict().items() if value.is_meta and n not in names]:
-        raise CheckpointError(f"the checkpoint lacks '{owner}.{empty[0]}'")
-    kind = type(module)
-    if names == ["weight"] and (
-        kind.forward is torch.nn.Linear.forward or kind.__name__ in _PLAIN_LINEARS
-    ):
-        linear = layers.Linear(weight("weight"), module.bias)
-        linear.weight.dtype = module.weight.dtype
-        return linear
-    stacks = layers.stacks_of(module)
-    if stacks and sorted(names) == sorted(stacks):
-        return layers.like(module, *map(weight, stacks))
-    why = "its other stack is not quantized" if stacks else f"it belongs to a {kind.__name__}"
-    raise CheckpointError(
-        f"the quantized tensor {skeleton.sources[f'{owner}.{names[0]}'].every[0]!r} fits no "
-        f"module: {why}, and only linear layers and whole layers of experts stay packed"
-    )
+    if not Path(path).exists():
+        wanted = [f"{subfolder}*.json", f"{subfolder}*.safetensors"]
+        path = snapshot_download(str(path), revision=revision, allow_patterns=wanted, **options)
+    return Path(path, subfolder)
 
 
-def _check_unused(skeleton: Skeleton) -> None:
-    entries, model = skeleton.checkpoint._entries, skeleton.model
-    spare = "|".join(model._keys_to_ignore_on_load_unexpected or ())
-    unused = [
-        name
-        for name in skeleton.unused
-        if not (_NOT_WEIGHTS.fullmatch(name) or (spare and re.search(spare, name)))
-    ]
-    for name in unused:
-        if entries[name].convention:
-            raise CheckpointError(
-                f"the quantized tensor {name!r} fits no module of {type(model).__name__}"
+def quantize(
+    model: torch.nn.Module,
+    scheme: str | Scheme = "nvfp4",
+    *,
+    method: str = "absmax",
+    skip: Sequence[str] = (),
+    only: Sequence[str] = (),
+    calibration: Iterable[Any] | None = None,
+    activations: str | None = None,
+) -> Any:
+    """Pack a model's weights in place, and return the model. Its modules stay as they are.
+
+    The layers are those that `layoutalg quantize` chooses, and `skip` and `only` are its patterns.
+    `calibration` asks for GPTQ. It holds sample batches for the model: each is a tensor, a tuple of
+    arguments or a dict of them. `activations` is as for `from_pretrained`.
+    """
+    scheme = Scheme.named(scheme)
+    check_activations(activations)
+    if method not in (("absmax", "search") if calibration is None else ("absmax", "gptq")):
+        raise QuantizationError(
+            f"method={method!r}: give 'absmax' or 'search', or calibration batches for 'gptq'"
+        )
+    skip, only = ([x] if isinstance(x, str) else list(x) for x in (skip, only))
+    floats = _find_floats(model, with_embeddings=bool(only))
+    config = model.config.to_dict() if _is_from_transformers(model) else {}
+    shapes = {name: tuple(weight.shape) for name, weight in floats.items()}
+    plan = plan_weights(shapes, lambda name: _read(floats[name]), config, scheme, None, skip, only)
+    choice, scale_of = plan.choice, {name: plan.scales.get(name) for name in plan.choice.axes}
+    for note in choice.notes:
+        warnings.warn(note, stacklevel=2)
+    floats.clear()  # so that each float weight is freed once it is replaced
+
+    def quantize_matrix(name: str, expert: int, matrix: Any, hessian: Any) -> QuantizedTensor:
+        how = method if calibration is None else gptq.choose_method(scheme, hessian)
+        with naming_errors(name):
+            q = la.quantize(matrix, scheme, how, hessian=hessian, tensor_scale=scale_of[name])
+        return invert_scale(q) if plan.divides else q  # as it will be saved
+
+    console = Console(stderr=True)
+    hidden = not (console.is_terminal or console.is_jupyter)
+    try:
+        with Progress(console=console, transient=True, disable=hidden) as progress:
+            task = progress.add_task("Quantizing", total=len(choice.axes))
+            packer = gptq.Packer(
+                model, choice.axes, quantize_matrix, lambda _: progress.advance(task), activations
             )
-    if unused:
-        warnings.warn(f"{type(model).__name__} has no use for {_some(unused)}", stacklevel=3)
+            if calibration is not None:
+                packer.calibrate(calibration)
+                if packer.waiting:
+                    warnings.warn(
+                        f"calibration gave no inputs to {len(packer.waiting)} weights, such as "
+                        f"{min(packer.waiting)!r}, so they are rounded without GPTQ",
+                        stacklevel=2,
+                    )
+            for name in list(packer.waiting):
+                packer.pack(name)
+    finally:
+        _adapt(model)
+    return model
 
 
-def _check_missing(skeleton: Skeleton) -> None:
-    if missing := [name for name, value in skeleton.model.state_dict().items() if value.is_meta]:
-        raise CheckpointError(f"the checkpoint lacks {_some(missing)}")
+def _find_floats(model: torch.nn.Module, with_embeddings: bool) -> dict[str, Any]:
+    """The float parameters by name. A tied one has only its first name."""
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    floats = {}
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise QuantizationError(f"{name!r} is offloaded; use the command `layoutalg quantize`")
+        is_float = weight.is_floating_point() and weight.itemsize > 1
+        if is_float and not isinstance(weight, PackedWeight):
+            floats[name] = weight
+    return {n: w for n, w in floats.items() if with_embeddings or id(w) not in tables}
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + f" and {len(names) - 3} more" * (len(names) > 3)
+def _read(weight: torch.Tensor) -> Any:
+    return tensors.as_array(weight.detach().cpu())
+
+
+def _is_from_transformers(model: torch.nn.Module) -> bool:
+    return "transformers" in sys.modules and hasattr(model, "all_tied_weights_keys")
+
+
+def _adapt(model: torch.nn.Module) -> None:
+    """Give a model with packed weights what it needs to run fast, take states and save."""
+    if not any(isinstance(weight, PackedWeight) for weight in model.parameters()):
+        return
+    hooks = model._load_state_dict_pre_hooks.values()
+    if not any(hook.hook is states.load_packed_weights for hook in hooks):
+        model.register_load_state_dict_pre_hook(states.load_packed_weights)
+    for module in model.modules():
+        is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
+        if is_plain and not isinstance(module.weight, PackedWeight):
+            module.forward = partial(products.forward_of_floats, module)
+        elif _is_from_transformers(module):
+            from refkernels.nn.quantizer import attach
+
+            attach(module)

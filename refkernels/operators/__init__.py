@@ -12,4 +12,4 @@ from refkernels.operators.calling import multiply
 
 __all__ = ["multiply"]
 
-POOL.use_threads_of(torch._C.__file__)
+POOL.use_threads_of(torch._C.__file__, torch.get_num_threads)

@@ -16,7 +16,7 @@ from refkernels import devices
 from refkernels.dispatch import calls, tensors
 from refkernels.errors import MatmulError
 from refkernels.kernels import registry
-from refkernels.operators import library, weights
+from refkernels.operators import eager, library, weights
 from refkernels.problem.product import float_type
 from refkernels.problem.semirings import SUM_PRODUCT
 
@@ -26,11 +26,11 @@ _held = SimpleNamespace()
 
 
 def _constant(function: _Function) -> _Function:
-    """The compiler runs it once, and compiles again for other arguments."""
+    """Make the compiler run a function once, and compile again for other arguments."""
     return cast(_Function, torch.compiler.assume_constant_result(function))
 
 
-def _at(address: int) -> Any:
+def _find_object(address: int) -> Any:
     """The object with that `id`, which the caller holds.
 
     PyTorch 2.11 passes a constant function no object of ours, but does pass and guard its id.
@@ -49,35 +49,35 @@ def multiply(
     transposed: bool = False,
 ) -> Any:
     """`calls.multiply`. With `transposed` it takes `b.T`, which a compiler could not trace."""
-    out_dtype, accumulate, strategy, device, names, semiring, pattern = calls.Options(*options)[:7]
+    given = calls.Options(*options)
+    out_dtype, accumulate, strategy, device, names, semiring, pattern, activations = given
     if not isinstance(device, str | None):
         devices.resolve(device, {})  # which names the mistake
-    dtype = None if out_dtype is None else _dtype(out_dtype)
-    strategy = strategy if isinstance(strategy, str | None) else _blueprint(id(strategy))
-    left, bias = _flat(a, names[0], False), _tensor(bias, "bias")
+    dtype = None if out_dtype is None else _to_torch_dtype(out_dtype)
+    strategy = strategy if isinstance(strategy, str | None) else _register_blueprint(id(strategy))
+    left, bias = _flatten(a, names[0], False), _to_tensor(bias, "bias")
     experts, offsets, mix = routed or (None, None, None)
-    routing = _tensor(experts, "experts"), _tensor(offsets, "offsets"), _tensor(mix, "mix")
+    routing = _to_tensor(experts, "experts"), _to_tensor(offsets, "offsets"), _to_tensor(mix, "mix")
 
     plain = out is None and not accumulate and semiring == SUM_PRODUCT and pattern is None
     if plain and isinstance(b, QuantizedTensor) and not isinstance(a, QuantizedTensor):
-        weight = _flat(b, names[1], not transposed)
+        weight = _flatten(b, names[1], not transposed)
+        how = dtype, strategy, device, activations
         if routed:
-            return library.call(
-                library.grouped_linear, left[0], *weight, bias, *routing, dtype, strategy, device
-            )
+            return library.call(library.grouped_linear, left[0], *weight, bias, *routing, *how)
         if len(b.shape) == 2:
-            return library.call(library.linear, left[0], *weight, bias, dtype, strategy, device)
+            return library.call(library.linear, left[0], *weight, bias, *how)
 
-    right = _flat(b, names[1], transposed)
-    operands, target = [*left[:3], *right[:3], bias, *routing], _tensor(out, "out")
+    right = _flatten(b, names[1], transposed)
+    operands, target = [*left[:3], *right[:3], bias, *routing], _to_tensor(out, "out")
     learned = [x for x in (*operands, target) if x is not None and x.requires_grad]
     if learned and torch.is_grad_enabled():
         raise MatmulError(
             "a gradient flows only through x by a quantized matrix or by experts, with no out=; "
             "call this product under torch.no_grad()"
         )
-    rest = dtype, bool(accumulate), strategy, device, names, semiring, pattern
-    call = _call(left[3], right[3], routed is not None, rest)
+    rest = dtype, bool(accumulate), strategy, device, names, semiring, pattern, activations
+    call = _write_call(left[3], right[3], routed is not None, rest)
     if target is None:
         return library.product(operands, call)
     library.product_into(target, operands, call)
@@ -86,16 +86,16 @@ def multiply(
     return out
 
 
-def _flat(x: Any, name: str, transposed: bool) -> tuple[Any, ...]:
+def _flatten(x: Any, name: str, transposed: bool) -> tuple[Any, ...]:
     """Three tensors and a statement, of which floats need only the first."""
     if isinstance(x, QuantizedTensor):
-        return tuple(getattr(_held, _hold(id(x), transposed)))
+        return tuple(getattr(_held, _hold_operands(id(x), transposed)))
     if x is None:
         raise MatmulError(f"{name} must be a tensor or a QuantizedTensor, not None")
-    return _tensor(x, name), None, None, None
+    return _to_tensor(x, name), None, None, None
 
 
-def _tensor(x: Any, name: str) -> Any:
+def _to_tensor(x: Any, name: str) -> Any:
     if x is None or isinstance(x, Tensor):
         return x
     if not (isinstance(x, np.ndarray) or is_on_gpu(x)):
@@ -104,30 +104,29 @@ def _tensor(x: Any, name: str) -> Any:
 
 
 @_constant
-def _hold(address: int, transposed: bool) -> str:
-    """The name in `_held` of the tensors that share its buffers, while the weight lives."""
-    q = _at(address).T if transposed else _at(address)
+def _hold_operands(address: int, transposed: bool) -> str:
+    """Keep a weight's operands in `_held` while the weight lives, and return their name there."""
+    q = _find_object(address).T if transposed else _find_object(address)
     if not hasattr(_held, name := f"q{id(q)}"):
-        tensors = map(weights.as_tensor, (q.packed, q.scales, q.tensor_scale))
-        setattr(_held, name, (*tensors, weights.written(q)))
+        setattr(_held, name, weights.to_operands(q))
         finalize(q, vars(_held).pop, name, None)
     return name
 
 
 @_constant
-def _dtype(given: Any) -> Any:
+def _to_torch_dtype(given: Any) -> Any:
     return getattr(torch, float_type(tensors.as_dtype(given), "out_dtype").name)
 
 
 @_constant
-def _blueprint(address: int) -> str:
-    given = _at(address)
-    library.blueprints[repr(given)] = registry.find(given)[1]
+def _register_blueprint(address: int) -> str:
+    given = _find_object(address)
+    eager.blueprints[repr(given)] = registry.find(given)[1]
     return repr(given)
 
 
 @_constant
-def _call(a: str | None, b: str | None, grouped: bool, options: tuple[Any, ...]) -> str:
+def _write_call(a: str | None, b: str | None, grouped: bool, options: tuple[Any, ...]) -> str:
     return json.dumps(
         [a, b, grouped, [tensors.as_dtype(options[0]), *options[1:]]], default=lambda _: 0
     )

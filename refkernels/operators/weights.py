@@ -1,4 +1,8 @@
-"""A `QuantizedTensor` as an operator takes it: three tensors, and a string that states the rest."""
+"""A `QuantizedTensor` as an operator takes it: three tensors and a statement.
+
+The statement is a JSON text of the scheme, the shape and the layouts. States and exported programs
+hold it, so every later release must read it.
+"""
 
 import json
 from functools import lru_cache
@@ -6,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from layoutalg import Layout, QuantizedTensor
 from refkernels.dispatch import tensors
 from refkernels.errors import MatmulError
 
-_MAX_WEIGHTS = 8192
-_weights: dict[Any, QuantizedTensor] = {}
+_MAX_VIEWS = 8192
+_views: dict[Any, QuantizedTensor] = {}
 
 
 class Statement(NamedTuple):
@@ -26,27 +31,27 @@ class Statement(NamedTuple):
     scale_layout: Layout
 
 
-def written(q: QuantizedTensor | Statement) -> str:
-    """JSON, which exported programs and state dicts hold: a later release must read it."""
+def write_statement(q: QuantizedTensor | Statement) -> str:
     layouts = ([layout.dims, layout.base] for layout in (q.layout, q.scale_layout))
     return json.dumps([q.scheme_name, q.shape, q.axis, q.divides, *layouts], separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
-def read(statement: str) -> Statement:
+def read_statement(statement: str) -> Statement:
     try:
         scheme, shape, axis, divides, *layouts = json.loads(statement)
         codes, scales = (Layout(dims, base=base) for dims, base in layouts)
         return Statement(scheme, tuple(shape), axis, divides, codes, scales)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise MatmulError(
             f"{statement[:60]!r} does not state a quantized tensor: {error}"
         ) from None
 
 
-def transposed(tensor_scale: torch.Tensor, statement: str) -> tuple[torch.Tensor, str]:
-    """Those of `q.T`, whose codes and scales are the same."""
-    q = read(statement)
+@lru_cache(maxsize=1024)
+def transpose_statement(statement: str) -> str:
+    """The statement of `q.T`, whose codes and scales are the same."""
+    q = read_statement(statement)
     *batch, rows, columns = range(len(q.shape))
     order = [*batch, columns, rows]
     flipped = q._replace(
@@ -55,34 +60,42 @@ def transposed(tensor_scale: torch.Tensor, statement: str) -> tuple[torch.Tensor
         layout=q.layout.T,
         scale_layout=q.scale_layout.T,
     )
-    return tensor_scale.mT if tensor_scale.ndim else tensor_scale, written(flipped)
+    return write_statement(flipped)
 
 
-def quantized(
-    packed: torch.Tensor, scales: torch.Tensor, tensor_scale: torch.Tensor, statement: str
-) -> QuantizedTensor:
-    """A view that owns no memory, so it is remembered by its addresses."""
+def transpose_scale(tensor_scale: Tensor) -> Tensor:
+    return tensor_scale.mT if tensor_scale.ndim else tensor_scale
+
+
+def to_operands(q: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor, str]:
+    """Tensors that share q's buffers, and its statement."""
+    return as_tensor(q.packed), as_tensor(q.scales), as_tensor(q.tensor_scale), write_statement(q)
+
+
+def from_operands(packed: Any, scales: Any, tensor_scale: Any, statement: str) -> QuantizedTensor:
+    """A checked tensor that shares these buffers, which are tensors or arrays."""
+    packed, scales, tensor_scale = map(tensors.as_array, (packed, scales, tensor_scale))
+    stated = read_statement(statement)._asdict()
+    return QuantizedTensor(packed=packed, scales=scales, tensor_scale=tensor_scale, **stated)
+
+
+def borrow(packed: Tensor, scales: Tensor, tensor_scale: Tensor, statement: str) -> QuantizedTensor:
+    """`from_operands` for one call. The result owns no memory, so it is cached by address."""
     key = (
         statement, packed.device,
         packed.data_ptr(), packed.nbytes, scales.data_ptr(), scales.nbytes,
         tensor_scale.data_ptr(), tensor_scale.shape, tensor_scale.stride(), tensor_scale.dtype,
     )  # fmt: skip
-    q = _weights.get(key)
+    q = _views.get(key)
     if q is None:
-        if len(_weights) >= _MAX_WEIGHTS:
-            _weights.clear()
-        q = _weights[key] = holding(
-            statement, *map(tensors.borrowed, (packed, scales, tensor_scale))
-        )
+        if len(_views) >= _MAX_VIEWS:
+            _views.clear()
+        packed, scales, tensor_scale = map(tensors.borrowed, (packed, scales, tensor_scale))
+        q = _views[key] = from_operands(packed, scales, tensor_scale, statement)
     return q
 
 
-def holding(statement: str, packed: Any, scales: Any, tensor_scale: Any) -> QuantizedTensor:
-    stated = read(statement)._asdict()
-    return QuantizedTensor(packed=packed, scales=scales, tensor_scale=tensor_scale, **stated)
-
-
-def as_tensor(array: Any) -> torch.Tensor:
+def as_tensor(array: Any) -> Tensor:
     """A NumPy or CuPy array's memory, or a copy if it has a negative stride."""
     if min(array.strides, default=0) < 0:
         array = array.copy()

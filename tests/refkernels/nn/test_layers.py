@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -26,8 +27,13 @@ def experts(scheme="nvfp4"):
     return nn.Experts(up, down, up_bias=torch.randn(3, 10), down_bias=torch.randn(3, 41))
 
 
+class Capped(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 def run(layer):
-    device = next(layer.buffers()).device
+    device = next(layer.parameters()).device
     x, ids = torch.from_numpy(normal(2, 41, dtype=np.float32)), torch.tensor([[0, 2], [1, 2**32]])
     inputs = (x,) if isinstance(layer, nn.Linear) else (x, ids, x[:, :2])
     return layer(*(each.to(device) for each in inputs)).detach().cpu()
@@ -73,19 +79,19 @@ def test_a_state_dict_loads_into_a_layer_of_any_scheme(device, make, assign):
 def test_copies_and_pickles(device, make):
     layer = make().to(device)
     expected, copies = run(layer), [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
-    for buffer in layer.buffers():
-        buffer.zero_()
+    for weight in layer.parameters():
+        weight.data.zero_()
     for each in copies:
         assert torch.equal(run(each), expected)
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "int8"])
-def test_a_cast_touches_only_the_bias(device, scheme):
+def test_a_cast_changes_no_code_or_scale(device, scheme):
     layer = linear(scheme)
-    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    before = layer.weight.quantized()
     layer.half().to(device, torch.bfloat16).double().cpu().type(torch.float16)
     assert layer.bias.dtype == layer.weight.dtype == torch.float16
-    assert_close(dict(layer.named_buffers()), before, rtol=0, atol=0)
+    assert np.array_equal(layer.weight.quantized().dequantize(), before.dequantize())
 
 
 def test_autocast_casts_x_as_for_a_layer_of_floats(device):
@@ -95,6 +101,17 @@ def test_autocast_casts_x_as_for_a_layer_of_floats(device):
         assert layer(x.double()).dtype == torch.float64
     assert_close(y, layer(x.bfloat16()), rtol=0, atol=0)
     assert torch.autograd.grad(y.sum(), x)[0].dtype == torch.float32
+
+
+def test_int8_activations_reach_the_kernels():
+    q, up, down = weights(32, 64, None), stacked(2, 64, 64), stacked(2, 64, 32)
+    x, ids, mix = torch.randn(2, 64), torch.tensor([[0], [1]]), torch.ones(2, 1)
+    for make, inputs in (
+        (partial(nn.Linear, q), (x,)),
+        (partial(nn.Experts, up, down), (x, ids, mix)),
+    ):
+        exact, rounded = (make(activations=each)(*inputs) for each in (None, "int8"))
+        assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
 
 
 def test_adapter_libraries_find_a_linear_layer():
@@ -141,7 +158,14 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
         (lambda: nn.Linear(weights(4, 16), torch.ones(5)), r"bias has shape \(5,\).*\(4,\)"),
         (lambda: nn.Linear.from_float(torch.nn.ReLU()), "not a ReLU"),
         (lambda: nn.Linear.from_float(linear()), "this one is quantized"),
-        (lambda: torch.nn.functional.linear(torch.ones(41), linear().weight), "packed weight"),
+        (lambda: nn.Linear.from_float(Capped(16, 4)), "Capped has a forward or hooks of its own"),
+        (
+            lambda: nn.Linear.from_float(torch.nn.utils.spectral_norm(torch.nn.Linear(16, 4))),
+            "hooks",
+        ),
+        (lambda: nn.Linear(weights(4, 16), activations="fp8"), "or 'int8', not 'fp8'"),
+        (lambda: linear().to("meta")(torch.ones(41)), "meta"),
+        (lambda: experts().to("meta")(torch.ones(1, 41), torch.zeros(1, 1).int(), None), "meta"),
         (lambda: nn.Experts(stacked(2, 4, 16), stacked(3, 4, 16)), "up has 2 experts"),
         (lambda: nn.Experts.from_float(torch.nn.Linear(1, 1)), "not a Linear"),
         (lambda: linear()(torch.ones(2, 40)), "k is 40 on the left and 41"),

@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import layoutalg as la
 import refkernels as rk
 from refkernels import nn
-from refkernels.operators import library
+from refkernels.dispatch.tensors import as_array
+from refkernels.operators import eager, library
+from refkernels.operators.weights import to_operands
 from tests.refkernels.support import (
     BF16,
     integers,
@@ -81,6 +84,7 @@ def test_opcheck(device):
     stack = nn.Experts(STACK, STACK).to(device).up.weight.operands()
     torch.library.opcheck(library.linear, (x, *dense, bias))
     torch.library.opcheck(library.grouped_linear, (x, *stack, biases, IDS.to(device), None, mix))
+    torch.library.opcheck(library.decode, (*dense, torch.float16, IDS.to(device)))
     call = '[null, null, false, [null, false, null, null, ["a", "b"], "min-sum", null]]'
     operands = [x.detach(), None, None, x.detach().T, *[None] * 6]
     torch.library.opcheck(
@@ -112,6 +116,11 @@ def inputs(tokens, device):
     return x, torch.randint(3, (tokens, 2), device=device), mix
 
 
+def traced(model, example):
+    torch.jit.save(torch.jit.trace(model, example), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
 def exported(model, example):
     tokens = {0: torch.export.Dim("tokens")}
     program = torch.export.export(model, example, dynamic_shapes=(tokens,) * 3)
@@ -132,7 +141,7 @@ def compiled(model, example, backend="aot_eager"):
     [
         compiled,
         exported,
-        torch.jit.trace,
+        traced,
         # Inductor adds a minute of compiling C++ to what aot_eager traces.
         pytest.param(partial(compiled, backend="inductor"), marks=pytest.mark.slow, id="inductor"),
     ],
@@ -181,6 +190,37 @@ def test_every_other_call_with_tensors(device):
     assert_close(out, x @ w.T + 1, **close)
     assert rk.linear(x, q, out_dtype=torch.bfloat16).dtype == torch.bfloat16
     assert rk.linear(x.bfloat16(), q, out_dtype=np.float16).dtype == torch.float16
+
+
+def test_out_tells_autograd_that_it_has_changed(device):
+    out, (p,) = torch.ones(3, 24, device=device), leaves((3, 24), device=device)
+    loss = (p * out).sum()
+    rk.linear(torch.ones(3, 48, device=device), Q.to(device), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_forward_mode_raises_on_a_warm_call_too():
+    x = torch.randn(3, 48)
+    for call in (
+        partial(rk.linear, q=Q),
+        partial(rk.grouped_linear, q=STACK, experts=IDS),
+        Q.T.__rmatmul__,
+    ):
+        call(x)
+        with pytest.raises(ValueError, match="no forward-mode"):
+            torch.func.jvp(call, (x,), (x,))
+        with forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode"):
+            call(forward_ad.make_dual(x, x))
+
+
+def test_lazily_negated_views_are_resolved(device):
+    x, w, close = torch.randn(3, 48, device=device), W.to(device), {"rtol": 1e-4, "atol": 1e-3}
+    negated, out = torch.complex(x, x).conj().imag, torch.zeros(3, 24, device=device) * 1j
+    assert_close(rk.matmul(negated, w.T), -x @ w.T, **close)
+    assert_close(rk.linear(negated, Q.to(device), negated[0, :24]), -x @ w.T - x[0, :24], **close)
+    rk.matmul(x, w.T, out=out.conj().imag)
+    assert_close(out.imag, -x @ w.T, **close)
 
 
 def test_arrays_beside_tensors():
@@ -241,12 +281,12 @@ def test_a_gpus_tensors_go_as_pointers_on_pytorchs_stream(stand_in, monkeypatch,
         torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=pointer)
     )
     x, q = integers(3, 24, 160)
-    *parts, statement = nn.Linear(q).weight.operands()
+    *parts, statement = to_operands(q)
     tensors = [t.as_subclass(OnGpu) for t in (torch.from_numpy(x).bfloat16(), *parts)]
     with stand_in.cuda.Stream():
         stand_in.log.clear()
-        y = library._linear(*tensors, statement).as_subclass(torch.Tensor)
-    assert np.array_equal(tensors.as_array(y), reference(x, q.T).astype(BF16))
+        y = eager.linear(*tensors, statement).as_subclass(torch.Tensor)
+    assert np.array_equal(as_array(y), reference(x, q.T).astype(BF16))
     assert {what for what, _ in stand_in.log} == {"load", "launch"}
     assert {stream.ptr for _, stream in stand_in.log if stream} == {pointer or 1}
 

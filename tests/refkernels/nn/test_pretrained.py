@@ -1,15 +1,11 @@
-"""Whole models: loading, splitting over ranks, generating, and calibrating with GPTQ."""
+"""Whole models: loading and saving them, and what PyTorch's ecosystem does with them."""
 
+import io
 import json
 import pickle
 import re
-import subprocess
-import sys
-from functools import cache
-from pathlib import Path
-from pydoc_data.topics import topics
-from types import SimpleNamespace
 
+import accelerate
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,41 +14,205 @@ import transformers
 from typer.testing import CliRunner
 
 import layoutalg as la
-from layoutalg.cli import app as layoutalg_app
 from refkernels import nn
 from refkernels.cli import app
-from tests.refkernels.nn import tiny, two_ranks
-from tests.refkernels.nn.tiny import distance, logits
+from refkernels.nn.packed import PackedWeight
+from refkernels.operators import eager
+from tests.refkernels.nn import tiny
+from tests.refkernels.nn.tiny import TOKENS, distance, list_packed, logits
 from tests.refkernels.support import weights
 
-KINDS = ["Llama", "Qwen3Moe", "GptOss"]
-DENSE = ["Llama", "Mamba"]
 UP = "model.layers.0.mlp.up_proj.weight"
+KINDS = "Llama Qwen3Moe GptOss Mixtral GraniteMoe Llama4Text Mamba GPT2 Zamba2 Rwkv"
 
 
-@pytest.fixture(scope="module")
-def packed(tmp_path_factory):
-    return cache(lambda kind: tiny.packed(kind, tmp_path_factory.mktemp(kind)))
-
-
-@pytest.mark.parametrize("kind", [*KINDS, "Mixtral", "Llama4Text", "Mamba"])
-def test_a_model_gives_the_logits_of_its_dequantized_weights(device, packed, kind):
+@pytest.mark.parametrize("kind", KINDS.split())
+def test_a_model_gives_the_logits_of_its_decoded_weights(device, packed, kind, monkeypatch):
+    monkeypatch.setattr(PackedWeight, "decode", None)
     model = nn.from_pretrained(packed(kind), dtype=torch.float32, device=device)
-    assert distance(logits(model), logits(tiny.dequantized(packed(kind)))) < 1e-4
+    theirs = tiny.load_decoded(packed(kind), packed(kind).with_name("floats"))
+    assert distance(logits(model), logits(theirs)) < 1e-4
+    assert list(map(type, model.modules())) == list(map(type, theirs.modules()))
+    assert model.num_parameters() == theirs.num_parameters()
     stored = [t for t in la.load(packed(kind)).values() if isinstance(t, la.QuantizedTensor)]
-    held = [b for name, b in model.named_buffers() if name.endswith("packed")]
-    assert sum(b.nbytes for b in held) == sum(q.packed.nbytes for q in stored) > 0
-    assert any(isinstance(m, nn.Experts) for m in model.modules()) == (kind not in DENSE)
+    held = sum(weight.numel() for weight in list_packed(model).values())
+    assert held == sum(np.prod(q.shape) for q in stored) > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("Llama", ["--only", "_proj", "--only", "embed_tokens"]),
+        ("Qwen3Moe", ["--scheme", "int4"]),
+        ("GptOss", ["--scheme", "nvfp4"]),
+    ],
+)
+def test_the_commands_other_outputs_load_and_save(packed, tmp_path, kind, options):
+    source = packed(kind).with_name("floats")
+    tiny.quantize(source, tmp_path / "q", *options)
+    model = nn.from_pretrained(tmp_path / "q", dtype="float32")
+    assert distance(logits(model), logits(tiny.load_decoded(tmp_path / "q", source))) < 1e-4
+    if kind == "Llama":
+        assert model.lm_head.weight is list_packed(model)["model.embed_tokens.weight"]
+    model.save_pretrained(tmp_path / "saved", max_shard_size="50KB")
+    assert distance(logits(nn.from_pretrained(tmp_path / "saved")), logits(model)) < 1e-6
+
+
+def test_a_layer_that_transformers_cuts_stays_packed(packed):
+    model, source = (
+        nn.from_pretrained(packed("Gte"), dtype="float32"),
+        packed("Gte").with_name("floats"),
+    )
+    theirs = nn.quantize(nn.from_pretrained(source, dtype="float32"))
+    assert list_packed(model).keys() == list_packed(theirs).keys()
+    assert distance(logits(model), logits(theirs)) < 0.2
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mixtral"])
+def test_plain_transformers_loads_what_is_saved(packed, tmp_path, kind):
+    model = nn.from_pretrained(packed(kind))
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    assert la.load(tmp_path).convention == "compressed-tensors"
+    assert la.load(tmp_path).keys() == la.load(packed(kind)).keys()
+    assert torch.equal(logits(nn.from_pretrained(tmp_path)), logits(model))
+    pytest.importorskip("compressed_tensors")
+    assert distance(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+def test_a_model_whose_layers_were_swapped_by_hand_loads_here_and_is_refused_elsewhere(tmp_path):
+    model = tiny.make("Qwen3Moe")
+    for name, layer in list(model.named_modules()):
+        if name.endswith(("_proj", "experts")):
+            kind = nn.Experts if name.endswith("experts") else nn.Linear
+            model.set_submodule(name, kind.from_float(layer))
+    model.save_pretrained(tmp_path)
+    assert distance(logits(nn.from_pretrained(tmp_path)), logits(model)) < 1e-6
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
 
 
 def test_a_model_is_in_its_configs_dtype_and_keeps_its_state(device, packed):
     model, other = (nn.from_pretrained(packed("GptOss"), device=device) for _ in range(2))
     assert model.dtype == torch.bfloat16
-    for buffer in other.model.layers.buffers():
-        buffer.zero_()
-    other.load_state_dict(model.state_dict())
-    model.model.layers[0].mlp = pickle.loads(pickle.dumps(model.model.layers[0].mlp))
-    assert torch.equal(logits(other), logits(model))
+    for weight in list_packed(other).values():
+        weight.zero_()
+    torch.save(model.state_dict(), file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert torch.equal(logits(other), logits(pickle.loads(pickle.dumps(model))))
+    assert {weight.dtype for weight in list_packed(other.half()).values()} == {torch.float16}
+
+
+def test_a_layer_that_transformers_keeps_in_float32_does_not_overflow(tmp_path):
+    model = tiny.make("T5")
+    for name, weight in model.named_parameters():
+        weight.data *= 1e5 if name.endswith(".wo.weight") else 1
+    nn.quantize(model).save_pretrained(tmp_path)
+    assert distance(logits(nn.from_pretrained(tmp_path, dtype="float16")), logits(model)) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Qwen3Moe"])
+def test_an_offloaded_model_gives_the_same_logits(packed, tmp_path, kind):
+    def load(**options):
+        return nn.from_pretrained(packed(kind), dtype="float32", **options)
+
+    parts = ["embed_tokens", "layers.0", "norm", "rotary_emb"]
+    places = dict.fromkeys(["lm_head", *(f"model.{part}" for part in parts)], "cpu")
+    for model in (
+        accelerate.disk_offload(load(), tmp_path / "a", "cpu", offload_buffers=True),
+        accelerate.cpu_offload(load(), "cpu"),
+        load(device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "b"),
+    ):
+        assert distance(logits(model), logits(load())) < 1e-4
+
+
+def test_transformers_own_options_apply(packed):
+    options = {"attn_implementation": "eager", "rms_norm_eps": 0.5, "device_map": "auto"}
+    model, report = nn.from_pretrained(packed("Llama"), output_loading_info=True, **options)
+    assert (model.config._attn_implementation, model.config.rms_norm_eps) == ("eager", 0.5)
+    assert not report["missing_keys"]
+    assert nn.from_pretrained(packed("Llama").parent, subfolder="packed").config.rms_norm_eps < 0.5
+    with pytest.raises(TypeError, match="unheard_of"):
+        nn.from_pretrained(packed("Llama"), unheard_of=1)
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_a_small_adapter_is_trained_and_merged(packed, tmp_path, safe_merge):
+    """Its change is a tenth of a step between codes, which rounding to nearest would undo."""
+    peft = pytest.importorskip("peft")
+    model = nn.from_pretrained(packed("Llama"), dtype="float32")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=["o_proj", "v_proj"]))
+    learned = [weight for weight in model.parameters() if weight.requires_grad]
+    before = model(TOKENS, labels=TOKENS).loss
+    before.backward()
+    torch.optim.Adam(learned, lr=0.015).step()
+    adapted = model(TOKENS, labels=TOKENS).loss
+    model.merge_and_unload(safe_merge=safe_merge).save_pretrained(tmp_path)
+    merged = nn.from_pretrained(tmp_path)
+    assert (len(list_packed(merged)), la.load(tmp_path).convention) == (14, "compressed-tensors")
+    assert before - merged(TOKENS, labels=TOKENS).loss > 0.7 * (before - adapted) > 0.3
+
+
+def test_a_fused_group_with_several_tensor_scales_is_saved_in_our_own_convention(packed, tmp_path):
+    model = nn.from_pretrained(packed("Llama"))
+    model.get_parameter(UP).mul_(3)
+    with pytest.warns(UserWarning, match="only refkernels loads"):
+        model.save_pretrained(tmp_path)
+    assert torch.equal(logits(nn.from_pretrained(tmp_path)), logits(model))
+
+
+def test_dequantize_gives_a_model_of_floats(packed, tmp_path):
+    model = nn.from_pretrained(packed("Qwen3Moe"), dtype="float32")
+    expected = logits(model)
+    model.dequantize().save_pretrained(tmp_path)
+    assert not list_packed(model)
+    assert distance(logits(model), expected) < 1e-4
+    assert distance(logits(type(model).from_pretrained(tmp_path)), expected) < 1e-4
+
+
+def test_int8_activations_and_the_16_bit_head_run_on_our_kernels(packed, monkeypatch):
+    exact, rounded = (
+        logits(nn.from_pretrained(packed("Qwen3Moe"), dtype="float32", activations=each))
+        for each in (None, "int8")
+    )
+    assert 1e-4 < distance(rounded, exact) < 0.1
+    head, x = nn.from_pretrained(packed("Llama")).lm_head, torch.randn(2, 96).bfloat16()
+    expected = torch.nn.functional.linear(x, head.weight)
+    assert head(x).requires_grad
+    monkeypatch.setattr(torch.nn.functional, "linear", None)
+    with torch.no_grad():
+        torch.testing.assert_close(head(x), expected)
+    assert any(
+        head.weight.data_ptr() in key[0] for key in eager.calls.shortcuts if type(key[0]) is tuple
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "GPT2"])
+def test_a_whole_model_compiles_and_exports(device, packed, kind):
+    model = nn.from_pretrained(packed(kind), dtype="float32", device=device)
+    tokens, options = TOKENS.to(device), {"use_cache": False}
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
+        exported = torch.export.export(model, (tokens,), options).module()
+        for each in (compiled, exported):
+            assert distance(each(tokens, **options).logits.cpu(), logits(model)) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_models_layer_runs_in_a_cuda_graph_after_a_move(device, packed):
+    mlp = nn.from_pretrained(packed("Qwen3Moe")).to(device).model.layers[0].mlp
+    assert mlp.experts.down_proj.quantized().tile == (128, 8)
+    x, graph = torch.randn(1, 3, 64, device=device).bfloat16(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        mlp(x)
+        with torch.cuda.graph(graph):
+            y = mlp(x)
+        x.normal_()
+        graph.replay()
+        assert torch.equal(y, mlp(x))
 
 
 def test_a_config_with_no_architectures_gives_the_model_that_generates(tmp_path):
@@ -72,14 +232,14 @@ def test_a_scale_that_is_the_models_own_parameter_is_not_applied(packed, tmp_pat
     tensors = dict(la.load(source)) | {"lm_head.weight_scale": np.float32(2)}
     monkeypatch.setattr(transformers.Qwen3MoeForCausalLM, "post_init", with_a_scale)
     head = nn.from_pretrained(
-        tiny.rewritten(source, tmp_path / "m", tensors), dtype="float32"
+        tiny.rewrite(source, tmp_path / "m", tensors), dtype="float32"
     ).lm_head
     assert np.array_equal(head.weight.detach(), tensors["lm_head.weight"].astype(np.float32))
     assert head.weight_scale == 2
 
 
 def test_a_tied_head_is_shared_and_a_quantized_one_is_its_own(packed, tmp_path):
-    assert nn.from_pretrained(packed("Llama")).get_submodule(UP).dtype == torch.bfloat16
+    assert nn.from_pretrained(packed("Llama")).get_parameter(UP).dtype == torch.bfloat16
     model = nn.from_pretrained(packed("Llama"), dtype="float32")
     assert model.lm_head.weight is model.model.embed_tokens.weight
     tensors = dict(la.load(packed("Llama")))
@@ -105,7 +265,7 @@ def test_an_fp8_layer_gets_its_scale(packed, tmp_path):
     tensors = dict(la.load(source))
     codes = (tensors[UP].astype(np.float32) * 64).astype(ml_dtypes.float8_e4m3fn)
     scale = np.linspace(1, 2, 96, dtype=np.float32)[:, None] / 64
-    folder = tiny.rewritten(source, tmp_path / "m", tensors | {UP: codes, f"{UP}_scale": scale})
+    folder = tiny.rewrite(source, tmp_path / "m", tensors | {UP: codes, f"{UP}_scale": scale})
     found = nn.from_pretrained(folder, dtype="float32").get_parameter(UP)
     assert np.array_equal(found.detach(), codes.astype(np.float32) * scale)
 
@@ -114,11 +274,11 @@ def test_an_fp8_layer_gets_its_scale(packed, tmp_path):
     ("changes", "message"),
     [
         ({"model.extra.weight": weights(8, 16)}, "'model.extra.weight' fits no module"),
-        ({"model.embed_tokens.weight": weights(96, 96)}, "embed_tokens.weight' fits no module"),
+        ({"model.norm.weight": np.ones(5, np.float32)}, r"norm.weight' the shape \(5,\)"),
         ({UP: weights(96, 64)}, rf"{UP}' the shape \(96, 64\), and config.json \(96, 96\)"),
         ({UP: None}, f"lacks '{UP}'"),
         ({UP.replace("weight", "bias"): None}, "lacks 'model.layers.0.mlp.up_proj.bias'"),
-        ({UP: np.ones((96, 96), np.int8)}, f"'{UP}' is quantized as int8"),
+        ({UP: np.ones((96, 96), np.int8)}, f"'{UP}'.*int8"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_named(packed, tmp_path, changes, message):
@@ -129,117 +289,11 @@ def test_a_tensor_that_does_not_fit_is_named(packed, tmp_path, changes, message)
         nn.from_pretrained(tmp_path)
 
 
-def test_two_ranks_give_one_ranks_logits_and_gradients(device, packed, tmp_path):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs a GPU for each rank")
-    folders = [str(packed(kind)) for kind in KINDS]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [
-        *torchrun,
-        *loopback,
-        "-m",
-        "tests.refkernels.nn.two_ranks",
-        device,
-        tmp_path,
-        *folders,
-    ]
-    ran = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr[-3000:]
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]
-    for folder in folders:
-        whole = nn.from_pretrained(folder, dtype=torch.float32)
-        for rank in ranks:
-            for found, expected in zip(
-                rank[folder], two_ranks.logits_and_gradient(whole), strict=False
-            ):
-                assert distance(found, expected) < 1e-5
-        total = sum(b.nbytes for name, b in whole.named_buffers() if name.endswith("packed"))
-        assert ranks[0][folder][2] + ranks[1][folder][2] == total
-    up, down = (nn.Linear(*layer) for layer in two_ranks.layers())
-    for rank, part in zip(ranks, [(0, 16), (16, 40)], strict=True):
-        assert distance(rank["layers"][0], down(up(torch.ones(48)))) < 1e-5
-        assert distance(rank["layers"][1], down(torch.ones(40))) < 1e-5
-        assert rank["layers"][2] == part
-
-
-def first_of(ranks):
-    return SimpleNamespace(
-        ndim=1, device_type="cpu", get_group=list, get_local_rank=int, size=lambda: ranks
-    )
-
-
-@pytest.mark.parametrize(
-    ("kind", "whole", "split"),
-    [
-        ("Gemma3nText", "0.mlp.up_proj", "1.mlp.up_proj"),
-        ("DiffLlama", "0.self_attn.q_proj", "0.mlp.up_proj"),
-    ],
-)
-def test_a_layer_that_mixes_its_lines_stays_whole(packed, kind, whole, split):
-    layers = nn.from_pretrained(packed(kind), mesh=first_of(2)).model.layers
-    assert isinstance(layers.get_submodule(whole), nn.Linear)
-    assert layers.get_submodule(split).part == slice(0, 48)
-
-
-def test_more_ranks_than_key_value_groups(packed):
-    with pytest.raises(ValueError, match=r"o_proj over 4 ranks.* only 3 whole pieces of 32"):
-        nn.from_pretrained(packed("Llama"), mesh=first_of(4))
-
-
 def test_generate_streams_the_greedy_answer_and_its_rate(packed):
-    folder = tiny.add_tokenizer(packed("Llama"))
+    folder = packed("Llama")
     options = ["--max-tokens", "6", "--dtype", "float32", "--device", "cpu"]
     result = CliRunner().invoke(app, ["generate", str(folder), "Hi", *options])
     prompt = torch.tensor([[ord(c) - 31 for c in "Hi"]])
     answer = nn.from_pretrained(folder, dtype="float32").generate(prompt, max_new_tokens=6)[0, 2:]
     assert result.stdout == "".join(chr(31 + t) if t else "\\x1b" for t in answer.tolist()) + "\n"
     assert re.search(r"6 tokens on cpu: .* then [\d.]+ tokens a second", result.stderr)
-
-
-@pytest.mark.parametrize("kind", ["Llama", "Qwen3Moe"])
-def test_gptq_keeps_a_models_logits_closer_than_search(packed, tmp_path, kind):
-    source, text = tiny.add_tokenizer(packed(kind).with_name("floats")), tmp_path / "text.txt"
-    text.write_text(topics["specialnames"], "utf-8")
-    unseen = torch.tensor([[ord(c) - 31 for c in " ".join(topics["compound"].split())[:256]]])
-    gptq = "--method", "gptq", "--calibration", text, "--tokens", 2048
-    assert "by gptq" in tiny.quantize(source, tmp_path / "gptq", *gptq)
-    tiny.quantize(source, tmp_path / "search", "--method", "search")
-    with torch.no_grad():
-        exact, *found = (
-            nn.from_pretrained(folder, dtype="float32")(unseen.clamp(0, 95)).logits
-            for folder in (source, tmp_path / "gptq", tmp_path / "search")
-        )
-    assert distance(found[0], exact) < 0.85 * distance(found[1], exact)
-    q, k = (la.load(tmp_path / "gptq")[f"model.layers.1.self_attn.{x}_proj.weight"] for x in "qk")
-    assert q.tensor_scale == k.tensor_scale
-
-
-@pytest.mark.parametrize(
-    ("text", "options", "message"),
-    [
-        (b"", [], "calibration text is empty"),
-        (b"caf\xe9 au lait", [], "is not UTF-8 text"),
-        (b"text", ["--method", "search"], "go together"),
-        (b"text", ["--calibration", "absent.txt"], "no calibration file 'absent.txt'"),
-        (b"text", None, r"needs the torch extra.*pip install '.\[torch\]'"),
-    ],
-)
-def test_gptqs_mistakes_are_named(packed, tmp_path, monkeypatch, text, options, message):
-    source = tiny.add_tokenizer(packed("Llama").with_name("floats"))
-    (tmp_path / "text").write_bytes(text)
-    if options is None:
-        monkeypatch.setattr("layoutalg.cli.calibrating.find_spec", lambda name: None)
-    command = [
-        "quantize",
-        source,
-        tmp_path / "out",
-        "--method",
-        "gptq",
-        "--calibration",
-        tmp_path / "text",
-    ]
-    result = CliRunner().invoke(layoutalg_app, [*map(str, command), *(options or ())])
-    assert result.exit_code == 1
-    assert re.search(message, result.stderr)
-    assert not (tmp_path / "out").exists()

@@ -1,5 +1,8 @@
 """Tiny random models, and their quantized checkpoints."""
 
+from pathlib import Path
+from tempfile import mkdtemp
+
 import numpy as np
 import torch
 import transformers
@@ -7,6 +10,7 @@ from typer.testing import CliRunner
 
 import layoutalg as la
 from layoutalg.cli import app
+from refkernels.nn.packed import PackedWeight
 
 TOKENS = torch.arange(3, 12)[None]
 _SIZES = {
@@ -15,40 +19,75 @@ _SIZES = {
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1,
 }  # fmt: skip
 _EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
-_OWN = {
-    "Llama": {
-        "hidden_size": 96,
-        "tie_word_embeddings": True,
-        "attention_bias": True,
-        "mlp_bias": True,
+_SMALL = {"vocab_size": 96, "initializer_range": 0.1}
+_BERT = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+_CONFIGS = {
+    "Llama": _SIZES | {
+        "hidden_size": 96, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True,
     },
-    "Qwen3Moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
-    "Mixtral": _EXPERTS,
-    "Mamba": {"time_step_rank": 16},
-    "DiffLlama": {"num_attention_heads": 8, "num_key_value_heads": 4},
-    "Gemma3nText": {
+    "Qwen3Moe": _SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "Mixtral": _SIZES | _EXPERTS,
+    "GraniteMoe": _SIZES | _EXPERTS | {"hidden_size": 96},
+    "GptOss": _SIZES | _EXPERTS | {"intermediate_size": 64},  # so that a stack is square
+    "Llama4Text": _SIZES | _EXPERTS | {"intermediate_size_mlp": 96},
+    "Mamba": _SIZES | {"time_step_rank": 16},
+    "DiffLlama": _SIZES | {"num_attention_heads": 8, "num_key_value_heads": 4},
+    "Gemma3nText": _SIZES | {
         "activation_sparsity_pattern": [0.95, 0.0],
         "layer_types": ["sliding_attention", "full_attention"],
-        "hidden_size": 96,
-        "num_kv_shared_layers": 0,
-        "vocab_size_per_layer_input": 96,
-        "hidden_size_per_layer_input": 16,
+        "hidden_size": 96, "num_kv_shared_layers": 0,
+        "vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 16,
     },
-    "GptOss": _EXPERTS,
-    "Llama4Text": _EXPERTS | {"intermediate_size_mlp": 96},
-}
+    "Qwen3": _SIZES | {"pad_token_id": None},
+    "GPT2": _SMALL | {"n_embd": 64, "n_layer": 2, "n_head": 4, "eos_token_id": 2},
+    "Rwkv": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 4, "rescale_every": 2},
+    "Zamba2": _SMALL | _BERT | {
+        "num_hidden_layers": 2, "num_key_value_heads": 4, "layers_block_type": ["hybrid", "hybrid"],
+        "n_mamba_heads": 8, "mamba_d_state": 16, "chunk_size": 16, "adapter_rank": 16,
+        "use_mamba_kernels": False,
+    },
+    "T5": {
+        "vocab_size": 96, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 1, "num_heads": 4,
+        "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0,
+    },
+    "Bert": _SMALL | _BERT,
+    "Albert": _SMALL | _BERT | {"embedding_size": 32, "num_hidden_layers": 4},
+    "Gte": _SMALL | _BERT,
+    "ViT": _BERT | {"image_size": 16, "patch_size": 4, "initializer_range": 0.1},
+    "Whisper": {
+        "vocab_size": 96, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 16,
+        "init_std": 0.1, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 96,
+        "decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 96,
+        "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1,
+        "begin_suppress_tokens": None,
+    },
+}  # fmt: skip
+_TASKS = {
+    "T5": "Seq2SeqLM", "Bert": "MaskedLM", "Albert": "MaskedLM", "Gte": "MaskedLM",
+    "Qwen3": "SequenceClassification", "ViT": "ImageClassification", "Whisper": "SpeechSeq2Seq",
+}  # fmt: skip
 
 
-def floats(kind, folder):
+def make(kind, dtype=torch.float32):
     torch.manual_seed(0)
-    config = getattr(transformers, f"{kind}Config")(**_SIZES | _OWN[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config = getattr(transformers, f"{kind}Config")(**_CONFIGS[kind])
+    task = getattr(transformers, f"AutoModelFor{_TASKS.get(kind, 'CausalLM')}")
+    model = task.from_config(config, dtype=dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if name.endswith(("bias", "sinks")):
                 parameter.normal_(std=0.1)
-    model.save_pretrained(folder)
-    return folder
+    return model.eval()
+
+
+def floats(kind, folder):
+    make(kind, torch.bfloat16).save_pretrained(folder)
+    return add_tokenizer(folder)
 
 
 def quantize(source, target, *options):
@@ -58,21 +97,13 @@ def quantize(source, target, *options):
 
 
 def packed(kind, folder):
-    """gpt-oss as it is published, with MXFP4 stacks. The others by the command."""
-    source, target = floats(kind, folder / "floats"), folder / "packed"
-    if kind != "GptOss":
-        quantize(source, target)
-        return target
-    tensors = dict(la.load(source))
-    for name in [name for name in tensors if name.endswith("_proj")]:
-        q = la.quantize(tensors.pop(name).swapaxes(1, 2), "mxfp4")
-        grid = *q.shape[:2], -1
-        tensors[f"{name}_blocks"] = q.packed.reshape(*grid, 16)
-        tensors[f"{name}_scales"] = q.scales.reshape(grid)
-    return rewritten(source, target, tensors)
+    """The command's output, beside its source "floats". gpt-oss is in MXFP4, as it is published."""
+    scheme = "mxfp4" if kind == "GptOss" else "nvfp4"
+    quantize(floats(kind, folder / "floats"), folder / "packed", "--scheme", scheme)
+    return folder / "packed"
 
 
-def rewritten(source, target, tensors):
+def rewrite(source, target, tensors):
     """Plain tensors under the source's config, with no word of quantization in it."""
     from safetensors.numpy import save_file
 
@@ -84,28 +115,45 @@ def rewritten(source, target, tensors):
     return target
 
 
-def dequantized(folder):
-    """transformers' own float32 model of a checkpoint's values."""
-    tensors = {}
+def load_decoded(folder, source):
+    """transformers' own float32 model of a checkpoint's values, under its source's names."""
+    floats, tensors = la.load(source), {}
     for name, t in la.load(folder).items():
-        values = t.dequantize() if isinstance(t, la.QuantizedTensor) else t.astype(np.float32)
-        tensors[name] = values.swapaxes(1, 2) if name.endswith("_proj") else values
-    if any("feed_forward.experts.0." in name for name in tensors):  # Llama 4 has stacks
-        for owner in {
-            name.partition(".0.gate_proj")[0] for name in tensors if "experts.0.gate_" in name
-        }:
-            gate, up, down = (
-                np.stack([tensors.pop(f"{owner}.{e}.{part}_proj.weight").T for e in range(3)])
-                for part in ("gate", "up", "down")
-            )
-            tensors |= {f"{owner}.gate_up_proj": np.dstack([gate, up]), f"{owner}.down_proj": down}
-    plain = rewritten(folder, folder.with_name("dequantized"), tensors)
-    return transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+        tensors[name] = (
+            t.dequantize() if isinstance(t, la.QuantizedTensor) else t.astype(np.float32)
+        )
+    for name in floats.keys() - tensors.keys():  # Llama 4's stacks are written expert by expert
+        owner, _, stack = name.rpartition(".")
+        parts = ["gate", "up"] if stack == "gate_up_proj" else ["down"]
+        by_expert = ([tensors.pop(f"{owner}.{e}.{p}_proj.weight") for p in parts] for e in range(3))
+        tensors[name] = np.stack([np.vstack(matrices) for matrices in by_expert])
+    if floats.config["model_type"] in ("gpt_oss", "llama4_text"):
+        tensors |= {name: t.swapaxes(1, 2) for name, t in tensors.items() if name.endswith("_proj")}
+    kind = getattr(transformers, floats.config["architectures"][0])
+    plain = rewrite(source, Path(mkdtemp(dir=folder.parent), "decoded"), tensors)
+    return kind.from_pretrained(plain, dtype=torch.float32)
 
 
-def logits(model):
+def make_inputs(model, tokens=TOKENS):
+    """A batch of the kind that the model reads."""
+    name, shapes = (
+        model.main_input_name,
+        {"pixel_values": (8, 3, 16, 16), "input_features": (1, 8, 32)},
+    )
+    seeded = torch.Generator().manual_seed(int(tokens.sum()))
+    inputs = {name: torch.randn(shapes[name], generator=seeded) if name in shapes else tokens}
+    return inputs | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
+
+
+def logits(model, tokens=TOKENS):
+    device = "cpu" if model.device.type == "meta" else model.device
+    inputs = {name: x.to(device) for name, x in make_inputs(model, tokens).items()}
     with torch.no_grad():
-        return model(TOKENS.to(model.device)).logits.float().cpu()
+        return model(**inputs).logits.float().cpu()
+
+
+def list_packed(model):
+    return {name: w for name, w in model.named_parameters() if isinstance(w, PackedWeight)}
 
 
 def distance(found, expected):

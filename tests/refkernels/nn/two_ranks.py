@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -26,8 +27,15 @@ if __name__ == "__main__":
     mesh, found = init_device_mesh(device, (2,)), {}
     for folder in folders:
         model = nn.from_pretrained(folder, dtype=torch.float32, mesh=mesh)
-        held = sum(b.nbytes for name, b in model.named_buffers() if name.endswith("packed"))
+        held = sum(weight.numel() for weight in tiny.list_packed(model).values())
         found[folder] = *logits_and_gradient(model), held
+    torch.manual_seed(mesh.get_local_rank())
+    prompt = tiny.TOKENS.to(device)
+    found["sampled"] = model.generate(
+        prompt, do_sample=True, min_new_tokens=8, max_new_tokens=8
+    ).cpu()
+    with pytest.raises(ValueError, match="given different tokens"):
+        model(prompt + mesh.get_local_rank())
     up, down = (
         nn.split_linear(*layer, mesh=mesh, along=along)
         for layer, along in zip(layers(), ("lines", "k"), strict=True)

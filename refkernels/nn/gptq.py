@@ -1,0 +1,256 @@
+"""Replacing a model's float weights by packed ones, and GPTQ over sample batches.
+
+The batches go through the model together, each in a thread of its own, and one runs at a time. A
+batch stops at the first layer that is still in floats. When all have stopped, that layer is
+quantized from their inputs, and they go on through it. So the model runs once, and later layers
+make up for the errors of earlier ones.
+"""
+
+import inspect
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import layoutalg as la
+from layoutalg import QuantizationError, QuantizedTensor, Scheme
+from layoutalg.quant.recipes import SEARCHED
+from refkernels.nn import experts
+from refkernels.nn.packed import Wrapper, pack
+
+_DECODED_TOKENS = 32
+"""The length of the answer that an encoder-decoder writes for a batch of audio or images."""
+
+
+def choose_method(scheme: Scheme, hessian: la.Hessian | None) -> str:
+    """GPTQ, or the next best for a weight that no calibration input has reached."""
+    if hessian is not None:
+        return "gptq"
+    return "search" if scheme.block_scale in SEARCHED else "absmax"
+
+
+class _Stop(BaseException):
+    """Ends a batch's pass early."""
+
+
+class _Pass(threading.Thread):
+    """One batch's way through the model. It runs only while `resume` waits for it."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        super().__init__(daemon=True)
+        self.stopped_at: tuple[torch.nn.Module, list[Tensor]] | None = None
+        self._call, self._go, self._back = call, threading.Semaphore(0), threading.Semaphore(0)
+        self._error: Exception | None = None
+        self._cancelled = False
+        self.start()
+
+    def run(self) -> None:
+        try:
+            with torch.no_grad(), suppress(_Stop):
+                self._wait()
+                self._call()
+        except Exception as error:
+            self._error = error
+        self._back.release()
+
+    def pause(self, module: torch.nn.Module, inputs: list[Tensor]) -> None:
+        self.stopped_at = module, inputs
+        self._back.release()
+        self._wait()
+
+    def resume(self) -> None:
+        self.stopped_at = None
+        self._go.release()
+        self._back.acquire()
+        if self._error:
+            raise self._error
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._go.release()
+        self.join()
+
+    def _wait(self) -> None:
+        self._go.acquire()
+        if self._cancelled:
+            raise _Stop
+
+
+class Packer:
+    """Packs the weights in `axes`, which gives the axis of k for each parameter's name.
+
+    `quantize(name, expert, matrix, hessian)` quantizes one `[n, k]` matrix of a weight.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        axes: Mapping[str, int],
+        quantize: Callable[[str, int, Tensor, la.Hessian | None], QuantizedTensor],
+        advance: Callable[[str], None],
+        activations: str | None = None,
+    ) -> None:
+        self.waiting = dict(axes)
+        self._model, self._quantize, self._advance = model, quantize, advance
+        self._activations = activations
+        self._last: tuple[list[Tensor], la.Hessian | None] = [], None
+        name_of = {id(model.get_parameter(name)): name for name in axes}
+        self._places = defaultdict(list)  # a tied weight has several
+        self._layers: dict[torch.nn.Module, list[str]] = {}
+        for module in model.modules():
+            own = {key: name_of[id(p)] for key, p in module._parameters.items() if id(p) in name_of}
+            for key, name in own.items():
+                self._places[name].append((module, key))
+            is_linear = isinstance(module, torch.nn.Linear) or experts.is_transposed(module)
+            keys = experts.find_stacks(module) or (["weight"] if is_linear else [])
+            if keys and own.keys() >= set(keys):
+                self._layers[module] = [own[key] for key in keys]
+
+    def pack(self, name: str, hessian_of: Callable[[int], Any] = lambda _: None) -> None:
+        """Replace one weight. Each expert of a stack is quantized by itself."""
+        weight, flipped = self._model.get_parameter(name), self.waiting[name] == -2
+        floats = weight.decode() if isinstance(weight, Wrapper) else weight.detach()
+        floats = floats.mT if flipped else floats
+        if weight.ndim == 2:
+            q = self._quantize(name, 0, floats, hessian_of(0))
+        else:
+            q = la.stack(self._quantize(name, e, w, hessian_of(e)) for e, w in enumerate(floats))
+        packed = pack(q.T if flipped else q, weight.dtype, weight.device, self._activations)
+        for module, key in self._places[name]:
+            setattr(module, key, packed)
+        del self.waiting[name]
+        self._advance(name)
+
+    def calibrate(self, batches: Iterable[Any]) -> None:
+        """Pack, by GPTQ, each linear layer and layer of experts that the batches reach."""
+        with ExitStack() as undo, torch.no_grad():
+            for module in self._model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            self._model.eval()
+            batches = [batches] if isinstance(batches, Tensor | Mapping | str) else batches
+            calls = [_prepare_call(self._model, batch) for batch in batches]
+            if not calls:
+                raise QuantizationError("calibration holds no batches")
+            self._pack_shared_layers(calls)
+            undo.enter_context(self._watch(self._pause))
+            passes = [_Pass(call) for call in calls]
+            for each in passes:
+                undo.callback(each.cancel)
+            ready, order = passes, list(self._layers)
+            while self.waiting:
+                for each in ready:
+                    each.resume()
+                stops = {each: each.stopped_at for each in passes if each.stopped_at}
+                if not stops:
+                    return
+                # Batches can be at different layers if the model routes them. The earliest is next.
+                layer = min({module for module, _ in stops.values()}, key=order.index)
+                ready = [each for each, (module, _) in stops.items() if module is layer]
+                self._pack_layer(layer, [stops.pop(each)[1] for each in ready])
+
+    def _watch(self, hook: Callable[[Any, list[Tensor]], None]) -> ExitStack:
+        """Call `hook` with the inputs of each layer that is still in floats, until the exit."""
+
+        def pass_on(module: Any, args: Any, named: Any) -> None:
+            if self._layers[module][0] in self.waiting:
+                hook(module, [*args, *named.values()])
+
+        hooks = ExitStack()
+        for module in self._layers:
+            hooks.enter_context(module.register_forward_pre_hook(pass_on, with_kwargs=True))
+        return hooks
+
+    def _pause(self, module: Any, inputs: list[Tensor]) -> None:
+        if isinstance(thread := threading.current_thread(), _Pass):
+            thread.pause(module, inputs)
+
+    def _pack_shared_layers(self, calls: list[Callable[[], Any]]) -> None:
+        """A linear layer that runs several times learns from all its uses, in the float model."""
+        uses: Counter[str] = Counter()
+        with self._watch(lambda module, _: uses.update(self._layers[module])):
+            calls[0]()
+        shared = [n for n, count in uses.items() if count > 1]
+        sums: dict[str, Any] = {n: 0 for n in shared if self._model.get_parameter(n).ndim == 2}
+
+        def add(module: Any, inputs: list[Tensor]) -> None:
+            if (name := self._layers[module][0]) in sums:
+                sums[name] += _square(inputs[0])
+
+        with self._watch(add):
+            for call in calls if sums else ():
+                call()
+        for name, total in sums.items():
+            self.pack(name, partial(lambda total, _: _make_hessian(total), total))
+
+    def _pack_layer(self, module: Any, inputs: list[list[Tensor]]) -> None:
+        names, xs = self._layers[module], [given[0] for given in inputs]
+        if names[0] not in self.waiting:  # it is tied to a layer that another batch reached
+            return
+        if len(names) == 1:
+            if list(map(id, xs)) != list(map(id, self._last[0])):  # q, k and v read one input
+                self._last = xs, _make_hessian(sum(map(_square, xs)))
+            self.pack(names[0], lambda _: self._last[1])
+            return
+        up = experts.find_stacks(module)[0]
+
+        def route(expert: int, given: list[Tensor]) -> tuple[Tensor, Any]:
+            """An expert's rows, and the router's weights, by which its errors count."""
+            if len(given) == 1:
+                return given[0].chunk(len(getattr(module, up)))[expert], 1
+            token, slot = torch.where(given[1] == expert)
+            return given[0][token], given[2][token, slot, None]
+
+        def run_up(expert: int, rows: Tensor) -> Tensor:
+            weight, bias = getattr(module, up)[expert], getattr(module, f"{up}_bias", None)
+            inner = rows @ (weight if experts.is_transposed(module) else weight.mT)
+            return experts.activate(module, inner if bias is None else inner + bias[expert])
+
+        def hessian_of(prepare: Callable[[int, Tensor], Tensor], expert: int) -> Any:
+            routed = (route(expert, given) for given in inputs)
+            return _make_hessian(sum(_square(prepare(expert, x) * mix) for x, mix in routed))
+
+        self.pack(names[0], partial(hessian_of, lambda _, rows: rows))
+        self.pack(names[1], partial(hessian_of, run_up))
+
+
+def _square(x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).float()
+    return rows.T @ rows
+
+
+def _make_hessian(total: Any) -> la.Hessian | None:
+    return la.Hessian(total.cpu().numpy()) if total.any() else None
+
+
+def _prepare_call(model: Any, batch: Any) -> Callable[[], Any]:
+    """The model's call on one batch, on its device, with no cache and with a decoder's inputs."""
+    if not isinstance(batch, Tensor | Mapping | tuple | list):
+        raise QuantizationError(
+            f"a calibration batch is a tensor, a tuple or a dict, not a {type(batch).__name__}; "
+            "pass what the model's tokenizer or processor gives with return_tensors='pt'"
+        )
+    first, signature = next(model.parameters()), inspect.signature(model.forward)
+    if isinstance(batch, Mapping):
+        given: Any = (), dict(batch)
+    else:
+        given = (batch,) if isinstance(batch, Tensor) else tuple(batch), {}
+    args, named = tree_map_only(
+        Tensor, lambda x: x.to(first.device, first.dtype if x.is_floating_point() else None), given
+    )
+    config = getattr(model, "config", None)
+    bound = dict(zip(signature.parameters, args, strict=False)) | named
+    has_decoder = getattr(config, "is_encoder_decoder", False)
+    if has_decoder and not bound.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}:
+        if "input_ids" in bound:
+            named["decoder_input_ids"] = bound["input_ids"]
+        elif model.can_generate():
+            named["decoder_input_ids"] = model.generate(**bound, max_new_tokens=_DECODED_TOKENS)
+    if "use_cache" in signature.parameters and "use_cache" not in bound:
+        named["use_cache"] = False
+    return partial(model, *args, **named)

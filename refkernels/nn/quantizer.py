@@ -1,0 +1,151 @@
+"""Our side of transformers' quantizer interface, by which it loads and saves packed weights."""
+
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+import layoutalg as la
+from layoutalg import CheckpointError, QuantizedTensor
+from layoutalg.checkpoints.write.dialects import default_convention
+from refkernels.nn import experts, states
+from refkernels.nn.deferred import Deferred
+from refkernels.nn.packed import PackedWeight
+from refkernels.nn.parallel import Split
+
+NAME = "refkernels"
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts.run_experts)
+
+
+class Config(QuantizationConfigMixin):
+    """Carries a `pretrained.Loader` through transformers' `from_pretrained` to the quantizer."""
+
+    def __init__(self, loader: Any = None) -> None:
+        self.quant_method, self.loader = NAME, loader
+
+    def __deepcopy__(self, memo: Any) -> "Config":
+        return Config()
+
+
+@register_quantizer(NAME)
+class Quantizer(HfQuantizer):
+    """While a model loads it passes transformers' calls to the loader. Later it saves the model."""
+
+    is_trainable = is_compileable = True
+    _conversions: Any = ()
+
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        self.quantization_config.loader.device_map = device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self.quantization_config.loader.prepare(model)
+
+    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
+        return self.quantization_config.loader.match_names(weight_conversions, model)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return bool(self.quantization_config.loader.finishes(param_name))
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        scheme = self.quantization_config.loader.schemes.get(param_name)
+        return (scheme.bits + 1) / 8 if scheme else float(param.element_size())
+
+    def get_quantize_ops(self) -> Any:
+        return self.quantization_config.loader
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """Leave an ordinary model, since transformers refuses to cast one that `is_quantized`."""
+        self.quantization_config, model.is_quantized = Config(), False
+        del model.config.quantization_config
+
+    def is_serializable(self, **_: Any) -> bool:
+        return True
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        for weight in model.parameters():
+            if isinstance(weight, PackedWeight):
+                torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.clone()))
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        """The tensors that `layoutalg.save` would write. Their config goes into the model's."""
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        # The names are reverted here, so transformers must find nothing left to revert.
+        if self._conversions == ():
+            self._conversions = getattr(model, "_weight_conversions", None)
+        model._weight_conversions = self._conversions
+        tensors = revert_names(model, _gather_state(model))
+        vars(model.config).pop("quantization_config", None)
+        config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
+        packed = {name: q for name, q in tensors.items() if isinstance(q, QuantizedTensor)}
+        if not packed:
+            return None, {}
+        model._weight_conversions = []
+        shapes = {name: q.shape for name, q in packed.items()}
+        convention = default_convention(
+            la.Scheme.named(packed[min(packed)].scheme_name), shapes, config
+        )
+        state: dict[str, Tensor] = {}
+        metadata: dict[str, str] = {}
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, "model")
+            try:
+                la.save(folder, tensors, convention, config=config)
+            except CheckpointError as error:  # as after a write that changed a shared tensor scale
+                la.save(folder, tensors, "layoutalg", config=config)
+                warnings.warn(f"saved in a form that only refkernels loads: {error}", stacklevel=3)
+            written = la.load(folder)
+            model.config.quantization_config = written.config["quantization_config"]
+            for path in written.files:
+                with safe_open(path, "pt") as file:
+                    state |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                    metadata |= file.metadata() or {}
+        return state, metadata
+
+
+def attach(model: Any) -> None:
+    """Make a transformers model run its packed experts on our kernels, and save through us."""
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer = Quantizer(Config())
+    for module in model.modules():
+        stacks = experts.find_stacks(module) if hasattr(module, "has_gate") else ()
+        if any(isinstance(getattr(module, name), PackedWeight) for name in stacks):
+            module.config._experts_implementation_internal = NAME
+
+
+def revert_names(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The model's tensors as its checkpoint names and cuts them. Quantized ones stay so."""
+
+    def defer(name: str, q: QuantizedTensor) -> Any:
+        return Deferred.of(name, q.shape, lambda: q)
+
+    given = {n: defer(n, x) if isinstance(x, QuantizedTensor) else x for n, x in state.items()}
+    reverted = revert_weight_conversion(model, given)
+    return {name: x.read() if isinstance(x, Deferred) else x for name, x in reverted.items()}
+
+
+def _gather_state(model: Any) -> dict[str, Any]:
+    """The state with each packed weight as a `QuantizedTensor`, and each tied weight once."""
+    if any(isinstance(module, Split) for module in model.modules()):
+        raise CheckpointError("a rank holds only its share of this model; save the whole one")
+    state, tied = dict(model.state_dict(keep_vars=True)), model.all_tied_weights_keys
+    if offloaded := [name for name, x in state.items() if x.is_meta]:
+        raise CheckpointError(f"{offloaded[0]!r} is offloaded; save a model that is in memory")
+    dropped = {name for name in tied if state.get(name) is state.get(tied[name])}
+    dropped.update(model._keys_to_ignore_on_save or ())
+    state = {
+        name: x.quantized().to_rows() if isinstance(x, PackedWeight) else x.detach().cpu()
+        for name, x in state.items()
+        if name not in dropped
+    }
+    states.rename_experts(state)
+    return state
