@@ -110,6 +110,7 @@ def test_a_change_carries_through_to_the_last_cell(number, old, new, printed, ca
     ("number", "old", "new", "advice"),
     [
         (1, FRAGMENTS, "[[(2, 48), (4, 3)], [(3, 12), (4, 1)]]", "larger strides"),
+        (1, FRAGMENTS, "[[(8, 12)], [(12, 1)]]", "a second fragment"),
         (1, "6, 8\n", "6, 6\n", "power of two"),
         (2, "(16, 256)", "(2, 16, 256)", "two dims"),
         (2, "(128, 8)", "(24, 8)", "not a multiple of the 16-value block"),

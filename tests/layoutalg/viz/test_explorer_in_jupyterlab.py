@@ -142,6 +142,17 @@ def test_the_widget_and_python_follow_each_other(user):
     assert user.page.input_value("[name=tensor]") == "experts"
 
 
+def test_a_busy_kernel_is_waited_for(user):
+    kernel = f"{NOTEBOOK}.sessionContext.session.kernel"
+    user.page.evaluate(f"void {kernel}.requestExecute({{code: 'import time; time.sleep(600)'}})")
+    user.enter("weight", "40, 5000")
+    user.wait_for(".status", "wait if it is busy")
+    user.page.evaluate(f"{kernel}.interrupt()")
+    user.wait_for_values()
+    user.assert_shows(WIDE, (40, 5000))
+    assert user.text(".status") == ""
+
+
 def test_after_a_restart_the_widget_says_to_run_its_cell_again(user):
     user.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
     user.choose("tensor", "experts")
