@@ -6,7 +6,7 @@ typedef float Floats __attribute__((vector_size(32)));
 typedef int32_t Ints __attribute__((vector_size(32)));
 typedef __m256i Words;
 
-#define HOLD(vector) __asm__("" : "+x"(vector))
+#define HOLD(vector) __asm__ volatile("" : "+x"(vector))
 
 INLINE Floats load(const float *from) { return _mm256_loadu_ps(from); }
 INLINE void store(float *to, Floats values) { _mm256_storeu_ps(to, values); }
@@ -16,6 +16,7 @@ INLINE Ints round_to_ints(Floats values) { return (Ints)_mm256_cvtps_epi32(value
 INLINE bool any(Ints mask) { return _mm256_movemask_epi8((Words)mask); }
 INLINE Words load_words(const void *from) { return _mm256_loadu_si256(from); }
 INLINE Words splat_word(int32_t word) { return _mm256_set1_epi32(word); }
+INLINE Words splat_pair(uint64_t pair) { return _mm256_set1_epi64x(pair); }
 INLINE Words repeat(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
@@ -59,15 +60,16 @@ INLINE Words decode_bytes(Words words, int nibble) {
   return _mm256_shuffle_epi8(repeat(CODE_BYTES), codes);
 }
 
-INLINE Floats e4m3_scales(const uint8_t *from) {
-  const __m128i bytes = _mm_loadl_epi64((void *)from);
-  const __m128i high = _mm_shuffle_epi8(bytes, _mm_loadu_si128((void *)SCALE_BYTES));
-  return _mm256_cvtph_ps(_mm_srli_epi16(high, 1));
+INLINE Words load_scale_bytes(const uint8_t *from) {
+  return _mm256_broadcastq_epi64(_mm_loadl_epi64((void *)from));
 }
 
-INLINE Floats e8m0_scales(const uint8_t *from) {
-  const Words bytes = _mm256_broadcastq_epi64(_mm_loadl_epi64((void *)from));
-  const Words high = _mm256_shuffle_epi8(bytes, load_words(SCALE_BYTES));
+INLINE Floats decode_scales(Words bytes, const void *places) {
+  if (E4M3_SCALES) {
+    const __m128i high = _mm_shuffle_epi8(_mm256_castsi256_si128(bytes), _mm_loadu_si128(places));
+    return _mm256_cvtph_ps(_mm_srli_epi16(high, 1));
+  }
+  const Words high = _mm256_shuffle_epi8(bytes, load_words(places));
   return (Floats)_mm256_max_epi32(_mm256_srli_epi32(high, 1), _mm256_set1_epi32(1 << 22));
 }
 

@@ -7,7 +7,7 @@ typedef int32_t Ints __attribute__((vector_size(64)));
 typedef __m512i Words;  // each lane holds eight codes, the first in its lowest bits, or four bytes
 
 // Keep a vector in a register. GCC would otherwise load it again for each use.
-#define HOLD(vector) __asm__("" : "+v"(vector))
+#define HOLD(vector) __asm__ volatile("" : "+v"(vector))
 
 INLINE Floats load(const float *from) { return _mm512_loadu_ps(from); }
 INLINE void store(float *to, Floats values) { _mm512_storeu_ps(to, values); }
@@ -17,6 +17,7 @@ INLINE Ints round_to_ints(Floats values) { return (Ints)_mm512_cvtps_epi32(value
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((Words)mask, (Words)mask); }
 INLINE Words load_words(const void *from) { return _mm512_loadu_si512(from); }
 INLINE Words splat_word(int32_t word) { return _mm512_set1_epi32(word); }
+INLINE Words splat_pair(uint64_t pair) { return _mm512_set1_epi64(pair); }
 INLINE Words repeat(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
@@ -58,17 +59,18 @@ INLINE Words decode_bytes(Words words, int nibble) {
   return _mm512_shuffle_epi8(repeat(CODE_BYTES), codes);
 }
 
-// Each lane's scale over 256, from a byte for each line. SCALE_BYTES puts a lane's byte at the top
-// of 16 bits, and one bit lower it is that number as a float16, subnormals included.
-INLINE Floats e4m3_scales(const uint8_t *from) {
-  const __m256i bytes = _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)from));
-  const __m256i high = _mm256_shuffle_epi8(bytes, _mm256_loadu_si256((void *)SCALE_BYTES));
-  return _mm512_cvtph_ps(_mm256_srli_epi16(high, 1));
-}
+// The scale bytes of a vector's lines, in every quad.
+INLINE Words load_scale_bytes(const uint8_t *from) { return repeat(from); }
 
-// Each lane's scale. A byte is a float32's exponent, except that 0 stands for 2^-127.
-INLINE Floats e8m0_scales(const uint8_t *from) {
-  const Words high = _mm512_shuffle_epi8(repeat(from), load_words(SCALE_BYTES));
+// Each lane's scale, from the byte that `places` moves to the top of its 16 or 32 bits. One bit
+// lower, an E4M3 byte is a float16 of a 256th of its value, subnormals included. An E8M0 byte is
+// then a float32's exponent, except that 0 stands for 2^-127.
+INLINE Floats decode_scales(Words bytes, const void *places) {
+  if (E4M3_SCALES) {
+    const __m256i high = _mm256_shuffle_epi8(_mm512_castsi512_si256(bytes), _mm256_loadu_si256(places));
+    return _mm512_cvtph_ps(_mm256_srli_epi16(high, 1));
+  }
+  const Words high = _mm512_shuffle_epi8(bytes, load_words(places));
   return (Floats)_mm512_max_epi32(_mm512_srli_epi32(high, 1), _mm512_set1_epi32(1 << 22));
 }
 

@@ -70,14 +70,11 @@ class CpuKernels(Routine[Processor]):
     def route(self, problem: Problem, hardware: Processor, strategy: Strategy) -> Route:
         isa, scheme = INSTRUCTION_SETS[hardware.name], _scheme_of(problem.w)
         kernels = kernels_for(isa, scheme, problem.activations)
-        named = [i for i, row in enumerate(kernels) if strategy in row.strategies]
-        if not named:
-            raise Declined("it has no kernel for these weights")
-        first = 0 if problem.routing else named[0]  # an expert may get only a few rows
-        notes = _describe_kernels(kernels[first : named[-1] + 1], isa, problem)
-        order = find_order(problem.w) if scheme else "other_order"
+        order = find_order(problem.w, isa.lanes) if scheme else "other_order"
+        chosen = _choose_kernels(kernels, isa, problem, strategy, order)
+        notes = [f"{row.name}.c: {row.summary}" for row in chosen]
         if scheme and order != "interleaved":
-            notes.append("the weights are interleaved on the way, which repack would do once")
+            notes.append("the weights are not in the CPU's own order, which repack gives")
         rows = problem.matrices * problem.m
         work = problem.n * problem.k * (rows + _DECODING * min(rows, prod(problem.stack)))
         kernel = CpuKernel(
@@ -85,7 +82,7 @@ class CpuKernels(Routine[Processor]):
             isa.name,
             write_source(isa, scheme, kernels),
             notes=tuple(notes),
-            job=write_job(problem, order, first, named[-1]),
+            job=write_job(problem, order, [*map(kernels.index, chosen)], chosen[-1].most_rows(isa)),
             threads=min(max(work // _WORK_A_THREAD, 1), 256),
             transposed=problem.w.values.buffer == "a",
             rounds_x=kernels[0].activations is not None,
@@ -128,8 +125,17 @@ def _check_weights(w: Factor) -> None:
         raise Declined("it applies the tensor scale last, and this one varies along k")
 
 
-def _describe_kernels(kernels: tuple[Row, ...], isa: InstructionSet, problem: Problem) -> list[str]:
-    """A line for each kernel that may run: one, unless experts get different numbers of rows."""
-    if not problem.routing:
-        kernels = (next((row for row in kernels if problem.m <= row.most_rows(isa)), kernels[-1]),)
-    return [f"{row.name}.c: {row.summary}" for row in kernels]
+def _choose_kernels(
+    kernels: tuple[Row, ...], isa: InstructionSet, problem: Problem, strategy: Strategy, order: str
+) -> list[Row]:
+    """The kernels that may run, each for more rows than the one before it."""
+    usable = [row for row in kernels if order in row.orders]
+    named = [row for row in usable if strategy in row.strategies]
+    if not named:
+        raise Declined("it has no kernel for these weights")
+    last = next((row for row in named if problem.m <= row.most_rows(isa)), named[-1])
+    chosen: list[Row] = []
+    for row in usable[: usable.index(last)] if problem.routing else ():  # for an expert's few rows
+        if not chosen or row.most_rows(isa) > chosen[-1].most_rows(isa):
+            chosen.append(row)
+    return [*chosen, last]

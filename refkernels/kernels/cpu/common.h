@@ -19,6 +19,9 @@
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (__typeof__(a)){__VA_ARGS__})
 #endif
 
+// Keep the loads that follow from moving up, to where there are no registers for their values.
+#define LOAD_NO_EARLIER() __asm__ volatile("" ::: "memory")
+
 enum { CACHE_LINE = 64 };
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }

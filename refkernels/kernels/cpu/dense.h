@@ -16,8 +16,9 @@ typedef struct {
 
 INLINE int64_t room_for_lines(int64_t pitch) { return 0; }
 
-INLINE Lines take_lines(const Weights *w, int64_t matrix, int64_t first, uint8_t *room) {
-  return (Lines){w, w->values + row_start(w->value_layout, matrix, 0), first};
+INLINE void take_lines(Lines *lines, const Weights *w, int64_t matrix, int64_t first, int64_t count,
+                       uint8_t *room) {
+  *lines = (Lines){w, w->values + row_start(w->value_layout, matrix, 0), first};
 }
 
 INLINE void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t k) {}

@@ -7,37 +7,37 @@ static void arrange_few_rows(char *to, int64_t stride, const float *x) {
 }
 
 // Add one step's products to `totals`.
-INLINE void add_float_step(Floats totals[][VECTORS], const Panel *w, int64_t step, const float *x,
-                           const int rows) {
-  Words words[VECTORS][2];
+INLINE void add_float_step(Floats totals[][VECTORS], const Panel *w, const float *x, const int rows) {
   Floats sums[FEW_ROWS_MOST_ROWS][VECTORS];
-  UNROLL for (int v = 0; v < VECTORS; v++) load_step(words[v], w, v, step);
-  UNROLL for (int word = 0; word < 2; word++) UNROLL for (int i = 0; i < WORD; i++) {
-    const int code = i % 4 * 2 + i / 4;  // low nibbles first, since they share a lookup
-    Floats values[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) values[v] = decode(words[v][word], code);
-    UNROLL for (int row = 0; row < rows; row++) {
-      const Floats xs = splat(x[few_rows_x_at(row, word, code)]);
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        sums[row][v] = word || i ? multiply_add(values[v], xs, sums[row][v]) : values[v] * xs;
-        HOLD(sums[row][v]);
+  UNROLL for (int word = 0; word < 2; word++) {
+    LOAD_NO_EARLIER();
+    Words words[VECTORS][2];
+    UNROLL for (int v = 0; v < VECTORS; v++) load_step(words[v], w, v);
+    UNROLL for (int i = 0; i < WORD; i++) {
+      const int code = i % 4 * 2 + i / 4;  // low nibbles first, since they share a lookup
+      Floats values[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) values[v] = decode(words[v][word], code);
+      UNROLL for (int row = 0; row < rows; row++) {
+        const Floats xs = splat(x[few_rows_x_at(row, word, code)]);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          sums[row][v] = word || i ? multiply_add(values[v], xs, sums[row][v]) : values[v] * xs;
+          HOLD(sums[row][v]);
+        }
       }
     }
   }
   UNROLL for (int v = 0; v < VECTORS; v++) {
-    const Floats scales = load_scales(w, v, step);
+    const Floats scales = load_scales(w, v);
     UNROLL for (int row = 0; row < rows; row++)
       totals[row][v] = multiply_add(sums[row][v], scales, totals[row][v]);
   }
 }
 
-INLINE void few_rows_of(float *sums, const Panel w, const float *x, const int rows) {
+INLINE void few_rows_of(float *sums, Panel w, const float *x, const int rows) {
   Floats totals[FEW_ROWS_MOST_ROWS][VECTORS];
   clear_tile(totals, rows);
-  for (uint64_t step = 0; step * STEP < w.depth; step++, x += few_rows_x_at(rows, 0, 0)) {
-    prefetch_step(&w, step);
-    add_float_step(totals, &w, step, x, rows);
-  }
+  for (; w.depth > 0; next_step(&w), x += few_rows_x_at(rows, 0, 0))
+    add_float_step(totals, &w, x, rows);
   add_tile(sums, totals, rows);
 }
 

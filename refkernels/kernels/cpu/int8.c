@@ -11,7 +11,7 @@ static void arrange_int8(char *to, int64_t stride, const float *x) {
   for (int first = 0; first < RUN; first += LANES * STEP) {
     Floats values[STEP];
     const Floats factors = round_up_to_bits(load_steps_across(values, x + first) / 127, 11);
-    const Floats divisors = factors - to_floats(factors == 0);  // 1 in place of 0
+    const Floats divisors = choose(factors == 0, splat(1), factors);
     Ints rounded[STEP], words[STEP_WORDS];
     Bits sums = {0};
     for (int k = 0; k < STEP; k++) sums += (Bits)(rounded[k] = round_to_ints(values[k] / divisors));
@@ -36,24 +36,32 @@ INLINE void add_int8_step(Floats totals[VECTORS], const ByteStep *w, const Float
   }
 }
 
-// Each step is decoded once, and stays in registers for all the rows.
-INLINE void int8_rows(Floats totals[][VECTORS], const Panel w, const Int8Step *x, int64_t rows) {
-  for (uint64_t step = 0; step * STEP < w.depth; step++) {
-    prefetch_step(&w, step);
-    const ByteStep bytes = decode_byte_step(&w, step);
+// Each step is decoded once, and stays in registers for `turns` times `rows` rows.
+INLINE void int8_rows(Floats totals[][VECTORS], Panel w, const Int8Step *x, int64_t stride,
+                      int64_t turns, const int rows) {
+  for (; w.depth > 0; next_step(&w), x += stride) {
+    const ByteStep bytes = decode_byte_step(&w);
     Floats scales[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = load_scales(&w, v, step);
-    _Pragma("GCC unroll 4") for (int64_t row = 0; row < rows; row++)
-      add_int8_step(totals[row], &bytes, scales, x++);
+    UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = load_scales(&w, v);
+    for (int64_t first = 0; first < turns * rows; first += rows)
+      UNROLL for (int row = 0; row < rows; row++)
+        add_int8_step(totals[first + row], &bytes, scales, x + first + row);
   }
 }
 
-static void multiply_int8(float *sums, const Panel *w, const void *x, int64_t rows) {
-  if (rows > 1) return int8_rows((Floats(*)[VECTORS])sums, *w, x, rows);
-  Floats totals[1][VECTORS];  // so that one row's sums do not wait on memory
-  clear_tile(totals, 1);
-  int8_rows(totals, *w, x, 1);
-  add_tile(sums, totals, 1);
+// Rows go four at a turn. Those that are left over decode the panel again.
+static void multiply_int8(float *sums, const Panel *w, const void *arranged, int64_t rows) {
+  enum { TURN = 4 };
+  const Int8Step *x = arranged;
+  const int64_t whole = rows > TURN ? rows / TURN * TURN : 0;
+  if (whole) int8_rows((Floats(*)[VECTORS])sums, *w, x, rows, whole / TURN, TURN);
+  UNROLL for (int left = 1; left <= TURN; left++) {
+    if (rows - whole != left) continue;
+    Floats totals[TURN][VECTORS];
+    clear_tile(totals, left);
+    int8_rows(totals, *w, x + whole, rows, 1, left);
+    add_tile(sums + sum_at(whole, 0), totals, left);
+  }
 }
 
 static const Kernel int8 = {arrange_int8, STEP, sizeof(Int8Step), multiply_int8, SPAN};

@@ -10,11 +10,11 @@ typedef struct {
   Words bytes[VECTORS][STEP_WORDS];
 } ByteStep;
 
-INLINE ByteStep decode_byte_step(const Panel *w, int64_t step) {
+INLINE ByteStep decode_byte_step(const Panel *w) {
   ByteStep decoded;
   UNROLL for (int v = 0; v < VECTORS; v++) {
     Words words[2];
-    load_step(words, w, v, step);
+    load_step(words, w, v);
     UNROLL for (int i = 0; i < STEP_WORDS; i++) decoded.bytes[v][i] = decode_bytes(words[i / 2], i % 2);
   }
   return decoded;
@@ -40,13 +40,13 @@ INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
   ALIGNED float turned[STEP][LANES];
   for (int lane = 0; lane < LANES; lane++)
     UNROLL for (int k = 0; k < STEP; k++) turned[k][lane] = x[lane * STEP + k];
-  Ints largest = {0};
+  Floats largest = {0};
   for (int k = 0; k < STEP; k++) {
     values[k] = load(turned[k]) * (float)BYTE_UNIT;
-    const Ints bits = (Ints)magnitude(values[k]), larger = bits > largest;
-    largest = (bits & larger) | (largest & ~larger);
+    const Floats size = magnitude(values[k]);
+    largest = choose((Ints)size > (Ints)largest, size, largest);
   }
-  return (Floats)largest;
+  return largest;
 }
 
 // Round positive floats up to this many significant bits. NaN may become any value but a finite one.

@@ -8,19 +8,20 @@ import numpy as np
 from layoutalg import Scheme, same_addresses
 from layoutalg.layout import Dim, Layout, merge_fragments
 from layoutalg.quant.blocks import in_interleaved_lines
+from layoutalg.scheme import WORD
 from refkernels.errors import Declined
 from refkernels.kernels.cpu.layouts import MAX_FRAGMENTS, ORDERS, TYPES
 from refkernels.problem import Factor, Operand, Problem
 
 
-def write_job(problem: Problem, order: str, first_kernel: int, last_kernel: int) -> np.ndarray:
+def write_job(problem: Problem, order: str, kernels: list[int], group_rows: int) -> np.ndarray:
     """The fields of the C struct, which are all 64 bits wide."""
     w = problem.w
     if any(part and part.batch.shape != problem.stack for part in (w.values, w.scales)):
         raise Declined("the weights are padded along a batch dim")
     block = w.scheme.block_size if w.scheme else 1
     sizes = prod(problem.stack), problem.m, problem.n, problem.k, w.values.layout.shape[1]
-    choices = ORDERS.index(order), first_kernel, last_kernel, w.divides, problem.accumulate
+    choices = ORDERS.index(order), sum(1 << i for i in kernels), group_rows, w.divides, problem.accumulate
     unread = problem.y  # stands in for an operand that the product lacks
     operands = (
         _describe(problem.x.values),
@@ -33,11 +34,11 @@ def write_job(problem: Problem, order: str, first_kernel: int, last_kernel: int)
     return np.array([*sizes, *choices, *(number for each in operands for number in each)], np.int64)
 
 
-def find_order(w: Factor) -> str:
+def find_order(w: Factor, lanes: int) -> str:
     """Which of `ORDERS` packed weights are in.
 
-    In "row_pairs", as in rows order and most tile orders, a line's blocks lie together two by two
-    and its scales all together. That is quicker to interleave than "other_order".
+    They are "in_stretches", as rows order and the usual tile order are, if each vector's worth of
+    a line's codes lies together, and all of its scales do.
     """
     scheme, scales = Scheme.named(cast(Scheme, w.scheme).name), cast(Operand, w.scales)
     block, stored = scheme.block_size, w.values.layout
@@ -50,9 +51,9 @@ def find_order(w: Factor) -> str:
     ):
         return "interleaved"
     *outer, (extent, stride) = _columns_by_block(w.values, block)
-    in_pairs = stride == block and (not outer or extent % 2 == 0)
+    together = stride == block and (not outer or extent * block % (lanes * WORD) == 0)
     in_rows = len(scale_columns) == 1 and scale_columns[0][1] == 1
-    return "row_pairs" if in_pairs and in_rows else "other_order"
+    return "in_stretches" if together and in_rows else "other_order"
 
 
 def _columns_by_block(operand: Operand, block: int) -> Dim:

@@ -1,5 +1,7 @@
 // What a kernel is. Each one's file defines a `Kernel`, and table.py lists them.
 
+enum { LONGEST_SUM = 4096 };  // values of k, which bounds the rounding errors that can add up
+
 typedef struct Panel Panel;  // some values of k on PANEL_LINES lines: see packed.h and dense.h
 
 typedef struct {
@@ -12,6 +14,7 @@ typedef struct {
   // at most `depth` values deep, which is whole pieces and divides a SPAN.
   void (*multiply)(float *sums, const Panel *w, const void *x, int64_t rows);
   int64_t depth;
+  bool reads_as_stored;  // so that nothing is interleaved for it, and no SPAN limits its depth
 } Kernel;
 
 // Where a panel starts: its line among those of a task, and its first value of k. `slot` counts its

@@ -26,7 +26,7 @@ from refkernels.codegen.scope import Scope
 from refkernels.kernels.cpu.instructions import InstructionSet
 
 TYPES = ("float32", "float16", "bfloat16")
-ORDERS = ("interleaved", "row_pairs", "other_order")
+ORDERS = ("interleaved", "in_stretches", "other_order")
 """How packed weights are stored. See `job.py`."""
 MAX_FRAGMENTS = 8
 PASS_ROWS = 256
@@ -64,9 +64,7 @@ def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
     out.constants(SUM_UNIT=1 if scheme is None else 2 * unit // (256 if is_e4m3 else 1))
     lines = _state_lines(out, isa, packed)
     _write_table(out, "int32_t", "LANE_OF_LINE", np.argsort(lines) if scheme else np.sort(lines))
-    places = np.full((max(isa.lanes, 8), 2 if is_e4m3 else 4), _NO_BYTE)
-    places[: isa.lanes, -1] = lines  # the byte shuffle that moves a lane's scale to its top
-    _write_table(out, "uint8_t", "SCALE_BYTES", places.ravel())
+    _state_scales(out, "SCALE_BYTES", lines, packed)
     _state_values(out, isa, unit)
     return out
 
@@ -97,6 +95,13 @@ def _state_lines(out: Scope, isa: InstructionSet, scheme: Scheme) -> Any:
     return lines.layout.offsets()
 
 
+def _state_scales(out: Scope, name: str, wanted: Any, scheme: Scheme) -> None:
+    """The byte shuffle that moves the scale byte that each lane wants to the top of its bits."""
+    places = np.full((max(len(wanted), 8), 2 if scheme.block_scale == "ue4m3" else 4), _NO_BYTE)
+    places[: len(wanted), -1] = wanted
+    _write_table(out, "uint8_t", name, places.ravel())
+
+
 def _state_values(out: Scope, isa: InstructionSet, unit: int) -> None:
     """Twice each code: times `unit` as float32 and as a bfloat16's two bytes, and as one byte."""
     values = (E2M1 * 2 * unit).astype("<f4")
@@ -107,14 +112,24 @@ def _state_values(out: Scope, isa: InstructionSet, unit: int) -> None:
     _write_table(out, "int8_t", "CODE_BYTES", (E2M1 * 2).astype(int) + (isa.code_offset or 0))
 
 
-def state_few_rows(out: Scope, isa: InstructionSet) -> None:
+def state_along_k(out: Scope, isa: InstructionSet, scheme: Any) -> None:
+    digits = Digits(lane=isa.lanes, code=WORD)
+    k = digits.index("lane code", lane="lane", code="code")
+    _define(out, "k_in_stretch", k)
+    _define(out, "along_k_x_at", digits.index("code lane", code="code", lane="lane"), isa.lanes)
+    blocks = k.layout.offsets() // scheme.block_size
+    prove((blocks == blocks[:, :1]).all(), "a lane's codes do not share one scale", k)
+    _state_scales(out, "ALONG_K_SCALE_BYTES", blocks[:, 0], scheme)
+
+
+def state_few_rows(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     digits = Digits(row=isa.few_rows, word=_STEP // WORD, code=WORD)
     _define(
         out, "few_rows_x_at", digits.index("row word code", row="row", word="word", code="code")
     )
 
 
-def state_many_rows(out: Scope, isa: InstructionSet) -> None:
+def state_many_rows(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     digits = Digits(row=PASS_ROWS, k=isa.decoded_depth, vector=isa.vectors, lane=isa.lanes)
     out.constants(MANY_ROWS_DEPTH=isa.decoded_depth, TILE_ROWS=6)
     _define(out, "many_rows_x_at", digits.index("row k", row="row", k="k"))
@@ -122,13 +137,13 @@ def state_many_rows(out: Scope, isa: InstructionSet) -> None:
     _define(out, "decoded_at", decoded, isa.lanes)
 
 
-def state_bytes(out: Scope, isa: InstructionSet) -> None:
+def state_bytes(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     """A word's low nibbles become the bytes of one word, and its high nibbles those of the next."""
     digits = Digits(word=_STEP // WORD, byte=4, nibble=2)
     _define(out, "k_of_byte", digits.index("word byte nibble", word="word nibble", byte="byte"))
 
 
-def state_halves(out: Scope, isa: InstructionSet) -> None:
+def state_halves(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     out.constants(HALVES_TILE_ROWS=min(isa.few_rows, 2 * isa.vectors - 1, 4))
     x = Digits(row=PASS_ROWS, k=_RUN).index("row k", row="row", k="k")
     _define(out, "halves_x_at", x, isa.lanes)

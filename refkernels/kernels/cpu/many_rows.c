@@ -8,13 +8,12 @@ static void arrange_many_rows(char *to, int64_t stride, const float *x) {
   for (int k = 0; k < RUN; k += DEPTH, to += stride) memcpy(to, x + k, DEPTH * sizeof *x);
 }
 
-APART void decode_panel(float *decoded, const Panel w) {
-  for (uint64_t step = 0; step * STEP < w.depth; step++, decoded += decoded_at(STEP, 0)) {
-    prefetch_step(&w, step);
+APART void decode_panel(float *decoded, Panel w) {
+  for (; w.depth > 0; next_step(&w), decoded += decoded_at(STEP, 0)) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
       Words words[2];
-      load_step(words, &w, v, step);
-      const Floats scales = load_scales(&w, v, step);
+      load_step(words, &w, v);
+      const Floats scales = load_scales(&w, v);
       UNROLL for (int k = 0; k < STEP; k++)
         store(decoded + decoded_at(k, v), decode(words[k / WORD], k % WORD) * scales);
     }

@@ -5,7 +5,8 @@
 // What a plan fixes. job.py fills it in.
 typedef struct {
   int64_t matrices, m, n, k, pitch, order;
-  int64_t first_kernel, last_kernel;  // a group takes the first of these that has room for its rows
+  int64_t kernels;     // a bit for each of KERNELS. A group takes the first that has room for it
+  int64_t group_rows;  // the most in one group
   int64_t divides, accumulate;
   Operand x, values, scales, tensor_scale, bias, y;
 } Job;
@@ -58,7 +59,6 @@ enum {
   FLOATS_WORTH_A_THREAD = 32768,
   TASKS_A_THREAD = 4,
   CACHED_X_BYTES = 512 * 1024,  // up to here, x is taken to stay in the second-level cache
-  LONGEST_SUM = 4096,           // values of k, which bounds the rounding errors that add up
 };
 
 INLINE char *arranged_for(const Call *call, const Group *group) {
@@ -112,7 +112,7 @@ static void multiply_sweep(float *sums, float *totals, const Lines *lines, int64
       const Place here = {line, start, line - first};
       Place next = {line + PANEL_LINES, start};
       if (next.line == end) next = start + depth < k ? (Place){first, start + depth} : (Place){end};
-      if (start % SPAN == 0) prepare_span(lines, line, here.slot, start);
+      if (start % SPAN == 0 && !kernel->reads_as_stored) prepare_span(lines, line, here.slot, start);
       const Panel panel = find_panel(lines, here, next, sweep, depth);
       kernel->multiply(sums + here.slot * rows, &panel, x, rows);
     }
@@ -161,7 +161,8 @@ static void multiply_lines(void *context, int64_t task, int64_t thread) {
   char *own = call->scratch + thread * call->at.thread_bytes;
   float *sums = (float *)(own + call->at.sums), *totals = (float *)(own + call->at.totals);
   uint8_t *room = (uint8_t *)own + call->at.copies;
-  const Lines lines = take_lines(&call->weights, group->matrix, first, room);
+  Lines lines;
+  take_lines(&lines, &call->weights, group->matrix, first, count, room);
   const int64_t x_bytes = group->rows * arranged_bytes(group->kernel, call->weights.k);
   const int64_t sweep = x_bytes <= CACHED_X_BYTES ? PANEL_LINES : round_up(count, PANEL_LINES);
   for (int64_t line = 0; line < count; line += sweep)
@@ -188,10 +189,10 @@ static void add_rows(Call *call, int64_t matrix, const uint32_t *listed, int64_t
   Pass *pass = call->pass;
   const Job *job = call->given.job;
   for (int64_t done = 0; done < count;) {
-    const int64_t groups = ceil_div(count - done, MOST_ROWS[job->last_kernel]);
+    const int64_t groups = ceil_div(count - done, job->group_rows);
     const int64_t rows = ceil_div(count - done, groups);
-    int64_t kernel = job->first_kernel;
-    while (rows > MOST_ROWS[kernel]) kernel++;
+    int64_t kernel = 0;
+    while (!(job->kernels >> kernel & 1) || rows > MOST_ROWS[kernel]) kernel++;
     if (pass->row_count + rows > PASS_ROWS) run_pass(call);
     pass->groups[pass->group_count++] = (Group){matrix, pass->row_count, rows, KERNELS[kernel]};
     for (int64_t i = 0; i < rows; i++, done++)
@@ -237,7 +238,7 @@ static Scratch scratch_for(const Job *job, bool routed, int64_t threads) {
   Scratch at = {0};
   at.pass = reserve(&at, sizeof(Pass));
   at.sorted = reserve(&at, routed ? (job->m + job->matrices + 1) * sizeof(uint32_t) : 0);
-  for (int64_t i = job->first_kernel; i <= job->last_kernel; i++)
+  for (int64_t i = 0; job->kernels >> i; i++)
     at.row_bytes = most(at.row_bytes, arranged_bytes(KERNELS[i], round_up(job->k, RUN)));
   at.arranged = reserve(&at, rows * at.row_bytes);
   at.sums = reserve(&at, rows * TASK_LINES * sizeof(float));

@@ -17,6 +17,7 @@ INLINE Ints round_to_ints(Floats values) { return vcvtnq_s32_f32(values); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
 INLINE Words load_words(const void *from) { return vld1q_u8(from); }
 INLINE Words splat_word(int32_t word) { return (Words)vdupq_n_s32(word); }
+INLINE Words splat_pair(uint64_t pair) { return (Words)vdupq_n_u64(pair); }
 
 INLINE Floats load_halves(const void *from) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)));
@@ -55,19 +56,17 @@ INLINE Words decode_bytes(Words words, int nibble) {
   return vqtbl1q_u8(load_words(CODE_BYTES), codes);
 }
 
-INLINE Words spread_scales(const uint8_t *from) {
+INLINE Words load_scale_bytes(const uint8_t *from) {
   int32_t bytes;
   memcpy(&bytes, from, sizeof bytes);
-  return vqtbl1q_u8(splat_word(bytes), load_words(SCALE_BYTES));
+  return splat_word(bytes);
 }
 
-INLINE Floats e4m3_scales(const uint8_t *from) {
-  const uint16x4_t high = vget_low_u16((uint16x8_t)spread_scales(from));
-  return vcvt_f32_f16(vreinterpret_f16_u16(vshr_n_u16(high, 1)));
-}
-
-INLINE Floats e8m0_scales(const uint8_t *from) {
-  return (Floats)vmaxq_u32(vshrq_n_u32((uint32x4_t)spread_scales(from), 1), vdupq_n_u32(1 << 22));
+INLINE Floats decode_scales(Words bytes, const void *places) {
+  const Words high = vqtbl1q_u8(bytes, load_words(places));
+  if (E4M3_SCALES)
+    return vcvt_f32_f16(vreinterpret_f16_u16(vshr_n_u16(vget_low_u16((uint16x8_t)high), 1)));
+  return (Floats)vmaxq_u32(vshrq_n_u32((uint32x4_t)high, 1), vdupq_n_u32(1 << 22));
 }
 
 #if HAS_DOT_PRODUCT  // here the bytes of w are signed

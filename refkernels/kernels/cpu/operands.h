@@ -40,7 +40,7 @@ typedef struct {
   const Operand *value_layout, *scale_layout;
   int64_t n, k;
   int64_t pitch;  // the values of a line, with its padding
-  int64_t order;  // INTERLEAVED, ROW_PAIRS or OTHER_ORDER
+  int64_t order;  // INTERLEAVED, IN_STRETCHES or OTHER_ORDER
 } Weights;
 
 _Static_assert(TASK_LINES <= RUN, "floats are read and written at most a RUN at once");
@@ -50,6 +50,10 @@ typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7FFFFFFF); }
+
+INLINE Floats choose(Ints mask, Floats a, Floats b) {
+  return (Floats)(((Ints)a & mask) | ((Ints)b & ~mask));
+}
 
 // Rounds to nearest, ties to even. A NaN must not be rounded up into another number.
 INLINE void store_bfloats(void *to, Floats values) {

@@ -6,53 +6,9 @@
 enum {
   BLOCK_BYTES = BLOCK / 2,
   BLOCK_STEPS = BLOCK / STEP,
-  SPAN = 512,
+  SPAN = 32768 / PANEL_LINES,  // so that a panel's codes take 16 KB
   SPAN_BLOCKS = SPAN / BLOCK,
 };
-
-struct Panel {
-  const uint8_t *codes, *scales;
-  const uint8_t *next_codes, *next_scales;  // of a panel that is to be prefetched
-  int64_t group_blocks;                     // from one group of interleaved lines to the next
-  int64_t depth;                            // the values of k
-};
-
-// Where a block of one of the panel's lines lies, counted in blocks.
-INLINE int64_t place_of(const Panel *w, int line, int64_t block) {
-  return line / GROUP_LINES * w->group_blocks + block_at(line % GROUP_LINES, block);
-}
-
-// Load one step of the lines of vector `v`. A loaded quad holds whole blocks, so their words are
-// sorted into lanes.
-INLINE void load_step(Words words[2], const Panel *w, int v, int64_t step) {
-  const uint8_t *from = w->codes + place_of(w, v * LANES, step / BLOCK_STEPS) * BLOCK_BYTES;
-  Words loaded[2 * BLOCK_STEPS];
-  UNROLL for (int i = 0; i < 2 * BLOCK_STEPS; i++) {
-    loaded[i] = load_words(from + i * sizeof(Words));
-    HOLD(loaded[i]);
-  }
-  UNROLL for (int i = 0; i < 2 * (BLOCK_STEPS - 1); i++) {
-    const Words a = loaded[2 * i], b = loaded[2 * i + 1];
-    loaded[i] = step % 2 ? high_lanes(a, b) : low_lanes(a, b);
-  }
-  words[0] = even_lanes(loaded[0], loaded[1]);
-  words[1] = odd_lanes(loaded[0], loaded[1]);
-}
-
-INLINE Floats load_scales(const Panel *w, int v, int64_t step) {
-  const uint8_t *from = w->scales + place_of(w, v * LANES, step / BLOCK_STEPS);
-  return E4M3_SCALES ? e4m3_scales(from) : e8m0_scales(from);
-}
-
-// Each group of lines is a stream of its own, and several streams get more from memory than one.
-INLINE void prefetch_step(const Panel *w, int64_t step) {
-  UNROLL for (int line = 0; line < PANEL_LINES; line += GROUP_LINES) {
-    const int64_t group = place_of(w, line, 0), bytes = GROUP_LINES * STEP / 2;
-    UNROLL for (int i = 0; i < bytes; i += CACHE_LINE)
-      __builtin_prefetch(w->next_codes + group * BLOCK_BYTES + step * bytes + i);
-    __builtin_prefetch(w->next_scales + group + step * (bytes / BLOCK_BYTES));
-  }
-}
 
 // The lines of one task, and the room in which they may be copied.
 typedef struct {
@@ -60,20 +16,82 @@ typedef struct {
   const uint8_t *codes, *scales;  // of their matrix
   int64_t first;
   uint8_t *room;
+  int64_t code_starts[TASK_LINES], scale_starts[TASK_LINES];  // unless all are interleaved
 } Lines;
+
+// A kernel reads a panel's first step, and then moves the panel on.
+struct Panel {
+  const uint8_t *codes, *scales;
+  const uint8_t *next_codes, *next_scales;  // of a panel that is to be prefetched
+  int64_t group_blocks;                     // from one group of interleaved lines to the next
+  int64_t depth;                            // the values of k that are left
+  bool second_step;                         // of a block that has two
+  const Lines *lines;                       // for a kernel that reads them as they are stored
+  Place place;
+};
+
+// Where the first block of one of the panel's lines lies, counted in blocks.
+INLINE int64_t place_of(const Panel *w, const int line) {
+  return line / GROUP_LINES * w->group_blocks + block_at(line % GROUP_LINES, 0);
+}
+
+// Load the step of the lines of vector `v`. A loaded quad holds whole blocks, so their words are
+// sorted into lanes.
+INLINE void load_step(Words words[2], const Panel *w, const int v) {
+  const uint8_t *from = w->codes + place_of(w, v * LANES) * BLOCK_BYTES;
+  Words loaded[2 * BLOCK_STEPS];
+  UNROLL for (int i = 0; i < 2 * BLOCK_STEPS; i++) {
+    loaded[i] = load_words(from + i * sizeof(Words));
+    HOLD(loaded[i]);
+  }
+  UNROLL for (int i = 0; i < 2 * (BLOCK_STEPS - 1); i++) {
+    const Words a = loaded[2 * i], b = loaded[2 * i + 1];
+    loaded[i] = w->second_step ? high_lanes(a, b) : low_lanes(a, b);
+  }
+  words[0] = even_lanes(loaded[0], loaded[1]);
+  words[1] = odd_lanes(loaded[0], loaded[1]);
+}
+
+INLINE Floats load_scales(const Panel *w, const int v) {
+  return decode_scales(load_scale_bytes(w->scales + place_of(w, v * LANES)), SCALE_BYTES);
+}
+
+// Move on by a step, and prefetch as much. Each group of lines is a stream of its own, and several
+// streams get more from memory than one.
+INLINE void next_step(Panel *w) {
+  enum { GROUP_BYTES = GROUP_LINES * STEP / 2 };
+  UNROLL for (int line = 0; line < PANEL_LINES; line += GROUP_LINES) {
+    UNROLL for (int i = 0; i < GROUP_BYTES; i += CACHE_LINE)
+      __builtin_prefetch(w->next_codes + place_of(w, line) * BLOCK_BYTES + i);
+    __builtin_prefetch(w->next_scales + place_of(w, line));
+  }
+  w->next_codes += GROUP_BYTES, w->next_scales += GROUP_BYTES / BLOCK_BYTES, w->depth -= STEP;
+  if (BLOCK_STEPS == 2 && (w->second_step = !w->second_step)) return;
+  w->codes += block_at(0, 1) * BLOCK_BYTES, w->scales += block_at(0, 1);
+}
 
 INLINE int64_t room_for_lines(int64_t pitch) {
   return TASK_LINES * (pitch / BLOCK) * (BLOCK_BYTES + 1);
 }
 
-INLINE Lines take_lines(const Weights *w, int64_t matrix, int64_t first, uint8_t *room) {
-  const uint8_t *codes = w->values + row_start(w->value_layout, matrix, 0);
-  return (Lines){w, codes, w->scales + row_start(w->scale_layout, matrix, 0), first, room};
-}
-
 INLINE bool is_in_place(const Lines *lines, int64_t line) {
   const int64_t stored_lines = round_up(lines->all->n, GROUP_LINES);
   return lines->all->order == INTERLEAVED && lines->first + line + PANEL_LINES <= stored_lines;
+}
+
+// Take `count` lines of one matrix. The last one stands in for those that its panel lacks.
+static void take_lines(Lines *lines, const Weights *w, int64_t matrix, int64_t first, int64_t count,
+                       uint8_t *room) {
+  lines->all = w, lines->first = first, lines->room = room;
+  lines->codes = w->values + row_start(w->value_layout, matrix, 0);
+  lines->scales = w->scales + row_start(w->scale_layout, matrix, 0);
+  if (is_in_place(lines, round_up(count, PANEL_LINES) - PANEL_LINES)) return;
+  offsets(lines->code_starts, 0, &w->value_layout->rows, first, count);
+  offsets(lines->scale_starts, 0, &w->scale_layout->rows, first, count);
+  for (int64_t i = count; i % PANEL_LINES; i++) {
+    lines->code_starts[i] = lines->code_starts[i - 1];
+    lines->scale_starts[i] = lines->scale_starts[i - 1];
+  }
 }
 
 // How many blocks before a line's value k there are in interleaved order.
@@ -89,21 +107,15 @@ INLINE uint8_t *copied_scales(const Lines *lines, int64_t line, int64_t k) {
   return copied_codes(lines, TASK_LINES, 0) + blocks_before(lines, line, k % SPAN);
 }
 
-// Point at the starts of a group's lines. The last line stands in for those past the end.
-static void find_lines(const uint8_t *starts[], const uint8_t *matrix, const Operand *layout,
-                       int64_t first, int64_t n) {
-  int64_t at[GROUP_LINES];
-  const int64_t count = most(least(GROUP_LINES, n - first), 1);
-  offsets(at, 0, &layout->rows, least(first, n - 1), count);
-  for (int i = 0; i < GROUP_LINES; i++) starts[i] = matrix + at[least(i, count - 1)];
-}
-
 // Interleave blocks of `size` bytes one by one, from block `done` on.
 INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t at[], int64_t done,
                         int64_t count, const int size) {
-  for (int64_t block = done; block < count; block++)
+  for (int64_t block = done; block < count; block++) {
+    uint8_t *group = to + block_at(0, block) * size;
+    const int64_t from = at[block];
     UNROLL for (int line = 0; line < GROUP_LINES; line++)
-      memcpy(to + block_at(line, block) * size, lines[line] + at[block], size);
+      memcpy(group + block_at(line, 0) * size, lines[line] + from, size);
+  }
 }
 
 // Interleave NVFP4's codes, where a quad is two blocks of a line. Returns the blocks that it took.
@@ -114,10 +126,11 @@ INLINE int64_t copy_code_pairs(uint8_t *to, const uint8_t *const lines[], const 
     const uint8_t *even[QUADS], *odd[QUADS];
     UNROLL for (int i = 0; i < QUADS; i++) even[i] = lines[line + 2 * i];
     UNROLL for (int i = 0; i < QUADS; i++) odd[i] = lines[line + 2 * i + 1];
-    for (int64_t block = 0; block + 2 <= count; block += 2) {
-      const Words a = load_quads(even, at[block]), b = load_quads(odd, at[block]);
-      store((float *)(to + block_at(line, block) * BLOCK_BYTES), (Floats)low_lanes(a, b));
-      store((float *)(to + block_at(line, block + 1) * BLOCK_BYTES), (Floats)high_lanes(a, b));
+    uint8_t *pair = to + block_at(line, 0) * BLOCK_BYTES;
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count / 2; i++, pair += block_at(0, 2) * BLOCK_BYTES) {
+      const Words a = load_quads(even, at[2 * i]), b = load_quads(odd, at[2 * i]);
+      store((float *)pair, (Floats)low_lanes(a, b));
+      store((float *)(pair + block_at(0, 1) * BLOCK_BYTES), (Floats)high_lanes(a, b));
     }
   }
   return count / 2 * 2;
@@ -138,7 +151,8 @@ INLINE int64_t copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const 
       zipped[0] = SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
       zipped[1] = SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
     }
-    UNROLL for (int i = 0; i < 16; i++) memcpy(to + block_at(0, block + i), &rows[0][i], sizeof(Row));
+    uint8_t *square = to + block_at(0, block);
+    UNROLL for (int i = 0; i < 16; i++) memcpy(square + block_at(0, i), &rows[0][i], sizeof(Row));
   }
   return count;
 }
@@ -154,14 +168,14 @@ static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t
   for (int64_t group = 0; group < PANEL_LINES; group += GROUP_LINES) {
     const uint8_t *starts[GROUP_LINES];
     uint8_t *to = copied_codes(lines, slot + group, k);
-    find_lines(starts, lines->codes, w->value_layout, lines->first + line + group, w->n);
-    const bool pairs = w->order == ROW_PAIRS && BLOCK_BYTES == 8;
+    for (int i = 0; i < GROUP_LINES; i++) starts[i] = lines->codes + lines->code_starts[line + group + i];
+    const bool pairs = w->order == IN_STRETCHES && BLOCK_BYTES == 8;
     int64_t done = pairs ? copy_code_pairs(to, starts, codes_at, count) : 0;
     copy_blocks(to, starts, codes_at, done, count, BLOCK_BYTES);
 
     to = copied_scales(lines, slot + group, k);
-    find_lines(starts, lines->scales, w->scale_layout, lines->first + line + group, w->n);
-    done = w->order == ROW_PAIRS ? copy_scale_rows(to, starts, scales_at, count) : 0;
+    for (int i = 0; i < GROUP_LINES; i++) starts[i] = lines->scales + lines->scale_starts[line + group + i];
+    done = w->order == IN_STRETCHES ? copy_scale_rows(to, starts, scales_at, count) : 0;
     copy_blocks(to, starts, scales_at, done, count, 1);
   }
 }
@@ -181,6 +195,8 @@ INLINE Panel find_panel(const Lines *lines, Place here, Place next, int64_t swee
       .next_scales = lines->scales + ahead,
       .group_blocks = blocks_before(lines, GROUP_LINES, 0),
       .depth = depth,
+      .lines = lines,
+      .place = here,
   };
 }
 
@@ -191,8 +207,6 @@ static void read_weights(double values[STEP], const Lines *lines, int64_t line, 
                          offset(&codes->columns, k / BLOCK) + k % BLOCK / 2;
   const uint8_t stored = lines->scales[offset(&scales->rows, lines->first + line) +
                                        offset(&scales->columns, k / BLOCK)];
-  uint8_t in_every_lane[GROUP_LINES];
-  memset(in_every_lane, stored, sizeof in_every_lane);
-  const double scale = (E4M3_SCALES ? e4m3_scales : e8m0_scales)(in_every_lane)[0];
+  const double scale = decode_scales(splat_word(stored * 0x01010101u), SCALE_BYTES)[0];
   for (int i = 0; i < STEP; i++) values[i] = CODE_VALUES[bytes[i / 2] >> i % 2 * 4 & 15] * scale;
 }

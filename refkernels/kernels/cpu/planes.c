@@ -4,7 +4,7 @@
 // The product stays exact. A step goes as integers only if they hold each of its values to 17 bits,
 // and as floats otherwise: where a value is far below the step's largest, or is not finite.
 
-enum { PLANES = 3, LARGEST_INTEGER = 0x7F7F7F };
+enum { PLANES = 3, LARGEST_INTEGER = 0x7F7F00 };  // with room for rounding errors
 
 typedef struct {
   int32_t is_floats;
@@ -13,25 +13,52 @@ typedef struct {
     struct {
       int32_t planes[PLANES][STEP_WORDS];
       uint32_t correction;  // takes CODE_OFFSET off the product
-      float factor;         // a power of two
+      float factor;
     };
   };
 } PlaneStep;
 
+// Round steps to multiples of their factors. Returns which of them are held to 17 bits.
+static Ints round_steps(Ints rounded[STEP], const Floats values[STEP], Floats factors) {
+  const Floats inverses = 1 / choose(factors == 0, splat(1), factors);
+  Ints is_held = factors < INFINITY;
+  for (int k = 0; k < STEP; k++) {
+    rounded[k] = round_to_ints(values[k] * inverses);
+    const Floats error = magnitude(multiply_add(to_floats(rounded[k]), factors, -values[k]));
+    is_held &= error * 0x1p17f <= magnitude(values[k]);
+  }
+  return is_held;
+}
+
+// Factors of at least `least` that divide each step's smallest value, which is the hardest to hold.
+// They are infinite where there is none, or it is so small that products could underflow.
+static Floats fit_factors(const Floats values[STEP], Floats least) {
+  Floats smallest = splat(INFINITY);
+  for (int k = 0; k < STEP; k++) {
+    const Floats size = magnitude(values[k]);
+    smallest = choose((size < smallest) & (size > 0), size, smallest);
+  }
+  const Floats factors = smallest / to_floats(round_to_ints(smallest / least - 0.5f));
+  return choose(factors > 0x1p-100f, factors, splat(INFINITY));
+}
+
+// A power of two is tried first, since it holds a 16-bit x with no error. With normal float32 that
+// leaves one step in eight, and a fitted factor one in two hundred.
 static void arrange_planes(char *to, int64_t stride, const float *x) {
   for (int first = 0; first < RUN; first += LANES * STEP) {
     Floats values[STEP];
-    const Floats largest = load_steps_across(values, x + first);
-    const Floats factors = round_up_to_bits(largest / (LARGEST_INTEGER - 1), 1);
-    const Floats inverses = 1 / (factors - to_floats(factors == 0));  // 1 in place of 0
-    Ints digits[STEP], words[PLANES][STEP_WORDS], is_held = largest < INFINITY;
+    Ints digits[STEP], words[PLANES][STEP_WORDS];
+    const Floats least = load_steps_across(values, x + first) / LARGEST_INTEGER;
+    Floats factors = round_up_to_bits(least, 1);
+    Ints is_held = round_steps(digits, values, factors);
+    if (any(~is_held)) {
+      factors = choose(is_held, factors, fit_factors(values, least));
+      is_held = round_steps(digits, values, factors);
+    }
     Bits sums = {0};
     for (int k = 0; k < STEP; k++) {
-      const Ints rounded = round_to_ints(values[k] * inverses);
-      const Floats error = magnitude(to_floats(rounded) * factors - values[k]);
-      is_held &= error * 0x1p17f <= magnitude(values[k]);
-      sums += (Bits)rounded;
-      digits[k] = (Ints)(((Bits)rounded + 0x8080) ^ 0x8080);  // now each byte is a signed digit
+      sums += (Bits)digits[k];
+      digits[k] = (Ints)(((Bits)digits[k] + 0x8080) ^ 0x8080);  // now each byte is a signed digit
     }
     UNROLL for (int plane = 0; plane < PLANES; plane++) pack_bytes(words[plane], digits, plane);
     for (int lane = 0; lane < LANES; lane++, to += stride) {
@@ -45,8 +72,8 @@ static void arrange_planes(char *to, int64_t stride, const float *x) {
   }
 }
 
-INLINE void add_plane_step(Floats totals[VECTORS], const Panel *w, int64_t step, const PlaneStep *x) {
-  const ByteStep bytes = decode_byte_step(w, step);
+INLINE void add_plane_step(Floats totals[VECTORS], const Panel *w, const PlaneStep *x) {
+  const ByteStep bytes = decode_byte_step(w);
   Bits sums[VECTORS];  // they may wrap on the way, and the whole fits int32
   UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = (Bits)splat_word(x->correction);
   UNROLL for (int plane = 0; plane < PLANES; plane++) {
@@ -56,21 +83,20 @@ INLINE void add_plane_step(Floats totals[VECTORS], const Panel *w, int64_t step,
   }
   UNROLL for (int v = 0; v < VECTORS; v++) {
     const Floats products = to_floats((Ints)sums[v]) * splat(x->factor);
-    totals[v] = multiply_add(products, load_scales(w, v, step), totals[v]);
+    totals[v] = multiply_add(products, load_scales(w, v), totals[v]);
   }
 }
 
 static void multiply_planes(float *sums, const Panel *panel, const void *arranged, int64_t rows) {
-  const Panel w = *panel;
+  Panel w = *panel;
   const PlaneStep *x = arranged;
   Floats totals[1][VECTORS];
   clear_tile(totals, 1);
-  for (uint64_t step = 0; step * STEP < w.depth; step++, x++) {
-    prefetch_step(&w, step);
+  for (; w.depth > 0; next_step(&w), x++) {
     if (__builtin_expect(x->is_floats, false))
-      add_float_step(totals, &w, step, x->floats, 1);
+      add_float_step(totals, &w, x->floats, 1);
     else
-      add_plane_step(totals[0], &w, step, x);
+      add_plane_step(totals[0], &w, x);
   }
   add_tile(sums, totals, 1);
 }

@@ -20,21 +20,31 @@ class Row(NamedTuple):
     strategies: tuple[str, ...]
     most_rows: Callable[[InstructionSet], int]
     """The most rows of x that it takes at once. 0 if an instruction set does not have it."""
-    state_layouts: Callable[[Scope, InstructionSet], None]
+    state_layouts: Callable[[Scope, InstructionSet, Scheme | None], None]
     """Proves and writes the index functions that its C calls."""
     needs: tuple[str, ...] = ()
     """The other C files that its own uses."""
     packed: bool = True
     """Whether the weights are NVFP4 or MXFP4. Otherwise they are 16-bit floats."""
     activations: str | None = None
+    orders: tuple[str, ...] = layouts.ORDERS
+    """The stored orders that it serves."""
 
 
 KERNELS = (
     Row(
+        "along_k",
+        "the weights read in place, with lanes along k",
+        ("few_rows",),
+        lambda isa: 1,
+        layouts.state_along_k,
+        orders=("in_stretches",),
+    ),
+    Row(
         "planes",
         "x as three planes of int8 wherever those hold it exactly",
         ("few_rows",),
-        lambda isa: 0 if isa.code_offset is None else 1,
+        lambda isa: 1 if isa.has_dot_product or isa.name == "avx2" else 0,  # where floats are slower
         layouts.state_bytes,
         needs=("integers.h", "few_rows.c"),
     ),
@@ -88,7 +98,7 @@ def write_source(isa: InstructionSet, scheme: Scheme | None, kernels: tuple[Row,
     prelude = layouts.state_panels(isa, scheme)
     prelude.constants(**{f"{row.name.upper()}_MOST_ROWS": row.most_rows(isa) for row in kernels})
     for row in kernels:
-        row.state_layouts(prelude, isa)
+        row.state_layouts(prelude, isa, scheme)
     own = dict.fromkeys(name for row in kernels for name in (*row.needs, f"{row.name}.c"))
     files = isa.header, "operands.h", "kernel.h", "packed.h" if scheme else "dense.h", *own
     addresses = ", ".join(f"&{row.name}" for row in kernels)
