@@ -21,7 +21,13 @@ def write_job(problem: Problem, order: str, kernels: list[int], group_rows: int)
         raise Declined("the weights are padded along a batch dim")
     block = w.scheme.block_size if w.scheme else 1
     sizes = prod(problem.stack), problem.m, problem.n, problem.k, w.values.layout.shape[1]
-    choices = ORDERS.index(order), sum(1 << i for i in kernels), group_rows, w.divides, problem.accumulate
+    choices = (
+        ORDERS.index(order),
+        sum(1 << i for i in kernels),
+        group_rows,
+        w.divides,
+        problem.accumulate,
+    )
     unread = problem.y  # stands in for an operand that the product lacks
     operands = (
         _describe(problem.x.values),

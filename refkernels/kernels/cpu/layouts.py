@@ -31,7 +31,7 @@ ORDERS = ("interleaved", "in_stretches", "other_order")
 MAX_FRAGMENTS = 8
 PASS_ROWS = 256
 """The most rows of x that are arranged at once."""
-_TASK_LINES = 192
+_TASK_LINES = 256
 _RUN = 256
 """The most floats that are converted at once."""
 _STEP = 16

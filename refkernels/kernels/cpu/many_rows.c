@@ -24,6 +24,7 @@ INLINE void multiply_tile(float *sums, const float *decoded, const float *x, int
                           const int rows) {
   Floats tile[TILE_ROWS][VECTORS];
   clear_tile(tile, rows);
+  UNROLL for (int i = 0; i < rows * PANEL_LINES; i += 16) __builtin_prefetch(sums + i);
   const float *next_rows = x + many_rows_x_at(rows, 0), *end = x + depth;
   for (; x < end; x += UNROLLED, decoded += decoded_at(UNROLLED, 0)) {
     UNROLL for (int i = 0; i < UNROLLED * TILE_ROWS; i += 16) __builtin_prefetch(next_rows + i);

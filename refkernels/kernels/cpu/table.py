@@ -44,7 +44,9 @@ KERNELS = (
         "planes",
         "x as three planes of int8 wherever those hold it exactly",
         ("few_rows",),
-        lambda isa: 1 if isa.has_dot_product or isa.name == "avx2" else 0,  # where floats are slower
+        lambda isa: (
+            1 if isa.has_dot_product or isa.name == "avx2" else 0
+        ),  # where floats are slower
         layouts.state_bytes,
         needs=("integers.h", "few_rows.c"),
     ),

@@ -19,7 +19,6 @@ import layoutalg as la
 from refkernels.compile import cache as disk
 from refkernels.compile import cc
 from refkernels.devices.cpu import device as cpu
-from refkernels.dispatch import calls
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.kernels.steps import shipped
 
@@ -70,9 +69,9 @@ def _load_without_vnni(self, kernel):
     return cpu._library((HERE / "without_vnni.h").read_text() + kernel.source, "avx512")
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS)
-def device(request, cross_compile):
-    isa = INSTRUCTION_SETS[request.param]
+@pytest.fixture
+def device(isa_name, cross_compile):
+    isa = INSTRUCTION_SETS[isa_name]
     with pytest.MonkeyPatch.context() as patch:
         if isa.runs_here():
             pass
@@ -87,4 +86,3 @@ def device(request, cross_compile):
             missing = pytest.fail if os.environ.get("REQUIRE_QEMU") else pytest.skip
             missing(f"{isa.name} needs {CROSS_COMPILER} and {QEMU} here")
         yield f"cpu:{isa.name}"
-    calls.forget_plans()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shlex
 import signal
 import sys
@@ -9,6 +10,8 @@ import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ from refkernels import devices
 from refkernels.compile import cc
 from refkernels.devices.base import host_address
 from refkernels.devices.cpu import device as cpu
-from refkernels.devices.cpu.threads import Pool
+from refkernels.devices.cpu.threads import MAX_THREADS, Pool, read_quota
 from refkernels.dispatch import calls
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.problem.accuracy import relative_error
@@ -71,6 +74,30 @@ def test_the_plan_names_a_kernel_that_suits_the_rows():
     plans = [rk.plan(rk.placeholder((m, 4096), F32), w.T) for m in (1, 3, 8, 512)]
     assert [plan.strategy for plan in plans] == ["few_rows", "few_rows", "many_rows", "many_rows"]
     assert "block_at(" in plans[0].kernels[0].source
+
+
+def test_the_plan_names_the_kernels_file():
+    def files(m, w, **options):
+        plan = rk.plan(rk.placeholder((m, 160), F32), w.T, **{"device": "cpu:avx2"} | options)
+        return re.findall(r"(\w+)\.c:", str(plan))
+
+    repacked, head = rk.repack(Q), rk.placeholder((24, 160), BF16)
+    assert files(1, Q) + files(1, repacked) == ["along_k", "planes"]
+    assert files(2, repacked) + files(5, repacked) == ["few_rows", "many_rows"]
+    assert files(1, Q, activations="int8") == files(99, Q, activations="int8") == ["int8"]
+    assert files(2, Q, activations="int8", device="cpu:neon") == ["few_rows"]
+    assert (files(32, head), files(33, head)) == (["halves"], [])
+
+
+def test_int8_is_only_allowed_and_other_activations_are_refused():
+    integers = la.quantize(normal(24, 160), scheme="int8")
+    assert (rk.linear(X, integers, activations="int8") == rk.linear(X, integers)).all()
+    assert is_right(rk.linear(X, Q, activations="int8", strategy="floor"))
+    rounded = rk.linear(X, Q, activations="int8", strategy="autotune")
+    assert (rounded == rk.linear(X, Q, activations="int8")).all()
+    for wrong in ("fp8", True, np.int8, ["int8"]):
+        with pytest.raises(rk.MatmulError, match="activations is None, for the exact product, or"):
+            rk.linear(X, Q, activations=wrong)
 
 
 def test_one_source_serves_every_shape_tile_and_dtype():
@@ -131,6 +158,13 @@ def test_a_mistake_in_cc_leaves_numpy_to_serve(fresh, monkeypatch, command, caus
     assert len(caught) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere it is loaded from a file")
+def test_a_library_is_mapped_from_memory_so_a_noexec_folder_does_no_harm(fresh, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(fresh))
+    assert [cc.load(ANSWER.replace("42", n)).answer() for n in "12"] == [1, 2]
+    assert str(fresh) not in Path("/proc/self/maps").read_text()
+
+
 def test_a_library_loads_with_hidden_symbols_and_a_folder_that_stays(fresh, monkeypatch):
     def busy(path, **_):
         raise OSError(errno.ENOTEMPTY, "as on NFS", path)
@@ -180,7 +214,8 @@ def test_the_bits_do_not_depend_on_the_threads(pool, monkeypatch, m):
     results = set()
     for threads in (1, 2, 3, 7):
         monkeypatch.setattr(pool, "usable_threads", lambda count=threads: count)
-        results.add(rk.linear(x, q).tobytes() + rk.grouped_linear(x, stack, ids).tobytes())
+        products = rk.linear(x, q), rk.linear(x, rk.repack(q), activations="int8")
+        results.add(b"".join(y.tobytes() for y in (*products, rk.grouped_linear(x, stack, ids))))
     assert len(results) == 1
 
 
@@ -189,7 +224,7 @@ def test_threads_follow_the_affinity_and_omp_num_threads(pool, monkeypatch):
     allowed = os.sched_getaffinity(0)
     for asked, most in {"1": 1, " 1,4": 1, "2": 2, "999": 256, "0": 256, "many": 256}.items():
         monkeypatch.setenv("OMP_NUM_THREADS", asked)
-        assert pool.usable_threads() == min(len(allowed), most)
+        assert pool.usable_threads() == min(len(allowed), most, read_quota())
     os.sched_setaffinity(0, {min(allowed)})
     try:
         assert pool.usable_threads() == 1
@@ -204,7 +239,8 @@ def test_beside_pytorch_its_threads_do_the_work_until_a_fork(pool, monkeypatch):
     pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
     try:
         torch.set_num_threads(1)
-        assert pool.usable_threads() == 1
+        with ThreadPoolExecutor(1) as another:  # which has never called PyTorch
+            assert another.submit(pool.usable_threads).result() == pool.usable_threads() == 1
         torch.set_num_threads(3)
         monkeypatch.setattr(pool, "usable_threads", lambda: 2)
         assert (rk.linear(x, q) == expected).all()
@@ -213,21 +249,22 @@ def test_beside_pytorch_its_threads_do_the_work_until_a_fork(pool, monkeypatch):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("met_before_the_fork", [False, True])
-def test_a_forked_child_takes_pytorchs_count_but_not_its_threads(pool, met_before_the_fork):
+@pytest.mark.parametrize("imported", ["before the fork", "in the child"])
+def test_a_forked_child_takes_pytorchs_count_but_not_its_threads(pool, imported):
     torch = pytest.importorskip("torch")
     x, q = normal(8, 1040, dtype=F32), weights(1001, 1040, None)
     expected, before = rk.linear(x, q), torch.get_num_threads()
-    if met_before_the_fork:
-        pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
+    pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
 
     def works():
-        if not met_before_the_fork:
-            pool.use_threads_of(torch._C.__file__, torch.get_num_threads)
-        counted, pool.usable_threads = pool.usable_threads, lambda: 2
+        if imported == "in the child":
+            cpu.POOL = Pool()
+            cpu.POOL.start()
+            cpu.POOL.use_threads_of(torch._C.__file__, torch.get_num_threads)
+        count, cpu.POOL.usable_threads = cpu.POOL.usable_threads, lambda: 2
         same = (rk.linear(x, q) == expected).all()
         torch.set_num_threads(1)  # as a DataLoader's workers do
-        return same and counted() == 1
+        return same and count() == 1
 
     try:
         torch.set_num_threads(2)
@@ -235,6 +272,48 @@ def test_a_forked_child_takes_pytorchs_count_but_not_its_threads(pool, met_befor
         assert in_a_child(works)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "threads"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/not/seen/in/the/container", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, MAX_THREADS),
+        ("3:cpuset:/\n2:cpu,cpuacct:/a", {"cpu/a/cpu.cfs_quota_us": "200000"}, 2),
+        ("2:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "-1"}, MAX_THREADS),
+    ],
+)
+def test_threads_keep_to_the_cgroups_quota(tmp_path, monkeypatch, groups, files, threads):
+    files = {"cpu/a/cpu.cfs_period_us": "100000", **files}
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("refkernels.devices.cpu.threads.read_quota", partial(read_quota, tmp_path))
+    limited = Pool()
+    limited.start()
+    limited.use_threads_of("no such library", lambda: 1000)
+    assert limited.usable_threads() == threads
+
+
+def test_a_child_forked_while_a_property_is_computed_does_not_hang(monkeypatch):
+    entered, forked = threading.Event(), threading.Event()
+
+    def wait_for_the_fork(*_):
+        entered.set()
+        forked.wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("layoutalg.quant.tensor.permuted", wait_for_the_fork)
+        busy = threading.Thread(target=lambda: Q[:8].T)
+        busy.start()
+        entered.wait()
+    try:
+        assert in_a_child(lambda: is_right(X @ Q[:].T))
+    finally:
+        forked.set()
+        busy.join()
 
 
 def test_callers_on_several_threads_share_the_pool(pool, monkeypatch):
@@ -287,8 +366,8 @@ def test_scratch_grows_with_neither_n_nor_many_rows():
         (kernel,) = rk.plan(x, w.T).kernels
         return cpu.Cpu().load(kernel).scratch_bytes(kernel.job.ctypes.data, False, 2)
 
-    assert scratch(1, 64) == scratch(1, 2**20) < 1e6
-    assert scratch(512, 64) == scratch(2**20, 2**20) < 6e6
+    assert scratch(1, 64) == scratch(1, 2**20) < 2e6
+    assert scratch(512, 64) == scratch(2**20, 2**20) < 7e6
 
 
 def test_an_arrays_address_is_numpys():
