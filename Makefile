@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# CuPy and its CUDA libraries are large, so the demo installs them only beside a driver.
+# CuPy and its CUDA libraries are large, so they are installed only beside a driver.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-DEMO_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda),emulator)
+CUDA_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda),emulator)
+# The tests pin CUDA 13's packages in .venv, and CUDA 12's must not mix with those.
+RUN := $(if $(filter 12,$(DRIVER_CUDA)),.venv-cuda12,.venv)
 
 .PHONY: demo test notebooks gpu gpu-tests gpu-memcheck gpu-racecheck gpu-bench gpu-wheels
 
-demo: .venv/.demo
-	$(BIN)/refkernels demo
+demo: $(RUN)/.demo
+	$(RUN)/bin/refkernels demo
 
 # Many tests start a Python of their own, which would otherwise compile the packages again.
 test: .venv/.test
@@ -17,20 +19,20 @@ test: .venv/.test
 	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -q
 
 # JupyterLab hides the saved pictures of a notebook until it is trusted.
-notebooks: .venv/.notebooks
-	$(BIN)/jupyter trust notebooks/*.ipynb
-	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.default_url=/lab/tree/notebooks/1-fragments.ipynb
+notebooks: $(RUN)/.notebooks
+	$(RUN)/bin/jupyter trust notebooks/*.ipynb
+	$(RUN)/bin/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --LabApp.default_url=/lab/tree/notebooks/1-fragments.ipynb
 
-$(BIN)/python:
+.venv/bin/python .venv-cuda12/bin/python: %/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $*
 
-.venv/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$(DEMO_EXTRA)]'
+$(RUN)/.demo: pyproject.toml | $(RUN)/bin/python
+	$(RUN)/bin/python -m pip install -q -e '.[$(CUDA_EXTRA)]'
 	touch $@
 
-.venv/.notebooks: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[notebooks]'
+$(RUN)/.notebooks: pyproject.toml | $(RUN)/bin/python
+	$(RUN)/bin/python -m pip install -q -e '.[$(CUDA_EXTRA),notebooks]'
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python
