@@ -38,7 +38,4 @@ def run_gptq(model: Checkpoint, plan: Plan, text: Path, tokens: int) -> dict[str
         task = progress.add_task("Calibrating", total=len(axes))
         calibrate = resolve_name("refkernels.nn.calibration:calibrate_checkpoint")
         arguments = model, axes, plan.scheme, plan.scales, text, tokens
-        try:
-            return dict(calibrate(*arguments, lambda: progress.advance(task)))
-        except UnicodeDecodeError as error:
-            raise QuantizationError(f"{str(text)!r} is not UTF-8 text: {error}") from None
+        return dict(calibrate(*arguments, lambda: progress.advance(task)))

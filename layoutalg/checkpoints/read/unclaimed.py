@@ -46,9 +46,7 @@ def refuse_doubtful_weights(
     beside = find_neighbours({name: entry.shape for name, entry in entries.items()}, others)
     # Without a config, FP8 numbers may be a plain cast of the weights.
     has_scaled_fp8 = any(e.kind.startswith("float8") and e.is_quantized for e in entries.values())
-    fp8_needs_a_scale = quantization.method == "fp8" or (
-        has_scaled_fp8 and bool(quantization.fields)
-    )
+    fp8_needs_a_scale = bool(quantization.fields) and (has_scaled_fp8 or quantization.is_by("fp8"))
     result = dict(entries)
     for name, entry in entries.items():
         if not (entry.problem or entry.convention == native.NAME):

@@ -31,11 +31,15 @@ Entries = Mapping[str, Entry]
 
 
 def check_written(entries: Entries, encoder: Encoder) -> None:
-    """Refuse weights that cannot be read back, and what a server would misread."""
+    """Refuse weights that cannot be read back."""
     for entry in entries.values():
         if entry.problem and entry.name in encoder.weights:
             raise CheckpointError(f"cannot save {entry.name!r}: {entry.problem}; {HOLDS_ALL}")
-    if not (encoder.dialect and encoder.weights):
+
+
+def check_for_servers(entries: Entries, encoder: Encoder) -> None:
+    """Refuse what a server would misread."""
+    if not (encoder.dialect and any(entry.convention for entry in entries.values())):
         return
     for entry in filter(is_unusable_scale, entries.values()):
         if encoder.old.find_inputs(entry.name.rpartition(".")[0], 4) != FLOATS:
@@ -45,7 +49,8 @@ def check_written(entries: Entries, encoder: Encoder) -> None:
             )
     for group in architectures.find_fused_groups(entries):
         members = [entries[name] for name in group]
-        if len({e.parts[-1].array().tobytes() for e in members if e.kind == "nvfp4"}) > 1:
+        factors = [part.array() for e in members if e.kind == "nvfp4" for part in e.parts[2:]]
+        if len({factor.tobytes() for factor in factors}) > 1:
             cause = "have different tensor scales; quantize them with one amax"
         elif len({e.convention and e.kind for e in members}) > 1 and not encoder.keeps_config:
             cause = "are not quantized alike; quantize all of them or none"

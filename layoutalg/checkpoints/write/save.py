@@ -85,11 +85,14 @@ class Saving:
         path, encoder = self._path, self._encoder
         targets.check_free(path, overwrite)
         stale = set() if self._is_one_file else self._list_stale_files(overwrite)
+        if self._source is not None:  # whose headers show a fault before anything is written
+            configs.check_for_servers(self._source._entries, encoder)
         try:
             with drafts.open_draft(path.parent if self._is_one_file else path, stale) as draft:
                 shards.write_shards(draft, names, encoder, split=not self._is_one_file)
                 written = Checkpoint(locating.find(draft), encoder.convention)
                 configs.check_written(written._entries, encoder)
+                configs.check_for_servers(written._entries, encoder)
                 if self._is_one_file:
                     losses = self._finish_file(draft)
                 else:
