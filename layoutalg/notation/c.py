@@ -12,6 +12,7 @@ from layoutalg.notation.sizes import (
     Count,
     Formula,
     SizedLayout,
+    can_pass_32_bits,
     fit_function,
     grow_tiles,
     make_constant,
@@ -66,7 +67,8 @@ def c_function(
 
     A dense layout with no tiles, or with a grid of tiles that span several dims, may stand for all
     sizes itself. `sizes` then lists a name or None for each dim. A named dim keeps its tile, and
-    has as many tiles as the argument calls for, rounded up.
+    has as many tiles as the argument calls for, rounded up. Two halves that are stored apart can
+    look exactly like two tiles, so give those as a function.
     """
     size_names = [size for size in sizes or () if size is not None]
     _check_names(name, size_names)
@@ -80,16 +82,18 @@ def c_function(
         if not only_swizzles(links):
             raise LayoutError(f"{layout} has a layout after its swizzle, whose size cannot change")
         wide, offset = True, _write_sized_offset(sized, names)
+        long_dims = [can_pass_32_bits(_multiply_extents(dim)) for dim in sized.dims]
     else:
         links = links if split_swizzle(layout)[1] else ()
         layouts = [strided, *(link for link in links if isinstance(link, Layout))]
         wide = any(map(_needs_64_bits, layouts)) or period_of(links) > 2**31
         offset = c_expression(strided, names, wide=wide)
+        long_dims = [extent > 2**32 for extent in layout.shape]
     result = "long long" if wide else "int"
     body = _write_links(links, offset, result, names + size_names)
     parameters = [
-        f"unsigned {'long long ' if extent > 2**32 else ''}{arg}"
-        for arg, extent in zip(names, layout.shape, strict=True)
+        f"unsigned long long {arg}" if is_long else f"unsigned {arg}"
+        for arg, is_long in zip(names, long_dims, strict=True)
     ]
     parameters += [f"unsigned {size}" for size in size_names]
     qualifiers = "__device__ inline" if device else "static inline"
@@ -209,7 +213,7 @@ def _write_sized_offset(layout: SizedLayout, coordinates: Sequence[str]) -> str:
     for coordinate, stated in zip(coordinates, layout.dims, strict=True):
         dim = _merge_sized_fragments(stated)
         for level, (extent, stride) in enumerate(dim):
-            finer = reduce(multiply, (e for e, _ in dim[level + 1 :]), _ONE)
+            finer = _multiply_extents(dim[level + 1 :])
             digit = coordinate if finer == _ONE else f"{coordinate} / {_write_formula(finer)}"
             if level > 0:
                 digit += f" % {_write_formula(extent)}"
@@ -221,6 +225,10 @@ def _write_sized_offset(layout: SizedLayout, coordinates: Sequence[str]) -> str:
         first = f"({total})" if counts and len(addends) > 1 else total
         products.append(" * ".join([first, *map(_write_count, counts)]))
     return " + ".join(products) or "0"
+
+
+def _multiply_extents(dim: list[tuple[Formula, Formula]]) -> Formula:
+    return reduce(multiply, (extent for extent, _ in dim), _ONE)
 
 
 def _merge_sized_fragments(dim: list[tuple[Formula, Formula]]) -> list[tuple[Formula, Formula]]:
@@ -235,11 +243,13 @@ def _merge_sized_fragments(dim: list[tuple[Formula, Formula]]) -> list[tuple[For
 
 
 def _write_formula(formula: Formula) -> str:
-    """A formula as one operand."""
-    products = [
-        [*([] if counts and c == 1 else [str(c)]), *map(_write_count, counts)]
-        for counts, c in sorted(formula.items())
-    ]
+    """A formula as one operand, which is `long long` only if it may need to be."""
+    suffix, products = "ll" if can_pass_32_bits(formula) else "", []
+    for counts, c in sorted(formula.items()):
+        factors = [_write_count(count) for count in counts]
+        if c != 1 or suffix or not factors:
+            factors.insert(0, f"{c}{suffix}")
+        products.append(factors)
     text = " + ".join(" * ".join(factors) for factors in products) or "0"
     return f"({text})" if sum(map(len, products)) > 1 else text
 

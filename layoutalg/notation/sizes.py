@@ -18,6 +18,9 @@ MAX_SIZES = 6
 MAX_EXAMPLE = 2**16
 _CHECKED_ONE_BY_ONE = 256
 _LARGEST_CHECKED = 2**20
+_LARGEST_CHECKED_PRODUCT = 2**28
+_MAX_SIZE = 2**31 - 1
+_MAX_EVIDENT_TILE = 256  # the longest box of TMA
 
 Sizes = Mapping[str, int]
 
@@ -60,6 +63,12 @@ def multiply(a: Formula, b: Formula) -> Formula:
     for (counts, c), (other_counts, other) in product(a.items(), b.items()):
         total[tuple(sorted(counts + other_counts))] += c * other
     return {counts: c for counts, c in total.items() if c}
+
+
+def can_pass_32_bits(formula: Formula) -> bool:
+    """Whether the formula can overflow an `unsigned`, at the largest sizes that are allowed."""
+    terms = (abs(c) * prod(n.at({n.size: _MAX_SIZE}) for n in key) for key, c in formula.items())
+    return sum(terms) >= 2**32
 
 
 def fit_function(function: Callable[..., AnyLayout], examples: Sizes) -> SizedLayout:
@@ -161,13 +170,18 @@ def _call_if_valid(function: Callable[..., AnyLayout], sizes: Sizes) -> AnyLayou
 
 
 def _list_checked_sizes(examples: Sizes) -> Iterator[Sizes]:
+    """Each size alone, then all together. Code often treats powers of two as special cases."""
     for name, example in examples.items():
         doubled = [example << i for i in range((_LARGEST_CHECKED // example).bit_length())]
+        doubled += [1 << i for i in range(_LARGEST_CHECKED.bit_length())]
         around = [size + step for size in doubled for step in (-1, 0, 1) if size + step]
         for size in sorted({*range(1, _CHECKED_ONE_BY_ONE + 1), *around}):
             yield {**examples, name: size}
     for sizes in product(*((e, 5 * e, 7 * e + 1) for e in examples.values())):
         yield dict(zip(examples, sizes, strict=True))
+    while prod(examples.values()) <= _LARGEST_CHECKED_PRODUCT:
+        yield examples
+        examples = {name: 2 * size for name, size in examples.items()}
 
 
 def _refuse(cause: str) -> LayoutError:
@@ -183,55 +197,54 @@ def grow_tiles(layout: Layout, names: Sequence[str | None]) -> SizedLayout:
     for d, name in enumerate(names):
         if name is None:
             continue
-        tiles, tile = layout.dims[d][0][0], extent_of(layout.dims[d][1:])
+        if doubt := _find_doubt(layout, d):
+            raise LayoutError(
+                f"cannot tell how {layout} grows with the size of dim {d}: {doubt}; give the "
+                "layout as a function of the sizes, with an example of each: sizes={...}"
+            )
+        (tiles, step), tile = layout.dims[d][0], extent_of(layout.dims[d][1:])
         count: Formula = {(Count(name, tile, tile - 1),): 1}
-        for other, level in _find_strides_over(layout, d):
+        for other, level in _find_strides_over(layout, step):
             extent, stride = dims[other][level]
             dims[other][level] = extent, multiply({k: c // tiles for k, c in stride.items()}, count)
-        _check_tile_is_evident(layout, d)
         dims[d][0] = count, dims[d][0][1]
     return SizedLayout(dims, make_constant(layout.base))
 
 
-_USE_A_FUNCTION = "give the layout as a function of the sizes, with an example of each: sizes={...}"
-
-
-def _check_tile_is_evident(layout: Layout, d: int) -> None:
-    """Refuse a dim whose finer fragments could be the ones that grow, as two halves' would.
-
-    They are taken for a tile only in a grid of tiles that span several dims.
-    """
-    if not any(extent > 1 and stride > 0 for extent, stride in layout.dims[d][1:]):
-        return
-    inside = max(abs(s) for dim in layout.dims for e, s in dim[1:] if e > 1)
-    is_grid = all(abs(s) > inside for (e, s), *_ in layout.dims if e > 1 and s)
-    if not is_grid or sum(extent_of(dim[1:]) > 1 for dim in layout.dims) < 2:
-        raise LayoutError(
-            f"cannot tell which fragment of dim {d} of {layout} grows with its size; "
-            + _USE_A_FUNCTION
-        )
-
-
-def _find_strides_over(layout: Layout, d: int) -> list[tuple[int, int]]:
-    """The `(dim, fragment)` of each stride that steps over all the tiles along dim `d`."""
-    tiles, stride = layout.dims[d][0]
-    if tiles < 2 or stride < 0 or layout.size == 0:
-        raise LayoutError(
-            f"dim {d} of {layout} cannot stand for every size: its coarsest fragment must have "
-            f"an extent of 2 or more, and a stride that is not negative. Or {_USE_A_FUNCTION}"
-        )
-    above = sorted(
-        (abs(s), s, e, (o, i))
-        for o, dim in enumerate(layout.dims)
-        for i, (e, s) in enumerate(dim)
-        if e > 1 and abs(s) > stride > 0
-    )
-    covered = tiles * stride
-    for _, signed, extent, _ in above:
-        if signed != covered or not 0 <= layout.base < stride:
-            raise LayoutError(
-                f"cannot tell how stride {signed} and the base of {layout} follow from the size of "
-                f"dim {d}; {_USE_A_FUNCTION}"
-            )
+def _find_doubt(layout: Layout, d: int) -> str | None:
+    """A reason why dim `d` may grow otherwise than by gaining tiles, if the layout shows one."""
+    (tiles, step), *tile = layout.dims[d]
+    if tiles < 2 or step < 0 or layout.size == 0:
+        return "the coarsest fragment needs an extent of 2 or more, and a stride of 0 or more"
+    if step and not 0 <= layout.base < step:
+        return "the base skips tiles, so it may grow too"
+    covered = tiles * step
+    for other, level in _find_strides_over(layout, step):
+        extent, stride = layout.dims[other][level]
+        if stride != covered:
+            return f"stride {stride} is not the {covered} that the smaller strides span"
         covered *= extent
-    return [place for *_, place in above]
+    # Two halves look like two tiles. A tile is believed only if it is short, and if it spans
+    # several dims or runs backwards, as the values in a word do.
+    inside = max((abs(s) for dim in layout.dims for e, s in dim[1:] if e > 1), default=0)
+    is_grid = all(abs(s) > inside for (e, s), *_ in layout.dims if e > 1 and s)
+    spans_dims = sum(extent_of(dim[1:]) > 1 for dim in layout.dims) > 1
+    runs_forwards = any(extent > 1 and stride > 0 for extent, stride in tile)
+    if (
+        extent_of(tile) > _MAX_EVIDENT_TILE
+        or any(stride > step > 0 for _, stride in tile)
+        or (runs_forwards and not (is_grid and spans_dims))
+    ):
+        return "a finer fragment may be the one that grows, as in two halves"
+    return None
+
+
+def _find_strides_over(layout: Layout, step: int) -> list[tuple[int, int]]:
+    """The `(dim, fragment)` of each stride that is longer than a tile's step, shortest first."""
+    above = sorted(
+        (abs(stride), d, level)
+        for d, dim in enumerate(layout.dims)
+        for level, (extent, stride) in enumerate(dim)
+        if extent > 1 and abs(stride) > step > 0
+    )
+    return [(d, level) for _, d, level in above]

@@ -33,6 +33,10 @@ def halves_side_by_side(n, k):
     return la.merge(la.Layout.row_major((n, 2, k // 2)), 1, 2)
 
 
+def halves_in_panels(n, k):
+    return la.assemble([[(2, n // 2 * k), (n // 2, 32)], [(k // 32, n // 2 * 32), (32, 1)]])
+
+
 def panels(n, k):
     return la.assemble([[(n, 8)], [(pad(k, 8) // 8, 8 * n), (8, 1)]])
 
@@ -60,6 +64,7 @@ FUNCTIONS = [
     gate_and_up_by_tiles,
     halves_apart,
     halves_side_by_side,
+    halves_in_panels,
     panels,
     padded_tiles,
     high_nibble_first,
@@ -108,6 +113,22 @@ def test_one_function_serves_every_size():
     assert len(tried) == len(cases)
 
 
+@needs_nvrtc
+def test_a_dim_that_is_a_product_of_sizes_may_pass_32_bits():
+    def interleaved(n, k):
+        return la.assemble([[(2, 1), (n, 2), (k, 2 * n)]])
+
+    source = la.c_function(interleaved, "at", sizes={"n": 2, "k": 2})
+    source += """extern "C" __global__ void each(long long* io, unsigned n, unsigned k) {
+      io[threadIdx.x] = at(io[threadIdx.x], n, k);
+    }"""
+    n, k = 70_001, 90_001
+    io = np.random.default_rng(0).integers(0, 2 * n * k, 32)
+    wanted, ptx = interleaved(n, k).offset(io), compile_source(source, "sm_90").ptx
+    rk.emulator.run(ptx, (1,), (32,), [io, np.uint32(n), np.uint32(k)])
+    assert np.array_equal(io, wanted)
+
+
 def test_sizes_reach_the_function_by_name_and_the_text_in_order():
     text = la.c_function(rows, "at", ["i", "j"], sizes={"k": 3, "n": 5})
     assert "(unsigned i, unsigned j, unsigned k, unsigned n)" in text
@@ -130,10 +151,13 @@ def swizzled_by_size(n, k):
 @pytest.mark.parametrize(
     ("layout", "sizes", "message"),
     [
-        (la.assemble([[(8, 72)], [(64, 1)]]), [None, "k"], "cannot tell how stride 72"),
-        (la.Layout.row_major((3, 8, 4))[2], ["n", "k"], "cannot tell how stride 4 and the base"),
+        (la.assemble([[(8, 72)], [(64, 1)]]), [None, "k"], "stride 72 is not the 64"),
+        (la.Layout.row_major((3, 8, 4))[2], ["n", "k"], "the base skips tiles"),
+        (la.Layout.row_major((3, 8, 4))[2], ["n", None], "the base skips tiles"),
+        (gate_and_up(2, 4), ["n", "k"], "as in two halves"),
+        (halves_in_panels(1024, 64), ["n", "k"], "as in two halves"),
         (la.tile_order.rows_read(128, 16, (128, 8), 4), ["n", "k"], "extent of 2 or more"),
-        (rows(8, 4)[::-1], ["n", None], "not negative"),
+        (rows(8, 4)[::-1], ["n", None], "stride of 0 or more"),
         (rows(8, 4), ["k"], "for each dim"),
         (rows(8, 4), "nk", "for each dim"),
         (rows(8, 4), EXAMPLES, "examples go with a function"),
@@ -147,6 +171,8 @@ def swizzled_by_size(n, k):
         (lambda n: rows(n, n * n), {"n": 4}, "found no formula"),
         (lambda k: rows(4, 1 << (k - 1).bit_length()), {"k": 64}, "found no formula"),
         (lambda k: rows(4, k + 8 if k > 2**19 else k), {"k": 4}, "at {'k': 524289}"),
+        (lambda k: rows(4, k if k % 1024 else k + 8), {"k": 5}, "at {'k': 1024}"),
+        (lambda n, k: rows(n, k + 8 if min(n, k) > 4096 else k), EXAMPLES, "'k': 8192}"),
         (lambda k: rows(4, max(k, 2)), {"k": 4}, "at {'k': 1}"),
         (scales, {"n": 8, "k": 4}, "at least one tile"),
         (lambda n: la.coalesce(la.assemble([[(2, 8), (n, 1)]])), {"n": 4}, "keep its fragments"),
