@@ -12,40 +12,16 @@ from numpy.typing import NDArray
 
 from layoutalg.display import drawn
 from layoutalg.errors import LayoutError, integer, integers
-from layoutalg.strided.fragments import (
-    MAX_ENUMERATED,
-    Dim,
-    Fragment,
-    bounds,
-    check_int64,
-    extent_of,
-    flat,
-    format_layout,
-    list_offsets,
-    merge_fragments,
-    offset_along,
-    unravel,
-)
+from layoutalg.strided.fragments import MAX_ENUMERATED as MAX_ENUMERATED
+from layoutalg.strided.fragments import Dim as Dim
+from layoutalg.strided.fragments import Fragment as Fragment
+from layoutalg.strided.fragments import bounds as bounds
+from layoutalg.strided.fragments import check_int64, format_layout, list_offsets, offset_along
+from layoutalg.strided.fragments import extent_of as extent_of
+from layoutalg.strided.fragments import flat as flat
+from layoutalg.strided.fragments import merge_fragments as merge_fragments
+from layoutalg.strided.fragments import unravel as unravel
 from layoutalg.strided.indexing import index_strided
-
-__all__ = [
-    "MAX_ENUMERATED",
-    "MAX_LISTED",
-    "Dim",
-    "Fragment",
-    "Layout",
-    "Physical",
-    "assemble",
-    "bounds",
-    "extent_of",
-    "flat",
-    "fragments",
-    "level_major",
-    "merge_fragments",
-    "require_plain",
-    "unravel",
-    "wrap_parts",
-]
 
 MAX_LISTED = 2**28
 """The most elements that `Layout.offsets` lists: 2 GiB of int64."""
@@ -133,8 +109,8 @@ class Layout:
     def physical(self) -> Physical:
         """The shape, strides and tiling of the physical dims, without `base`."""
         tiling = tuple(map(len, self.dims))
-        flat = [self.dims[d][level] for d, level in level_major(tiling)]
-        return Physical(tuple(e for e, _ in flat), tuple(s for _, s in flat), tiling)
+        pairs = [self.dims[d][level] for d, level in level_major(tiling)]
+        return Physical(tuple(e for e, _ in pairs), tuple(s for _, s in pairs), tiling)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -49,7 +49,7 @@ class _Placing(NamedTuple):
     """How a fragment lies in memory."""
 
     rank: int
-    """Strides rise with this. Among equals, later fragments are finer, as in row-major order."""
+    """Strides rise with the rank. Among equals, later fragments are finer, as if row-major."""
     gap: int
     """Added to the least stride that clears the finer fragments, and -1 doubles that stride.
 
@@ -70,8 +70,8 @@ def layouts(
 ) -> Layout:
     """Layouts of `shape`, or of any shape within `max_dims` and `max_size`.
 
-    They have odd extents, extents of 1, gaps, overlaps, zero and negative strides and a base,
-    except as `injective` or `contiguous` rule those out. No offset is negative.
+    The layouts have odd extents, extents of 1, gaps, overlaps, zero and negative strides and a
+    base, except as `injective` or `contiguous` rule those out. No offset is negative.
     """
     free = not (injective or contiguous) and draw(st.booleans())
     gaps = (0,) if contiguous else tuple(range(31)) if free else (0, 0, 1, 2, -1)
@@ -181,8 +181,8 @@ def tile_orders(draw: st.DrawFn) -> TileOrder:
 def quantized_tensors(draw: st.DrawFn, shape: Sequence[int] | None = None) -> QuantizedTensor:
     """NVFP4 tensors of `shape`, or small matrices, with blocks along the last dim.
 
-    They have any codes and finite scales, in rows order or a padded tile order, and one tensor
-    scale or one for each line, which multiplies or divides.
+    Each tensor has any codes and finite scales, in rows order or a padded tile order, and one
+    tensor scale or one for each line, which multiplies or divides.
     """
     if shape is None:
         shape = draw(st.integers(1, 12)), BLOCK * draw(st.integers(1, 10))
@@ -215,7 +215,7 @@ def _placings(gaps: tuple[int, ...]) -> st.SearchStrategy[_Placing]:
 
 @cache
 def _fragment_lists(gaps: tuple[int, ...]) -> st.SearchStrategy[list[tuple[bool, int, _Placing]]]:
-    """Fragments as whether each starts a dim, its extent and its placing."""
+    """Lists of fragments, each as `(whether it starts a dim, extent, placing)`."""
     fragment = st.tuples(st.booleans(), st.integers(1, _MAX_EXTENT), _placings(gaps))
     return st.lists(fragment, min_size=1, max_size=8)
 

@@ -9,23 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.addresses.links import Chain, Link, Swizzle, hull, moves_nothing
+from layoutalg.addresses.links import Chain as Chain  # stored pickles look for it here
+from layoutalg.addresses.links import Link, hull, moves_nothing
+from layoutalg.addresses.links import Swizzle as Swizzle
 from layoutalg.addresses.reach import find_stray
 from layoutalg.display import drawn
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat, require_plain, wrap_parts
-
-__all__ = [
-    "AnyLayout",
-    "Chain",
-    "L",
-    "Swizzle",
-    "Swizzled",
-    "attach_links",
-    "change_strided",
-    "links_of",
-    "split_swizzle",
-]
 
 
 @dataclass(frozen=True, init=False, repr=False)

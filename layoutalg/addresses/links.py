@@ -11,7 +11,8 @@ import numpy as np
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds
 
-_MAX_BIT = 62
+MAX_BIT = 62
+"""A swizzle works on this many of an address's lowest bits."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Swizzle:
             raise LayoutError(
                 f"a shift of {self.shift} makes the two {self.bits}-bit fields overlap"
             )
-        if self.bits + self.base + abs(self.shift) > _MAX_BIT:
-            raise LayoutError(f"a swizzle works on the lowest {_MAX_BIT} bits, and {self} does not")
+        if self.bits + self.base + abs(self.shift) > MAX_BIT:
+            raise LayoutError(f"a swizzle works on the lowest {MAX_BIT} bits, and {self} does not")
 
     @property
     def period(self) -> int:

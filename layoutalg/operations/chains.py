@@ -111,7 +111,7 @@ def same_offsets_unswizzled(a: AnyLayout) -> Layout:
     if once.size > MAX_ENUMERATED:
         raise LayoutError(f"found no complement of {a}, which has too many offsets to list")
     try:
-        return wrap_parts(*fit_offsets(np.sort(once.offsets()), "them"))
+        return wrap_parts(*fit_offsets(np.sort(once.offsets()), "the sorted offsets"))
     except LayoutError:
         raise LayoutError(f"{a} has no complement: no strides give its offsets") from None
 

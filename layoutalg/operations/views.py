@@ -74,7 +74,7 @@ def split(layout: L, dim: int, extents: Sequence[int]) -> L:
 
 
 def merge(layout: L, first: int = 0, last: int = -1) -> L:
-    """A reshape that makes one dim of dims `first` to `last`, by default all. One always exists.
+    """Make one dim of dims `first` to `last`, by default all. This reshape always exists.
 
     >>> merge(Layout([[(2, 1)], [(3, 2)]]))
     Layout([[(2, 1), (3, 2)]])

@@ -16,14 +16,12 @@ from layoutalg.swizzle import AnyLayout, Swizzle, links_of, split_swizzle
 
 
 def same_addresses(a: AnyLayout, b: AnyLayout) -> bool:
-    """Whether the two have one shape, and the same offset at every coordinate.
+    """Whether two layouts have one shape, and the same offset at every coordinate.
 
     >>> same_addresses(Layout([[(2, 4), (4, 1)]]), Layout([[(8, 1)]]))
     True
     """
-    return (
-        split_swizzle(a)[0].shape == split_swizzle(b)[0].shape and witness.difference(a, b) is None
-    )
+    return links_of(a)[0].shape == links_of(b)[0].shape and witness.difference(a, b) is None
 
 
 def is_injective(layout: AnyLayout) -> bool:
@@ -99,11 +97,9 @@ def coordinate_at(layout: AnyLayout, offset: int) -> Coordinate | None:
     ((5, 7), None)
     """
     wanted = integer(offset, "an offset")
-    found = (
-        sorted(islice(find_holders(*links_of(layout), wanted), 2))
-        if split_swizzle(layout)[0].size
-        else []
-    )
+    if split_swizzle(layout)[0].size == 0:
+        return None
+    found = sorted(islice(find_holders(*links_of(layout), wanted), 2))
     if len(found) > 1:
         raise LayoutError(f"offset {wanted} holds more than one coordinate: {found[0]}, {found[1]}")
     return found[0] if found else None

@@ -50,7 +50,10 @@ def collision(layout: AnyLayout) -> tuple[Coordinate, Coordinate] | None:
 
 
 def broken_vector(layout: AnyLayout, width: int, d: int) -> Coordinate | None:
-    """`witness.broken_vector`, for a width that divides dim `d`. The prior value is in place."""
+    """`witness.broken_vector`, for a width that divides dim `d`.
+
+    The value before the coordinate that is returned lies in its right place.
+    """
     if found := linear_of(*links_of(layout)):
         below, bits = prod(layout.shape[d + 1 :]), width.bit_length() - 1
         places = {below << j: 1 << j for j in range(bits)}

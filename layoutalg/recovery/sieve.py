@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.addresses.links import MAX_BIT
 from layoutalg.layout import Layout, bounds, flat, wrap_parts
 from layoutalg.strided.fitting import divisors, guess_strides
 from layoutalg.swizzle import AnyLayout, Swizzle, attach_links
@@ -19,7 +20,6 @@ PAIR_BITS = 14
 """Two swizzles in a row are sought among this many of an offset's lowest bits."""
 
 _SAMPLED = 32
-_MAX_BIT = 62
 _CELLS = 2**14  # swizzles times entries, in one step of the sieve
 
 Indices = NDArray[np.int64]
@@ -41,7 +41,7 @@ class Sieve:
     def guess_one_swizzle(self) -> Iterator[AnyLayout]:
         """Yield guesses with one swizzle, those with the fewest fragments first."""
         # A flip far above the highest offset cannot hide a stride.
-        each = _list_swizzles(min(2 * self._width + 1, _MAX_BIT))
+        each = _list_swizzles(min(2 * self._width + 1, MAX_BIT))
         bits, source, target = each
         each = each[:, (source + bits <= self._width) & (target < self._width + 2)]
         yield from self._yield_guesses([each], np.arange(each.shape[1])[None], batch=each.shape[1])

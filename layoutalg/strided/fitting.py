@@ -25,7 +25,7 @@ def fit_offsets(offsets: NDArray[np.int64], what: str) -> Parts:
 
 
 def guess_strides(shape: Sequence[int], offset: Callable[[int], int]) -> Parts:
-    """Guess a layout from a few of its offsets. If any layout has them all, this is the shortest.
+    """Guess a layout from a few of its offsets. If any layout fits, the guess is the shortest.
 
     A fragment ends where its stride first fails, and that is at a divisor of its dim.
     """

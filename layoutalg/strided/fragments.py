@@ -50,7 +50,7 @@ def shape_of(layout: Strided) -> tuple[int, ...]:
 
 
 def broadcast_zero(shape: Iterable[int]) -> Parts:
-    """The layout of this shape whose offsets are all 0, as those of an empty result are stated."""
+    """The layout of this shape whose offsets are all 0. An empty result takes this form."""
     return Parts(tuple(((extent, 0),) for extent in shape))
 
 
