@@ -255,12 +255,13 @@ def test_shards_and_what_they_replace(tmp_path, monkeypatch):
 
 def test_a_save_holds_few_tensors_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_HELD_BYTES", 0)
-    q = la.quantize(np.ones((512, 1024), np.float32)).to_tile_order()
+    # Large enough to outweigh what Python allocates once, as for a first import.
+    q = la.quantize(np.ones((2048, 4096), np.float16)).to_tile_order()
     tracemalloc.start()
-    la.save(tmp_path, {f"{i}.weight": q for i in range(40)})
+    la.save(tmp_path, {f"{i}.weight": q for i in range(8)})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 5 * q.nbytes
+    assert peak < 3 * q.nbytes
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path):
