@@ -70,6 +70,5 @@ def test_the_manuals_links_lead_somewhere():
             assert target.exists(), f"{page.name} links to {file}"
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8").lower())
-                assert anchor in [h.replace(" ", "-").replace(".", "") for h in headings], (
-                    f"{page.name}: #{anchor}"
-                )
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page.name}: #{anchor}"
