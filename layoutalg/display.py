@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 
-def drawn(module: str, function: str, value: object) -> str:
+def draw_value(module: str, function: str, value: object) -> str:
     """Draw a value with a function of `layoutalg.viz`, and return the SVG or HTML."""
     result: Any = getattr(importlib.import_module(f"layoutalg.viz.{module}"), function)(value)
     return str(getattr(result, "svg", result))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.display import drawn
+from layoutalg.display import draw_value
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.strided.fragments import MAX_ENUMERATED as MAX_ENUMERATED
 from layoutalg.strided.fragments import Dim as Dim
@@ -192,7 +192,7 @@ class Layout:
     __iter__ = None
 
     def _repr_svg_(self) -> str:
-        return drawn("layouts", "grid", self)
+        return draw_value("layouts", "grid", self)
 
     def __repr__(self) -> str:
         return format_layout(self)

@@ -13,7 +13,7 @@ from layoutalg.addresses.links import Chain as Chain  # stored pickles look for 
 from layoutalg.addresses.links import Link, hull, moves_nothing
 from layoutalg.addresses.links import Swizzle as Swizzle
 from layoutalg.addresses.reach import find_stray
-from layoutalg.display import drawn
+from layoutalg.display import draw_value
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat, require_plain, wrap_parts
 
@@ -105,7 +105,7 @@ class Swizzled:
     __iter__ = None
 
     def _repr_svg_(self) -> str:
-        return drawn("layouts", "grid", self)
+        return draw_value("layouts", "grid", self)
 
     def __repr__(self) -> str:
         return f"Swizzled({self.layout}, {self.swizzle}, value_bits={self.value_bits})"

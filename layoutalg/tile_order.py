@@ -45,7 +45,7 @@ def values_storage(across: str, tile: Sequence[int], words_per_load: int) -> Sto
     (('KI', 8), ('KI', 2), ('KB', 2), ('KB', 4), ('NI', 8))
     """
     line, block, position = values_axes(across)
-    tk, tl = checked_tile(tile)
+    tk, tl = check_tile(tile)
     words = integer(words_per_load, "words_per_load", least=1)
     pieces = [(position, WORD), (position, BLOCK // WORD), (block, tk // BLOCK), (line, tl)]
     for i, (axis, count) in enumerate(pieces[1:], start=1):
@@ -127,12 +127,12 @@ def words_in_tiles(k: int, lines: int, tile: Sequence[int]) -> Layout:
     >>> words_in_tiles(256, 16, (128, 8))
     Layout([[(2, 256)], [(2, 128)], [(8, 16)], [(16, 1)]])
     """
-    tk, tl = checked_tile(tile)
+    tk, tl = check_tile(tile)
     k, lines = _check_size(k, lines, tile)
     return Layout.row_major((lines // tl, k // tk, tl, tk // WORD))
 
 
-def checked_tile(tile: Sequence[int]) -> tuple[int, int]:
+def check_tile(tile: Sequence[int]) -> tuple[int, int]:
     """A tile as two integers, the first a whole number of blocks."""
     try:
         depth, lines = tile
@@ -146,7 +146,7 @@ def checked_tile(tile: Sequence[int]) -> tuple[int, int]:
 
 def _check_size(k: int, lines: int, tile: Sequence[int]) -> tuple[int, int]:
     k, lines = integer(k, "k", least=1), integer(lines, "lines", least=1)
-    tk, tl = checked_tile(tile)
+    tk, tl = check_tile(tile)
     check_whole_tiles("k", k, tk)
     check_whole_tiles("lines", lines, tl)
     return k, lines

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike
 import layoutalg as la
 from layoutalg.quant.blocks import Order, in_rows, in_tiles
 from layoutalg.quant.placement import is_on_gpu
-from layoutalg.quant.quantizer import FLOAT_NAMES, checked_axis, checked_tensor_scale
-from layoutalg.quant.tensor import QuantizedTensor, interleave_lines, permuted
-from layoutalg.tile_order import checked_tile
+from layoutalg.quant.quantizer import FLOAT_NAMES, check_axis, read_tensor_scale
+from layoutalg.quant.tensor import QuantizedTensor, interleave_lines, permute_dims
+from layoutalg.tile_order import check_tile
 from refkernels import devices
 from refkernels.devices.base import KernelDevice, named
 from refkernels.dispatch import tensors
@@ -63,13 +63,13 @@ def quantize(
             q = la.quantize(w, axis=axis, pad=pad, tensor_scale=given)
             return q if tile is None else q.to_tile_order(tile)
 
-        axis = checked_axis(w, axis, pad)
+        axis = check_axis(w, axis, pad)
         if not w.dtype.isnative:
             w = w.astype(w.dtype.newbyteorder())
         lines = w.transpose(_axis_last(w.ndim, axis))
         if tile is not None and w.ndim < 2:
             raise la.QuantizationError(f"tile order needs two dims, and the shape is {w.shape}")
-        order = in_rows(lines.shape) if tile is None else in_tiles(lines.shape, checked_tile(tile))
+        order = in_rows(lines.shape) if tile is None else in_tiles(lines.shape, check_tile(tile))
         given, kind = _given_scale(given)
         byte, buffers = np.dtype(np.uint8), {"w": w, layouts.GIVEN: given}
         buffers["q"] = where.empty(order.packed_shape, byte)
@@ -84,7 +84,7 @@ def quantize(
         checks = check_finite or not is_on_gpu(w)
         if checks and not np.isfinite(where.download(peaks)[:peak_bytes].view(np.float32)).all():
             if is_on_gpu(given):
-                checked_tensor_scale(where.download(given))
+                read_tensor_scale(where.download(given))
             la.quantize(where.download(w), axis=axis, pad=pad)  # which raises, with the position
     q = QuantizedTensor(
         shape=lines.shape,
@@ -95,7 +95,7 @@ def quantize(
         scale_layout=order.scale_layout,
         tensor_scale=buffers["q_tensor_scale"],
     )
-    return q if axis == w.ndim - 1 else permuted(q, _axis_back(w.ndim, axis))
+    return q if axis == w.ndim - 1 else permute_dims(q, _axis_back(w.ndim, axis))
 
 
 def dequantize(
@@ -111,7 +111,7 @@ def dequantize(
     item, where = float_type(tensors.as_dtype(dtype), "dtype"), devices.resolve(device, {"q": q})
     if not isinstance(where, KernelDevice):
         return q.dequantize().astype(item, copy=False)
-    lines = q if q.axis == q.ndim - 1 else permuted(q, _axis_last(q.ndim, q.axis))
+    lines = q if q.axis == q.ndim - 1 else permute_dims(q, _axis_last(q.ndim, q.axis))
     out = where.empty(lines.shape, item)
     if out.size:
         kernel = dequantizer_kernel(where.describe(lines), item.name, where.hardware)
@@ -171,7 +171,7 @@ def _given_scale(given: Any) -> tuple[Any, str | None]:
     if given is None:
         return None, None
     if not is_on_gpu(given):
-        return checked_tensor_scale(given), layouts.NUMBER
+        return read_tensor_scale(given), layouts.NUMBER
     if given.size != 1 or given.dtype.name not in FLOAT_NAMES:
         raise la.QuantizationError(
             f"a tensor_scale on the GPU must hold one float, and this is {given.dtype} "

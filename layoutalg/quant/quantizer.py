@@ -81,7 +81,7 @@ def quantize(
     if is_on_gpu(w):
         raise DeviceError("layoutalg quantizes on the host; on the GPU, use refkernels.quantize")
     values = to_numpy(w, "w")
-    axis = checked_axis(values, axis, pad, scheme)
+    axis = check_axis(values, axis, pad, scheme)
     lines = np.moveaxis(values, axis, -1)
     weights = (
         None if importance is None else _normalize_importance(importance, lines.shape[-1], scheme)
@@ -91,7 +91,7 @@ def quantize(
         largest = own if amax is None else _check_amax(amax, own, scheme)
         factor = recipes.tensor_scale(scheme, largest)
     elif amax is None:
-        factor = checked_tensor_scale(tensor_scale, scheme)
+        factor = read_tensor_scale(tensor_scale, scheme)
     else:
         raise QuantizationError("amax and tensor_scale both set the tensor scale; give only one")
 
@@ -176,7 +176,7 @@ def check_method(scheme: Scheme, method: str, *, weighted: bool) -> None:
         raise QuantizationError("only the method 'search' takes an importance")
 
 
-def checked_axis(values: Any, axis: int, pad: bool, scheme: Scheme = NVFP4) -> int:
+def check_axis(values: Any, axis: int, pad: bool, scheme: Scheme = NVFP4) -> int:
     """Refuse a dtype or shape that cannot be quantized, and return the axis counted from 0."""
     if values.dtype.name not in FLOAT_NAMES:
         raise QuantizationError(
@@ -215,7 +215,7 @@ def largest_magnitude(values: NDArray[Any], axis: int, scheme: Scheme) -> np.flo
     return largest
 
 
-def checked_tensor_scale(tensor_scale: ArrayLike, scheme: Scheme = NVFP4) -> np.float32:
+def read_tensor_scale(tensor_scale: ArrayLike, scheme: Scheme = NVFP4) -> np.float32:
     """A given tensor scale, as the float32 that is stored."""
     if scheme.tensor_scale is None:
         raise QuantizationError(f"{scheme} has no tensor scale, so it takes no tensor_scale")

@@ -6,7 +6,7 @@ from math import inf, sqrt
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layoutalg.display import drawn
+from layoutalg.display import draw_value
 from layoutalg.errors import QuantizationError
 from layoutalg.quant.blocks import block_boxes, in_values
 from layoutalg.quant.codecs import LARGEST, VALUES
@@ -33,7 +33,7 @@ class ErrorReport:
     """The number that each code stands for."""
 
     def _repr_svg_(self) -> str:
-        return drawn("losses", "report", self)
+        return draw_value("losses", "report", self)
 
     def __repr__(self) -> str:
         shares = f"{self.clipped:.2%} clipped, {self.zeroed:.2%} zeroed"

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from layoutalg import tile_order
 from layoutalg.caching import cached_property
-from layoutalg.display import drawn
+from layoutalg.display import draw_value
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
 from layoutalg.quant import blocks, invariants, selection
@@ -178,11 +178,11 @@ class QuantizedTensor:
     def T(self) -> QuantizedTensor:
         """A view with the last two dims swapped. The blocks' axis moves with its dim."""
         dims = list(range(self.ndim))
-        return permuted(self, dims[:-2] + dims[-2:][::-1])
+        return permute_dims(self, dims[:-2] + dims[-2:][::-1])
 
     def to_tile_order(self, tile: Sequence[int] = (128, 8)) -> QuantizedTensor:
         """The same values in tiles of `(k, lines)`, padded inside with zeros to whole tiles."""
-        checked = tile_order.checked_tile(tile)
+        checked = tile_order.check_tile(tile)
         if self.ndim < 2:
             raise QuantizationError(f"tile order needs two dims, and the shape is {self.shape}")
         if self.tile == checked and not self._is_interleaved:
@@ -271,7 +271,7 @@ class QuantizedTensor:
         )
 
     def _repr_svg_(self) -> str:
-        return drawn("packing", "tensor", self)
+        return draw_value("packing", "tensor", self)
 
     def __repr__(self) -> str:
         return (
@@ -357,7 +357,7 @@ def copy_tensor_scale(factor: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.array(factor.reshape(()) if factor.size == 1 else factor)
 
 
-def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
+def permute_dims(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
     """A view with dim `order[i]` as dim `i`."""
     return replace(
         q,
@@ -369,7 +369,7 @@ def permuted(q: QuantizedTensor, order: list[int]) -> QuantizedTensor:
     )
 
 
-def strips(
+def decode_strips(
     q: QuantizedTensor, matrix: tuple[int, ...], values: int
 ) -> Iterator[tuple[slice, NDArray[np.float32]]]:
     """Decode one matrix of a tensor whose axis is last, about `values` at a time in whole lines."""

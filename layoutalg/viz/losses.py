@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from layoutalg.errors import QuantizationError
 from layoutalg.quant.codecs import VALUES
 from layoutalg.quant.report import ErrorReport
-from layoutalg.quant.tensor import QuantizedTensor, permuted
+from layoutalg.quant.tensor import QuantizedTensor, permute_dims
 from layoutalg.viz.colours import BLUE, FAINT, MUTED, ORANGE, ramp
 from layoutalg.viz.packing import check_tensor
 from layoutalg.viz.svg import Canvas, Picture, by
@@ -53,7 +53,7 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
     if np.shape(w) != check_tensor(q).shape:
         raise QuantizationError(f"w has shape {np.shape(w)}, and q has shape {q.shape}")
     w = np.moveaxis(np.asarray(w), q.axis, -1)
-    lines, block = permuted(q, q._axis_last), q.scheme.block_size
+    lines, block = permute_dims(q, q._axis_last), q.scheme.block_size
     corner = (*(0,) * (q.ndim - 2), slice(_MAP[0]), slice(_MAP[1] * block))[-q.ndim :]
     shown = np.atleast_2d(_relative(*_by_block(w[corner], lines[corner])))
     key, sampled = _sample(lines)
@@ -88,7 +88,7 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
 
 def code_use(q: QuantizedTensor) -> Picture:
     """The share of values that have each code."""
-    lines = permuted(check_tensor(q), q._axis_last)
+    lines = permute_dims(check_tensor(q), q._axis_last)
     key, sampled = _sample(lines)
     counts = np.bincount(lines[key].codes().reshape(-1), minlength=2**q.scheme.bits)
     title = f"{q.scheme} {by(q.shape)}"

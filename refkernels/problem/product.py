@@ -13,7 +13,7 @@ from layoutalg import Layout, is_injective, to_strides
 from layoutalg.errors import integers
 from layoutalg.quant.blocks import in_rows, in_tiles
 from layoutalg.scheme import NVFP4, Scheme, is_named
-from layoutalg.tile_order import checked_tile
+from layoutalg.tile_order import check_tile
 from refkernels.errors import MatmulError
 from refkernels.problem.contraction import Contraction, read
 from refkernels.problem.operands import VECTOR_BYTES
@@ -83,7 +83,7 @@ def placeholder(
         raise MatmulError(f"shape {extents} has too few dims for {'tile order' if tile else dtype}")
     scheme = Scheme.named(str(dtype))
     order = (
-        in_rows(extents, scheme) if tile is None else in_tiles(extents, checked_tile(tile), scheme)
+        in_rows(extents, scheme) if tile is None else in_tiles(extents, check_tile(tile), scheme)
     )
     buffer, number = (
         Dense((), (), np.dtype(item), VECTOR_BYTES) for item in (np.uint8, np.float32)

@@ -19,7 +19,7 @@ from layoutalg.checkpoints.files.json_file import read_object
 from layoutalg.checkpoints.files.locating import Found, NotFound
 from layoutalg.checkpoints.files.stored import Entry, File, Stored
 from layoutalg.checkpoints.read import matching, unclaimed
-from layoutalg.display import drawn
+from layoutalg.display import draw_value
 from layoutalg.errors import CheckpointError
 
 ROTATES = "the config's 'transform_config' rotates activations, which layoutalg cannot apply"
@@ -97,7 +97,7 @@ class Checkpoint(Mapping[str, Any]):
         return len(self._entries)
 
     def _repr_html_(self) -> str:
-        return drawn("tables", "checkpoint", self)
+        return draw_value("tables", "checkpoint", self)
 
     def __repr__(self) -> str:
         from rich.filesize import decimal

@@ -27,7 +27,7 @@ _LARGEST_OFFSET = 2**53
 
 def parse_key(asked: Sequence[int] | str | None) -> Key:
     if not isinstance(asked, str):
-        return None if asked is None else tile_order.checked_tile(asked)
+        return None if asked is None else tile_order.check_tile(asked)
     if asked not in ("none", "file", "stored"):
         raise QuantizationError(f"a tile is (k, lines), 'none', 'file' or 'stored', not {asked!r}")
     return None if asked == "none" else asked

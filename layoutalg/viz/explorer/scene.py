@@ -12,7 +12,7 @@ from layoutalg.display import printable
 from layoutalg.errors import QuantizationError, integers
 from layoutalg.quant.codecs import LARGEST, SCALES, VALUES
 from layoutalg.quant.quantizer import quantize
-from layoutalg.quant.tensor import QuantizedTensor, permuted
+from layoutalg.quant.tensor import QuantizedTensor, permute_dims
 from layoutalg.viz.colours import FAINT, LANES, PAPER, SCALE, ramp, signed
 from layoutalg.viz.explorer.kernel_path import KernelPath
 from layoutalg.viz.explorer.orders import TILES, Key, Orders, parse_key
@@ -38,7 +38,7 @@ class Scene:
             raise QuantizationError(f"the explorer shows a matrix of 4-bit codes, and not {q}")
         original = floats if original is None else _check_original(original, q)
         self.name, self.given, self._is_from_floats = name, q, floats is not None
-        self.q = permuted(q, q._axis_last)
+        self.q = permute_dims(q, q._axis_last)
         self.original = None if original is None else original.transpose(q._axis_last)
         self.orders, self.id = Orders(self.q, entry), next(_scenes)
         self.path = path if path and path.shape == self.q.shape[-2:] else None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from layoutalg import QuantizedTensor
-from layoutalg.quant.tensor import strips
+from layoutalg.quant.tensor import decode_strips
 from refkernels.devices.base import Routed
 from refkernels.errors import MatmulError
 from refkernels.problem.product import Product
@@ -51,7 +51,7 @@ def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any, routed: Rout
     for matrix in np.ndindex(*stack):
         batch = [slice(None) if extent == 1 else i for i, extent in zip(matrix, stack, strict=True)]
         rows = (..., *batch, slice(None))
-        for lines, strip in strips(w, matrix, _STRIP_VALUES):
+        for lines, strip in decode_strips(w, matrix, _STRIP_VALUES):
             write(out[(*rows, lines)], ring.product(x[(*rows, slice(None))], strip.T), lines)
 
 
@@ -87,5 +87,5 @@ def _multiply_grouped(
 def _decoded(q: QuantizedTensor, expert: int) -> Iterable[tuple[slice, Any]]:
     """One expert in strips of lines, or whole if its blocks run across them."""
     if q.axis == 2:
-        return strips(q, (expert,), _STRIP_VALUES)
+        return decode_strips(q, (expert,), _STRIP_VALUES)
     return [(slice(None), q[expert].dequantize() if q.axis == 1 else q.dequantize()[expert])]

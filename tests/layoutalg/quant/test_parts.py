@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
-from layoutalg.quant.tensor import strips
+from layoutalg.quant.tensor import decode_strips
 from tests.memory import scratch_bytes
 
 W = np.random.default_rng(0).standard_normal((3, 10, 120))
@@ -155,4 +155,4 @@ def test_an_empty_tensor_takes_every_operation(scheme, shape):
             assert result.dequantize().shape == result.codes().shape == expected.shape
         assert la.error_report(w, q).relative_error == 0
         if q.ndim == 2:
-            assert sum(len(strip) for _, strip in strips(q, (), 64)) == shape[0]
+            assert sum(len(strip) for _, strip in decode_strips(q, (), 64)) == shape[0]
