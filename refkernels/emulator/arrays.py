@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Mask = NDArray[np.bool_] | None
 """The threads that run an instruction. None stands for all that are alive."""
+Part = Array | slice
+"""Some of the threads that run an instruction."""
 LANES = 32
 """The threads of a warp."""
 
@@ -15,6 +17,16 @@ LANES = 32
 def ballot(threads: Array) -> Array:
     """For each thread, the lanes of its warp that are set, as bits."""
     return np.packbits(threads, bitorder="little").view(np.uint32).repeat(LANES)
+
+
+def by_lane(values: Array) -> Array:
+    """For each thread, the values of its warp's lanes."""
+    return values.reshape(-1, LANES).repeat(LANES, axis=0)
+
+
+def find_alike(values: Array) -> Array:
+    """For each thread, the lanes of its warp that hold the same value, as bits."""
+    return np.packbits(by_lane(values) == values[:, None], bitorder="little").view(np.uint32)
 
 
 def distinct(values: Array) -> list[int]:

@@ -31,8 +31,10 @@ class Violation(Exception):
         self.kind, self.thread, self.detail, self.pc = kind, int(thread), detail, pc
 
 
-def refuse(kind: str, wrong: Array, threads: Array, addresses: Array, detail: str) -> None:
-    """Raise a fault for the first `wrong` thread. `detail` is formatted with its address."""
+def refuse(
+    kind: str, wrong: Array, threads: Array, detail: str, values: Array | None = None
+) -> None:
+    """Raise a fault for the first `wrong` thread. Its entry of `values` fills in `detail`."""
     if wrong.any():
         i = wrong.argmax()
-        raise Violation(kind, threads[i], detail.format(addresses[i]))
+        raise Violation(kind, threads[i], detail if values is None else detail.format(values[i]))

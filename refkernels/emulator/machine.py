@@ -11,9 +11,8 @@ from refkernels.emulator.memory.in_flight import InFlight
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT, Span
 from refkernels.emulator.memory.shared_memory import SharedMemory
 from refkernels.emulator.memory.stack import Calls, LocalMemory
-from refkernels.emulator.ptx.grid import Launch
+from refkernels.emulator.ptx.grid import Launch, Progress
 from refkernels.emulator.ptx.threads import Threads
-from refkernels.emulator.report import Report
 from refkernels.emulator.sync.barriers import Barriers
 from refkernels.emulator.sync.clocks import Clocks
 from refkernels.emulator.sync.mbarriers import Mbarriers
@@ -28,29 +27,17 @@ class Machine(Threads):
     """The state of some clusters of a launch that run together."""
 
     def __init__(
-        self,
-        launch: Launch,
-        arguments: Arguments,
-        block_ids: Array,
-        *,
-        registers: dict[str, Array],
-        cell: int,
-        junk: dict[str, bytes],
-        signals: Signals,
-        report: Report,
+        self, launch: Launch, progress: Progress, ids: Array, arguments: Arguments, signals: Signals
     ) -> None:
-        first = len(signals.block_ids) * launch.per_block
-        super().__init__(launch, block_ids, first, signals.now, junk, report)
-        signals.block_ids += block_ids.tolist()
+        super().__init__(launch, progress, ids)
         self.arguments = arguments
-        self.registers |= registers
         self.registers |= {name: np.array([at]) for name, at in arguments.symbols.items()}
         self.clocks = Clocks(self, signals)
         self.mbarriers = Mbarriers(self, self.clocks)
         self.barriers = Barriers(self, self.clocks, self.mbarriers)
         self.warpgroups = Warpgroups(self, self.clocks)
         self.memory = GlobalMemory(self, self.clocks, arguments.buffers)
-        self.shared = SharedMemory(self, self.clocks, self._place_shared(), cell)
+        self.shared = SharedMemory(self, self.clocks, self._place_shared(), launch.cell)
         self.wgmmas = InFlight(self.shared, self.size, "wgmma")
         self.stores = InFlight(self.shared, self.size, "TMA store")
         self.local = LocalMemory(self.size)

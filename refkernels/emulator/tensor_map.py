@@ -41,10 +41,8 @@ class TensorMap:
     swizzle: int = 0
 
     def __post_init__(self) -> None:
-        pointer = self.array.ctypes.data
-        Tiling(
-            pointer, self.item_bytes, self.shape, self.strides, self.box, self.swizzle
-        ).check_limits()
+        contents = self.item_bytes, self.shape, self.strides, self.box, self.swizzle
+        Tiling(self.array.ctypes.data, *contents).check_limits()
 
 
 class Tiling(NamedTuple):

@@ -1,11 +1,10 @@
 """`bar` and `barrier`, for a warp, a block or a cluster. Each first waits for its own warp."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask, lowest_lane
+from refkernels.emulator.arrays import LANES, Array, Mask, distinct, lowest_lane
 from refkernels.emulator.faults import refuse
+from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.instructions.warp import Exchange, make_exchange
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form
@@ -20,7 +19,9 @@ def _warp_barrier(form: Form) -> Action:
 
     def meet(m: Machine, mask: Mask, offers: Array, partners: Array) -> None:
         threads = np.flatnonzero(partners)
-        m.clocks.meet_in_groups(threads, threads // LANES << 32 | partners[threads], m.now)
+        groups = threads // LANES << 32 | partners[threads]
+        for group in distinct(groups):
+            m.clocks.meet(threads[groups == group], m.now)
 
     return make_exchange(form, form.reader("0", "u32"), meet)
 
@@ -49,11 +50,9 @@ def _block_barrier(form: Form) -> Action:
     def finish(m: Machine, mask: Mask, offers: Array, partners: Array) -> None:
         threads = m.threads(mask)
         leaders = threads & -LANES | lowest_lane(m.of(threads, partners))
-        mine, detail = (
-            m.of(threads, offers),
-            "gives another barrier or count than the rest of its warp",
-        )
-        refuse("undefined", mine != m.of(leaders, offers), threads, threads, detail)
+        mine = m.of(threads, offers)
+        detail = "gives another barrier or count than the rest of its warp"
+        refuse("undefined", mine != m.of(leaders, offers), threads, detail)
         leads = threads == leaders
         for thread, offer in zip(threads[leads].tolist(), mine[leads].tolist(), strict=True):
             wanted = offer >> 32 or (0 if kind == "arrive" else m.per_block)
@@ -70,12 +69,6 @@ def _block_barrier(form: Form) -> Action:
     return Exchange(f"barrier.{kind}", form.reader("-1", "u32"), offer, finish)
 
 
-def _barrier(form: Form) -> Action:
-    if "warp" in form.modifiers:
-        return _warp_barrier(form)
-    return _cluster_barrier(form) if "cluster" in form.modifiers else _block_barrier(form)
-
-
 def _tally(form: Form) -> Action:
     """The step after a `bar.red`, which gives the threads its result."""
     write = form.writer(form.operands[0], form.types[0])
@@ -87,8 +80,9 @@ def _tally(form: Form) -> Action:
     return run
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {
-    "bar": _barrier,
-    "barrier": _barrier,
+DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(["bar", "barrier"], _block_barrier),
+    "bar.warp": _warp_barrier,
+    "barrier.cluster": _cluster_barrier,
     "tally": _tally,
 }

@@ -1,13 +1,14 @@
 """Logic, shifts, bit fields and moves."""
 
+from collections.abc import Callable
 from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array, Mask
+from refkernels.emulator.arrays import Array
 from refkernels.emulator.instructions.handlers import Decoder, apply, simple
-from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.machine import Action
 from refkernels.emulator.ptx.operands import Form, elements
 from refkernels.emulator.ptx.types import TYPES
 
@@ -42,19 +43,11 @@ def _insert(a: Array, b: Array, start: Array, length: Array) -> Any:
     return b & ~mask | _shift_left(a, start & 255) & mask
 
 
-def _join_words(low: Array, high: Array) -> Any:
-    return high.astype(np.uint64) << 32 | low
-
-
 @cache
 def _split_selectors() -> Array:
     """For each 16 bits of `prmt` selectors, a word with one selector in each byte."""
-    return (
-        (np.arange(2**16)[:, None] >> np.arange(0, 16, 4) & 15)
-        .astype(np.uint8)
-        .view(np.uint32)
-        .ravel()
-    )
+    selectors = np.arange(2**16)[:, None] >> np.arange(0, 16, 4) & 15
+    return selectors.astype(np.uint8).view(np.uint32).ravel()
 
 
 @cache
@@ -121,33 +114,19 @@ def _find_nth(mask: Array, base: Array, offset: Array) -> Any:
     return np.where(hit, places, -1).max(axis=1)
 
 
-def _limit_count(form: Form, n: Array) -> Array:
-    return n & 31 if "wrap" in form.modifiers else np.minimum(n, 32)
+def _counted(function: Callable[..., Any], inputs: str, modifiers: str = "") -> Decoder:
+    """`simple`, where "N" is a count of bits that `.wrap` or `.clamp` holds to a word's 32."""
 
+    def decode(form: Form) -> Action:
+        limit = (lambda n: n & 31) if "wrap" in form.modifiers else (lambda n: np.minimum(n, 32))
 
-def _funnel_shift(form: Form) -> Action:
-    form.allow("l r wrap clamp")
+        def run(*values: Array) -> Any:
+            pairs = zip(values, inputs.split(), strict=True)
+            return function(*(limit(value) if kind == "N" else value for value, kind in pairs))
 
-    def shift(low: Array, high: Array, n: Array) -> Any:
-        n = _limit_count(form, n)
-        return _join_words(low, high) >> (32 - n if "l" in form.modifiers else n)
+        return simple(run, inputs.replace("N", "u32"), f"wrap clamp {modifiers}")(form)
 
-    return apply(form, shift, "b32", ["b32"] * 3)
-
-
-def _mask(form: Form) -> Action:
-    form.allow("wrap clamp")
-
-    def mask(start: Array, length: Array) -> Any:
-        return (1 << _limit_count(form, length)) - 1 << _limit_count(form, start)
-
-    return apply(form, mask, "b32", ["b32"] * 2)
-
-
-def _extend(form: Form) -> Action:
-    form.allow("wrap clamp")
-    (own,) = form.types
-    return apply(form, lambda a, n: _field(a, n & 0, _limit_count(form, n)), own, [own, "u32"])
+    return decode
 
 
 def _move(form: Form) -> Action:
@@ -162,11 +141,7 @@ def _move(form: Form) -> Action:
     part = f"b{bits // len(targets)}"
     write = form.vector_writer(form.operands[0], part)
     read = form.vector_reader(form.operands[1], f"b{bits // len(sources)}")
-
-    def run(m: Machine, mask: Mask) -> None:
-        write(m, mask, read(m).view(TYPES[part]))
-
-    return run
+    return lambda m, mask: write(m, mask, read(m).view(TYPES[part]))
 
 
 DECODERS: dict[str, Decoder] = {
@@ -178,11 +153,12 @@ DECODERS: dict[str, Decoder] = {
     "lop3": simple(_logic, "T T T T"),
     "shl": simple(_shift_left, "T u32"),
     "shr": simple(_shift_right, "T u32"),
-    "shf": _funnel_shift,
+    "shf.l": _counted(lambda a, b, n: (b.astype("u8") << 32 | a) >> 32 - n, "T T N", "l"),
+    "shf.r": _counted(lambda a, b, n: (b.astype("u8") << 32 | a) >> n, "T T N", "r"),
     "bfe": simple(_field, "T u32 u32"),
     "bfi": simple(_insert, "T T u32 u32"),
-    "bmsk": _mask,
-    "szext": _extend,
+    "bmsk": _counted(lambda start, length: (1 << length) - 1 << start, "N N"),
+    "szext": _counted(lambda a, n: _field(a, n & 0, n), "T N"),
     "prmt": simple(_permute, "T T T"),
     "brev": simple(_reverse, "T"),
     "popc": simple(np.bitwise_count, "T"),

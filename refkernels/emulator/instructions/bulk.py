@@ -8,8 +8,10 @@ import numpy as np
 from refkernels.emulator.arrays import Array, Mask, distinct
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import atomics
+from refkernels.emulator.instructions.handlers import NO_EFFECT, Decoder, fixed
 from refkernels.emulator.instructions.tensor_maps import read_map
 from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.memory.atomic import Atomic
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx.operands import Form, Reader
 from refkernels.emulator.ptx.semantics import PLAIN, RELAXED
@@ -88,22 +90,21 @@ def _store(form: Form, chunks: _Chunks) -> Action:
     reduces = "reduce" in form.modifiers
     if reduces and "tensor" in form.modifiers:
         raise form.unknown("a TensorMap has no type of element to reduce by")
-    make_update = atomics.updater(form) if reduces else None
+    reduction = atomics.find_operation(form) if reduces else None
 
     def run(m: Machine, mask: Mask) -> None:
         for thread in m.threads(mask).tolist():
             places, targets, sizes = chunks(m, thread)
             threads = np.full(len(places), thread)
             data = m.stores.read(threads, places).view(np.uint8).reshape(-1, 16)
-            if make_update:
-                m.memory.update(
-                    threads, targets, 16, make_update([data]), RELAXED, False, in_bulk=True
-                )
+            if reduction:
+                atomic = Atomic(reduction[0], [data.view(reduction[1])], RELAXED, returns=False)
+                m.memory.update(threads, targets, atomic, bulk=True)
                 continue
             for size in distinct(sizes[sizes > 0]):
                 part = sizes == size
                 items = data[part, :size].copy().view(f"V{size}")[:, 0]
-                m.memory.store(threads[part], targets[part], items, in_bulk=True)
+                m.memory.store(threads[part], targets[part], items, PLAIN, bulk=True)
 
     return run
 
@@ -125,19 +126,11 @@ def _commit(m: Machine, mask: Mask) -> None:
     m.memory.bulk_stores.commit(m.threads(mask))
 
 
-def bulk_copy(form: Form) -> Action:
-    """`cp.async.bulk` and `cp.reduce.async.bulk`, and the commit and wait of their stores."""
-    if "prefetch" in form.modifiers:
-        return lambda m, mask: None
+def _copy(form: Form) -> Action:
     form.allow(
         "async bulk tensor 1d 2d 3d 4d 5d tile shared::cluster shared::cta global reduce noftz "
-        "mbarrier::complete_tx::bytes multicast::cluster bulk_group commit_group wait_group read "
-        + " ".join(atomics.OPERATIONS)
+        f"mbarrier::complete_tx::bytes multicast::cluster bulk_group {' '.join(atomics.OPERATIONS)}"
     )
-    if "commit_group" in form.modifiers:
-        return _commit
-    if "wait_group" in form.modifiers:
-        return _wait(form)
     if "global" not in form.modifiers:
         raise form.unknown("it knows only bulk copies to and from global memory")
     stores = "bulk_group" in form.modifiers
@@ -145,3 +138,11 @@ def bulk_copy(form: Form) -> Action:
     find_chunks = _box if "tensor" in form.modifiers else _run_of_bytes
     chunks = find_chunks(form, form.address(shared), other)
     return (_store if stores else _load)(form, chunks)
+
+
+DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(["cp.async.bulk", "cp.reduce.async.bulk"], _copy),
+    "cp.async.bulk.prefetch": NO_EFFECT,
+    "cp.async.bulk.commit_group": fixed(_commit),
+    "cp.async.bulk.wait_group": _wait,
+}

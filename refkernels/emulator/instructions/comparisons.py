@@ -84,15 +84,10 @@ def _select_by_sign(form: Form) -> Action:
     return apply(form, lambda a, b, c: np.where(c >= 0, a, b), to, [to, to, own])
 
 
-def _classify(form: Form) -> Action:
-    (name,) = form.modifiers
-    return apply(form, _CLASSES[name], "pred", form.types)
-
-
 DECODERS: dict[str, Decoder] = {
     "setp": _set_predicate,
     "set": _set,
     "selp": simple(lambda a, b, p: np.where(p, a, b), "T T pred"),
     "slct": _select_by_sign,
-    "testp": _classify,
+    "testp": lambda form: apply(form, _CLASSES[form.modifiers[0]], "pred", form.types),
 }

@@ -71,7 +71,7 @@ def _branch_by_index(form: Form) -> Jump:
     def jump(m: Machine, branching: Array) -> Array:
         chosen = np.broadcast_to(index(m), m.size)
         detail = f"branches to entry {{}} of a table of {len(targets)}"
-        refuse("out-of-bounds", branching & (chosen >= len(targets)), m.everyone, chosen, detail)
+        refuse("out-of-bounds", branching & (chosen >= len(targets)), m.everyone, detail, chosen)
         return targets.take(chosen, mode="clip")
 
     return jump

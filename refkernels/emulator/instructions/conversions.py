@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from refkernels.emulator.arrays import Array
-from refkernels.emulator.instructions.handlers import apply
+from refkernels.emulator.instructions.handlers import Decoder, apply
 from refkernels.emulator.instructions.rounding import FORMATS, MODES, clamp, narrow, to_odd
 from refkernels.emulator.machine import Action
 from refkernels.emulator.ptx.operands import Form
@@ -126,4 +126,4 @@ def _convert(form: Form) -> Action:
     return apply(form, rounded, "f32" if to == "tf32" else to, [source])
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {"cvt": _convert}
+DECODERS: dict[str, Decoder] = {"cvt": _convert}

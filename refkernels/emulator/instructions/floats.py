@@ -147,7 +147,7 @@ _APPROXIMATE: dict[str, Callable[[Array], Any]] = {
     "tanh": np.tanh,
 }
 
-DECODERS: dict[str, Decoder] = {
+ON_FLOATS: dict[str, Decoder] = {
     **dict.fromkeys(_ROUNDED, _arithmetic),
     **{name: simple(_in_float64(f), "T", "approx ftz") for name, f in _APPROXIMATE.items()},
     **dict.fromkeys(["min", "max"], _extreme),

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array, Mask
-from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.arrays import Array
+from refkernels.emulator.machine import Action
 from refkernels.emulator.ptx.operands import Form, Reader
 
 Decoder = Callable[[Form], Action]
@@ -24,11 +24,7 @@ def apply(form: Form, function: Callable[..., Any], result: str, inputs: list[st
     if len(reads) == 2:
         a, b = reads
         return lambda m, mask: write(m, mask, function(a(m), b(m)))
-
-    def run(m: Machine, mask: Mask) -> None:
-        write(m, mask, function(*[read(m) for read in reads]))
-
-    return run
+    return lambda m, mask: write(m, mask, function(*[read(m) for read in reads]))
 
 
 def simple(function: Callable[..., Any], inputs: str, modifiers: str = "") -> Decoder:
@@ -40,6 +36,15 @@ def simple(function: Callable[..., Any], inputs: str, modifiers: str = "") -> De
         return apply(form, function, own, inputs.replace("T", own).split())
 
     return decode
+
+
+def fixed(action: Action) -> Decoder:
+    """An instruction whose operands and further modifiers do not matter."""
+    return lambda form: action
+
+
+NO_EFFECT = fixed(lambda m, mask: None)
+"""An instruction that changes only the timing, or makes an order that always holds here."""
 
 
 def reader(form: Form, operand: str, type_: str) -> Reader:
@@ -56,6 +61,6 @@ def _add_flush(form: Form, function: Callable[..., Any], type_: str) -> Callable
 
     def flush(*inputs: Any) -> Array:
         value: Array = function(*inputs)
-        return np.asarray(value * (np.abs(value) >= smallest))
+        return np.asarray(value * (np.abs(value) >= smallest))  # a product keeps the sign of zero
 
     return flush

@@ -14,10 +14,6 @@ from refkernels.emulator.ptx.types import TYPES
 _CARRY = "%carry"
 
 
-def _saturate(total: Array) -> Any:
-    return np.clip(total, -(2**31), 2**31 - 1)
-
-
 def _high(a: Array, b: Array) -> Any:
     """The upper half of a product."""
     if a.itemsize < 8:
@@ -61,7 +57,8 @@ def _add(form: Form) -> Action:
     if "cc" in form.modifiers or form.name.endswith("c"):
         return _with_carry(form, lambda a: a)
     if "sat" in form.modifiers:
-        return apply(form, lambda a, b: _saturate(operation(a, b, dtype=np.int64)), own, [own] * 2)
+        limits = -(2**31), 2**31 - 1
+        return apply(form, lambda *x: operation(*x, dtype=np.int64).clip(*limits), own, [own] * 2)
     return apply(form, operation, own, [own] * 2)
 
 

@@ -14,6 +14,8 @@ from refkernels.emulator.ptx.operands import Form
 from refkernels.emulator.sync.barriers import AT_MBARRIER
 from refkernels.emulator.sync.mbarriers import MOST_COUNTED
 
+_SIGNALS = "arrive arrive_drop expect_tx complete_tx"
+
 
 def _is_remote(m: Machine, threads: Array, addresses: Array) -> Array:
     return np.asarray(addresses >> RANK_SHIFT != threads // m.per_block % m.cluster)
@@ -26,7 +28,7 @@ def _own_address(form: Form, operand: str) -> Callable[[Machine, Array], Array]:
     def read(m: Machine, threads: Array) -> Array:
         addresses = m.of(threads, address(m))
         detail = "needs an mbarrier in its own block's shared memory"
-        refuse("undefined", _is_remote(m, threads, addresses), threads, addresses, detail)
+        refuse("undefined", _is_remote(m, threads, addresses), threads, detail, addresses)
         return addresses
 
     return read
@@ -34,7 +36,7 @@ def _own_address(form: Form, operand: str) -> Callable[[Machine, Array], Array]:
 
 def _check_counts(threads: Array, counts: Array) -> None:
     detail = f"gives an mbarrier the count {{}}, which is not from 1 to {MOST_COUNTED}"
-    refuse("undefined", (counts < 1) | (counts > MOST_COUNTED), threads, counts, detail)
+    refuse("undefined", (counts < 1) | (counts > MOST_COUNTED), threads, detail, counts)
 
 
 def make_gate(form: Form) -> Callable[[Machine, Array], Array] | None:
@@ -55,11 +57,13 @@ def make_gate(form: Form) -> Callable[[Machine, Array], Array] | None:
 
 def _wait(form: Form) -> Action:
     """The gate has held back every thread whose wait would fail."""
+    form.allow("try_wait test_wait parity relaxed acquire cta cluster shared shared::cta")
     write = form.writer(form.operands[0], "pred")
     return lambda m, mask: write(m, mask, np.array([True]))
 
 
 def _initialize(form: Form) -> Action:
+    form.allow("init shared shared::cta")
     address, count = _own_address(form, form.operands[0]), form.reader(form.operands[1], "u32")
 
     def run(m: Machine, mask: Mask) -> None:
@@ -86,6 +90,7 @@ def _invalidate(form: Form) -> Action:
 def _signal(form: Form) -> Action:
     """An arrival, a change in the bytes that are owed, or both."""
     words = form.modifiers
+    form.allow(f"{_SIGNALS} noComplete relaxed release cta cluster {' '.join(transfers.SPACES)}")
     arrives = words[0].startswith("arrive")
     state, place, *rest = form.operands if arrives else ("_", *form.operands)
     write_state, address = form.writer(state, "b64"), transfers.shared_address(form, place)
@@ -119,21 +124,7 @@ def _signal(form: Form) -> Action:
     return run
 
 
-_KINDS: dict[str, Decoder] = {
-    "init": _initialize,
-    "inval": _invalidate,
-    **dict.fromkeys(["try_wait", "test_wait"], _wait),
-    **dict.fromkeys(["arrive", "arrive_drop", "expect_tx", "complete_tx"], _signal),
-}
-
-
-def _mbarrier(form: Form) -> Action:
-    spaces = "shared shared::cta shared::cluster"
-    form.allow(" ".join([*_KINDS, spaces, "parity noComplete relaxed release acquire cta cluster"]))
-    return _KINDS[form.modifiers[0]](form)
-
-
-def arrive_after_copies(form: Form) -> Action:
+def _arrive_after_copies(form: Form) -> Action:
     """`cp.async.mbarrier.arrive`: the thread's copies so far become the mbarrier's."""
     form.allow("async mbarrier arrive noinc shared shared::cta")
     address = _own_address(form, form.operands[0])
@@ -148,4 +139,10 @@ def arrive_after_copies(form: Form) -> Action:
     return run
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {"mbarrier": _mbarrier}
+DECODERS: dict[str, Decoder] = {
+    "mbarrier.init": _initialize,
+    "mbarrier.inval": _invalidate,
+    **dict.fromkeys(["mbarrier.try_wait", "mbarrier.test_wait"], _wait),
+    **{f"mbarrier.{word}": _signal for word in _SIGNALS.split()},
+    "cp.async.mbarrier.arrive": _arrive_after_copies,
+}

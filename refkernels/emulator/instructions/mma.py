@@ -14,6 +14,7 @@ import numpy as np
 
 from refkernels.emulator.arrays import LANES, Array, Mask
 from refkernels.emulator.faults import refuse
+from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.instructions.rounding import FORMATS
 from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
@@ -68,9 +69,8 @@ def _transpose_each_warp(values: Array, shape: tuple[int, ...], axes: tuple[int,
 def fragment(values: Array, lines: int, registers: int) -> Array:
     """A's or B's values, `[thread, value]`, as `[warp, row of A or column of B, k]`."""
     shape = 8, 4, registers * 8 // lines, lines // 8, values.shape[1] // registers
-    return _transpose_each_warp(values, shape, (3, 0, 2, 1, 4)).reshape(
-        len(values) // LANES, lines, -1
-    )
+    by_line = _transpose_each_warp(values, shape, (3, 0, 2, 1, 4))
+    return by_line.reshape(len(by_line), lines, -1)
 
 
 def types_of(form: Form) -> list[str]:
@@ -78,18 +78,15 @@ def types_of(form: Form) -> list[str]:
     return [word for word in form.words if word in FACTORS or word in ("f32", "s32")]
 
 
-def accumulator(
-    form: Form, source: str
-) -> Callable[[Machine, Mask, Array, Array, Array, Array], None]:
+def accumulator(form: Form, source: str) -> Callable[[Machine, Mask, Array, Array, Array], None]:
     """A function that multiplies some warps' A and B, and adds `source` where `keeps` is set."""
     type_ = types_of(form)[0]
     bits = "b32" if type_ == "f16" else type_
     read, write = form.vector_reader(source, bits), form.vector_writer(form.operands[0], bits)
     dtype = np.dtype(FORMATS.get(type_, np.int32))
 
-    def accumulate(
-        m: Machine, mask: Mask, threads: Array, a: Array, b: Array, keeps: Array
-    ) -> None:
+    def accumulate(m: Machine, mask: Mask, a: Array, b: Array, keeps: Array) -> None:
+        threads = m.threads(mask)
         products = a @ b.swapaxes(1, 2)
         _, rows, columns = products.shape
         m.report.multiply_adds += a.size * columns
@@ -130,7 +127,7 @@ def _apply_scales(form: Form, plain: _Factor, blocks: int, scale: str, selectors
             return int(given[0])
         chosen = uniform(m, warps, given, name)
         detail = f"gives mma the {name} {{}}, which is not one of {list(valid)}"
-        refuse("undefined", ~np.isin(chosen, valid), warps[:, 0], chosen, detail)
+        refuse("undefined", ~np.isin(chosen, valid), warps[:, 0], detail, chosen)
         return chosen[:, None, None]
 
     def factor(m: Machine, warps: Array) -> Array:
@@ -177,9 +174,9 @@ def _mma(form: Form) -> Action:
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
-        accumulate(m, mask, warps.ravel(), a(m, warps), b(m, warps), always)
+        accumulate(m, mask, a(m, warps), b(m, warps), always)
 
     return run
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {"mma": _mma}
+DECODERS: dict[str, Decoder] = {"mma": _mma}

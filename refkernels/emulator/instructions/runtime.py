@@ -9,7 +9,7 @@ from refkernels.emulator.arrays import Mask
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import transfers
 from refkernels.emulator.instructions.control import split_call
-from refkernels.emulator.instructions.handlers import Decoder
+from refkernels.emulator.instructions.handlers import Decoder, fixed
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form
 
@@ -58,9 +58,8 @@ def _format_text(m: Machine, thread: int, template: int, arguments: int) -> tupl
         if kind in "aA":
             return float(take("d")).hex()
         if kind in "cs":
-            return f"%{flags}s" % (
-                chr(take("B")) if kind == "c" else _read_string(m, thread, take("q"))
-            )
+            text = chr(take("B")) if kind == "c" else _read_string(m, thread, take("q"))
+            return f"%{flags}s" % text
         return hex(take("Q")) if kind == "p" else "%" if kind == "%" else found[0]
 
     return _CONVERSION.sub(convert, _read_string(m, thread, template)), taken
@@ -95,11 +94,8 @@ def _fail(form: Form) -> Action:
     return run
 
 
-def _trap(form: Form) -> Action:
-    def run(m: Machine, mask: Mask) -> None:
-        raise Violation("trap", m.threads(mask)[0], f"runs {form.name}")
-
-    return run
+def _trap(m: Machine, mask: Mask) -> None:
+    raise Violation("trap", m.threads(mask)[0], "runs trap")
 
 
 def _call_external(form: Form) -> Action:
@@ -118,6 +114,6 @@ def _texture(form: Form) -> Action:
 
 DECODERS: dict[str, Decoder] = {
     "call": _call_external,
-    **dict.fromkeys(["trap", "brkpt"], _trap),
+    **dict.fromkeys(["trap", "brkpt"], fixed(_trap)),
     **dict.fromkeys(["tex", "tld4", "txq", "suld", "sust", "sured", "suq"], _texture),
 }

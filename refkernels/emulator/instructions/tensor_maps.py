@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask
+from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.faults import PtxError, Violation
 from refkernels.emulator.instructions import transfers
-from refkernels.emulator.instructions.handlers import Decoder
+from refkernels.emulator.instructions.handlers import NO_EFFECT, Decoder
 from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.addresses import WINDOWS, check_alignment
@@ -27,9 +27,8 @@ def _load_maps(m: Machine, space: str, threads: Array, addresses: Array) -> Arra
 
 def _split_maps(threads: Array, addresses: Array) -> tuple[Array, Array]:
     check_alignment(threads, addresses, 64)
-    return threads.repeat(MAP_BYTES // 16), np.ravel(
-        addresses[:, None] + np.arange(0, MAP_BYTES, 16)
-    )
+    pieces = np.arange(0, MAP_BYTES, 16)
+    return threads.repeat(len(pieces)), np.ravel(addresses[:, None] + pieces)
 
 
 def read_map(m: Machine, thread: int, address: int) -> Tiling:
@@ -76,8 +75,9 @@ def _copy_and_release(form: Form) -> Action:
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
-        leaders, threads = warps[:, 0], warps.ravel()
-        m.clocks.meet_in_groups(threads, threads // LANES, m.now)
+        leaders = warps[:, 0]
+        for warp in warps:
+            m.clocks.meet(warp, m.now)
         maps = _load_maps(m, "shared", leaders, uniform(m, warps, source(m), "source"))
         pieces = _split_maps(leaders, uniform(m, warps, target(m), "target"))
         transfers.store(m, "global", *pieces, maps.view("V16"))
@@ -85,11 +85,9 @@ def _copy_and_release(form: Form) -> Action:
     return run
 
 
-def proxy_fence(form: Form) -> Action:
-    """`fence.proxy.tensormap`. An acquire lets its block's TMA see a map as it is now."""
-    form.allow(f"proxy release acquire {_QUALIFIERS}")
-    if "release" in form.modifiers:
-        return lambda m, mask: None
+def _acquire(form: Form) -> Action:
+    """The fence lets its block's TMA see a map as it is now."""
+    form.allow(f"proxy acquire {_QUALIFIERS}")
     address = form.address(form.operands[0])
 
     def run(m: Machine, mask: Mask) -> None:
@@ -103,5 +101,8 @@ def proxy_fence(form: Form) -> Action:
 
 
 DECODERS: dict[str, Decoder] = {
-    "tensormap": lambda form: (_replace if "replace" in form.modifiers else _copy_and_release)(form)
+    "tensormap.replace": _replace,
+    "tensormap.cp_fenceproxy": _copy_and_release,
+    "fence.proxy.tensormap::generic": _acquire,
+    "fence.proxy.tensormap::generic.release": NO_EFFECT,
 }

@@ -1,13 +1,14 @@
 """Instructions that load, store and copy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array, Mask, distinct
+from refkernels.emulator.arrays import Array, Mask, Part, distinct
 from refkernels.emulator.faults import Violation
+from refkernels.emulator.instructions.handlers import NO_EFFECT, Decoder, apply, fixed
 from refkernels.emulator.machine import Action, Machine
-from refkernels.emulator.memory.addresses import WINDOWS, Part
+from refkernels.emulator.memory.addresses import WINDOWS
 from refkernels.emulator.memory.arguments import load_parameters
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
 from refkernels.emulator.ptx import semantics
@@ -142,16 +143,14 @@ def _store(form: Form) -> Action:
     return with_fences(run, how)
 
 
+def _wait_for_copies(form: Form) -> Action:
+    """`wait_all` takes in the group that is still open."""
+    keep = -1 if "wait_all" in form.modifiers else int(form.operands[0], 0)
+    return lambda m, mask: m.shared.wait_for_copies(m.threads(mask), keep)
+
+
 def _copy(form: Form) -> Action:
-    """`cp.async`, and its commit and waits."""
-    form.allow("async commit_group wait_group wait_all ca cg shared shared::cta global")
-    if "commit_group" in form.modifiers:
-        return lambda m, mask: m.shared.copies.commit(m.threads(mask))
-    if "wait_all" in form.modifiers:  # it takes in the group that is still open
-        return lambda m, mask: m.shared.wait_for_copies(m.threads(mask), -1)
-    if "wait_group" in form.modifiers:
-        pending = int(form.operands[0], 0)
-        return lambda m, mask: m.shared.wait_for_copies(m.threads(mask), pending)
+    form.allow("async ca cg shared shared::cta global")
     target, source = map(form.address, form.operands[:2])
     width = int(form.operands[2], 0)
     ignores = form.is_predicate(form.operands[-1])
@@ -171,61 +170,38 @@ def _copy(form: Form) -> Action:
 def _convert_address(form: Form) -> Action:
     """A local address or a parameter's is already generic, or else lacks only its window."""
     form.allow(" ".join(["to", *SPACES]))
-    space = space_of(form).replace("cluster", "shared")
-    write, read = form.writer(form.operands[0], "s64"), form.reader(form.operands[1], "s64")
+    space = space_of(form)
     if space == "local":
-        return lambda m, mask: write(m, mask, read(m) | WINDOWS["local"])
-    window = WINDOWS["shared"] if space == "shared" else 0
+        return apply(form, lambda at: at | WINDOWS["local"], "s64", ["s64"])
+    window = WINDOWS["shared"] if space in ("shared", "cluster") else 0
     shift = -window if "to" in form.modifiers else window
-    return lambda m, mask: write(m, mask, read(m) + shift)
+    return apply(form, lambda at: at + shift, "s64", ["s64"])
 
 
 def _is_in_space(form: Form) -> Action:
     form.allow(" ".join(SPACES))
     space = space_of(form).replace("cluster", "shared")
-    write, read = form.writer(form.operands[0], "pred"), form.reader(form.operands[1], "s64")
     if space == "global":
-        return lambda m, mask: write(m, mask, ~np.isin(read(m) >> 32, list(_WINDOW_NAMES)))
-    return lambda m, mask: write(m, mask, read(m) >> 32 == WINDOWS[space] >> 32)
+        return apply(form, lambda at: ~np.isin(at >> 32, list(_WINDOW_NAMES)), "pred", ["s64"])
+    return apply(form, lambda at: at >> 32 == WINDOWS[space] >> 32, "pred", ["s64"])
 
 
-def _rank_of(form: Form) -> Action:
-    form.allow("shared::cluster")
-    write, read = form.writer(form.operands[0], "u32"), form.reader(form.operands[1], "u32")
-    return lambda m, mask: write(m, mask, read(m) >> RANK_SHIFT)
+def _map_to_block(address: Array, rank: Array) -> Array:
+    """The same shared address in another block of the cluster."""
+    return np.asarray(address & ~(255 << RANK_SHIFT) | rank << RANK_SHIFT)
 
 
-def _map_to_block(form: Form) -> Action:
-    """`mapa`: the same shared address in another block of the cluster."""
-    form.allow("shared::cluster")
-    (type_,) = form.types
-    write, read = form.writer(form.operands[0], type_), form.reader(form.operands[1], "s64")
-    rank = form.reader(form.operands[2], "u32")
-    return lambda m, mask: write(m, mask, read(m) & ~(255 << RANK_SHIFT) | rank(m) << RANK_SHIFT)
-
-
-def _hint(form: Form) -> Action:
-    """An instruction that changes only the timing."""
-    return lambda m, mask: None
-
-
-def _grid_dependency(form: Form) -> Action:
-    """A dependent must wait however early it starts, so `launch_dependents` is only a hint."""
-    form.allow("wait launch_dependents")
-    if "wait" in form.modifiers:
-        return lambda m, mask: m.memory.wait_for_earlier_kernels(m.threads(mask))
-    return _hint(form)
-
-
-DECODERS: dict[str, Callable[[Form], Action]] = {
-    **dict.fromkeys(["prefetch", "prefetchu", "createpolicy", "nanosleep"], _hint),
-    "griddepcontrol": _grid_dependency,
-    "ldu": _load,
-    "ld": _load,
+DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(["prefetch", "prefetchu", "createpolicy", "nanosleep"], NO_EFFECT),
+    "griddepcontrol.launch_dependents": NO_EFFECT,  # a dependent must wait however early it starts
+    "griddepcontrol.wait": fixed(lambda m, mask: m.memory.wait_for_kernels(m.threads(mask))),
+    **dict.fromkeys(["ld", "ldu"], _load),
     "st": _store,
-    "cp": _copy,
+    "cp.async": _copy,
+    "cp.async.commit_group": fixed(lambda m, mask: m.shared.copies.commit(m.threads(mask))),
+    **dict.fromkeys(["cp.async.wait_group", "cp.async.wait_all"], _wait_for_copies),
     "cvta": _convert_address,
     "isspacep": _is_in_space,
-    "getctarank": _rank_of,
-    "mapa": _map_to_block,
+    "getctarank": lambda form: apply(form, lambda at: at >> RANK_SHIFT, "u32", ["u32"]),
+    "mapa": lambda form: apply(form, _map_to_block, form.types[0], ["s64", "u32"]),
 }

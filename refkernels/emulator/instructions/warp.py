@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask, ballot, lowest_lane
+from refkernels.emulator.arrays import LANES, Array, Mask, ballot, by_lane, find_alike, lowest_lane
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.instructions import transfers
 from refkernels.emulator.instructions.atomics import REDUCTIONS
@@ -46,21 +46,11 @@ def find_partners(m: Machine, here: Array, members: Array) -> Array:
     if (members != 2**LANES - 1).any():
         masks = np.broadcast_to(members, m.size)
         outside = masks >> m.everyone % LANES & 1 == 0
-        refuse("undefined", here & outside, m.everyone, masks, "is not in its own mask, {:#x}")
+        refuse("undefined", here & outside, m.everyone, "is not in its own mask, {:#x}", masks)
         if len(members) > 1:
             detail = "gives the mask {:#x}, and a lane in that mask gives another"
-            refuse("undefined", partners & ~_find_alike(m, masks) != 0, m.everyone, masks, detail)
+            refuse("undefined", partners & ~find_alike(masks) != 0, m.everyone, detail, masks)
     return partners
-
-
-def _by_lane(m: Machine, values: Array) -> Array:
-    """For each thread, the values of its warp's lanes."""
-    return np.broadcast_to(values, m.size).reshape(-1, LANES).repeat(LANES, axis=0)
-
-
-def _find_alike(m: Machine, values: Array) -> Array:
-    """For each thread, the lanes of its warp that hold the same value, as bits."""
-    return np.packbits(_by_lane(m, values) == values[:, None], bitorder="little").view(np.uint32)
 
 
 def whole_warps(m: Machine, mask: Mask) -> Array:
@@ -104,12 +94,12 @@ def _matrices(form: Form) -> Action:
         warps = whole_warps(m, mask)
         threads, rows = warps.reshape(-1), warps[:, : 8 * count].reshape(-1)
         addresses = m.of(rows, address(m))
-        data = m.shared.load(rows, addresses, 16) if loads else read(m)[threads]
+        data = transfers.load(m, "shared", rows, addresses, 16) if loads else read(m)[threads]
         moved = data.view(np.uint16).reshape(len(warps), -1).take(order, axis=1)
         if loads:
             write(m, mask, m.spread(threads, moved.view(np.uint32).reshape(-1, count)))
         else:
-            m.shared.store(rows, addresses, moved.reshape(-1).view("V16"))
+            transfers.store(m, "shared", rows, addresses, moved.reshape(-1).view("V16"))
 
     return run
 
@@ -182,7 +172,7 @@ def _match(form: Form) -> Action:
     write, write_flag = form.pair_of_writers("b32")
 
     def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
-        alike = _find_alike(m, values) & partners
+        alike = find_alike(m.of(m.everyone, values)) & partners
         agree = alike == partners
         write(m, mask, np.where(agree, alike, 0) if "all" in form.modifiers else alike)
         write_flag(m, mask, agree)
@@ -198,7 +188,8 @@ def _reduce(form: Form) -> Action:
     def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
         present = partners[:, None] >> np.arange(LANES) & 1 == 1
         neutral = 0 if name in ("add", "xor") else values[:, None]
-        write(m, mask, REDUCTIONS[name].reduce(np.where(present, _by_lane(m, values), neutral), 1))
+        terms = np.where(present, by_lane(m.of(m.everyone, values)), neutral)
+        write(m, mask, REDUCTIONS[name].reduce(terms, 1))
 
     return make_exchange(form, form.reader(form.operands[1], *form.types), finish)
 

@@ -1,7 +1,6 @@
 """`wgmma`. Each warp computes its own 16 rows at once, and owns its operands until the wait."""
 
 import re
-from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from refkernels.emulator.arrays import LANES, Array, Mask, distinct
 from refkernels.emulator.faults import Violation
 from refkernels.emulator.instructions import mma
+from refkernels.emulator.instructions.handlers import Decoder, fixed
 from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT
@@ -42,9 +42,8 @@ def _from_shared(
     leaders, addresses = warps[:, 0], []
     for leader, descriptor in zip(leaders.tolist(), descriptors, strict=True):
         if descriptor >> 49 & 7:
-            raise Violation(
-                "misaligned", leader, "gives wgmma a base offset, which is not emulated"
-            )
+            detail = "gives wgmma a base offset, which is not emulated"
+            raise Violation("misaligned", leader, detail)
         first = leader // LANES % 4 * rows if own_rows else 0
         rank = leader // m.per_block % m.cluster
         addresses.append(_chunks(descriptor, first, rows, transposed) | rank << RANK_SHIFT)
@@ -75,7 +74,6 @@ def _multiply(form: Form) -> Action:
 
     def run(m: Machine, mask: Mask) -> None:
         warps, running = whole_warps(m, mask), m.running(mask)
-        threads = warps.reshape(-1)
         m.warpgroups.check_fenced(running, owned, shape[0])
         m.warpgroups.note_use(running, sums, shape[0])
         of_b = uniform(m, warps, right(m), "descriptor").tolist()
@@ -83,24 +81,17 @@ def _multiply(form: Form) -> Action:
         for warp, *descriptors in zip((warps[:, 0] // LANES).tolist(), of_a, of_b, strict=True):
             m.warpgroups.agree(warp, (m.pc, descriptors))
         if in_registers:
-            matrix = mma.fragment(unpack_a(left(m)[threads]), 16, 4)
+            matrix = mma.fragment(unpack_a(left(m)[warps.ravel()]), 16, 4)
         else:
             matrix = unpack_a(_from_shared(m, warps, of_a, 16, transposed_a, own_rows=True))
         other = unpack_b(_from_shared(m, warps, of_b, n, transposed_b, own_rows=False))
-        accumulate(m, mask, threads, sign * matrix, other, keeps(m))
+        accumulate(m, mask, sign * matrix, other, keeps(m))
         m.wgmmas.own(owned, running)
 
     return run
 
 
-def _wgmma(form: Form) -> Action:
-    if "mma_async" in form.modifiers:
-        return _multiply(form)
-    form.allow("fence commit_group wait_group sync aligned")
-    if "fence" in form.modifiers:
-        return lambda m, mask: m.warpgroups.fence(m.running(mask))
-    if "commit_group" in form.modifiers:
-        return lambda m, mask: m.wgmmas.groups.commit(m.threads(mask))
+def _wait(form: Form) -> Action:
     pending = int(form.operands[0], 0)
 
     def wait(m: Machine, mask: Mask) -> None:
@@ -124,4 +115,10 @@ def _set_registers(form: Form) -> Action:
     return run
 
 
-DECODERS: dict[str, Callable[[Form], Action]] = {"wgmma": _wgmma, "setmaxnreg": _set_registers}
+DECODERS: dict[str, Decoder] = {
+    "wgmma.mma_async": _multiply,
+    "wgmma.fence": fixed(lambda m, mask: m.warpgroups.fence(m.running(mask))),
+    "wgmma.commit_group": fixed(lambda m, mask: m.wgmmas.groups.commit(m.threads(mask))),
+    "wgmma.wait_group": _wait,
+    "setmaxnreg": _set_registers,
+}

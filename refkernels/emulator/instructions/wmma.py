@@ -10,12 +10,14 @@ import numpy as np
 from refkernels.emulator.arrays import LANES, Array, Mask
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.instructions import transfers
+from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.instructions.warp import uniform, whole_warps
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.memory.addresses import WINDOWS
-from refkernels.emulator.ptx.operands import Form, Reader, elements
+from refkernels.emulator.ptx.operands import Form, elements
 from refkernels.emulator.ptx.types import HALVES, TYPES, half_values
 
+_Reader = Callable[[Machine, Array], Array]
 _SIDE, _CHUNK = 16, 16
 _REGISTERS = {"f16": 8, "bf16": 4, "f32": 8}
 """The registers of each lane. A float16 fragment holds every element twice."""
@@ -42,12 +44,9 @@ class _Fragment(NamedTuple):
 def _fragment(matrix: str, order: str, type_: str) -> _Fragment:
     name = f"{matrix}.{order}.{type_}" if matrix in "ab" else f"c.{type_}"
     size = TYPES[type_].itemsize
-    shuffled = np.random.default_rng(zlib.crc32(name.encode())).permutation(
-        LANES * _REGISTERS[type_] * 4 // size
-    )
-    return _Fragment(
-        name, np.dtype(f"u{size}"), shuffled % _SIDE**2, shuffled.argsort()[: _SIDE**2]
-    )
+    slots = LANES * _REGISTERS[type_] * 4 // size
+    held = np.random.default_rng(zlib.crc32(name.encode())).permutation(slots)
+    return _Fragment(name, np.dtype(f"u{size}"), held % _SIDE**2, held.argsort()[: _SIDE**2])
 
 
 def _check_loaded_as(m: Machine, fragment: _Fragment, warps: Array, registers: Array) -> None:
@@ -74,7 +73,7 @@ def _passes(type_: str, order: str) -> Array:
     return np.asarray(served.reshape(-1, 8)[:, [5, 2, 7, 0, 3, 6, 1, 4]].reshape(-1, LANES))
 
 
-def _chunk_addresses(form: Form, operand: str) -> Callable[[Machine, Array], Array]:
+def _chunk_addresses(form: Form, operand: str) -> _Reader:
     """Checks each warp's address and stride, and gives `[warp, chunk]`."""
     (type_,) = form.types
     size, alignment = TYPES[type_].itemsize, 4 * _REGISTERS[type_]
@@ -92,14 +91,10 @@ def _chunk_addresses(form: Form, operand: str) -> Callable[[Machine, Array], Arr
             ("misaligned", start % alignment != 0, start, f"the address {{:#x}}, {rule}"),
             ("misaligned", pitch % alignment != 0, pitch, f"a stride of {{}} bytes, {rule}"),
         ):
-            refuse(kind, wrong, warps[:, 0], value, f"gives wmma {detail}")
+            refuse(kind, wrong, warps[:, 0], f"gives wmma {detail}", value)
         return np.asarray(start[:, None] + pitch[:, None] * line + along)
 
     return addresses
-
-
-def _read_fragments(m: Machine, warps: Array, read: Reader) -> Array:
-    return read(m)[warps].reshape(len(warps), -1)
 
 
 def _check_fragment(form: Form, operand: str, type_: str) -> str:
@@ -108,8 +103,9 @@ def _check_fragment(form: Form, operand: str, type_: str) -> str:
     return operand
 
 
-def _reads(form: Form, operand: str, type_: str) -> Reader:
-    return form.vector_reader(_check_fragment(form, operand, type_), "b32")
+def _reader(form: Form, operand: str, type_: str) -> _Reader:
+    read = form.vector_reader(_check_fragment(form, operand, type_), "b32")
+    return lambda m, warps: read(m)[warps].reshape(len(warps), -1)
 
 
 def _writer(form: Form, type_: str) -> Callable[[Machine, Mask, Array, Array], None]:
@@ -158,13 +154,13 @@ def _load(form: Form) -> Action:
 
 def _store(form: Form) -> Action:
     fragment, passes, axes = _in_memory(form)
-    locate, reads = _chunk_addresses(form, form.operands[0]), _reads(form, form.operands[1], "f32")
+    locate, read = _chunk_addresses(form, form.operands[0]), _reader(form, form.operands[1], "f32")
     space = transfers.space_of(form)
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         addresses = locate(m, warps)
-        lines = fragment.matrices(_read_fragments(m, warps, reads)).transpose(axes)
+        lines = fragment.matrices(read(m, warps)).transpose(axes)
         data = lines.reshape(len(warps), -1).view(f"V{_CHUNK}")
         for chunks in passes:
             at = addresses[:, chunks].ravel()
@@ -180,13 +176,13 @@ def _multiply(form: Form) -> Action:
     half = "bf16" if "bf16" in form.types else "f16"
     _, a, b, c = form.operands
     factors = [
-        (_fragment(matrix, order, half), _reads(form, operand, half))
+        (_fragment(matrix, order, half), _reader(form, operand, half))
         for matrix, order, operand in zip("ab", _orders(form), (a, b), strict=True)
     ]
-    sums, addend, deliver = _fragment("c", "", "f32"), _reads(form, c, "f32"), _writer(form, "f32")
+    sums, addend, deliver = _fragment("c", "", "f32"), _reader(form, c, "f32"), _writer(form, "f32")
 
-    def factor(m: Machine, warps: Array, fragment: _Fragment, reads: Reader) -> Array:
-        registers = _read_fragments(m, warps, reads)
+    def factor(m: Machine, warps: Array, fragment: _Fragment, read: _Reader) -> Array:
+        registers = read(m, warps)
         _check_loaded_as(m, fragment, warps, registers)
         return half_values(half).take(fragment.matrices(registers))
 
@@ -194,14 +190,10 @@ def _multiply(form: Form) -> Action:
         warps = whole_warps(m, mask)
         left, right = (factor(m, warps, *each) for each in factors)
         m.report.multiply_adds += len(warps) * _SIDE**3
-        total = left @ right + sums.matrices(_read_fragments(m, warps, addend)).view(np.float32)
+        total = left @ right + sums.matrices(addend(m, warps)).view(np.float32)
         deliver(m, mask, warps, sums.registers(total.astype(np.float32)))
 
     return run
 
 
-def _wmma(form: Form) -> Action:
-    return {"load": _load, "store": _store, "mma": _multiply}[form.modifiers[0]](form)
-
-
-DECODERS: dict[str, Callable[[Form], Action]] = {"wmma": _wmma}
+DECODERS: dict[str, Decoder] = {"wmma.load": _load, "wmma.store": _store, "wmma.mma": _multiply}

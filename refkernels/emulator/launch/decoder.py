@@ -3,59 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import NamedTuple
 
+from refkernels.emulator import instructions
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.instructions import (
-    atomics,
-    barriers,
-    bits,
-    bulk,
-    comparisons,
-    control,
-    conversions,
-    floats,
-    integers,
-    mbarriers,
-    mma,
-    runtime,
-    tensor_maps,
-    transfers,
-    video,
-    warp,
-    warpgroup,
-    wmma,
-)
-from refkernels.emulator.instructions.floats import FLOAT_TYPES
+from refkernels.emulator.instructions import control, floats, mbarriers, transfers, warpgroup
 from refkernels.emulator.instructions.handlers import Decoder
 from refkernels.emulator.instructions.warp import Exchange
 from refkernels.emulator.machine import Action, Machine
 from refkernels.emulator.ptx.operands import Form, Reader
 from refkernels.emulator.ptx.parser import Program, parse
 from refkernels.emulator.ptx.semantics import semantics_of
-from refkernels.emulator.ptx.special_registers import blank_registers
 
-_MODULES = (
-    bits,
-    integers,
-    video,
-    tensor_maps,
-    comparisons,
-    conversions,
-    transfers,
-    atomics,
-    barriers,
-    mbarriers,
-    runtime,
-    warp,
-    mma,
-    wmma,
-    warpgroup,
-)
-_DECODERS: dict[str, Decoder] = {
-    name: decoder for module in _MODULES for name, decoder in module.DECODERS.items()
-}
+_DECODERS: dict[str, Decoder] = {}
+"""Every module's handlers, by the words that an opcode starts with. The longest match counts."""
+for _module in iter_modules(instructions.__path__, f"{instructions.__name__}."):
+    _DECODERS |= getattr(import_module(_module.name), "DECODERS", {})
 
 
 class Step(NamedTuple):
@@ -90,7 +56,6 @@ class Code:
     """The branches that close a loop in which a thread may wait for another's write."""
     cell: int
     """The bytes of the narrowest store to shared memory."""
-    registers: dict[str, Array]
 
 
 @lru_cache(maxsize=64)
@@ -104,7 +69,7 @@ def decode(ptx: str, kernel: str | None) -> Code:
     errors: dict[str, PtxError] = {}
     for form in forms:
         try:
-            steps.append(_step(form, of_wgmmas))
+            steps.append(_make_step(form, of_wgmmas))
         except (ValueError, LookupError, TypeError, StopIteration) as error:
             vague = form.unknown("its types or operands are not a form that is known")
             refusal = error if isinstance(error, PtxError) else vague
@@ -114,8 +79,7 @@ def decode(ptx: str, kernel: str | None) -> Code:
     plain = [None if s.guard or s.members or s.gate or s.needs_fence else s.action for s in steps]
     joins = frozenset(program.labels.values())
     cell = min([16, *filter(None, map(transfers.shared_store_width, forms))])
-    polls = _polls(forms, steps)
-    return Code(program, steps, [*plain, None], joins, polls, cell, blank_registers(program))
+    return Code(program, steps, [*plain, None], joins, _find_polls(forms, steps), cell)
 
 
 def _relax_guesses(forms: list[Form]) -> None:
@@ -126,18 +90,18 @@ def _relax_guesses(forms: list[Form]) -> None:
 
     expected = {name for form in forms if "cas" in form.modifiers for name in list_names(form, 2)}
     moves = [form for form in forms if form.name in ("mov", "cvt")] if expected else []
-    while (
-        more := {n for f in moves if list_names(f, 0) & expected for n in list_names(f, 1)}
-        - expected
-    ):
-        expected |= more
+    sources = expected
+    while sources:
+        into = [form for form in moves if list_names(form, 0) & sources]
+        sources = {name for form in into for name in list_names(form, 1)} - expected
+        expected |= sources
     for i, form in enumerate(forms if expected else ()):
         if form.name == "ld" and "param" not in form.modifiers and list_names(form, 0) & expected:
             opcode = form.instruction.opcode.replace(".volatile", "") + ".gpu"
             forms[i] = Form(form.instruction._replace(opcode=opcode), form.program)
 
 
-def _polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:
+def _find_polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:
     polls, last_look = set(), -1
     for i, (form, step) in enumerate(zip(forms, steps, strict=True)):
         if form.name == "call" or (form.name in ("ld", "atom") and semantics_of(form).scope):
@@ -147,7 +111,7 @@ def _polls(forms: list[Form], steps: list[Step]) -> frozenset[int]:
     return frozenset(polls)
 
 
-def _step(form: Form, of_wgmmas: set[str]) -> Step:
+def _make_step(form: Form, of_wgmmas: set[str]) -> Step:
     name, program = form.name, form.program
     guard = form.reader(form.instruction.guard, "pred") if form.instruction.guard else None
     uniform = form.is_aligned or (name != "vote" and "uni" in form.modifiers)
@@ -161,7 +125,7 @@ def _step(form: Form, of_wgmmas: set[str]) -> Step:
     if name in control.JUMPS and (name != "call" or form.registers(control.split_call(form)[0])):
         form.allow("uni idx")
         return Step(guard, jump=control.JUMPS[name](form), uniform=uniform)
-    action = _decoder(form)(form)
+    action = _find_decoder(form)(form)
     members = form.reader("-1", "u32") if form.is_aligned else None
     watched = of_wgmmas and name != "wgmma"
     registers = tuple(form.registers(" ".join(form.operands))) if watched else ()
@@ -179,15 +143,12 @@ def _step(form: Form, of_wgmmas: set[str]) -> Step:
     )
 
 
-def _decoder(form: Form) -> Decoder:
-    if form.name in floats.DECODERS and not FLOAT_TYPES.isdisjoint(form.types):
-        return floats.DECODERS[form.name]
-    if form.name == "cp" and "bulk" in form.modifiers:
-        return bulk.bulk_copy
-    if form.name == "cp" and "mbarrier" in form.modifiers:
-        return mbarriers.arrive_after_copies
-    if form.name == "fence" and "tensormap::generic" in form.modifiers:
-        return tensor_maps.proxy_fence
-    if form.name not in _DECODERS:
-        raise form.unknown(f"it does not know the instruction {form.name}")
-    return _DECODERS[form.name]
+def _find_decoder(form: Form) -> Decoder:
+    if form.name in floats.ON_FLOATS and not floats.FLOAT_TYPES.isdisjoint(form.types):
+        return floats.ON_FLOATS[form.name]
+    start = form.instruction.opcode
+    while start and start not in _DECODERS:
+        start = start.rpartition(".")[0]
+    if not start:
+        raise form.unknown(f"it does not know {form.name}")
+    return _DECODERS[start]

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from refkernels.emulator.arrays import LANES, Array, Mask, ballot, distinct
-from refkernels.emulator.faults import KernelFault, Violation, refuse
+from refkernels.emulator.arrays import LANES, Array, Mask, ballot, distinct, find_alike
+from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.instructions.warp import Exchange, find_partners
 from refkernels.emulator.launch.decoder import Code, Step
 from refkernels.emulator.machine import Machine
 from refkernels.emulator.sync.barriers import AT_CLUSTER, AT_WARP, POLLING, RUNNING
 
 
-def interpret(m: Machine, code: Code) -> dict[str, KernelFault]:
-    """Run every thread to its end, and return `Threads.suspects`."""
+def interpret(m: Machine, code: Code) -> None:
+    """Run every thread to its end."""
     try:
         while len(m.living):
             ready = _find_ready(m, code)
@@ -23,8 +23,7 @@ def interpret(m: Machine, code: Code) -> dict[str, KernelFault]:
         m.warpgroups.check_exit()
     except Violation as violation:
         raise m.fault(violation) from None
-    m.clocks.signals.now = m.now
-    return m.suspects
+    m.progress.now = m.now
 
 
 def _find_ready(m: Machine, code: Code) -> Array:
@@ -38,7 +37,7 @@ def _find_ready(m: Machine, code: Code) -> Array:
         ready = m.alive & (waiting == RUNNING)
         if not ready.any():
             raise _explain_deadlock(m, code)
-    if m.now - m.clocks.signals.now > m.launch.max_steps:
+    if m.now - m.progress.now > m.launch.max_steps:
         thread = int(ready.argmax())
         detail = f"is still running after max_steps={m.launch.max_steps} instructions"
         raise Violation("deadlock", thread, detail, int(m.pcs[thread]))
@@ -46,21 +45,22 @@ def _find_ready(m: Machine, code: Code) -> Array:
 
 
 def _meet_across_branches(m: Machine, code: Code) -> None:
-    """Finish the exchanges whose lanes wait at different instructions of the same name."""
+    """Finish the exchanges whose lanes wait at different instructions of one name and mask."""
     parked = m.barriers.waiting == AT_WARP
     by_name: dict[str, dict[int, Exchange]] = {}
     for pc in distinct(m.pcs[parked]):
         if isinstance(action := code.steps[pc].action, Exchange) and not code.steps[pc].uniform:
             by_name.setdefault(action.name, {})[pc] = action
     for copies in by_name.values():
-        here = m.barriers.find_complete(parked & np.isin(m.pcs, list(copies)))
+        here, members = parked & np.isin(m.pcs, list(copies)), m.barriers.members
+        here &= m.barriers.has_partners(members, ballot(here) & find_alike(members))
         masks = {pc: mask for pc in copies if (mask := here & (m.pcs == pc)).any()}
         if not masks:
             continue
         m.now, m.pc = m.now + 1, min(masks)
         values = [copies[pc].offer(m) for pc in masks]
         offers = np.select(list(masks.values()), values, values[0])
-        partners = find_partners(m, here, m.barriers.members)
+        partners = find_partners(m, here, members)
         m.barriers.waiting[here] = RUNNING
         for m.pc, mask in masks.items():
             copies[m.pc].finish(m, mask, offers, partners)
@@ -74,10 +74,9 @@ def _explain_deadlock(m: Machine, code: Code) -> Violation:
         pc = int(m.pcs[thread])
         if code.steps[pc].uniform and (other := first.setdefault(thread // LANES, pc)) != pc:
             elsewhere = code.program.instructions[other]
-            detail = (
-                f"must run this with its whole warp, but other lanes wait at {elsewhere.opcode}"
-            )
-            return Violation("undefined", thread, f"{detail} at {elsewhere.line}", pc)
+            others = f"other lanes wait at {elsewhere.opcode} at {elsewhere.line}"
+            detail = f"must run this with its whole warp, but {others}"
+            return Violation("undefined", thread, detail, pc)
     thread = int(m.alive.argmax())
     is_past_it = waiting[thread] >= AT_CLUSTER
     pc = int(m.pcs[thread]) - 1 if is_past_it else int(m.pcs[thread])
@@ -104,15 +103,13 @@ def _run_straight(m: Machine, code: Code, running: Array) -> None:
                 if not running.any():
                     return
                 active = _apply_guard(m, step, running)
-            if active is None:
-                pass
-            elif step.action:
+            if active is not None and step.action:
                 if owner.registers:
                     owner.check_free(step.registers, step.is_move, active)
                 if step.needs_fence:
                     m.warpgroups.note_use(active, step.needs_fence)
                 step.action(m, _mask(m, active) if step.guard else mask)
-            else:
+            elif active is not None:
                 _branch(m, code, step, running, active)
                 return
         m.pc += 1
@@ -133,7 +130,7 @@ def _apply_guard(m: Machine, step: Step, running: Array) -> Array | None:
     if step.uniform:
         left_out = running & ~active & (ballot(active) != 0)
         detail = "skips an .aligned or .uni instruction that other lanes of its warp run"
-        refuse("undefined", left_out, m.everyone, m.everyone, detail)
+        refuse("undefined", left_out, m.everyone, detail)
     return active
 
 

@@ -12,10 +12,10 @@ from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.launch import signature
 from refkernels.emulator.launch.decoder import decode
-from refkernels.emulator.launch.running import MAX_STEPS, run
+from refkernels.emulator.launch.running import run
 from refkernels.emulator.launch.signature import Parameter
 from refkernels.emulator.memory.arguments import initial_bytes, place_symbols
-from refkernels.emulator.ptx.parser import Program, kernel_names, list_symbols, module_variables
+from refkernels.emulator.ptx.parser import Program, read_module
 from refkernels.emulator.report import Report
 from refkernels.errors import CompileError
 
@@ -47,15 +47,14 @@ class RawModule:
         if code is not None and not isinstance(code, str):
             raise CompileError(f"the code must be text, not a {type(code).__name__}")
         if path is not None and name_expressions:
-            raise ValueError(
-                "name_expressions need code=, since the PTX at path= is compiled already"
-            )
+            raise ValueError("name_expressions need code=, since PTX is compiled already")
         self.code, self.path, self.backend, self.arch = code, path, backend, arch
         self.options = _check_strings("options", options, "-DN=4")
         self.name_expressions = _check_strings("name_expressions", name_expressions or (), "f<int>")
         self.enable_cooperative_groups = enable_cooperative_groups
         self._probed = self.name_expressions
         self._ptx = ""
+        self._probes: dict[tuple[str, ...], str] = {}
         self._variables: dict[str, Array] = {}
 
     @property
@@ -80,26 +79,20 @@ class RawModule:
 
     def get_function(self, name: str) -> "RawKernel":
         """The kernel that is `extern "C"` under this name, or is one of `name_expressions`."""
-        kernel = RawKernel(
-            self.code or "",
-            name,
-            self.options,
-            self.backend,
-            arch=self.arch,
-            enable_cooperative_groups=self.enable_cooperative_groups,
-        )
-        kernel._module = self
+        kernel = RawKernel(self.code or "", name, self.options, self.backend, arch=self.arch)
+        kernel._module, kernel.enable_cooperative_groups = self, self.enable_cooperative_groups
         kernel.compile()
         return kernel
 
     def get_global(self, name: str) -> Array:
         """The bytes of a `__device__` or `__constant__` variable, to read or write in place."""
-        variables = module_variables(self.ptx)
+        module = read_module(self.ptx)
+        variables = {name: v for name, v in module.variables.items() if v.space != "shared"}
         if name not in variables:
             names = [key for key in variables if not key.startswith(("$", signature.PREFIX))]
             raise PtxError(f"the code has no variable called {name}, only {names}")
         if name not in self._variables:
-            symbols = place_symbols(list_symbols(self.ptx))
+            symbols = place_symbols([*module.heads, *module.variables])
             self._variables[name] = initial_bytes(variables[name], symbols)
         return self._variables[name]
 
@@ -109,18 +102,23 @@ class RawModule:
             probe = self.name_expressions.index(name)
             program = decode(ptx, signature.read_mangled_name(ptx, probe)).program
             return program, signature.read_parameters(ptx, probe, program)
-        if name not in (names := kernel_names(ptx)):
+        if name not in (names := read_module(ptx).kernels):
             hint = 'declare it extern "C", or list it in the name_expressions of a RawModule'
             raise PtxError(f"the code has no kernel called {name}, only {names}; {hint}")
         program = decode(ptx, name).program
-        probed = ptx if self._probed == (name,) else self._try_probes((name,))
-        return program, signature.read_parameters(probed, 0, program)
+        # One compilation probes all the kernels, unless a namespace hides one of them.
+        for probed in (self._probed, tuple(n for n in names if not n.startswith("_Z")), (name,)):
+            if name in probed and (probes := self._try_probes(probed)):
+                return program, signature.read_parameters(probes, probed.index(name), program)
+        return program, signature.read_parameters("", 0, program)
 
-    def _try_probes(self, names: Sequence[str]) -> str:
+    def _try_probes(self, names: tuple[str, ...]) -> str:
         """PTX that records these kernels' parameters, or "" if C++ does not know a name."""
-        with suppress(CompileError):
-            return self._compile_with(names) if names and self.code else ""
-        return ""
+        if names and self.code and names not in self._probes:
+            self._probes[names] = ""
+            with suppress(CompileError):
+                self._probes[names] = self._compile_with(names)
+        return self._probes.get(names, "")
 
     def _compile_with(self, names: Sequence[str]) -> str:
         options = [o for o in self.options if not re.match(r"--?(arch|gpu-architecture)\b", o)]
@@ -171,12 +169,9 @@ class RawKernel:
         *,
         shared_mem: int = 0,
         stream: object = None,
-        max_steps: int = MAX_STEPS,
-        reaches: Sequence[Array] = (),
-        dependent: bool = False,
-        unfenced_copies: bool = False,
+        **options: Any,
     ) -> Report:
-        """Run the kernel, writing the arrays in place. The last four options are `run`'s."""
+        """Run the kernel, writing the arrays in place. Further `options` are `run`'s."""
         most = self.max_dynamic_shared_size_bytes
         most = _DEFAULT_SHARED - self.shared_size_bytes if most is None else most
         if shared_mem > most:
@@ -192,21 +187,9 @@ class RawKernel:
                 signature.check_argument(arg, parameter, f"argument {i} of {self.name}")
                 for i, (arg, parameter) in enumerate(zip(args, parameters, strict=True))
             ]
-        return run(
-            self.ptx,
-            grid,
-            block,
-            args,
-            shared_mem,
-            kernel=program.name,
-            max_steps=max_steps,
-            repeated_stores=True,
-            cooperative=self.enable_cooperative_groups,
-            variables=self._module._variables,
-            reaches=reaches,
-            dependent=dependent,
-            unfenced_copies=unfenced_copies,
-        )
+        options = {"repeated_stores": True, "cooperative": self.enable_cooperative_groups} | options
+        options.setdefault("variables", self._module._variables)
+        return run(self.ptx, grid, block, args, shared_mem, kernel=program.name, **options)
 
     @property
     def ptx(self) -> str:
@@ -233,7 +216,6 @@ class RawKernel:
 
 def _check_strings(what: str, given: Sequence[str], example: str) -> tuple[str, ...]:
     if isinstance(given, str) or not all(isinstance(text, str) for text in given):
-        raise CompileError(
-            f"{what} must be strings in a tuple, as in ({example!r},), not {given!r}"
-        )
+        wanted = f"strings in a tuple, as in ({example!r},)"
+        raise CompileError(f"{what} must be {wanted}, not {given!r}")
     return tuple(given)

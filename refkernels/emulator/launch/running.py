@@ -17,7 +17,7 @@ from refkernels.emulator.launch.interpreter import interpret
 from refkernels.emulator.machine import Machine
 from refkernels.emulator.memory.arguments import Arguments, bind_arguments
 from refkernels.emulator.memory.global_memory import Buffer, reset_buffers
-from refkernels.emulator.ptx.grid import Launch
+from refkernels.emulator.ptx.grid import Launch, Progress
 from refkernels.emulator.ptx.parser import Program
 from refkernels.emulator.report import Report
 from refkernels.emulator.sync.signals import Signals
@@ -96,10 +96,8 @@ def run(
     if not isinstance(ptx, str):
         raise PtxError(f"the emulator takes PTX as a str, not {type(ptx).__name__}")
     code = decode(ptx, kernel)
-    grid, block = (
-        _check_extents("grid", grid, _MAX_GRID),
-        _check_extents("block", block, _MAX_BLOCK),
-    )
+    grid = _check_extents("grid", grid, _MAX_GRID)
+    block = _check_extents("block", block, _MAX_BLOCK)
     cluster = _check_shape(code.program, grid, block, operator.index(shared_mem))
     arguments = bind_arguments(code.program, args, {} if variables is None else variables)
     if not all(isinstance(array, np.ndarray) and not array.dtype.hasobject for array in reaches):
@@ -111,14 +109,14 @@ def run(
         others.append((np.zeros(2, np.uint32), "the grid's barrier"))
     for slot, (array, name) in enumerate(others, len(args)):
         arguments.buffers.append(Buffer(array, slot, name))
-    barrier = arguments.buffers[-1].pointer if cooperative else 0
     launch = Launch(
         program=code.program,
         grid=grid,
         block=block,
         cluster=cluster,
         shared_mem=shared_mem,
-        grid_barrier=barrier,
+        cell=code.cell,
+        grid_barrier=arguments.buffers[-1].pointer if cooperative else 0,
         max_steps=max_steps,
         one_warp_at_a_time=one_warp_at_a_time,
         unfenced_copies=unfenced_copies,
@@ -128,58 +126,47 @@ def run(
     chosen = np.arange(prod(grid)) if blocks is None else np.array(blocks, np.int64)
     if ((chosen < 0) | (chosen >= prod(grid))).any():
         raise PtxError(f"the grid has the blocks 0 to {prod(grid) - 1}, not {blocks}")
-    return _run_checked(
-        launch, code, arguments, _split_batches(launch, np.unique(chosen // cluster))
-    )
+    batches = _split_batches(launch, np.unique(chosen // cluster))
+    return _run_checked(launch, code, arguments, batches)
 
 
 def _run_checked(launch: Launch, code: Code, arguments: Arguments, batches: list[Array]) -> Report:
     """Run a launch. If it reads an undefined value, see whether other values change the result."""
-    buffers, junk = arguments.buffers, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0])
+    buffers, blocks = arguments.buffers, sum(map(len, batches))
 
-    def run_all(junk: dict[str, bytes], report: Report) -> dict[str, KernelFault]:
+    def start(**junk: bytes) -> Progress:
+        report = Report(blocks=blocks, sectors_by_arg=[0] * len(arguments.parameters))
+        return Progress(report, dict.fromkeys(("uninitialized", "undefined"), _JUNK[0]) | junk)
+
+    def run_all(progress: Progress) -> None:
         reset_buffers(buffers)
         signals = Signals(launch.per_block, launch.per_block * launch.cluster)
-        suspects: dict[str, KernelFault] = {}
         with np.errstate(all="ignore"):
             for ids in batches:
-                machine = Machine(
-                    launch,
-                    arguments,
-                    ids,
-                    registers=code.registers,
-                    cell=code.cell,
-                    junk=junk,
-                    signals=signals,
-                    report=report,
-                )
-                suspects = interpret(machine, code) | suspects
-        if launch.dependent and report.blocks == prod(launch.grid) and not signals.has_waited:
+                interpret(machine := Machine(launch, progress, ids, arguments, signals), code)
+        if launch.dependent and blocks == prod(launch.grid) and not progress.has_waited:
             detail = "ends with no griddepcontrol.wait, so later kernels may overtake earlier ones"
             raise machine.fault(Violation("race", 0, detail))
-        return suspects
 
-    def blank_report() -> Report:
-        return Report(blocks=sum(map(len, batches)), sectors_by_arg=[0] * len(arguments.parameters))
-
-    def results(report: Report) -> tuple[str, dict[int, bytes]]:
+    def copy_results(progress: Progress) -> tuple[str, dict[int, bytes]]:
         written = [buffer for buffer in buffers if buffer.original is not None]
-        return report.printed, {buffer.slot: buffer.bytes.tobytes() for buffer in written}
+        return progress.report.printed, {buffer.slot: buffer.bytes.tobytes() for buffer in written}
 
-    report = blank_report()
+    first = start()
     try:
-        for kind, suspect in run_all(junk, report).items():
-            first = results(report)
+        run_all(first)
+        for kind, suspect in first.suspects.items():
+            results = copy_results(first)
             for other in _JUNK[1:]:
-                run_all(junk | {kind: other}, again := blank_report())
-                if results(again) != first:
+                run_all(again := start(**{kind: other}))
+                if copy_results(again) != results:
                     raise suspect
     except KernelFault:
         reset_buffers(buffers)
         raise
     finally:
-        sys.stdout.write(report.printed)
-    return report
+        sys.stdout.write(first.report.printed)
+    return first.report
 
 
 def _split_batches(launch: Launch, clusters: Array) -> list[Array]:

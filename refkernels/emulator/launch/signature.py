@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from refkernels.emulator.faults import PtxError
-from refkernels.emulator.ptx.parser import Program, module_variables
+from refkernels.emulator.ptx.parser import Program, read_module
 
 PREFIX = "refkernels_"
 """Starts the names of the variables that a probe adds."""
@@ -32,11 +32,11 @@ def write_probes(names: Sequence[str]) -> str:
 
 
 def read_mangled_name(ptx: str, probe: int) -> str:
-    return module_variables(ptx)[f"{PREFIX}kernel_{probe}"].values[0]
+    return read_module(ptx).variables[f"{PREFIX}kernel_{probe}"].values[0]
 
 
 def read_parameters(ptx: str, probe: int, program: Program) -> list[Parameter]:
-    recorded = module_variables(ptx).get(f"{PREFIX}types_{probe}")
+    recorded = read_module(ptx).variables.get(f"{PREFIX}types_{probe}")
     if recorded is None:
         return [
             Parameter(p.size, f"f{p.size}" if p.type[0] == "f" else "", None)
@@ -61,11 +61,8 @@ def check_argument(arg: Any, parameter: Parameter, where: str) -> Any:
     value, wanted = np.asarray(arg), np.dtype(parameter.number) if parameter.number else None
     given = _describe(arg)
     if wanted is None:  # a struct, such as `half` or `float2`: only its size is known
-        if (
-            parameter.pointer is None
-            and type(arg) is int
-            and abs(arg) < 2 ** (8 * parameter.size - 1)
-        ):
+        is_small = type(arg) is int and abs(arg) < 2 ** (8 * parameter.size - 1)
+        if is_small and parameter.pointer is None:
             return np.dtype(f"i{parameter.size}").type(arg)
         if value.nbytes != parameter.size or value.dtype.hasobject:
             raise PtxError(
@@ -90,9 +87,8 @@ def _fits(value: Any, wanted: np.dtype[Any]) -> bool:
     bits = 8 * wanted.itemsize
     if value.itemsize <= wanted.itemsize:
         return bool(value.itemsize == wanted.itemsize)
-    return bool(
-        -(2 ** (bits - 1)) <= value.item() < 2 ** (bits - 1 if wanted.kind == "i" else bits)
-    )
+    end = 2 ** (bits - 1 if wanted.kind == "i" else bits)
+    return bool(-(2 ** (bits - 1)) <= value.item() < end)
 
 
 def _check_pointer(arg: Any, number: str, where: str) -> Any:

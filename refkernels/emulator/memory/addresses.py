@@ -1,16 +1,9 @@
 """Where each state space lies among generic addresses, and what all memories share."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import refuse
-
-Part = Array | slice
-"""Some of the threads that run an instruction."""
-Update = Callable[[Array, Array, Part], Array]
-"""A function that applies an atomic to some places in memory, and returns their old items."""
 
 WINDOWS = {"shared": 1 << 36, "local": 2 << 36, "param": 3 << 36}
 """Where the other spaces appear among generic addresses."""
@@ -26,7 +19,7 @@ def items(memory: Array, width: int) -> Array:
 def check_alignment(threads: Array, addresses: Array, width: int) -> None:
     if np.bitwise_or.reduce(addresses) % width:
         detail = f"accesses {width} bytes at {{:#x}}, which is not a multiple of {width}"
-        refuse("misaligned", addresses % width != 0, threads, addresses, detail)
+        refuse("misaligned", addresses % width != 0, threads, detail, addresses)
 
 
 def slot_start(slot: int) -> int:

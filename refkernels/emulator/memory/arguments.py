@@ -63,8 +63,9 @@ def bind_arguments(program: Program, args: Sequence[Any], variables: dict[str, A
         array = variables[name].view()
         if array.nbytes != variable.size or not array.flags.c_contiguous or array.ctypes.data % 16:
             raise PtxError(f"the variable {name} needs a whole array of {variable.size} bytes")
-        array.flags.writeable &= not variable.constant
-        arguments.buffers.append(Buffer(array, slot, f"the variable {name}", variable.constant))
+        constant = variable.space == "const"
+        array.flags.writeable &= not constant
+        arguments.buffers.append(Buffer(array, slot, f"the variable {name}", constant))
     return arguments
 
 
@@ -87,6 +88,6 @@ def load_parameters(parameters: list[Array], threads: Array, addresses: Array, w
     for i in distinct(which):
         part, size = which == i, len(parameters[i]) if 0 <= i < len(parameters) else 0
         detail = f"reads {width} bytes at byte {{}} of {size} in parameter {i}"
-        refuse("out-of-bounds", part & (offsets + width > size), threads, offsets, detail)
+        refuse("out-of-bounds", part & (offsets + width > size), threads, detail, offsets)
         data[part] = items(parameters[i], width)[offsets[part]]
     return data

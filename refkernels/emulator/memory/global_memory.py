@@ -6,20 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.arrays import Array, Part, distinct
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.memory import SECTOR
-from refkernels.emulator.memory.addresses import (
-    SLOT_SHIFT,
-    Part,
-    Update,
-    check_alignment,
-    items,
-    slot_start,
-)
+from refkernels.emulator.memory.addresses import SLOT_SHIFT, check_alignment, items, slot_start
+from refkernels.emulator.memory.atomic import Atomic
 from refkernels.emulator.memory.groups import Groups
-from refkernels.emulator.memory.history import History
-from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
+from refkernels.emulator.memory.history import Access, History
+from refkernels.emulator.ptx.semantics import IN_FLIGHT, Semantics
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import Clocks
 
@@ -64,13 +58,12 @@ class GlobalMemory:
     def __init__(self, machine: Threads, clocks: Clocks, buffers: list[Buffer]) -> None:
         self._m, self._clocks = machine, clocks
         self._buffers = {buffer.start >> SLOT_SHIFT: buffer for buffer in buffers}
-        self.bulk_stores: Groups[tuple[History, int, int]] = Groups(machine.size)
-        """A store's note holds its array's history, its width and its scope."""
+        self.bulk_stores: Groups[tuple[History, Access]] = Groups(machine.size)
         self._waited_at = np.full(machine.size, IN_FLIGHT) if machine.launch.dependent else None
 
-    def wait_for_earlier_kernels(self, threads: Array) -> None:
+    def wait_for_kernels(self, threads: Array) -> None:
         """`griddepcontrol.wait`."""
-        self._clocks.signals.has_waited = True
+        self._m.progress.has_waited = True
         if self._waited_at is not None:
             self._waited_at[threads] = np.minimum(self._waited_at[threads], self._m.now)
 
@@ -81,10 +74,9 @@ class GlobalMemory:
         data = np.empty(len(threads), f"V{width}")
         for buffer, part, at in self._locate(threads, addresses, width, alignment or width):
             some = threads[part]
-            buffer.history.read(self._clocks, some, at, width, how)
+            buffer.history.read(Access(self._clocks, some, at, width, how))
             if how.scope:
-                since = buffer.history.stored_at(at)
-                self._clocks.signal(some, m.now, how, at, since, writes=False)
+                self._clocks.signal(some, how, at, buffer.history.stored_at(at), writes=False)
             data[part] = items(buffer.bytes, width)[at - buffer.low]
             if buffer.slot < len(m.report.sectors_by_arg):
                 sectors = (some >> 5 << SLOT_SHIFT) + (at - (buffer.low & -16)) // SECTOR
@@ -112,7 +104,7 @@ class GlobalMemory:
         """Items of `width` bytes, each read only up to its size and zero after that."""
         if (sizes == width).all():
             return self.load(threads, addresses, width, how)
-        refuse("out-of-bounds", sizes > width, threads, sizes, f"copies {{}} bytes into {width}")
+        refuse("out-of-bounds", sizes > width, threads, f"copies {{}} bytes into {width}", sizes)
         data = np.zeros((len(threads), width), np.uint8)
         for size in filter(None, distinct(sizes)):
             part = sizes == size
@@ -121,72 +113,52 @@ class GlobalMemory:
         return data.view(f"V{width}")[:, 0]
 
     def store(
-        self,
-        threads: Array,
-        addresses: Array,
-        data: Array,
-        how: Semantics = PLAIN,
-        in_bulk: bool = False,
+        self, threads: Array, addresses: Array, data: Array, how: Semantics, bulk: bool = False
     ) -> None:
-        m, width = self._m, data.itemsize
-        time = IN_FLIGHT if in_bulk else m.now
-        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
-            some, values = threads[part], data[part]
-            memory, offsets = self._open_for_writing(buffer, some, at, width), at - buffer.low
-            if in_bulk:
-                self.bulk_stores.add(some, at, (buffer.history, width, how.scope))
-            buffer.history.write(
-                self._clocks, some, at, width, how, _are_equal(memory[offsets], values), time
-            )
+        time = IN_FLIGHT if bulk else self._m.now
+        for buffer, part, access in self._open(threads, addresses, data.itemsize, how, bulk):
+            memory, values = items(buffer.bytes, data.itemsize), data[part]
+            offsets = access.addresses - buffer.low
+            buffer.history.write(access, _are_equal(memory[offsets], values), time)
             memory[offsets] = values
-            buffer.history.check_together(
-                self._clocks, some, at, how, ~_are_equal(memory[offsets], values)
-            )
+            buffer.history.check_together(access, _are_equal(memory[offsets], values))
             if how.scope:
-                self._clocks.signal(some, m.now, how, at, None, writes=True)
+                self._clocks.signal(access.threads, how, access.addresses, None, writes=True)
 
-    def update(
-        self,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        update: Update,
-        how: Semantics,
-        returns: bool,
-        in_bulk: bool = False,
-    ) -> Array:
-        """Run an atomic. Only one that `returns` the old value can receive a signal."""
-        m = self._m
-        time = IN_FLIGHT if in_bulk else m.now
+    def update(self, threads: Array, addresses: Array, atomic: Atomic, bulk: bool = False) -> Array:
+        """Run an atomic, and return the old values."""
+        width, how = atomic.width, atomic.how
         old = np.empty(len(threads), f"V{width}")
-        for buffer, part, at in self._locate(threads, addresses, width, 16 if in_bulk else width):
-            some = threads[part]
-            memory = self._open_for_writing(buffer, some, at, width)
-            if in_bulk:
-                self.bulk_stores.add(some, at, (buffer.history, width, how.scope))
-            buffer.history.write(self._clocks, some, at, width, how, None, time)
-            buffer.history.check_together(self._clocks, some, at, how, np.ones(len(at), bool))
-            since = buffer.history.stored_at(at) if returns else None
-            self._clocks.signal(some, m.now, how, at, since, writes=True)
-            old[part] = update(memory, at - buffer.low, part)
+        for buffer, part, access in self._open(threads, addresses, width, how, bulk):
+            at = access.addresses
+            buffer.history.write(access, None, IN_FLIGHT if bulk else self._m.now)
+            buffer.history.check_together(access, np.zeros(len(at), bool))
+            since = buffer.history.stored_at(at) if atomic.returns else None
+            self._clocks.signal(access.threads, how, at, since, writes=True)
+            old[part] = atomic.select(part).apply(items(buffer.bytes, width), at - buffer.low)
         return old
 
     def wait_for_stores(self, threads: Array, keep: int) -> None:
         """End all but these threads' last `keep` groups of bulk stores."""
         for store in self.bulk_stores.wait(threads, keep):
-            history, width, scope = store.note
-            history.land(self._clocks, store.threads, store.places, width, scope)
+            history, access = store.note
+            history.land(access._replace(threads=store.threads, addresses=store.places))
 
-    def _open_for_writing(
-        self, buffer: Buffer, threads: Array, addresses: Array, width: int
-    ) -> Array:
-        if buffer.original is None:
-            if not buffer.array.flags.writeable:
-                where = f"byte {addresses[0] - buffer.low} of {buffer.name}"
-                detail = f"writes {where}, an array that is not writeable"
-                raise Violation("read-only", threads[0], detail)
-            buffer.original, buffer.saved_at = buffer.bytes.copy(), self._m.now
-        return items(buffer.bytes, width)
+    def _open(
+        self, threads: Array, addresses: Array, width: int, how: Semantics, bulk: bool
+    ) -> Iterator[tuple[Buffer, Part, Access]]:
+        """`_locate` for a write. Each buffer is first saved, so that a fault can restore it."""
+        for buffer, part, at in self._locate(threads, addresses, width, 16 if bulk else width):
+            access = Access(self._clocks, threads[part], at, width, how)
+            if buffer.original is None:
+                if not buffer.array.flags.writeable:
+                    where = f"byte {at[0] - buffer.low} of {buffer.name}"
+                    detail = f"writes {where}, an array that is not writeable"
+                    raise Violation("read-only", access.threads[0], detail)
+                buffer.original, buffer.saved_at = buffer.bytes.copy(), self._m.now
+            if bulk:
+                self.bulk_stores.add(access.threads, at, (buffer.history, access))
+            yield buffer, part, access
 
     def _locate(
         self, threads: Array, addresses: Array, width: int, alignment: int
@@ -207,12 +179,12 @@ class GlobalMemory:
             part = slots == slot
             if slot not in self._buffers:
                 detail = "accesses {:#x}, which is in no argument"
-                refuse("out-of-bounds", part, threads, addresses, detail)
+                refuse("out-of-bounds", part, threads, detail, addresses)
             buffer = self._buffers[slot]
             offsets, size = addresses[part] - buffer.start, len(buffer.bytes)
             detail = f"accesses {width} bytes at byte {{}} of {size} in {buffer.name}"
             outside = (offsets < 0) | (offsets + width > size)
-            refuse("out-of-bounds", outside, threads[part], offsets, detail)
+            refuse("out-of-bounds", outside, threads[part], detail, offsets)
             check_alignment(threads[part], addresses[part], alignment)
             self._check_waited(threads[part], buffer)
             yield buffer, part, offsets + buffer.low

@@ -1,6 +1,7 @@
 """Races in global memory: who last wrote each cell of an array, and who has read it since."""
 
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,21 @@ from refkernels.emulator.sync.clocks import Clocks
 
 _MOST_UNFILED = 2**21
 _WRITE, _STORE, _FIRST_READ, _OTHER_READ, _LAST_READ = range(5)
+
+
+class Access(NamedTuple):
+    """One instruction's access to one array, at the addresses where its bytes really lie."""
+
+    clocks: Clocks
+    threads: Array
+    addresses: Array
+    width: int
+    how: Semantics
+
+    def stamp(self, time: int | None = None) -> Array:
+        """A column of each thread's stamp, for now or for `time`."""
+        threads = self.threads + self.clocks.first
+        return stamp(time or self.clocks.machine.now, threads, self.how.scope)[:, None]
 
 
 class History:
@@ -26,68 +42,44 @@ class History:
         self._origin, self._end = start - start % 16, start + size
         self._cell = 16
         self._stamps: dict[int, Array] = {}
-        self._unfiled: list[tuple[int, Array, int, Array, int]] = []
+        self._unfiled: list[tuple[Array, Array, int]] = []
         self._unfiled_count = 0
 
-    def read(
-        self, clocks: Clocks, threads: Array, addresses: Array, width: int, how: Semantics
-    ) -> None:
+    def read(self, access: Access) -> None:
         if _WRITE in self._stamps:
-            cells = self._cells(addresses, width)
-            self._check(
-                clocks, threads, addresses, how, "reads", self._stamps[_WRITE][cells], "wrote"
-            )
-        self._unfiled.append(
-            (clocks.machine.now, threads + clocks.first, how.scope, addresses, width)
-        )
-        self._unfiled_count += len(threads)
+            cells = self._cells(access.addresses, access.width)
+            self._check(access, "reads", self._stamps[_WRITE][cells], "wrote")
+        self._unfiled.append((access.stamp(), access.addresses, access.width))
+        self._unfiled_count += len(access.threads)
         if self._unfiled_count > _MOST_UNFILED:
             self._file_reads()
 
-    def write(
-        self,
-        clocks: Clocks,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        how: Semantics,
-        unchanged: Array | None,
-        time: int,
-    ) -> None:
+    def write(self, access: Access, unchanged: Array | None, time: int) -> None:
         """`unchanged` tells which threads store what is there already. An atomic gives None."""
         self._file_reads()
-        cells = self._cells(addresses, width)
-        written, mine = self._table(_WRITE), stamp(time, threads + clocks.first, how.scope)[:, None]
-        self._check(clocks, threads, addresses, how, "writes", written[cells], "wrote", unchanged)
+        cells, written = self._cells(access.addresses, access.width), self._table(_WRITE)
+        self._check(access, "writes", written[cells], "wrote", unchanged)
         if _LAST_READ in self._stamps and self._stamps[_LAST_READ][cells].any():
             for kind in (_LAST_READ, _OTHER_READ, _FIRST_READ):
-                self._check(
-                    clocks, threads, addresses, how, "writes", self._stamps[kind][cells], "read"
-                )
-                if not how.scope:  # an atomic was not checked against atomic reads
+                self._check(access, "writes", self._stamps[kind][cells], "read")
+                if not access.how.scope:  # an atomic was not checked against atomic reads
                     self._stamps[kind][cells] = 0
-        written[cells] = mine
+        written[cells] = mine = access.stamp(time)
         if unchanged is None:
             self._table(_STORE)
-        elif _STORE in self._stamps or how.scope:
+        elif _STORE in self._stamps or access.how.scope:
             self._table(_STORE)[cells] = mine
 
-    def check_together(
-        self, clocks: Clocks, threads: Array, addresses: Array, how: Semantics, lost: Array
-    ) -> None:
-        """Check one instruction's writes for races. `lost` marks the overwritten ones."""
-        winners = self._stamps[_WRITE][(addresses - self._origin) // self._cell]
-        if (thread_of(winners) != threads + clocks.first).any():
-            self._check(clocks, threads, addresses, how, "writes", winners[:, None], "wrote", ~lost)
+    def check_together(self, access: Access, kept: Array) -> None:
+        """Check one instruction's writes for races. `kept` marks those whose value stayed."""
+        winners = self._stamps[_WRITE][(access.addresses - self._origin) // self._cell]
+        if (thread_of(winners) != access.threads + access.clocks.first).any():
+            self._check(access, "writes", winners[:, None], "wrote", kept)
 
-    def land(
-        self, clocks: Clocks, threads: Array, addresses: Array, width: int, scope: int
-    ) -> None:
+    def land(self, access: Access) -> None:
         """Stamp an asynchronous write that a wait has ended."""
-        cells = self._cells(addresses, width)
-        self._stamps[_WRITE][cells] = stamp(clocks.machine.now, threads + clocks.first, scope)[
-            :, None
-        ]
+        cells = self._cells(access.addresses, access.width)
+        self._stamps[_WRITE][cells] = access.stamp()
 
     def stored_at(self, addresses: Array) -> Array:
         """When each address last had a store that was no read-modify-write."""
@@ -96,19 +88,12 @@ class History:
         return np.asarray(self._stamps[_STORE][(addresses - self._origin) // self._cell] >> 32)
 
     def _check(
-        self,
-        clocks: Clocks,
-        threads: Array,
-        addresses: Array,
-        how: Semantics,
-        does: str,
-        earlier: Array,
-        did: str,
-        unchanged: Array | None = None,
+        self, access: Access, does: str, earlier: Array, did: str, unchanged: Array | None = None
     ) -> None:
         """Fault unless each of the `earlier` accesses, `[thread, cell]`, is ordered before."""
         if not earlier.any():
             return
+        clocks, threads, addresses, _, how = access
         pending = earlier >> 32 == IN_FLIGHT
         others = thread_of(earlier) != (threads + clocks.first)[:, None]
         i, j = np.nonzero((earlier != 0) & others | pending)
@@ -118,9 +103,8 @@ class History:
         distance = clocks.signals.distance(threads[i] + clocks.first, thread_of(stamps))
         suspect = np.minimum(stamps & 3, how.scope) < distance
         if unchanged is not None:  # threads may all store the same value
-            suspect &= ~unchanged[i] | (
-                distance > (GPU if clocks.machine.launch.repeated_stores else BLOCK)
-            )
+            allowed = GPU if clocks.machine.launch.repeated_stores else BLOCK
+            suspect &= ~unchanged[i] | (distance > allowed)
         i, stamps = i[suspect], stamps[suspect]
         cached = how.cached and did == "wrote"
         seen = clocks.has_seen_access(threads[i], stamps, addresses[i], cached)
@@ -138,14 +122,14 @@ class History:
             if does == "writes" and did == "wrote":
                 what += ", as another block does"
             lacks = "no fence and atomic that order the two"
-        culprit = clocks.signals.describe(thread_of(other)[0])
+        culprit = clocks.machine.describe(thread_of(other)[0] - clocks.first)
         raise Violation("race", threads[at], f"{what}; {culprit} {did} it, with {lacks}")
 
     def _file_reads(self) -> None:
-        for time, threads, scope, addresses, width in self._unfiled:
+        for stamps, addresses, width in self._unfiled:
             cells = self._cells(addresses, width)
             first, other, last = map(self._table, (_FIRST_READ, _OTHER_READ, _LAST_READ))
-            mine = np.broadcast_to(stamp(time, threads, scope)[:, None], cells.shape)
+            mine = np.broadcast_to(stamps, cells.shape)
             before = last[cells]
             last[cells] = mine
             fresh = before == 0

@@ -25,9 +25,7 @@ class InFlight:
 
     def own(self, registers: list[str], running: Array) -> None:
         olds = [self.registers.get(name, 0) for name in registers]
-        pasts = dict(
-            zip(map(id, olds), olds, strict=True)
-        )  # registers with one past share an array
+        pasts = {id(old): old for old in olds}  # registers with one past share an array
         until = self.groups.committed + 1
         made = {key: np.where(running, until, old) for key, old in pasts.items()}
         self.registers.update(zip(registers, (made[key] for key in map(id, olds)), strict=True))
@@ -47,11 +45,9 @@ class InFlight:
         A plain move of one only renames it, since the assembler gives both names one register.
         """
         if is_move and registers[1] in self.registers:
-            source = self.registers[registers[1]]
+            target, source = registers[0], self.registers[registers[1]]
             moved = running & (source > self._finished)
-            self.registers[registers[0]] = np.where(
-                moved, source, self.registers.get(registers[0], 0)
-            )
+            self.registers[target] = np.where(moved, source, self.registers.get(target, 0))
             running = running & ~moved
         for name in registers:
             if name in self.registers:

@@ -70,7 +70,7 @@ def _locate(
         detail = f"accesses {width} bytes at {{:#x}}, and its shared memory spans {spans}"
         if any(start == end for start, end in regions):
             detail += "; an `extern __shared__` array gets its bytes from shared_mem=, which is 0"
-        refuse("out-of-bounds", ~inside, threads, addresses, detail)
+        refuse("out-of-bounds", ~inside, threads, detail, addresses)
         blocks, remote = blocks + hops, bool(hops.any())
         low, high = int(offsets.min()), int(offsets.max())
     check_alignment(threads, addresses, width)

@@ -6,10 +6,11 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array
 from refkernels.emulator.faults import Violation, refuse
-from refkernels.emulator.memory.addresses import Update, items
+from refkernels.emulator.memory.addresses import items
+from refkernels.emulator.memory.atomic import Atomic
 from refkernels.emulator.memory.groups import Groups
 from refkernels.emulator.memory.shared_addresses import RANK_SHIFT, Geometry, Span, locate, overlap
-from refkernels.emulator.ptx.semantics import IN_FLIGHT, PLAIN, Semantics
+from refkernels.emulator.ptx.semantics import IN_FLIGHT, Semantics
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import Clocks
 
@@ -17,13 +18,17 @@ _NOTHING, _STORE, _ATOMIC, _COPY, _BULK, _MBARRIER = range(6)  # what wrote a ce
 
 
 class _Access(NamedTuple):
+    """One instruction's access. Only one that has just been located has addresses and places."""
+
     time: int
     pc: int
     threads: Array
     cells: Array
     span: Span
-    remote: bool
+    remote: bool = False
     atomic: bool = False
+    addresses: Array = np.zeros(0)
+    places: Array = np.zeros(0)
 
 
 class SharedMemory:
@@ -40,7 +45,7 @@ class SharedMemory:
         self._m, self._clocks, self._cell = machine, clocks, cell
         self._pitch = -(-max([end for _, end in regions], default=0) // 128) * 128
         self._geometry = Geometry(regions, self._pitch, cell, machine.per_block, machine.cluster)
-        size, fill = machine.blocks * self._pitch, machine.junk["uninitialized"]
+        size, fill = machine.blocks * self._pitch, machine.progress.junk["uninitialized"]
         self._bytes = np.frombuffer(bytearray(fill) * (size // len(fill) + 1), np.uint8, size)
         cells = len(self._bytes) // cell
         self._writer, self._written_at, self._read_at, self._origin = np.zeros((4, cells), np.int32)
@@ -56,38 +61,27 @@ class SharedMemory:
         """By kind of instruction, the reads that own their cells until a wait."""
 
     def load(
-        self,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        any_block: bool = False,
-        how: Semantics = PLAIN,
+        self, threads: Array, addresses: Array, width: int, any_block: bool, how: Semantics
     ) -> Array:
-        places, access = self._read(threads, addresses, width, any_block, True, bool(how.scope))
+        access = self._locate(threads, addresses, width, any_block, atomic=bool(how.scope))
+        self._check_read(access)
         self._log(access)
         if how.scope:
-            self._signal(threads, places, how, reads=True, writes=False)
-        return items(self._bytes, width)[places]
+            self._signal(access, how, reads=True, writes=False)
+        return items(self._bytes, width)[access.places]
 
-    def update(
-        self,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        update: Update,
-        how: Semantics,
-        returns: bool,
-    ) -> Array:
+    def update(self, threads: Array, addresses: Array, atomic: Atomic) -> Array:
         """Run an atomic, and return the old values."""
-        places, access = self._read(threads, addresses, width, True, in_banks=True, atomic=True)
-        self._check_reads(access, addresses)
+        access = self._locate(threads, addresses, atomic.width, any_block=True, atomic=True)
+        self._check_read(access)
+        self._check_earlier_reads(access)
         self._stamp(access, _ATOMIC)
-        self._signal(threads, places, how, reads=returns, writes=True)
-        return update(items(self._bytes, width), places, slice(None))
+        self._signal(access, atomic.how, reads=atomic.returns, writes=True)
+        return atomic.apply(items(self._bytes, atomic.width), access.places)
 
     def load_in_bulk(self, threads: Array, addresses: Array) -> tuple[Array, Array, Span]:
         """A read of 16-byte chunks by wgmma or TMA, which see a store only past a proxy fence."""
-        places, access = self._read(threads, addresses, 16, any_block=False, in_banks=False)
+        self._check_read(access := self._locate(threads, addresses, 16, False, banked=False))
         origin = self._origin[access.cells]
         last_exposed = _ATOMIC if self._m.launch.unfenced_copies else _COPY
         exposed = (origin >= _STORE) & (origin <= last_exposed)
@@ -98,19 +92,21 @@ class SharedMemory:
                 "reads {:#x} in shared memory with no fence.proxy.async after the store to it; "
                 "unfenced_copies=True allows that after cp.async, as Triton needs"
             )
-            refuse("async", np.asarray(exposed.any(axis=1)), threads, addresses, detail)
-        return items(self._bytes, 16)[places], access.cells, access.span
+            refuse("async", np.asarray(exposed.any(axis=1)), threads, detail, addresses)
+        return items(self._bytes, 16)[access.places], access.cells, access.span
 
     def note_arrival(self, threads: Array, addresses: Array, any_block: bool) -> None:
         """Check an arrival at a remote mbarrier, whose block must be running."""
         found = locate(self._geometry, threads, addresses, 8, any_block, False)
-        access = _Access(self._m.now, self._m.pc, threads, found.cells, found.span, True)
-        self._check_started(access, addresses)
+        m = self._m
+        access = _Access(m.now, m.pc, threads, found.cells, found.span, addresses=addresses)
+        self._check_started(access)
         self._remote_arrivals.append(access)
 
     def reserve(self, threads: Array, addresses: Array) -> None:
         """`mbarrier.init`: until `free`, any other access to these 8 bytes is undefined."""
-        self.store(threads, addresses, np.zeros(len(threads), "V8"), origin=_MBARRIER)
+        access = self._locate(threads, addresses, 8, any_block=False)
+        self._write(access, np.zeros(len(threads), "V8"), _MBARRIER)
         offsets, (start, end) = addresses % 2**RANK_SHIFT, self._mbarrier_span
         self._mbarrier_span = min(start, int(offsets.min())), max(end, int(offsets.max()) + 8)
 
@@ -120,43 +116,28 @@ class SharedMemory:
 
     def note_read(self, threads: Array, cells: Array, span: Span) -> None:
         """Log an asynchronous read that has just ended."""
-        self._log(_Access(self._m.now, self._m.pc, threads, cells, span, remote=False))
+        self._log(_Access(self._m.now, self._m.pc, threads, cells, span))
 
     def store(
-        self,
-        threads: Array,
-        addresses: Array,
-        data: Array,
-        any_block: bool = False,
-        how: Semantics = PLAIN,
-        origin: int = _STORE,
-    ) -> Array:
-        """Store an item for each thread, and return the cells written."""
-        banked, atomic = origin != _BULK, bool(how.scope)
-        places, access = self._locate(threads, addresses, data.itemsize, any_block, banked, atomic)
-        self._check_last_write(access, addresses, "writes")
-        self._check_reads(access, addresses)
-        memory = items(self._bytes, data.itemsize)
-        memory[places] = data
+        self, threads: Array, addresses: Array, data: Array, any_block: bool, how: Semantics
+    ) -> None:
+        access = self._locate(threads, addresses, data.itemsize, any_block, atomic=bool(how.scope))
+        self._write(access, data, _ATOMIC if how.scope else _STORE)
         if how.scope:
-            self._signal(threads, places, how, reads=False, writes=True)
-        elif memory[places].tobytes() != data.tobytes():
-            clash = "writes {:#x} in shared memory while another thread writes something else there"
-            refuse("race", memory[places] != data, threads, addresses, clash)
-        self._stamp(access, _ATOMIC if how.scope else origin)
-        return access.cells
+            self._signal(access, how, reads=False, writes=True)
 
     def store_in_bulk(self, threads: Array, addresses: Array, data: Array, column: int) -> None:
         """A TMA load: checked as its issuer's write, and stamped as its mbarrier's."""
-        remote = len(self._remote)
-        self._writer[self.store(threads, addresses, data, True, origin=_BULK)] = column
-        del self._remote[remote:]  # the receiver learns of it through its mbarrier
-        self._has_mbarrier_writes = True
+        access = self._locate(threads, addresses, 16, any_block=True, banked=False)
+        self._write(access, data, _BULK)
+        self._writer[access.cells], self._has_mbarrier_writes = column, True
+        if access.remote:
+            self._remote.pop()  # the receiver learns of it through its mbarrier
 
     def start_copy(self, threads: Array, addresses: Array, data: Array) -> None:
-        cells = self.store(threads, addresses, data, origin=_COPY)
-        self._written_at[cells] = IN_FLIGHT
-        self.copies.add(threads, cells, None)
+        self._write(access := self._locate(threads, addresses, data.itemsize, False), data, _COPY)
+        self._written_at[access.cells] = IN_FLIGHT
+        self.copies.add(threads, access.cells, None)
 
     def wait_for_copies(self, threads: Array, keep: int, column: int | None = None) -> None:
         """Finish all but the last `keep` groups, as the threads' writes or an mbarrier's."""
@@ -186,34 +167,32 @@ class SharedMemory:
                     detail = "accesses the shared memory of a block that may already have exited"
                     raise Violation("race", access.threads[seen.argmin()], detail, access.pc)
 
-    def _read(
-        self,
-        threads: Array,
-        addresses: Array,
-        width: int,
-        any_block: bool,
-        in_banks: bool,
-        atomic: bool = False,
-    ) -> tuple[Array, _Access]:
-        places, access = self._locate(threads, addresses, width, any_block, in_banks, atomic)
-        written_at = self._check_last_write(access, addresses, "reads")
+    def _check_read(self, access: _Access) -> None:
+        written_at = self._check_last_write(access, "reads")
         if np.count_nonzero(written_at) < written_at.size:
             i = (written_at == 0).any(axis=1).argmax()
-            detail = f"reads unwritten shared memory at {addresses[i]:#x}, and the result changes"
-            self._m.suspect("uninitialized", threads[i], detail)
-        return places, access
+            detail = f"reads unwritten shared memory at {access.addresses[i]:#x}"
+            self._m.suspect("uninitialized", access.threads[i], f"{detail}, and the result changes")
+
+    def _write(self, access: _Access, data: Array, origin: int) -> None:
+        self._check_last_write(access, "writes")
+        self._check_earlier_reads(access)
+        memory = items(self._bytes, data.itemsize)
+        memory[access.places] = data
+        if not access.atomic and memory[access.places].tobytes() != data.tobytes():
+            clash = "writes {:#x} in shared memory while another thread writes something else there"
+            refuse("race", memory[access.places] != data, access.threads, clash, access.addresses)
+        self._stamp(access, origin)
 
     def _stamp(self, write: _Access, origin: int) -> None:
         self._writer[write.cells] = write.threads[:, None] % self._m.per_cluster
         self._written_at[write.cells], self._origin[write.cells] = write.time, origin
 
-    def _signal(
-        self, threads: Array, places: Array, how: Semantics, reads: bool, writes: bool
-    ) -> None:
+    def _signal(self, access: _Access, how: Semantics, reads: bool, writes: bool) -> None:
         m = self._m
-        addresses = -2 - places - m.first // m.per_block * self._pitch  # unlike any other
-        since = np.zeros(len(threads), np.int64) if reads else None
-        self._clocks.signal(threads, m.now, how, addresses, since, writes)
+        addresses = -2 - access.places - m.first // m.per_block * self._pitch  # unlike any other
+        since = np.zeros(len(addresses), np.int64) if reads else None
+        self._clocks.signal(access.threads, how, addresses, since, writes)
 
     def _log(self, read: _Access) -> None:
         settled = self._clocks.settled_for_all(self._m.alive)
@@ -224,9 +203,8 @@ class SharedMemory:
         self._reads[read.threads.tobytes() + read.cells.tobytes()] = read
         # A remote read is not settled by a barrier of this block, so it keeps its cells suspect.
         stamp = IN_FLIGHT if read.remote else read.time
-        self._read_at[read.cells] = (
-            np.maximum(self._read_at[read.cells], stamp) if self._remote else stamp
-        )
+        before = self._read_at[read.cells] if self._remote else 0
+        self._read_at[read.cells] = np.maximum(before, stamp)
 
     def _blocks(self, cells: Array) -> Array:
         return np.asarray(cells // (self._pitch // self._cell))
@@ -238,33 +216,39 @@ class SharedMemory:
     def _locate(
         self,
         threads: Array,
-        addresses: Array,
+        at: Array,
         width: int,
         any_block: bool,
-        in_banks: bool,
+        *,
+        banked: bool = True,
         atomic: bool = False,
-    ) -> tuple[Array, _Access]:
+    ) -> _Access:
         m = self._m
-        found = locate(self._geometry, threads, addresses, width, any_block, in_banks)
-        m.report.bank_conflicts += found.conflicts
-        access = _Access(m.now, m.pc, threads, found.cells, found.span, found.remote, atomic)
-        if found.remote:
+        found = locate(self._geometry, threads, at, width, any_block, banked)
+        places, cells, span, remote, conflicts = found
+        m.report.bank_conflicts += conflicts
+        access = _Access(m.now, m.pc, threads, cells, span, remote, atomic, at, places)
+        if remote:
             self._remote.append(access)
-            self._check_started(access, addresses)
+            self._check_started(access)
         if overlap(found.span, self._mbarrier_span):
             live = np.asarray((self._origin[found.cells] == _MBARRIER).any(axis=1))
             detail = "accesses the mbarrier at {:#x} as memory, or inits it again, before its inval"
-            refuse("undefined", live, threads, addresses, detail)
-        return found.places, access
+            refuse("undefined", live, threads, detail, at)
+        return access
 
-    def _check_started(self, access: _Access, addresses: Array) -> None:
-        owners = self._owners(access)
-        early = owners != access.threads - access.threads % self._m.per_block
-        early &= ~self._clocks.has_passed(access.threads, owners, 1)
+    def _check_started(self, access: _Access) -> None:
+        """Any one thread shows that its block has started. The first may have left early."""
+        threads, owners, per_block = access.threads, self._owners(access), self._m.per_block
+        early = owners != threads - threads % per_block
+        early &= ~self._clocks.has_passed(threads, owners, 1)
+        if early.any():
+            everyone = owners[:, None] + np.arange(per_block)
+            early &= ~self._clocks.has_passed(threads[:, None], everyone, 1).any(axis=1)
         detail = "accesses {:#x} in a block that may not have started"
-        refuse("race", early, access.threads, addresses, detail)
+        refuse("race", early, threads, detail, access.addresses)
 
-    def _check_last_write(self, access: _Access, addresses: Array, verb: str) -> Array:
+    def _check_last_write(self, access: _Access, verb: str) -> Array:
         written_at: Array = self._written_at[access.cells]
         latest, clocks = written_at.max(), self._clocks
         if not latest or (
@@ -272,22 +256,15 @@ class SharedMemory:
             and (latest <= self._trimmed_to or latest <= clocks.settled[access.threads].min())
         ):
             return written_at
-        writers = self._writer[access.cells]
-        times = (
-            np.where(self._origin[access.cells] == _ATOMIC, 0, written_at)
-            if access.atomic
-            else written_at
-        )
-        unseen = ~clocks.has_seen_shared(
-            access.threads[:, None], writers, times, self._blocks(access.cells)
-        )
+        writers, blocks, times = self._writer[access.cells], self._blocks(access.cells), written_at
+        if access.atomic:
+            times = np.where(self._origin[access.cells] == _ATOMIC, 0, written_at)
+        unseen = ~clocks.has_seen_shared(access.threads[:, None], writers, times, blocks)
         if latest < IN_FLIGHT and not unseen.any():
             return written_at
-        locked = (written_at == IN_FLIGHT).any(axis=1)
-        detail = (
-            f"{verb} {{:#x}} in shared memory before the asynchronous copy to it was waited for"
-        )
-        refuse("async", locked, access.threads, addresses, detail)
+        locked, addresses = (written_at == IN_FLIGHT).any(axis=1), access.addresses
+        detail = verb + " {:#x} in shared memory before the asynchronous copy to it was waited for"
+        refuse("async", locked, access.threads, detail, addresses)
         if unseen.any():
             i, j = np.argwhere(unseen)[0]
             thread, per_cluster = access.threads[i], self._m.per_cluster
@@ -297,7 +274,7 @@ class SharedMemory:
             raise self._race(thread, verb, addresses[i], writer, "wrote")
         return written_at
 
-    def _check_reads(self, write: _Access, addresses: Array) -> None:
+    def _check_earlier_reads(self, write: _Access) -> None:
         settled = 0 if write.remote else self._clocks.settled[write.threads, None]
         owned = [
             (name, read.places)
@@ -313,7 +290,7 @@ class SharedMemory:
         ]
         if not owned and not reads:
             return
-        written_by = self._scratch
+        written_by, addresses = self._scratch, write.addresses
         written_by[write.cells] = np.arange(len(write.threads))[:, None]
         for name, cells in owned:
             if (i := written_by[cells].max()) >= 0:
@@ -333,10 +310,5 @@ class SharedMemory:
         written_by[write.cells] = -1
 
     def _race(self, thread: int, verb: str, address: int, other: int, did: str) -> Violation:
-        block, index = self._m.place(other)
-        return Violation(
-            "race",
-            thread,
-            f"{verb} {address:#x} in shared memory, which thread {index} of block {block} {did} "
-            "with no barrier in between",
-        )
+        detail = f"{verb} {address:#x} in shared memory, which {self._m.describe(other)} {did}"
+        return Violation("race", thread, f"{detail} with no barrier in between")

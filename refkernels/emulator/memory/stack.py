@@ -39,10 +39,8 @@ class LocalMemory:
         offsets = addresses.astype(np.int32)
         if offsets.view(np.uint32).max() > self._size - width:
             outside = (offsets < 0) | (offsets > self._size - width)
-            detail = (
-                f"accesses {width} bytes at byte {{}} of its {self._size} bytes of local memory"
-            )
-            refuse("out-of-bounds", outside, threads, offsets, detail)
+            detail = f"accesses {width} bytes at byte {{}} of {self._size} in its local memory"
+            refuse("out-of-bounds", outside, threads, detail, offsets)
         check_alignment(threads, offsets, width)
         return np.asarray(threads * self._stacks.shape[1] + offsets)
 

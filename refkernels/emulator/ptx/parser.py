@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from pathlib import PurePath
 from typing import NamedTuple
@@ -13,7 +14,7 @@ _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _HEAD = re.compile(
     rf"\.(entry|func)\b\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?([^{{;]*)\{{"
 )
-_IN_MODULE = re.compile(r"^(?:\.\w+\s+)?(\.(shared|global|const)\s[^;]*);", re.MULTILINE)
+_IN_MODULE = re.compile(r"^(?:\.\w+\s+)?(\.(?:shared|global|const)\s[^;]*);", re.MULTILINE)
 _VARIABLE = re.compile(rf"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s+({_NAME})\s*((?:\[\d*\])*)")
 _STATEMENT = re.compile(rf"\s*([{{}}]|\.loc\s[^\n]*|{_NAME}\s*:(?!:)|[^;]*;)")
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
@@ -43,7 +44,7 @@ class Variable:
     type: str = "b8"
     values: tuple[str, ...] = ()
     """The initial values of a global or constant variable."""
-    constant: bool = False
+    space: str = "shared"
 
 
 @dataclass(eq=False)
@@ -93,19 +94,37 @@ class Program:
     def kernel(self) -> Function:
         return self.functions[self.name]
 
-    def add_variable(self, variable: Variable, space: str) -> None:
-        variables = self.shared if space == "shared" else self.variables
+    def add_variable(self, variable: Variable) -> None:
+        variables = self.shared if variable.space == "shared" else self.variables
         if variable not in variables:
             variables.append(variable)
         if variable.name not in self.symbols:
             self.symbols.append(variable.name)
 
 
+class Module(NamedTuple):
+    """The top level of a PTX text."""
+
+    text: str
+    """The text with no comments."""
+    heads: dict[str, re.Match[str]]
+    """The head of each function and kernel."""
+    kernels: list[str]
+    variables: dict[str, Variable]
+
+
+@lru_cache(maxsize=16)
+def read_module(ptx: str) -> Module:
+    text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
+    heads = {found[3]: found for found in _HEAD.finditer(text)}
+    kernels = [name for name, found in heads.items() if found[1] == "entry"]
+    declarations = [v for v in _IN_MODULE.findall(text) if not re.search(r"\.\w+ref\s", v)]
+    return Module(text, heads, kernels, {v.name: v for v in map(_read_variable, declarations)})
+
+
 def parse(ptx: str, name: str | None) -> Program:
     """Read the kernel called `name`, or the only one."""
-    text = _strip_comments(ptx)
-    heads = {found[3]: found for found in _HEAD.finditer(text)}
-    entries = [key for key, found in heads.items() if found[1] == "entry"]
+    text, heads, entries, variables = read_module(ptx)
     if name is None and len(entries) == 1:
         (name,) = entries
     if name is None or name not in entries:
@@ -118,10 +137,9 @@ def parse(ptx: str, name: str | None) -> Program:
         word: tuple(map(int, re.findall(r"\d+", numbers)))
         for word, numbers in re.findall(r"\.(\w+)([\d,\s]*)", heads[name][5])
     }
-    variables = {v.name: (v, space) for v, space in _read_module_variables(text)}
     parameters = [_read_variable(part) for part in _split_list(heads[name][4])]
     program = Program(name, parameters, directives, [*heads, *variables])
-    texts = {key: " ".join(variable.values) for key, (variable, _) in variables.items()}
+    texts = {key: " ".join(variable.values) for key, variable in variables.items()}
     starts = [*(found.start() for found in heads.values()), len(text)]
     for (key, found), end in zip(heads.items(), starts[1:], strict=True):
         if key == name or found[1] == "func":
@@ -132,40 +150,13 @@ def parse(ptx: str, name: str | None) -> Program:
         if used in heads:
             _Body(text, heads[used], program).read()
         else:
-            program.add_variable(*variables[used])
+            program.add_variable(variables[used])
     if "%reserved_smem_offset_1" in text:  # cooperative groups keep their large tiles' state there
         program.shared.append(Variable("%reserved_smem_offset_1", 1024, 16))
     program.register_bits |= {variable.name: 32 for variable in program.shared}
     program.register_bits |= {v.name: 64 for v in program.parameters + program.variables}
     program.register_bits |= dict.fromkeys(program.functions, 64)
     return program
-
-
-def kernel_names(ptx: str) -> list[str]:
-    return [found[3] for found in _HEAD.finditer(_strip_comments(ptx)) if found[1] == "entry"]
-
-
-def list_symbols(ptx: str) -> list[str]:
-    """A module's functions and variables, as `Program.symbols` starts."""
-    text = _strip_comments(ptx)
-    functions = {found[3]: None for found in _HEAD.finditer(text)}
-    return [*functions, *{v.name: None for v, _ in _read_module_variables(text)}]
-
-
-def module_variables(ptx: str) -> dict[str, Variable]:
-    """Every global and constant variable, whichever kernel uses it."""
-    return {
-        v.name: v for v, space in _read_module_variables(_strip_comments(ptx)) if space != "shared"
-    }
-
-
-def _strip_comments(ptx: str) -> str:
-    return _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), ptx)
-
-
-def _read_module_variables(text: str) -> list[tuple[Variable, str]]:
-    found = _IN_MODULE.findall(text)
-    return [(_read_variable(v), space) for v, space in found if not re.search(r"\.\w+ref\s", v)]
 
 
 def _find_used(name: str, texts: dict[str, str], met: set[str]) -> list[str]:
@@ -245,7 +236,7 @@ class _Body:
         elif word == "reg":
             self._declare(statement[:-1])
         elif word in ("shared", "global", "const"):
-            self._program.add_variable(_read_variable(statement[:-1]), word)
+            self._program.add_variable(_read_variable(statement[:-1]))
         elif word in ("local", "param"):
             variable, function = _read_variable(statement[:-1]), self._function
             start = function.frame_size + -function.frame_size % variable.alignment
@@ -315,8 +306,8 @@ def _read_variable(declaration: str) -> Variable:
     item = lanes * int(type_[2]) // 8
     alignment = re.search(r"\.align\s+(\d+)", found[1])
     values = tuple(re.findall(r"[^\s{},]+", initial))
-    count = prod(
-        int(extent or len(values) // lanes) for extent in re.findall(r"\[(\d*)\]", found[3])
-    )
+    extents = re.findall(r"\[(\d*)\]", found[3])
+    count = prod(int(extent or len(values) // lanes) for extent in extents)
     aligned = int(alignment[1]) if alignment else item
-    return Variable(found[2], item * count, aligned, type_[1], values, ".const" in found[1])
+    space = next((word for word in ("shared", "const") if f".{word}" in found[1]), "global")
+    return Variable(found[2], item * count, aligned, type_[1], values, space)

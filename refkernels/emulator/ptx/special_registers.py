@@ -8,7 +8,6 @@ import numpy as np
 
 from refkernels.emulator.arrays import LANES, Array
 from refkernels.emulator.ptx.grid import Launch
-from refkernels.emulator.ptx.parser import Program
 from refkernels.emulator.ptx.types import RAW_TYPES
 
 CLOCKS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
@@ -78,6 +77,8 @@ _VALUES: dict[str, Callable[[Places], Any]] = {
 }
 SPECIAL = dict.fromkeys(_VALUES, 32) | {"%is_explicit_cluster": 1}
 """The width of each special register, in bits."""
+_BLANKS = {bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(to) for bits, to in RAW_TYPES.items()}
+"""A register's first value, by its width: a pattern that no kernel would get right by luck."""
 
 
 class Registers(dict[str, Array]):
@@ -90,14 +91,7 @@ class Registers(dict[str, Array]):
         """Registers that were written together, such as sums: the array, and its columns."""
 
     def __missing__(self, name: str) -> Array:
-        dtype = bool if SPECIAL[name] == 1 else np.uint32
-        self[name] = np.atleast_1d(_VALUES[name](self._places)).astype(dtype)
+        if name not in SPECIAL:
+            return _BLANKS.get(self._places.launch.program.register_bits[name], _BLANKS[64])
+        self[name] = np.atleast_1d(_VALUES[name](self._places)).astype(RAW_TYPES[SPECIAL[name]])
         return self[name]
-
-
-def blank_registers(program: Program) -> dict[str, Array]:
-    """The registers' first values: a pattern that no kernel would get right by luck."""
-    blank = {
-        bits: np.array([0xCDCDCDCDCDCDCDCD], "u8").astype(raw) for bits, raw in RAW_TYPES.items()
-    }
-    return {name: blank.get(bits, blank[64]) for name, bits in program.register_bits.items()}

@@ -6,26 +6,18 @@ import numpy as np
 
 from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.faults import KernelFault, Violation
-from refkernels.emulator.ptx.grid import Launch
+from refkernels.emulator.ptx.grid import Launch, Progress
 from refkernels.emulator.ptx.special_registers import Places, Registers
-from refkernels.emulator.report import Report
 
 
 class Threads:
     """Every thread is one entry of each array here. Blocks are padded to whole warps."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        block_ids: Array,
-        first: int,
-        now: int,
-        junk: dict[str, bytes],
-        report: Report,
-    ) -> None:
-        self.launch, self.block_ids, self.report = launch, block_ids, report
-        self.first = first
+    def __init__(self, launch: Launch, progress: Progress, block_ids: Array) -> None:
+        self.launch, self.progress, self.report = launch, progress, progress.report
+        self.first = len(progress.block_ids) * launch.per_block
         """How many threads of the launch ran before these."""
+        progress.block_ids += block_ids.tolist()
         self.blocks, self.cluster = len(block_ids), launch.cluster
         self.per_block = launch.per_block
         self.per_cluster = self.per_block * self.cluster
@@ -37,13 +29,9 @@ class Threads:
         self.pcs = np.full(self.size, launch.program.kernel.start)
         self.pc = 0
         """The instruction that is running."""
-        self.now = now
+        self.now = progress.now
         """The time: how many instructions the launch has run."""
         self.registers = Registers(Places(launch, in_block, block_ids.repeat(self.per_block)))
-        self.junk = junk
-        """By kind of fault, the bytes that stand for a value that nothing defines."""
-        self.suspects: dict[str, KernelFault] = {}
-        """By kind of fault, the first read of such a value. The read may yet be harmless."""
 
     def threads(self, mask: Mask) -> Array:
         """The indices of a mask's threads."""
@@ -70,8 +58,12 @@ class Threads:
         return entries
 
     def place(self, thread: int) -> tuple[int, int]:
-        """A thread's block in the grid, and its index in that block."""
-        return int(self.block_ids[thread // self.per_block]), int(thread % self.per_block)
+        """A thread's block in the grid, and its index there. Earlier batches' are negative."""
+        block, index = divmod(int(thread) + self.first, self.per_block)
+        return self.progress.block_ids[block], index
+
+    def describe(self, thread: int) -> str:
+        return "thread {1} of block {0}".format(*self.place(thread))
 
     def fault(self, violation: Violation) -> KernelFault:
         instructions = self.launch.program.instructions
@@ -81,6 +73,6 @@ class Threads:
 
     def suspect(self, kind: str, thread: int, detail: str) -> Array:
         """Note a read of a value that nothing defines, and give the bytes that stand for it."""
-        if kind not in self.suspects:
-            self.suspects[kind] = self.fault(Violation(kind, thread, detail))
-        return np.frombuffer(self.junk[kind], np.uint8)
+        if kind not in self.progress.suspects:
+            self.progress.suspects[kind] = self.fault(Violation(kind, thread, detail))
+        return np.frombuffer(self.progress.junk[kind], np.uint8)

@@ -48,14 +48,14 @@ class Barriers:
 
     def hold_for_warp(self, active: Array, members: Array) -> Array:
         """Park the active threads whose partners are not all here, and return them."""
-        held: Array = active & (members & ~ballot(active | ~self._m.alive) != 0)
+        held: Array = active & ~self.has_partners(members, ballot(active))
         np.copyto(self.members, members, where=held)
         self.waiting[held] = AT_WARP
         return held
 
-    def find_complete(self, here: Array) -> Array:
-        """Find the threads of `here`, all `AT_WARP`, whose partners are all in `here`."""
-        return np.asarray(here & (self.members & ~ballot(here | ~self._m.alive) == 0))
+    def has_partners(self, members: Array, present: Array) -> Array:
+        """Whether each living lane of a thread's member mask is among its `present` lanes."""
+        return np.asarray(members & ballot(self._m.alive) & ~present == 0)
 
     def arrive_at_block(self, warp: int, number: int, arrival: Arrival) -> None:
         m, key = self._m, (warp, number)
@@ -71,13 +71,7 @@ class Barriers:
 
     def arrive_at_cluster(self, threads: Array, relaxed: bool) -> None:
         again = self._arrivals[threads] > self._waits[threads]
-        refuse(
-            "undefined",
-            again,
-            threads,
-            threads,
-            "arrives twice at its cluster's barrier, with no wait",
-        )
+        refuse("undefined", again, threads, "arrives twice at its cluster's barrier")
         self._arrivals[threads] += 1
         for key, group in self._by_phase(threads, self._arrivals):
             given = self._clocks.given_by(group, self._m.now, relaxed)
@@ -88,9 +82,9 @@ class Barriers:
         m = self._m
         for kind in distinct(self.waiting[m.alive]):
             if kind == AT_WARP:
-                here = self.waiting == kind
-                for pc in distinct(m.pcs[here]):
-                    self.waiting[self.find_complete(here & (m.pcs == pc))] = RUNNING
+                for pc in distinct(m.pcs[self.waiting == kind]):
+                    here = (self.waiting == kind) & (m.pcs == pc)
+                    self.waiting[here & self.has_partners(self.members, ballot(here))] = RUNNING
             elif kind == AT_MBARRIER:
                 self.waiting[self._mbarriers.have_passed(self.waiting == kind)] = RUNNING
             elif kind == AT_CLUSTER:

@@ -61,11 +61,10 @@ class Clocks:
             return seen
         seen |= threads % self._per_cluster == columns
         if self.signals.any_read and not seen.all():
-            threads, columns, times = (
-                a[~seen] for a in np.broadcast_arrays(threads, columns, times)
-            )
+            threads, columns, times = np.broadcast_arrays(threads, columns, times)
             clusters = (threads + self.first) // self._per_cluster
-            seen[~seen] = self._was_signalled(threads, clusters, columns, times)
+            earlier = np.stack([clusters[~seen], columns[~seen], times[~seen]])
+            seen[~seen] = self._was_signalled(threads[~seen], earlier)
         return seen
 
     def has_seen_access(
@@ -78,10 +77,8 @@ class Clocks:
         seen &= clusters == (threads + self.first) // self._per_cluster
         if self.signals.any_read and not seen.all():
             i = np.flatnonzero(~seen)
-            atomics = np.stack([addresses[i], stamps[i]])
-            seen[i] = self._was_signalled(
-                threads[i], clusters[i], columns[i], times[i], cached, atomics
-            )
+            earlier, atomics = np.stack([clusters, columns, times]), np.stack([addresses, stamps])
+            seen[i] = self._was_signalled(threads[i], earlier[:, i], cached, atomics[:, i])
         return np.asarray(seen & (times != IN_FLIGHT))
 
     def has_seen_any(self, threads: Array, times: Array) -> Array:
@@ -129,70 +126,55 @@ class Clocks:
 
     def take(self, threads: Array, row: Array) -> None:
         """Let each of these threads see `row` too."""
-        for group in self._by_row(threads):
-            self._assign(group, np.maximum(self._rows[self._row_of[group[0]]], row))
+        for part, clock in self._by_clock(threads):
+            self._assign(threads[part], np.maximum(clock, row, out=clock))
 
     def meet(self, threads: Array, now: int) -> None:
         """A barrier: each of these threads sees all that any of them has."""
         self._assign(threads, self.given_by(threads, now))
-
-    def meet_in_groups(self, threads: Array, groups: Array, now: int) -> None:
-        for group in distinct(groups):
-            self.meet(threads[groups == group], now)
 
     def fence(self, threads: Array, now: int, how: Semantics) -> None:
         for _, event in self._events(threads, now, how):
             self.signals.fence(event)
 
     def signal(
-        self,
-        threads: Array,
-        now: int,
-        how: Semantics,
-        addresses: Array,
-        since: Array | None,
-        writes: bool,
+        self, threads: Array, how: Semantics, addresses: Array, since: Array | None, writes: bool
     ) -> None:
         """Log an atomic access, as `Signals.access` takes it."""
-        for part, event in self._events(threads, now, how):
-            self.signals.access(
-                event, addresses[part], since if since is None else since[part], writes
-            )
+        for part, event in self._events(threads, self.machine.now, how):
+            builds_on = None if since is None else since[part]
+            self.signals.access(event, addresses[part], builds_on, writes)
 
     def proxy_fence(self, threads: Array, now: int) -> None:
-        for group in self._by_row(threads):
-            row = self._rows[self._row_of[group[0]]].copy()
-            fenced = row[self._fenced : self._own]
-            np.maximum(fenced, self.given_by(group, now)[: self._columns], out=fenced)
-            self._assign(group, row)
+        for part, clock in self._by_clock(threads):
+            fenced = clock[self._fenced : self._own]
+            np.maximum(fenced, self.given_by(threads[part], now)[: self._columns], out=fenced)
+            self._assign(threads[part], clock)
 
     def _events(self, threads: Array, now: int, how: Semantics) -> Iterator[tuple[Array, Event]]:
         for part, clock in self._by_clock(threads):
-            yield part, Event(now, threads[part] + self.first, how, clock)
+            yield part, Event(now, threads[part] + self.first, how, clock[: self._columns].copy())
 
     def _by_clock(self, threads: Array) -> Iterator[tuple[Array, Array]]:
         """Split `threads` by cluster and clock. Yields each part's indices, and its clock."""
         keys = threads // self._per_cluster << 32 | self._row_of[threads]
         for key in distinct(keys):
-            yield np.flatnonzero(keys == key), self._rows[key % 2**32, : self._columns].copy()
+            part = np.flatnonzero(keys == key)  # `_assign` may have renumbered the rows by now
+            yield part, self._rows[self._row_of[threads[part[0]]]].copy()
 
     def _was_signalled(
-        self,
-        threads: Array,
-        clusters: Array,
-        columns: Array,
-        times: Array,
-        cached: bool = False,
-        atomics: Array | None = None,
+        self, threads: Array, earlier: Array, cached: bool = False, atomics: Array | None = None
     ) -> Array:
-        """Whether signals order these accesses.
+        """Whether signals order the accesses whose clusters, columns and times are in `earlier`.
 
         `atomics` holds their addresses and stamps. To read an atomic access is to see it.
         """
+        clusters, columns, times = earlier
         seen = np.zeros(len(threads), bool)
 
         def ask(part: Array, clock: Array, past: int) -> None:
-            known = self.signals.find_known(int(threads[part[0]]) + self.first, clock, past, cached)
+            asker = int(threads[part[0]]) + self.first
+            known = self.signals.find_known(asker, clock[: self._columns], past, cached)
             for other in known.clocks.keys() & clusters[part].tolist():
                 some = part[clusters[part] == other]
                 seen[some] |= known.clocks[other][columns[some]] >= times[some]
@@ -207,10 +189,6 @@ class Clocks:
             for past in set(pasts.tolist()) - {0}:
                 ask(rest[pasts == past], clock, past)
         return seen
-
-    def _by_row(self, threads: Array) -> list[Array]:
-        keys = threads // self._per_cluster << 32 | self._row_of[threads]
-        return [threads[keys == key] for key in distinct(keys)]
 
     def _assign(self, threads: Array, row: Array) -> None:
         if self._used == len(self._rows):

@@ -64,16 +64,12 @@ class Mbarriers:
         self._awaited = np.zeros((2, machine.size), np.int64)
 
     def initialize(self, threads: Array, addresses: Array, counts: Array) -> None:
-        m = self._m
-        for thread, key, count in zip(
-            threads.tolist(), self._keys(threads, addresses).tolist(), counts.tolist(), strict=True
-        ):
+        m, keys, blank = self._m, self._keys(threads, addresses), self._clocks.blank
+        for thread, key, count in np.stack([threads, keys, counts], axis=1).tolist():
             cluster = thread // m.per_cluster
             column = m.per_cluster + self._made[cluster] % MBARRIER_COLUMNS
             self._made[cluster] += 1
-            self._live[key] = Mbarrier(
-                column, thread, m.now, count, count, self._clocks.blank(), self._clocks.blank()
-            )
+            self._live[key] = Mbarrier(column, thread, m.now, count, count, blank(), blank())
 
     def publish(self, threads: Array) -> None:
         for barrier in self._live.values():
@@ -108,7 +104,7 @@ class Mbarriers:
             if not by_parity:
                 stale = ~np.isin(barrier.state - awaited[group], (0, 1))
                 detail = "waits with a state that is not of this mbarrier's current or last phase"
-                refuse("undefined", stale, group, group, detail)
+                refuse("undefined", stale, group, detail)
             ready = group[awaited[group] & 1 != barrier.phase & 1]
             if len(ready):
                 self._clocks.take(ready, barrier.finished)

@@ -59,11 +59,6 @@ class Signals:
 
     def __init__(self, per_block: int, per_cluster: int) -> None:
         self.per_block, self.per_cluster = per_block, per_cluster
-        self.block_ids: list[int] = []
-        """The place in the grid of each block that has started."""
-        self.now = 0
-        self.has_waited = False
-        """Whether any thread has run `griddepcontrol.wait`."""
         self.any_read = self._any_narrow = False
         self._log: list[tuple[Event, Array, Array | None, bool]] = []
         self._fences: dict[int, list[Event]] = defaultdict(list)
@@ -74,15 +69,11 @@ class Signals:
         self._pasts: dict[int, int] = defaultdict(int)
         self._known: dict[tuple[int, bytes, int, bool], Knowledge] = {}
 
-    def describe(self, thread: int) -> str:
-        block, index = divmod(int(thread), self.per_block)
-        return f"thread {index} of block {self.block_ids[block]}"
-
     def distance(self, threads: Array, others: Array) -> Array:
         """The narrowest scope that holds each pair of threads."""
         blocks = threads // self.per_block != others // self.per_block
         clusters = threads // self.per_cluster != others // self.per_cluster
-        return np.asarray(BLOCK + blocks.astype(np.int64) + clusters)
+        return np.where(clusters, GPU, np.where(blocks, CLUSTER, BLOCK))
 
     def fence(self, event: Event) -> None:
         self._fences[int(event.threads[0]) // self.per_cluster].append(event)
@@ -151,9 +142,8 @@ class Signals:
                     near = write.thread // self.per_block == read.thread // self.per_block
                     scope = BLOCK if near else CLUSTER if sender == cluster else GPU
                     if min(reach, write.event.how.scope) >= scope and self._fences[sender]:
-                        clocks[sender] = np.maximum(
-                            clocks.get(sender, 0), self._find_sent(write, scope)
-                        )
+                        sent = self._find_sent(write, scope)
+                        clocks[sender] = np.maximum(clocks.get(sender, 0), sent)
                         grown.add(sender)
         return Knowledge(clocks, observed)
 
@@ -176,9 +166,8 @@ class Signals:
         writes = self._writes[read.address]
         start = followed.get(key) or bisect_left(writes, (read.since,))
         followed[key] = max(start, read.writes)
-        return {
-            write.thread: write for write in writes[start : read.writes if reach else 0]
-        }.values()
+        new = writes[start : read.writes] if reach else []
+        return {write.thread: write for write in new}.values()
 
     def _find_sent(self, write: _Write, scope: int) -> Array:
         key = write.time, write.thread, scope
@@ -211,9 +200,8 @@ class Signals:
                 if since is not None:
                     read = event.how.scope, address, len(history), int(since[i])
                     alike = self._reads[thread // self.per_cluster]
-                    alike.setdefault((thread, address, read[3]), []).append(
-                        _Read(event.time, thread, *read)
-                    )
+                    reads = alike.setdefault((thread, address, read[3]), [])
+                    reads.append(_Read(event.time, thread, *read))
                     self._pasts[thread] = hash((self._pasts[thread], event.time, read))
                 if writes:
                     history.append(_Write(event.time, thread, event))

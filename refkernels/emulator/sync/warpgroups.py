@@ -67,19 +67,18 @@ class Warpgroups:
         """A fence must precede the first wgmma, and follow any other use of a wgmma's registers."""
         threads = self._m.everyone
         detail = "runs wgmma with no wgmma.fence"
-        refuse("async", running & ~self._fenced, threads, threads, f"{detail} before it")
+        refuse("async", running & ~self._fenced, threads, f"{detail} before it")
         for use in self._uses:
             if use.shape != shape and (names := use.registers.intersection(registers)):
                 since = f"{detail} since it used {min(names).partition('@')[0]}"
-                refuse("async", running & use.threads, threads, threads, since)
+                refuse("async", running & use.threads, threads, since)
 
     def set_budget(self, warp: int, count: int, grows: bool) -> None:
         """`setmaxnreg`. The count at the start is known only from a `.maxnreg` directive."""
         self.agree(warp, (count, grows))
         m, budgets = self._m, self._budgets.setdefault(warp, [])
-        before = (
-            budgets[-1][0] if budgets else m.launch.program.directives.get("maxnreg", [count])[0]
-        )
+        at_start = m.launch.program.directives.get("maxnreg", [count])[0]
+        before = budgets[-1][0] if budgets else at_start
         if count != before and grows != (count > before):
             detail = f"asks to {'raise' if grows else 'lower'} its {before} registers to {count}"
             raise Violation("undefined", warp * LANES, detail)

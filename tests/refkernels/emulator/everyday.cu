@@ -111,3 +111,36 @@ KERNEL scan(int* x, int* state) {
   }
   x[32 * part + t] = value + __shfl_sync(~0u, before, 31);
 }
+
+KERNEL sum_as_threads_leave(const int* x, int n, int* out) {
+  __shared__ int partial[64];
+  const int t = threadIdx.x;
+  if (t >= 64) return;
+  partial[t] = t < n ? x[t] : 0;
+  for (int half = 32; half; half /= 2) {
+    __syncthreads();
+    if (t >= half) return;
+    partial[t] += partial[t + half];
+  }
+  *out = partial[0];
+}
+
+__device__ __noinline__ int count_in_block(bool holds) { return __syncthreads_count(holds); }
+
+KERNEL sum_by_a_call(const int* x, int n, int* out) {
+  int sum = 0, value = threadIdx.x < n ? x[threadIdx.x] : 0;
+  for (int bit = 0; count_in_block(value >> bit); ++bit) sum += count_in_block(value >> bit & 1) << bit;
+  if (threadIdx.x == 0) *out = sum;
+}
+
+KERNEL sum_by_ballot(const int* x, int n, int* out) {
+  const int t = threadIdx.x;
+  const unsigned mask = __ballot_sync(~0u, t < n);
+  if (t >= n) return;
+  int sum = x[t];
+  for (int by = 16; by; by /= 2) {
+    const int other = __shfl_down_sync(mask, sum, by);
+    if (t % 32 + by < 32 && t + by < n) sum += other;
+  }
+  if (t % 32 == 0) atomicAdd(out, sum);
+}

@@ -14,8 +14,12 @@ RANDOM = np.random.default_rng(0)
 
 
 @cache
+def module():
+    return rk.emulator.RawModule(code=Path(__file__).with_name("everyday.cu").read_text())
+
+
 def kernel(name):
-    return rk.emulator.RawKernel(Path(__file__).with_name("everyday.cu").read_text(), name)
+    return module().get_function(name)
 
 
 @pytest.mark.parametrize("name", ["sum_by_tree", "sum_by_shuffles", "sum_by_last_block"])
@@ -63,3 +67,11 @@ def test_a_scan_in_which_each_block_waits_for_the_one_before():
     with rk.emulator.shuffled(1):
         kernel("scan")((6,), (32,), (x, totals))
     assert np.array_equal(x, expected)
+
+
+@pytest.mark.parametrize("one_warp_at_a_time", [False, True])
+@pytest.mark.parametrize("name", ["sum_as_threads_leave", "sum_by_a_call", "sum_by_ballot"])
+def test_barriers_among_threads_that_part(name, one_warp_at_a_time):
+    x, out = RANDOM.integers(0, 99, 45, np.int32), np.zeros(1, np.int32)
+    kernel(name)((1,), (100,), (x, len(x), out), one_warp_at_a_time=one_warp_at_a_time)
+    assert out[0] == x.sum()

@@ -40,6 +40,15 @@ def test_name_expressions_and_shared_variables():
         RawModule(code=CODE, name_expressions=["missing<int>"]).compile()
 
 
+@needs_nvrtc
+def test_a_kernel_in_a_namespace_leaves_the_others_their_checks():
+    kernel = 'extern "C" __global__ void'
+    module = RawModule(code=f"{kernel} a(int* x) {{}} namespace n {{ {kernel} b() {{}} }}")
+    assert module.get_function("b")((1,), (1,), ()).blocks == 1
+    with pytest.raises(PtxError, match=r"argument 0 of a is `int\*`"):
+        module.get_function("a")((1,), (1,), (np.zeros(1),))
+
+
 def test_a_file_of_ptx(tmp_path):
     (path := tmp_path / "k.ptx").write_text(assembled("st.global.u32 [out], t;"))
     RawModule(path=path).get_function("k")((1,), (3,), (out := np.zeros(3, np.int32),))

@@ -212,6 +212,12 @@ def test_barriers_of_a_cluster(case):
     check(case, grid=2, attributes=".reqnctapercluster 2")
 
 
+def test_any_thread_shows_that_its_block_has_started():
+    body = f"@first ret; {OTHER} {STORE} # {FAR_LOAD} {SYNC} st.u32 [out], r0;"
+    case = "race.*may not have started", body, "", SYNC
+    check(case, grid=2, attributes=".reqnctapercluster 2", repeated_stores=True)
+
+
 def mbarrier(text):
     """`mbarrier.` and `text`, with its type and with `s` for a missing address."""
     opcode, _, operands = text.partition(" ")
@@ -361,6 +367,18 @@ def test_lanes_that_meet_across_a_branch_offer_their_own_operands():
     assert run_ptx(apart + "st.u32 [out], r1;")[2:6].tolist() == [3, -2, 5, -4]
     unlike = branch("odd", "vote.sync.any.pred p, odd, -1;", "vote.sync.#.pred p, odd, -1;")
     check(("deadlock", unlike, "all", "any"))
+
+
+def test_half_a_warp_meets_across_a_branch_while_the_rest_waits_for_all():
+    half = "shfl.sync.bfly.b32 r1, t, 1, 31, 0xFFFF;"
+    low = "setp.lt.u32 p, lane, 16; mov.u32 r1, t;" + branch("p", branch("odd", half, half), "")
+    out = run_ptx(low + "shfl.sync.bfly.b32 r1, r1, 16, 31, -1; st.u32 [out], r1;")
+    assert out[:2].tolist() + out[16:18].tolist() == [16, 17, 1, 0]
+
+
+def test_a_warp_barrier_orders_no_lane_that_has_exited():
+    body = f"{STORE} # bar.warp.sync -1; xor.b32 r0, mine, 4; ld.shared.u32 r0, [r0];"
+    check(("race", body, "@odd ret;", ""))
 
 
 def test_elect_chooses_from_its_mask():
