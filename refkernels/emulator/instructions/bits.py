@@ -118,7 +118,8 @@ def _counted(function: Callable[..., Any], inputs: str, modifiers: str = "") -> 
     """`simple`, where "N" is a count of bits that `.wrap` or `.clamp` holds to a word's 32."""
 
     def decode(form: Form) -> Action:
-        limit = (lambda n: n & 31) if "wrap" in form.modifiers else (lambda n: np.minimum(n, 32))
+        def limit(n: Array) -> Any:
+            return n & 31 if "wrap" in form.modifiers else np.minimum(n, 32)
 
         def run(*values: Array) -> Any:
             pairs = zip(values, inputs.split(), strict=True)
