@@ -8,13 +8,13 @@ from math import prod
 from typing import Any
 
 import layoutalg as la
-from refkernels.bench import median_seconds, random_weights, show
+from refkernels.bench import median_seconds, show
 
 
 def random_pair(source: random.Random) -> tuple[la.Layout, la.Layout]:
     """A power-of-two layout with gaps, and another that indexes it."""
 
-    def stated(bits: int, spread: int) -> la.Layout:
+    def draw(bits: int, spread: int) -> la.Layout:
         cuts = sorted(source.sample(range(1, bits), source.randint(1, 3)))
         extents = [2 ** (end - start) for start, end in zip([0, *cuts], [*cuts, bits], strict=True)]
         fragments = [
@@ -24,7 +24,7 @@ def random_pair(source: random.Random) -> tuple[la.Layout, la.Layout]:
         half = len(fragments) // 2
         return la.Layout([fragments[:half], fragments[half:]])
 
-    return stated(12, source.randint(0, 2)), stated(8, source.randint(0, 2))
+    return draw(12, source.randint(0, 2)), draw(8, source.randint(0, 2))
 
 
 def as_peer(peer: Any, layout: la.Layout) -> Any:
@@ -36,26 +36,18 @@ def as_peer(peer: Any, layout: la.Layout) -> Any:
     return peer.Layout(shape, strides)
 
 
-def report(pairs: int = 500, side: int = 1024, lines: int = 4096, k: int = 14336) -> None:
+def report(count: int = 500, side: int = 1024) -> None:
     try:
         peer = importlib.import_module("tensor_layouts")
     except ImportError:
-        print("The comparison is skipped: it needs `pip install tensor-layouts`.")
-    else:
-        _beside_peer(peer, pairs, side)
-    _at_real_sizes(lines, k)
-
-
-def _beside_peer(peer: Any, count: int, side: int) -> None:
+        raise ImportError("this benchmark needs its peer: pip install tensor-layouts") from None
     source = random.Random(0)
     ours = [random_pair(source) for _ in range(count)]
     theirs = [(as_peer(peer, a), as_peer(peer, b)) for a, b in ours]
     rows = []
 
-    def compare(
-        name: str, mine: Callable[[], object], other: Callable[[], object], calls: int, repeats: int
-    ) -> None:
-        us, them = (1e6 * t / calls for t in median_seconds([mine, other], repeats))
+    def compare(name: str, jobs: list[Callable[[], object]], calls: int, repeats: int) -> None:
+        us, them = (1e6 * seconds / calls for seconds in median_seconds(jobs, repeats))
         rows.append([name, f"{us:,.1f}", f"{them:,.1f}", f"{them / us:,.1f}"])
 
     operations: dict[str, Callable[[Any, Any, Any], object]] = {
@@ -64,15 +56,12 @@ def _beside_peer(peer: Any, count: int, side: int) -> None:
         "coalesce": lambda library, a, b: library.coalesce(a),
     }
     for name, operation in operations.items():
-        jobs = [
-            partial(_each, operation, library, given)
-            for library, given in ((la, ours), (peer, theirs))
-        ]
-        compare(name, jobs[0], jobs[1], count, 9)
+        both = (la, ours), (peer, theirs)
+        compare(name, [partial(_apply_to_each, operation, *each) for each in both], count, 9)
     big = la.tile_order.rows_read(side, side, (128, 8), 4)
     listed = as_peer(peer, big)
     compare(
-        f"all {big.size:,} offsets", big.offsets, lambda: [listed(i) for i in range(big.size)], 1, 3
+        f"all {big.size:,} offsets", [big.offsets, lambda: [*map(listed, range(big.size))]], 1, 3
     )
     show(
         f"Beside tensor-layouts {peer.__version__}, on {count} random power-of-two layouts:",
@@ -81,51 +70,6 @@ def _beside_peer(peer: Any, count: int, side: int) -> None:
     )
 
 
-def _each(operation: Callable[[Any, Any, Any], object], library: Any, pairs: list[Any]) -> None:
+def _apply_to_each(operation: Callable[..., object], library: Any, pairs: list[Any]) -> None:
     for a, b in pairs:
         operation(library, a, b)
-
-
-def _pack_tiles(codes: Any) -> Any:
-    pairs = codes[:, 0::2] | codes[:, 1::2] << 4
-    return pairs.reshape(len(codes) // 8, 8, -1, 64).swapaxes(1, 2).copy()
-
-
-def _at_real_sizes(lines: int, k: int) -> None:
-    rows = []
-    for n in (lines, 10 * lines):
-        a, b = (la.tile_order.rows_read(k, n, (128, 8), words) for words in (4, 64))
-        times = median_seconds([partial(la.same_addresses, a, b), partial(la.is_injective, a)], 999)
-        rows.append([f"{n} x {k}", *(f"{1e6 * t:.0f}" for t in times)])
-    show("Proofs about tile order:", ["", "same_addresses us", "is_injective us"], rows)
-
-    swizzled = la.Swizzled(
-        la.tile_order.rows_read(k, lines, (128, 8), 4), la.atoms.SWIZZLE_128B, value_bits=4
-    )
-    inverse = la.left_inverse(swizzled)
-    times = median_seconds(
-        [partial(la.left_inverse, swizzled), partial(la.compose, inverse, swizzled)], 99
-    )
-    (inferred,) = median_seconds([partial(la.infer, _pack_tiles, (lines, k), value_bits=4)], 1)
-    show(
-        f"Swizzled tile order, and a packer of tiles, {lines} x {k}:",
-        ["left_inverse us", "compose with it us", "infer s"],
-        [[*(f"{1e6 * t:.0f}" for t in times), f"{inferred:.1f}"]],
-    )
-
-    tiled = random_weights(lines, k)
-    q = tiled.to_rows()
-    jobs: dict[str, Callable[[], object]] = {
-        "copy of the codes": q.packed.copy,
-        "relayout": lambda: la.relayout(q.packed, q.layout, tiled.layout, value_bits=4),
-        "to_tile_order, with the scales": q.to_tile_order,
-    }
-    times = median_seconds(list(jobs.values()), 15)
-    show(
-        f"Rows to tile order, {lines} x {k}:",
-        ["", "ms", "times the copy"],
-        (
-            [name, f"{1e3 * t:.1f}", f"{t / times[0]:.1f}"]
-            for name, t in zip(jobs, times, strict=True)
-        ),
-    )

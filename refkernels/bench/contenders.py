@@ -1,34 +1,67 @@
-"""Who is timed. Each is set up once for a layer, and then gives an `Entry` for each m.
-
-The peers are reached through PyTorch.
-"""
+"""What is timed. A contender is set up once for a layer, and then gives an `Entry` for each m."""
 
 import importlib
 from collections.abc import Callable
 from functools import lru_cache, partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from layoutalg.quant.placement import cupy_with_gpu
+from refkernels import conversion
 from refkernels.api import grouped_linear, matmul
-from refkernels.bench.harness import Entry, copies_of, cupy_graph, time_entry
-from refkernels.bench.layers import Layer, Operands, operands
+from refkernels.bench.harness import Entry, copies_of, cupy_graph, seconds, time_entry
+from refkernels.bench.layers import BF16, Layer, Operands, normal
+from refkernels.hardware import Hardware
 from refkernels.kernels.routine import Strategy
 
 OURS = "ours"
-_INT4_GROUP = 64
-"""With bfloat16 scales and zeros, groups of 64 move the same bytes as NVFP4."""
+COPY_BYTES = 2**30
+CONVERTED = (8192, 8192)
 
 
-def seconds(who: str, layer: Layer, m: int, floor: float, *strategy: Strategy | None) -> float:
-    """The time of one product, which cannot be under about `floor`. Only ours take a strategy."""
-    return time_entry(_set_up(who, layer)(m, *strategy), floor)
+def passes() -> list[tuple[str, int, Callable[[], float]]]:
+    """The copy and the conversions: a name, the bytes read and written, and what times it."""
+    packed, floats = Layer("", *CONVERTED).nbytes, 2 * prod(CONVERTED)
+    return [
+        ("the copy", 2 * COPY_BYTES, _time_copy),
+        ("quantize", 2 * floats + packed, partial(_time_conversion, quantizes=True)),
+        ("dequantize", floats + packed, partial(_time_conversion, quantizes=False)),
+    ]
+
+
+def _time_copy() -> float:
+    cupy = cupy_with_gpu()
+    source = cupy.asarray(np.frombuffer(np.random.default_rng(2).bytes(COPY_BYTES), np.uint8))
+    target = cupy.empty(source.shape, np.uint8)
+    return seconds(partial(target.data.copy_from_device_async, source.data, COPY_BYTES))
+
+
+def _time_conversion(*, quantizes: bool) -> float:
+    w, cupy = normal(*CONVERTED), cupy_with_gpu()
+    expected = conversion.quantize(w, tile=(128, 8))
+    if quantizes:
+        there = cupy.asarray(w, blocking=True)
+        work = partial(conversion.quantize, there, tile=(128, 8), check_finite=False)
+        found = work().to("cpu").dequantize().astype(BF16)
+    else:
+        work = partial(conversion.dequantize, expected.to("cuda"), dtype=BF16)
+        found = cupy.asnumpy(work())
+    if found.tobytes() != expected.dequantize().astype(BF16).tobytes():
+        raise ValueError("its result differs from the CPU's")
+    return seconds(cupy_graph([work]))
+
+
+def time_product(who: str, card: Hardware, layer: Any, m: int, strategy: Strategy | None) -> float:
+    make_entry = _set_up(who, layer)
+    entry = make_entry(m, strategy) if who == OURS else make_entry(m)
+    return time_entry(entry, layer.roofline(m, card))
 
 
 @lru_cache(maxsize=1)
 def _set_up(who: str, layer: Layer) -> Callable[..., Entry]:
-    return (ours if who == OURS else PEERS[who].set_up)(operands(layer))
+    return (ours if who == OURS else PEERS[who].set_up)(Operands(layer))
 
 
 def ours(data: Operands) -> Callable[..., Entry]:
@@ -46,10 +79,7 @@ def ours(data: Operands) -> Callable[..., Entry]:
             products = [partial(matmul, x, w.T) for w in copies]
         calls = [partial(product, out=y, strategy=strategy) for product in products]
         return Entry(
-            lambda: calls[0]().get(),
-            data.expected,
-            lambda n: cupy_graph(calls * (n // len(calls))),
-            len(calls),
+            lambda: calls[0]().get(), data.expected, partial(cupy_graph, calls), len(calls)
         )
 
     return entry
@@ -61,7 +91,7 @@ def cublas(data: Operands) -> Callable[..., Entry]:
     layers = [
         partial(torch.nn.functional.linear, weight=w.clone()) for _ in range(copies_of(w.nbytes))
     ]
-    return partial(_torch_entry, layers, data, data.expected)
+    return partial(_torch_entry, layers, data)
 
 
 def humming(data: Operands) -> Callable[..., Entry]:
@@ -87,7 +117,7 @@ def humming(data: Operands) -> Callable[..., Entry]:
         routing = _humming_routing(modules[0], data, m) if layer.experts else {}
         calls = [partial(module, **routing) for module in modules]
         # Its stream-k adds partial sums in 16 bits.
-        return _torch_entry(calls, data, data.expected, m)._replace(tolerance=3e-2)
+        return _torch_entry(calls, data, m)._replace(tolerance=3e-2)
 
     return entry
 
@@ -124,26 +154,6 @@ def _humming_routing(module: Any, data: Operands, m: int) -> dict[str, Any]:
     }
 
 
-def torch_int4(data: Operands) -> Callable[..., Entry]:
-    """The same codes read as int4, the first of a pair in the high nibble, under one scale."""
-    torch, codes, (n, k) = _torch(), data.w.codes(), data.w.shape
-    packed = torch._convert_weight_to_int4pack(
-        torch.from_numpy(codes[:, ::2] << 4 | codes[:, 1::2]).cuda(), 8
-    )
-    scales_and_zeros = torch.zeros((k // _INT4_GROUP, n, 2), dtype=torch.bfloat16, device="cuda")
-    scales_and_zeros[..., 0] = 2.0**-6
-    values = (codes.astype(np.float32) - 8) * 2.0**-6
-
-    def layer(w: Any, s: Any, x: Any) -> Any:
-        return torch._weight_int4pack_mm(x, w, _INT4_GROUP, s)
-
-    layers = [
-        partial(layer, packed.clone(), scales_and_zeros.clone())
-        for _ in range(copies_of(data.w.nbytes))
-    ]
-    return partial(_torch_entry, layers, data, lambda rows: data.x[rows].astype("f4") @ values.T)
-
-
 class Peer(NamedTuple):
     set_up: Callable[[Operands], Callable[..., Entry]]
     module: str
@@ -154,7 +164,6 @@ class Peer(NamedTuple):
 
 PEERS = {
     "cuBLAS bf16": Peer(cublas, "torch", "torch"),
-    "torch int4": Peer(torch_int4, "torch", "torch"),
     "Humming": Peer(humming, "humming", "humming-kernels", takes_experts=True),
 }
 """Humming comes last, since it spends the longest in its compiler."""
@@ -167,9 +176,7 @@ def _torch() -> Any:
     return torch
 
 
-def _torch_entry(
-    layers: list[Any], data: Operands, expected: Callable[[Any], Any], m: int
-) -> Entry:
+def _torch_entry(layers: list[Any], data: Operands, m: int) -> Entry:
     torch = _torch()
     inputs = torch.from_numpy(data.x[:m].astype(np.float32)).cuda().bfloat16().flatten(0, -2)
 
@@ -178,11 +185,11 @@ def _torch_entry(
             first, *_ = (layer(inputs) for layer in layers)  # which warms them all
         return first.float().cpu().numpy().reshape(data.layer.y_shape(m))
 
-    def capture(launches: int) -> Callable[[], Any]:
+    def capture(laps: int) -> Callable[[], Any]:
         graph = torch.cuda.CUDAGraph()
         with torch.no_grad(), torch.cuda.graph(graph):
-            for layer in layers * (launches // len(layers)):
+            for layer in layers * laps:
                 layer(inputs)
         return lambda: (inputs, graph.replay())
 
-    return Entry(result, expected, capture, len(layers))
+    return Entry(result, data.expected, capture, len(layers))

@@ -6,41 +6,27 @@ worth: the copy rate, our default plans, the peers, and then our other candidate
 
 import importlib.util
 import math
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-
-from layoutalg.quant.placement import cupy_with_gpu
-from refkernels import conversion
-from refkernels.api import plan
-from refkernels.bench import contenders, harness, isolation, layers
-from refkernels.bench.contenders import OURS
-from refkernels.bench.layers import BF16, Layer
-from refkernels.bench.results import Results
+from refkernels.bench import contenders, isolation, layers, results
+from refkernels.bench.contenders import OURS, PEERS
+from refkernels.bench.layers import Layer
+from refkernels.bench.results import CANDIDATE, Figure
 from refkernels.devices.cuda import device as cuda
 from refkernels.errors import MatmulError
+from refkernels.hardware import Hardware
 from refkernels.kernels.registry import find, strategy_names
 from refkernels.planning.plan import Plan, candidates
-from refkernels.problem.product import placeholder
 
-COPY_BYTES = 2**30
-CONVERTED = (8192, 8192)
 OUR_LIMIT = 40.0
 """The seconds after which one figure counts as hung. They include making its weights."""
 PEER_LIMIT = 150.0
 """A peer also compiles in that time."""
-
-
-class Figure(NamedTuple):
-    label: str
-    work: isolation.Work
-    keep: Callable[[float], None]
-
 
 Planned = tuple[Layer, int, Plan]
 
@@ -59,143 +45,101 @@ def report(
     deadline = time.monotonic() + (seconds or math.inf)
     if unknown := sorted({*strategies} - {*strategy_names()}):
         raise ValueError(f"no strategy is named {unknown[0]!r}; the names are {strategy_names()}")
-    card = cuda.current({}).hardware
-    products = [(layer, m) for layer in _chosen(only, quick=quick) for m in layer.rows]
-    results = Results(card, json_path, plot_path)
+    every = layers.QUICK if quick else layers.QUICK + layers.MODELS
+    chosen = [layer for layer in every if only.lower() in layer.name.lower()]
+    if not chosen:
+        raise ValueError(f"no layer's name holds {only!r}; they are {[x.name for x in every]}")
+    run = _Run(cuda.current({}).hardware, json_path)
+    if plot_path:
+        results.plot([], run.card, plot_path)  # a file that cannot be written fails before timing
     try:
-        copy = Figure(
-            "the copy rate", partial(_copy_seconds, COPY_BYTES), results.copied(COPY_BYTES)
-        )
-        _measure([copy], results, deadline)
-        defaults = [(layer, m, _plan(layer, m)) for layer, m in products]
-        # Float weights have few candidates and no peers, so their candidates are always timed.
+        run.time_passes(deadline)
+        defaults = [(layer, m, layer.plan(m)) for layer in chosen for m in layer.rows]
+        run.time_ours(OURS, defaults, deadline)
+        # On float weights the default is cuBLAS, so the candidates are all that is ours to time.
         floats = [each for each in defaults if each[0].scheme is None]
-        _ours([*defaults, *_others(floats, results, (), tune=True)], results, deadline)
-        _measure(_conversions(results), results, deadline)
+        run.time_ours(CANDIDATE, list(_other_plans(floats, run.card, (), tune=True)), deadline)
 
-        later = tune or strategies
-        peers_end = deadline - (deadline - time.monotonic()) / 3 if later and seconds else deadline
-        _peers([each for each in products if each[0].scheme], results, peers_end)
-        if later and time.monotonic() < deadline:
-            quantized = [each for each in defaults if each[0].scheme]
-            _ours(list(_others(quantized, results, strategies, tune=tune)), results, deadline)
+        quantized, more = [each for each in defaults if each[0].scheme], tune or strategies
+        reserved = (deadline - time.monotonic()) / 3 if more and seconds else 0
+        run.time_peers(quantized, deadline - reserved)
+        others = list(_other_plans(quantized, run.card, strategies, tune=tune))
+        run.time_ours(CANDIDATE, others, deadline)
     finally:
-        results.finish()
-    if results.failures:
-        raise ValueError(f"{len(results.failures)} of our figures failed, as listed above")
+        results.show_figures(run.figures, run.card)
+        if plot_path:
+            results.plot(run.figures, run.card, plot_path)
+    if failures := sum(each.failed for each in run.figures):
+        raise ValueError(f"{failures} of our figures failed, as listed above")
 
 
-def _plan(layer: Layer, m: int, strategy: str | None = None) -> Plan:
-    shape, tile = (*layer.stack, layer.n, layer.k), (128, 8) if layer.scheme else None
-    return plan(
-        placeholder(layer.x_shape(m), BF16),
-        placeholder(shape, layer.scheme or BF16, tile=tile).T,
-        bias=placeholder(shape[:-1], BF16) if layer.has_bias else None,
-        experts=placeholder((m, layer.top_k), "int32") if layer.experts else None,
-        strategy=strategy,
-        device="cuda",
-    )
-
-
-def _chosen(named: str, *, quick: bool) -> list[Layer]:
-    every = layers.QUICK + layers.MODELS * (not quick)
-    if found := [layer for layer in every if named.lower() in layer.name.lower()]:
-        return found
-    raise ValueError(f"no layer's name holds {named!r}; they are {[each.name for each in every]}")
-
-
-def _others(
-    defaults: list[Planned], results: Results, names: Sequence[str], *, tune: bool
+def _other_plans(
+    defaults: list[Planned], card: Hardware, names: Sequence[str], *, tune: bool
 ) -> Iterator[Planned]:
-    """The plans beside the default: those of these names, and with `tune` all of autotune's."""
+    """The plans of these strategy names, and with `tune` all of autotune's, but for the default."""
     for layer, m, default in defaults:
         plans = []
         for name in names:
             with suppress(MatmulError):
-                plans.append(_plan(layer, m, name))
-        if tune and (m in layer.tuned_rows or layer.scheme is None):
-            plans += candidates(default._product, "cuda", results.card)
+                plans.append(layer.plan(m, name))
+        if tune and m in layer.tuned_rows:
+            plans += candidates(default._product, "cuda", card)
         distinct = {each.strategy: each for each in plans if each.strategy != default.strategy}
         yield from ((layer, m, each) for each in distinct.values())
 
 
-def _ours(planned: list[Planned], results: Results, deadline: float) -> None:
-    """One process for each strategy, so that a fault in one leaves the others' figures whole."""
-    kernels = (kernel for *_, each in planned for kernel in each.kernels)
-    isolation.compile_all(((kernel.source, kernel.arch) for kernel in kernels), deadline=deadline)
-    by_name: dict[str, list[Figure]] = {}
-    for layer, m, each in planned:
-        strategy, floor = each.strategy, layer.roofline(m, results.card)
-        work = partial(contenders.seconds, OURS, layer, m, floor, strategy)
-        keep = results.planned(layer, m, str(strategy))
-        figure = Figure(f"{strategy}, {layer.name}, m = {m}", work, keep)
-        by_name.setdefault(find(strategy)[0].name, []).append(figure)
-    for figures in by_name.values():
-        _measure(figures, results, deadline)
+class _Run:
+    def __init__(self, card: Hardware, json_path: Path | None) -> None:
+        self.card, self._json_path = card, json_path
+        self.figures: list[Figure] = []
+        self._save()
 
+    def time_passes(self, deadline: float) -> None:
+        """The copy, whose rate the roofline then takes, and the conversions."""
+        passes = contenders.passes()
+        figures = [Figure(name, moved=moved) for name, moved, _ in passes]
+        self._measure(figures, [work for *_, work in passes], OUR_LIMIT, deadline)
+        self.card = results.with_copy_rate(self.card, figures[0])
 
-def _peers(products: list[tuple[Layer, int]], results: Results, deadline: float) -> None:
-    for who, peer in contenders.PEERS.items():
-        if importlib.util.find_spec(peer.module) is None:
-            results.skip(who, f"it is not installed: pip install {peer.package}")
-            continue
-        figures = [
-            Figure(
-                f"{who}, {layer.name}, m = {m}",
-                partial(contenders.seconds, who, layer, m, layer.roofline(m, results.card)),
-                partial(results.peer, who, layer, m),
-            )
-            for layer, m in products
-            if peer.takes_experts or not layer.experts
-        ]
-        _measure(figures, results, deadline, peer=True)
+    def time_ours(self, who: str, planned: list[Planned], deadline: float) -> None:
+        """One process for each kernel, so that giving up on one leaves the others' figures."""
+        sources = [(kernel.source, kernel.arch) for *_, plan in planned for kernel in plan.kernels]
+        isolation.compile_all(sources, deadline=deadline)
+        by_name: dict[str, list[Figure]] = {}
+        for layer, m, plan in planned:
+            name = find(plan.strategy)[0].name
+            by_name.setdefault(name, []).append(Figure(who, layer, m, plan.strategy))
+        for figures in by_name.values():
+            self._measure(figures, self._products(OURS, figures), OUR_LIMIT, deadline)
 
+    def time_peers(self, planned: list[Planned], deadline: float) -> None:
+        for who, peer in PEERS.items():
+            if importlib.util.find_spec(peer.module) is None:
+                error = f"it is not installed: pip install {peer.package}"
+                self.figures.append(Figure(who, error=error))
+                continue
+            served = [each for each in planned if peer.takes_experts or not each[0].experts]
+            figures = [Figure(who, layer, m) for layer, m, _ in served]
+            self._measure(figures, self._products(who, figures), PEER_LIMIT, deadline)
+        self._save()
 
-def _measure(
-    figures: list[Figure], results: Results, deadline: float, *, peer: bool = False
-) -> None:
-    works, limit = [figure.work for figure in figures], PEER_LIMIT if peer else OUR_LIMIT
-    outcomes = isolation.each(works, limit=limit, deadline=deadline)
-    for figure, outcome in zip(figures, outcomes, strict=True):
-        if not isinstance(outcome, str):
-            figure.keep(outcome)
-            results.note(figure.label, f"{1e6 * outcome:.1f} us")
-        elif peer or outcome == isolation.OUT_OF_TIME:
-            results.skip(figure.label, outcome)
-        else:
-            results.fail(figure.label, outcome)
+    def _products(self, who: str, figures: list[Figure]) -> list[isolation.Work]:
+        time_product = partial(contenders.time_product, who, self.card)
+        return [partial(time_product, each.layer, each.m, each.strategy) for each in figures]
 
+    def _measure(
+        self, figures: list[Figure], works: list[isolation.Work], limit: float, deadline: float
+    ) -> None:
+        self.figures += figures
+        outcomes = isolation.run_each(works, limit=limit, deadline=deadline)
+        for figure, outcome in zip(figures, outcomes, strict=True):
+            if isinstance(outcome, str):
+                figure.error = outcome
+            else:
+                figure.us, figure.error = 1e6 * outcome, ""
+            print(f"{figure}: {figure.error or f'{figure.us:.1f} us'}", file=sys.stderr, flush=True)
+            self._save()
 
-def _copy_seconds(size: int) -> float:
-    cupy = cupy_with_gpu()
-    source = cupy.asarray(np.frombuffer(np.random.default_rng(2).bytes(size), np.uint8))
-    target = cupy.empty(source.shape, np.uint8)
-    return harness.seconds(partial(target.data.copy_from_device_async, source.data, size))
-
-
-def _conversions(results: Results) -> list[Figure]:
-    """The quantizer's two reads of its input both count as bytes moved."""
-    packed, floats = Layer("", *CONVERTED).nbytes, 2 * math.prod(CONVERTED)
-    return [
-        Figure(
-            f"{name}, bfloat16{list(CONVERTED)}",
-            partial(_conversion_seconds, name, CONVERTED),
-            partial(results.converted, name, moved),
-        )
-        for name, moved in (("quantize", 2 * floats + packed), ("dequantize", floats + packed))
-    ]
-
-
-def _conversion_seconds(name: str, shape: tuple[int, int]) -> float:
-    w = layers.normal(*shape)
-    expected = conversion.quantize(w, tile=(128, 8))
-    if name == "quantize":
-        there = cupy_with_gpu().asarray(w, blocking=True)
-        work = partial(conversion.quantize, there, tile=(128, 8), check_finite=False)
-        found = work().to("cpu").dequantize().astype(BF16)
-    else:
-        work = partial(conversion.dequantize, expected.to("cuda"), dtype=BF16)
-        found = cupy_with_gpu().asnumpy(work())
-    if found.tobytes() != expected.dequantize().astype(BF16).tobytes():
-        raise harness.WrongResult("its result differs from the CPU's")
-    return harness.seconds(harness.cupy_graph([work]))
+    def _save(self) -> None:
+        if self._json_path:
+            results.save(self.figures, self.card, self._json_path)

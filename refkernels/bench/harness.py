@@ -22,37 +22,28 @@ class Entry(NamedTuple):
     """A contender, set up for one product."""
 
     result: Callable[[], Any]
-    """Runs it once, and gives the output on the host."""
+    """Runs the product once, and gives the output on the host."""
     expected: Callable[[Any], Any]
     """The right values of the rows with these indices."""
     capture: Callable[[int], Callable[[], Any]]
-    """Captures that many launches, going round the copies, and gives the graph's replay."""
+    """Captures that many laps round the copies of the weights, and gives the graph's replay."""
     copies: int
     tolerance: float = 1e-2
-
-
-class WrongResult(ValueError):
-    """A contender's product is wrong, so its time would mean nothing."""
 
 
 def copies_of(nbytes: int) -> int:
     return max(ceil_div(COLD_BYTES, nbytes), 2)
 
 
-def check(entry: Entry) -> None:
+def time_entry(entry: Entry, floor_seconds: float) -> float:
+    """The seconds of one product, once it is checked. Long products get fewer launches."""
     result = entry.result()
     rows = np.unique(np.linspace(0, len(result) - 1, _CHECKED_ROWS).astype(int))
     error = relative_error(result[rows], entry.expected(rows))
     if not error < entry.tolerance:
-        raise WrongResult(f"a wrong product, with a relative error of {error:.1e}")
-
-
-def time_entry(entry: Entry, floor_seconds: float) -> float:
-    """The seconds of one product. Long products get fewer launches in their graph."""
-    check(entry)
-    wanted = min(LAUNCHES, int(ROUND_SECONDS / floor_seconds) + 1)
-    launches = ceil_div(wanted, entry.copies) * entry.copies
-    return seconds(entry.capture(launches)) / launches
+        raise ValueError(f"a wrong product, with a relative error of {error:.1e}")
+    laps = ceil_div(min(LAUNCHES, int(ROUND_SECONDS / floor_seconds) + 1), entry.copies)
+    return seconds(entry.capture(laps)) / (laps * entry.copies)
 
 
 def seconds(replay: Callable[[], Any]) -> float:
@@ -72,7 +63,7 @@ def seconds(replay: Callable[[], Any]) -> float:
     return float(np.median([timed(calls) for _ in range(_ROUNDS)]))
 
 
-def cupy_graph(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+def cupy_graph(calls: Sequence[Callable[[], Any]], laps: int = 1) -> Callable[[], Any]:
     """The first call runs once beforehand, so that compiling stays out of the capture."""
     cuda = cupy_with_gpu().cuda
     cuda.Device().synchronize()
@@ -80,7 +71,7 @@ def cupy_graph(calls: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
         calls[0]()
         stream.synchronize()
         stream.begin_capture()
-        results = [call() for call in calls]
+        results = [call() for _ in range(laps) for call in calls]
         graph = stream.end_capture()
 
     def replay() -> list[Any]:

@@ -2,90 +2,73 @@
 
 import multiprocessing
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
 from typing import Any
 
-from layoutalg.quant.placement import cupy_with_gpu
 from refkernels.compile.nvrtc import compile_source
 
 OUT_OF_TIME = "not run: the time was up"
 _PROCESSES: Any = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
-_MOST_HANGS = 2
-_MOST_PROCESSES = 6
+_MOST_FAILURES = 6
+_HANG_COUNTS_AS = 3
 _COMPILE_SECONDS = 120.0
 
 Work = Callable[[], float]
 
 
-def each(works: Sequence[Work], *, limit: float, deadline: float) -> Iterator[float | str]:
-    """Each work's figure as it comes, or why there is none. A work may take `limit` seconds.
+def run_each(works: Sequence[Work], *, limit: float, deadline: float) -> Iterator[float | str]:
+    """Yield each work's figure, or why there is none. A work may take `limit` seconds.
 
-    After a hang, a crash or an error that leaves CUDA unusable, a new process goes on with the
+    CUDA repeats a fault on every later call, so after any failure a new process goes on with the
     next work. `deadline` is on the clock of `time.monotonic`.
     """
-    done = hangs = processes = 0
-    while done < len(works) and time.monotonic() < deadline:
-        if hangs == _MOST_HANGS or processes == _MOST_PROCESSES:
-            cause = f"{hangs} hangs" if hangs == _MOST_HANGS else f"{processes} lost processes"
-            yield from [f"not run: given up after {cause}"] * (len(works) - done)
-            return
-        processes += 1
+    done = failures = 0
+    while done < len(works) and time.monotonic() < deadline and failures < _MOST_FAILURES:
         ours, theirs = _PROCESSES.Pipe(duplex=False)
         process = _PROCESSES.Process(target=_serve, args=(works[done:], theirs))
-        with closing(theirs):
-            process.start()
+        process.start()
+        theirs.close()
+        outcome: float | str = 0.0
         try:
-            usable = True
-            while usable and done < len(works):
+            while done < len(works) and not isinstance(outcome, str):
                 left = deadline - time.monotonic()
                 if ours.poll(max(min(limit, left), 0)):
-                    outcome, usable = _receive(ours, process)
+                    outcome = _receive(ours, process)
+                elif left > limit:
+                    outcome = f"it hung, and was stopped after {limit:g} s"
+                    failures += _HANG_COUNTS_AS - 1
                 else:
-                    hangs += left > limit
-                    hung = f"it hung, and was stopped after {limit:g} s"
-                    outcome, usable = hung if left > limit else OUT_OF_TIME, False
+                    outcome = OUT_OF_TIME
                 done += 1
                 yield outcome
+            failures += 1
         finally:
             process.kill()
             process.join(limit)
             ours.close()
-    yield from [OUT_OF_TIME] * (len(works) - done)
+    cause = OUT_OF_TIME if failures < _MOST_FAILURES else "not run: too many others failed"
+    yield from [cause] * (len(works) - done)
 
 
-def _receive(pipe: Any, process: Any) -> tuple[float | str, bool]:
+def _receive(pipe: Any, process: Any) -> Any:
     try:
-        outcome, usable = pipe.recv()
+        return pipe.recv()
     except EOFError:
         process.join()
-        return f"its process died with exit code {process.exitcode}", False
-    return outcome, usable
+        return f"its process died with exit code {process.exitcode}"
 
 
 def _serve(works: Sequence[Work], pipe: Any) -> None:
-    card = cupy_with_gpu().cuda.Device()
-    for work in works:
-        try:
-            pipe.send((work(), True))
-        except Exception as error:
-            traceback.print_exc()
-            try:
-                card.synchronize()
-                usable = True
-            except Exception:  # a fault is sticky: every later call of this process repeats it
-                usable = False
-            pipe.send((f"{type(error).__name__}: {error}", usable))
-            if not usable:
-                return
+    try:
+        for work in works:
+            pipe.send(work())
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {error}")
+        raise
 
 
 def compile_all(sources: Iterable[tuple[str, str]], *, deadline: float) -> None:
-    """Fill the binary cache on every core, from pairs of source and architecture.
-
-    A source that does not compile is reported later, by the measurement that needs it.
-    """
+    """Fill the binary cache on every core. A failure is left to the measurement that meets it."""
     deadline = min(deadline, time.monotonic() + _COMPILE_SECONDS)
     with _PROCESSES.Pool(min(multiprocessing.cpu_count(), 16)) as pool:
         for job in [pool.apply_async(compile_source, each) for each in dict.fromkeys(sources)]:

@@ -1,6 +1,6 @@
 """The products that the GPU benchmark times, and their seeded operands."""
 
-from functools import cache, lru_cache
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,13 +9,15 @@ import numpy as np
 
 from layoutalg import Scheme
 from layoutalg.caching import cached_property
+from refkernels import api
 from refkernels.bench import random_weights
 from refkernels.hardware import Hardware
-from refkernels.planning.plan import roofline_seconds
+from refkernels.planning.plan import Plan, roofline_seconds
+from refkernels.problem.product import placeholder
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 _ROWS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_TOKENS = (1, 8, 64, 512, 4096)
+_TOKENS = (1, 8, 64, 256, 1024, 4096)
 _GPT_OSS = {"scheme": "mxfp4", "has_bias": True}
 
 
@@ -43,7 +45,7 @@ class Layer(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """Of the weights that one row needs."""
+        """The bytes of the weights that one row needs."""
         values = self.top_k * self.n * self.k
         if self.scheme is None:
             return 2 * values
@@ -59,6 +61,17 @@ class Layer(NamedTuple):
         """Each token's experts: distinct, and all equally likely. More tokens only add rows."""
         order = np.random.default_rng(3).random((m, self.experts)).argsort(1)
         return order[:, : self.top_k].astype(np.int32)
+
+    def plan(self, m: int, strategy: str | None = None, device: str = "cuda") -> Plan:
+        shape, tile = (*self.stack, self.n, self.k), (128, 8) if self.scheme else None
+        return api.plan(
+            placeholder(self.x_shape(m), BF16),
+            placeholder(shape, self.scheme or BF16, tile=tile).T,
+            bias=placeholder(shape[:-1], BF16) if self.has_bias else None,
+            experts=placeholder((m, self.top_k), "int32") if self.experts else None,
+            strategy=strategy,
+            device=device,
+        )
 
     def flops(self, m: int) -> int:
         return 2 * m * self.top_k * self.n * self.k
@@ -83,8 +96,8 @@ def _experts(
 QUICK = (
     Layer("8192 x 8192", 8192, 8192, tuned_rows=(8, 16, 32, 64, 128, 1024, 4096)),
     Layer("16384 x 16384", 16384, 16384),
-    Layer("4096 x 4096 in bfloat16", 4096, 4096, rows=(4096,), scheme=None),
-    *_experts("Qwen3-30B-A3B", 128, 8, 2048, 768),
+    Layer("4096 x 4096 in bfloat16", 4096, 4096, rows=(4096,), scheme=None, tuned_rows=(4096,)),
+    *_experts("Qwen3-30B-A3B", 128, 8, 2048, 768, tuned_rows=(8, 1024)),
     *_experts("gpt-oss-20b", 32, 4, 2880, 2880, **_GPT_OSS),
 )
 MODELS = (
@@ -130,6 +143,3 @@ class Operands:
         for e in np.unique(ids).tolist():
             y[ids == e] = x[ids == e] @ self._expert(e).T
         return y if self.bias is None else y + self.bias[ids].astype(np.float32)
-
-
-operands = lru_cache(maxsize=1)(Operands)

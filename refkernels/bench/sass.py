@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from refkernels.compile.nvrtc import can_compile
 from refkernels.errors import CompileError
 from refkernels.kernels.cuda.many_rows.shape import CONSUMER_WARPS
 from refkernels.kernels.scheduler import Schedule
@@ -48,18 +49,14 @@ class Sass:
         """
         mmas = [text for text in self.inner_loop if "MMA" in text.split()[0]]
         octets = 1 if "GMMA" in mmas[0] else schedule.rows // 8  # wgmma takes all the rows at once
-        producers = sum(len(loop) * (1 + _has(loop, "STS.128")) for loop in self.producer_loops)
+        loops = self.producer_loops
+        producers = sum(2 * len(loop) if _has(loop, "STS.128") else len(loop) for loop in loops)
         weights = len(mmas) * _WEIGHTS_PER_LANE_AND_MMA / octets
         return (len(self.inner_loop) + producers / CONSUMER_WARPS) / weights
 
     @property
     def spills(self) -> int:
         return sum(text.startswith(("STL", "LDL")) for text in self.instructions)
-
-    @property
-    def two_byte_stores(self) -> int:
-        """To global memory."""
-        return sum(bool(re.match(r"STG\S*\.[US]16", text)) for text in self.instructions)
 
 
 def _widest_wgmma(loop: list[str]) -> int:
@@ -72,10 +69,9 @@ def _has(loop: list[str], *parts: str) -> bool:
 
 def nvdisasm() -> str | None:
     """The disassembler's path."""
-    try:
-        path = importlib.import_module("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
-    except ImportError:
+    if not can_compile():
         return None
+    path = importlib.import_module("cuda.pathfinder").find_nvidia_binary_utility("nvdisasm")
     return str(path) if path else None
 
 
@@ -83,7 +79,7 @@ def disassemble(cubin: bytes, name: str = "") -> Sass:
     """The kernel called `name`, or the first one."""
     tool = nvdisasm()
     if tool is None:
-        raise CompileError("counting SASS needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+        raise CompileError("counting SASS needs nvdisasm: pip install '.[emulator]'")
     with TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)

@@ -72,11 +72,11 @@ def tune(product: Product, device: Device, a: Any, b: Any, bias: Any, routed: Ro
         times[strategy] = seconds
     winner = min(times, key=times.__getitem__, default=floor)
     if times and expected[finite].any():  # zeros would let a wrong kernel agree
-        cache.write("tuning", _key(product, device), _written(winner))
+        cache.write("tuning", _key(product, device), _encode(winner))
     return winner
 
 
-def _written(strategy: Strategy) -> bytes:
+def _encode(strategy: Strategy) -> bytes:
     if isinstance(strategy, Enumerated):
         return json.dumps([registry.find(strategy)[0].name, asdict(strategy)]).encode()
     return json.dumps([strategy, {}]).encode()
@@ -91,30 +91,11 @@ def _key(product: Product, device: Device) -> str:
         ceil_div(problem.m, 16) * 16 if 16 < problem.m <= 256 else 1 << (problem.m - 1).bit_length()
     )
     sizes = rows, (problem.matrices - 1).bit_length(), problem.n, problem.k
-    kinds = (
-        x.dtype,
-        x.layout.dims[1],
-        x.alignment,
-        w.dtype,
-        str(problem.w.scheme),
-        str(problem.x.scheme),
-        w.layout,
-        w.alignment,
-        problem.w.block_dim,
-        problem.semiring,
-        problem.routing and problem.routing.experts,
-    )
-    return repr(
-        (
-            device.name,
-            device.hardware,
-            _source_hash(),
-            sizes,
-            kinds,
-            problem.y.dtype,
-            problem.bias is None,
-        )
-    )
+    activations = x.dtype, x.layout.dims[1], x.alignment, str(problem.x.scheme)
+    weights = w.dtype, w.layout, w.alignment, str(problem.w.scheme), problem.w.block_dim
+    kinds = activations, weights, problem.semiring, problem.routing and problem.routing.experts
+    output = problem.y.dtype, problem.bias is None
+    return repr((device.name, device.hardware, _source_hash(), sizes, kinds, output))
 
 
 @memoize

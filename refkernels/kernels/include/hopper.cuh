@@ -133,44 +133,30 @@ __device__ void wait_for_wgmmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// PTX names every register of an instruction, so each n has its own list.
-#define REGISTERS_8 "%0, %1, %2, %3"
-#define REGISTERS_16 REGISTERS_8 ", %4, %5, %6, %7"
-#define REGISTERS_24 REGISTERS_16 ", %8, %9, %10, %11"
-#define REGISTERS_32 REGISTERS_24 ", %12, %13, %14, %15"
-#define REGISTERS_40 REGISTERS_32 ", %16, %17, %18, %19"
-#define REGISTERS_48 REGISTERS_40 ", %20, %21, %22, %23"
-#define REGISTERS_56 REGISTERS_48 ", %24, %25, %26, %27"
-#define REGISTERS_64 REGISTERS_56 ", %28, %29, %30, %31"
-#define REGISTERS_72 REGISTERS_64 ", %32, %33, %34, %35"
-#define REGISTERS_80 REGISTERS_72 ", %36, %37, %38, %39"
-#define REGISTERS_88 REGISTERS_80 ", %40, %41, %42, %43"
-#define REGISTERS_96 REGISTERS_88 ", %44, %45, %46, %47"
-#define REGISTERS_104 REGISTERS_96 ", %48, %49, %50, %51"
-#define REGISTERS_112 REGISTERS_104 ", %52, %53, %54, %55"
-#define REGISTERS_120 REGISTERS_112 ", %56, %57, %58, %59"
-#define REGISTERS_128 REGISTERS_120 ", %60, %61, %62, %63"
-#define FOUR_SUMS(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define SUMS_8 FOUR_SUMS(0)
-#define SUMS_16 SUMS_8, FOUR_SUMS(4)
-#define SUMS_24 SUMS_16, FOUR_SUMS(8)
-#define SUMS_32 SUMS_24, FOUR_SUMS(12)
-#define SUMS_40 SUMS_32, FOUR_SUMS(16)
-#define SUMS_48 SUMS_40, FOUR_SUMS(20)
-#define SUMS_56 SUMS_48, FOUR_SUMS(24)
-#define SUMS_64 SUMS_56, FOUR_SUMS(28)
-#define SUMS_72 SUMS_64, FOUR_SUMS(32)
-#define SUMS_80 SUMS_72, FOUR_SUMS(36)
-#define SUMS_88 SUMS_80, FOUR_SUMS(40)
-#define SUMS_96 SUMS_88, FOUR_SUMS(44)
-#define SUMS_104 SUMS_96, FOUR_SUMS(48)
-#define SUMS_112 SUMS_104, FOUR_SUMS(52)
-#define SUMS_120 SUMS_112, FOUR_SUMS(56)
-#define SUMS_128 SUMS_120, FOUR_SUMS(60)
-#define WGMMA_OF(type, n, a_and_b, transposed)                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type        \
-               " {" REGISTERS_##n "}, " a_and_b ", 1, 1, 1, " #transposed ";"         \
-               : SUMS_##n                                                             \
+// PTX names every register of an instruction, so each n has its own list. After the first four, the
+// sums come four for each 8 of n, and F spells them as text or as operands.
+#define SUMS_8(F)
+#define SUMS_16(F) SUMS_8(F) F(4, 5, 6, 7)
+#define SUMS_24(F) SUMS_16(F) F(8, 9, 10, 11)
+#define SUMS_32(F) SUMS_24(F) F(12, 13, 14, 15)
+#define SUMS_40(F) SUMS_32(F) F(16, 17, 18, 19)
+#define SUMS_48(F) SUMS_40(F) F(20, 21, 22, 23)
+#define SUMS_56(F) SUMS_48(F) F(24, 25, 26, 27)
+#define SUMS_64(F) SUMS_56(F) F(28, 29, 30, 31)
+#define SUMS_72(F) SUMS_64(F) F(32, 33, 34, 35)
+#define SUMS_80(F) SUMS_72(F) F(36, 37, 38, 39)
+#define SUMS_88(F) SUMS_80(F) F(40, 41, 42, 43)
+#define SUMS_96(F) SUMS_88(F) F(44, 45, 46, 47)
+#define SUMS_104(F) SUMS_96(F) F(48, 49, 50, 51)
+#define SUMS_112(F) SUMS_104(F) F(52, 53, 54, 55)
+#define SUMS_120(F) SUMS_112(F) F(56, 57, 58, 59)
+#define SUMS_128(F) SUMS_120(F) F(60, 61, 62, 63)
+#define AS_TEXT(i, j, k, l) ", %" #i ", %" #j ", %" #k ", %" #l
+#define AS_OPERANDS(i, j, k, l) , "+f"(sum[i]), "+f"(sum[j]), "+f"(sum[k]), "+f"(sum[l])
+#define WGMMA_OF(type, n, a_and_b, transposed)                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+               " {%0, %1, %2, %3" SUMS_##n(AS_TEXT) "}, " a_and_b ", 1, 1, 1, " #transposed ";"  \
+               : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) SUMS_##n(AS_OPERANDS)    \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 #define WGMMA_IF(name, type, n, a_and_b)                                              \
   if constexpr (N == n && T == Type::name) {                                   \

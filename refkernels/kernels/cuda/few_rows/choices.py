@@ -80,22 +80,24 @@ class FewRowsRoutine(Routine[Hardware]):
         if passes.usual_rows(problem) > _TUNED_ROWS:
             return (self.name,)
         try:
-            ranked = list(_ranked(as_stored(problem), hardware))
+            ranked = list(_rank_splits(as_stored(problem), hardware))
         except Declined:
             return ()
-        kinds: dict[tuple[int, int, bool, int], FewRows] = {}
+        best_of_kind: dict[tuple[object, ...], FewRows] = {}
+        for each in ranked:  # with and without clusters, and with and without scratch
+            best_of_kind.setdefault((each.blocks > 1, each.ways > 1), each)
         for each in ranked:
-            kinds.setdefault((each.warps, each.blocks, each.ways > 1, each.resident), each)
+            best_of_kind.setdefault((each.warps, each.blocks, each.ways > 1, each.resident), each)
         changes: list[dict[str, Any]] = [{"ahead": 2}, {"prefetch": True}, {"dependent": True}]
         varied = (replace(best, **change) for best in ranked[:1] for change in changes)
-        return [*islice(kinds.values(), _TUNED_SPLITS), *varied]
+        return [*islice(dict.fromkeys(best_of_kind.values()), _TUNED_SPLITS), *varied]
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
         if hardware.capability < 80:
             raise Declined(f"it needs sm_80 or later, and this card is {hardware.arch}")
         stored = as_stored(problem)
         if not isinstance(strategy, FewRows):
-            strategy = next(_ranked(stored, hardware), FewRows())
+            strategy = next(_rank_splits(stored, hardware), FewRows())
         shape = _shape(stored, strategy, hardware)
         schedule = _schedule(problem, shape, strategy, _room(stored, shape, hardware), hardware)
         kernel = _kernel(stored, shape, schedule, strategy, hardware)
@@ -176,20 +178,21 @@ def _schedule(
     )
 
 
-def _likely(problem: Problem, shape: Shape, schedule: Schedule) -> list[Schedule]:
+def _likely_schedules(problem: Problem, shape: Shape, schedule: Schedule) -> list[Schedule]:
     """The schedule as it will run. Routing gives about so many slices, if it is even."""
     if not problem.routing:
         return [schedule]
     experts, top_k = problem.routing.experts, problem.routing.top_k
     busy = experts * (1 - max(1 - top_k / experts, 0) ** (problem.m / top_k))
-    slices = max(
-        busy, problem.m / shape.rows + busy / 2 * (passes.usual_rows(problem) > shape.rows)
-    )
+    slices = problem.m / shape.rows
+    if passes.usual_rows(problem) > shape.rows:  # an expert's last slice is then half empty
+        slices += busy / 2
+    slices = max(slices, busy)
     counts = (max(round(slices * factor), 1) * shape.groups for factor in (0.95, 1, 1.05))
     return [replace(schedule, tiles=min(tiles, schedule.tiles)) for tiles in counts]
 
 
-def _ranked(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
+def _rank_splits(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
     """The splits, fastest first, but for those that buy their fill with traffic."""
     problem, shapes = stored.problem, {}
     for split in SPLITS:
@@ -208,7 +211,9 @@ def _ranked(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
                 break
             with suppress(Declined):
                 choice = replace(split, ways=ways, resident=resident)
-                runs = _likely(problem, shape, _schedule(problem, shape, choice, room, hardware))
+                runs = _likely_schedules(
+                    problem, shape, _schedule(problem, shape, choice, room, hardware)
+                )
                 options.append(
                     (mean(_estimate(shape, run, hardware) for run in runs), choice, runs)
                 )
@@ -221,13 +226,13 @@ def _ranked(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
 
 
 def _estimate(shape: Shape, schedule: Schedule, hardware: Hardware) -> float:
-    """The busiest multiprocessor's time in block steps. The weights are reasoned, not measured."""
+    """The busiest multiprocessor's time in block steps. The costs are reasoned, not measured."""
     x_per_weight_byte = 2 * shape.rows / (shape.lines * 9 / 16)
     part_sectors = max(STAGES / (shape.batch * shape.warps_k) - 1, 0)
     step = 1 + x_per_weight_byte / 8 + shape.rows / 64 + part_sectors / 32
     start_and_finish = 1 + log2(shape.cluster) / 2
     partials = 2 * schedule.sharers * shape.rows * shape.lines * 4 / (_STEP_BYTES * _L2_PER_DRAM)
-    through_scratch = (schedule.sharers > 0) + partials / hardware.multiprocessors
+    through_scratch = 1 + partials / hardware.multiprocessors if schedule.sharers else 0
 
     def time_on(multiprocessors: int) -> float:
         blocks = ceil_div(schedule.grid[0], multiprocessors)
@@ -265,17 +270,17 @@ def _kernel(
     headers = (f"include/{name}.cuh" for name in ("scheduler", "cluster", "dependent"))
     return Kernel(
         name="few_rows",
-        arch=hardware.arch + "a" * native,
+        arch=f"{hardware.arch}a" if native else hardware.arch,
         source=source_of("cuda/few_rows/few_rows.cu", out, *headers),
         grid=schedule.grid,
         block=(WARPS * LANES,),
         args=(*inputs, *stored.output_buffers, np.uint32(problem.m), *extras),
         shared_mem=shape.shared_bytes,
         notes=(
-            "mma.m16n8k16 on the weights as stored" + ", decoded by cvt" * native,
+            "mma.m16n8k16 on the weights as stored" + (", decoded by cvt" if native else ""),
             f"a tile: {shape.lines} lines, {shape.rows} rows, {schedule.depth} k a step"
-            + f"; m={problem.m} runs in {slices} slices" * (slices > 1),
-            "at most " * routed + str(schedule),
+            + (f"; m={problem.m} runs in {slices} slices" if slices > 1 else ""),
+            f"at most {schedule}" if routed else str(schedule),
             *proved,
         ),
         schedule=schedule,

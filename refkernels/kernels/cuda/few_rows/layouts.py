@@ -76,7 +76,7 @@ class Shape:
 
     @property
     def adding_warps(self) -> int:
-        """Those that have a share of the tile's outputs."""
+        """The warps that have a share of the tile's outputs."""
         return min(self.rows * self.lines // (self.cluster * LANES), WARPS)
 
     @property
@@ -304,7 +304,7 @@ def path(shape: Shape) -> WeightPath:
 
 
 def state(out: Prelude, stored: Stored, shape: Shape) -> tuple[str, ...]:
-    """Prove this product's layouts and define their functions. Gives what a plan says of them."""
+    """Prove this product's layouts and define their functions. Returns notes for the plan."""
     scales_start, x_start, _ = _shared_regions(
         shape.rows, shape.warps_k, shape.batch, shape.lane_scales
     )

@@ -85,13 +85,13 @@ class ManyRowsRoutine(Routine[Hardware]):
     def candidates(self, problem: Problem, hardware: Hardware) -> Iterable[Strategy]:
         """The default, and its neighbours that differ in one choice."""
         with suppress(Declined):
-            stored = _served(problem, hardware)
+            stored = _check_served(problem, hardware)
             if passes.usual_rows(problem) > 16:
                 return _neighbours(_default(stored, hardware), stored, hardware)
         return ()
 
     def route(self, problem: Problem, hardware: Hardware, strategy: Strategy) -> Route:
-        stored = _served(problem, hardware)
+        stored = _check_served(problem, hardware)
         tiling = strategy if isinstance(strategy, ManyRows) else _default(stored, hardware)
         weight = _weight(stored, hardware)
         shape = _shape(weight, tiling, _arranges(stored, tiling))
@@ -115,7 +115,7 @@ class ManyRowsRoutine(Routine[Hardware]):
         return route
 
 
-def _served(problem: Problem, hardware: Hardware) -> Stored:
+def _check_served(problem: Problem, hardware: Hardware) -> Stored:
     if hardware.capability != 90:
         raise Declined(f"wgmma needs sm_90, and this card is {hardware.arch}")
     stored = as_stored(problem)
@@ -129,7 +129,7 @@ def _weight(stored: Stored, hardware: Hardware) -> _Weight:
     return _Weight(problem.n, problem.k, step_scales, hardware, bool(problem.routing))
 
 
-def _fitted(m: int) -> int:
+def _fit_rows(m: int) -> int:
     """The smallest tile that covers `m` rows in the fewest slices."""
     return ceil_div(m, 16 * ceil_div(m, _ROWS[-1])) * 16
 
@@ -163,7 +163,7 @@ def _shape(weight: _Weight, tiling: ManyRows, arranged: bool) -> Shape:
     )
 
 
-def _unsplit(weight: _Weight, shape: Shape, slices: int) -> Schedule:
+def _whole_tiles(weight: _Weight, shape: Shape, slices: int) -> Schedule:
     """Whole tiles, on as many workers as run at once. A cluster's step is 128 k for each block."""
     blocks = weight.hardware.usable(shape.cluster)[0] * shape.resident
     return Schedule(
@@ -180,7 +180,7 @@ def _unsplit(weight: _Weight, shape: Shape, slices: int) -> Schedule:
 def _dense_schedule(weight: _Weight, shape: Shape, m: int, split: bool | None) -> Schedule:
     slices = ceil_div(m, shape.rows)
     rows = max(ceil_div(m, 8 * slices) * 8, shape.narrowest)
-    whole = replace(_unsplit(weight, shape, slices), rows=rows)
+    whole = replace(_whole_tiles(weight, shape, slices), rows=rows)
     if shape.cluster == 1:
         options = list(whole.splits())
     else:  # each cluster takes exactly one piece, and its blocks complete equally many warps
@@ -197,7 +197,7 @@ def _grouped_schedule(
     problem: Problem, weight: _Weight, shape: Shape, split: bool | None
 ) -> Schedule:
     """The host does not know how full the last wave is, so it allows for the most partial sums."""
-    whole = _unsplit(weight, shape, passes.most_slices(problem, shape.rows))
+    whole = _whole_tiles(weight, shape, passes.most_slices(problem, shape.rows))
     if split is None:
         most = 2 * whole.workers * shape.rows * shape.lines * 4
         split = most < PARTIAL_SHARE * weight.bytes * min(problem.m, problem.stack[0])
@@ -227,10 +227,11 @@ def _cost(weight: _Weight, shape: Shape, schedule: Schedule, m: int) -> float:
     """
     hardware = weight.hardware
     step = _step_seconds(weight, shape, schedule.rows, schedule.decodes(m))
+    sums = [shape.cluster > 1, schedule.ways > 1].count(True)
     seconds = (
         schedule.busiest(hardware.multiprocessors) * step
         + schedule.most_pieces * _PIECE_SECONDS
-        + ((shape.cluster > 1) + (schedule.ways > 1)) * _SUM_SECONDS
+        + sums * _SUM_SECONDS
         + 2 * schedule.partial_bytes / (_L2_PER_DRAM * hardware.bytes_per_second)
     )
     fill = schedule.fill(m * weight.n * weight.k, hardware.multiprocessors)
@@ -242,13 +243,13 @@ def _estimates(weight: _Weight, m: int, tilings: Iterable[ManyRows]) -> dict[Man
     times = {}
     for tiling in tilings:
         shape = _shape(weight, tiling, m > _ONE_LAUNCH_ROWS)
-        whole = _unsplit(weight, shape, ceil_div(m, shape.rows))
-        if tiling.rows >= _fitted(m) and (shape.cluster == 1 or whole.tiles <= whole.workers):
+        whole = _whole_tiles(weight, shape, ceil_div(m, shape.rows))
+        if tiling.rows >= _fit_rows(m) and (shape.cluster == 1 or whole.tiles <= whole.workers):
             times[tiling] = _cost(weight, shape, _dense_schedule(weight, shape, m, None), m)
     return times
 
 
-def _of_rows(rows: int) -> Iterator[ManyRows]:
+def _tilings_of(rows: int) -> Iterator[ManyRows]:
     for lines in (256, 128):
         yield from (ManyRows(rows=rows, lines=lines, blocks=blocks) for blocks in (1, 2, 3, 4))
 
@@ -261,8 +262,10 @@ def _menu(weight: _Weight) -> tuple[tuple[ManyRows, bool], ...]:
     """
     slowdowns = []
     for m in _TYPICAL_ROWS:
-        near = (tiling for rows in _ROWS if rows < _fitted(m) + 32 for tiling in _of_rows(rows))
-        times = _estimates(weight, m, [*near, *_of_rows(128)])
+        near = (
+            tiling for rows in _ROWS if rows < _fit_rows(m) + 32 for tiling in _tilings_of(rows)
+        )
+        times = _estimates(weight, m, [*near, *_tilings_of(128)])
         best, arranged = min(times.values()), m > _ONE_LAUNCH_ROWS
         slowdowns.append({(tiling, arranged): time / best for tiling, time in times.items()})
 
@@ -278,7 +281,7 @@ def _menu(weight: _Weight) -> tuple[tuple[ManyRows, bool], ...]:
     return tuple(menu)
 
 
-def _offered(menu: Iterable[tuple[ManyRows, bool]], m: int) -> list[ManyRows]:
+def _menu_for(menu: Iterable[tuple[ManyRows, bool]], m: int) -> list[ManyRows]:
     return [tiling for tiling, arranged in menu if arranged == (m > _ONE_LAUNCH_ROWS)]
 
 
@@ -292,22 +295,22 @@ def _default(stored: Stored, hardware: Hardware) -> ManyRows:
             step = _step_seconds(weight, shape, tiling.rows, ceil_div(m, tiling.rows))
             return ceil_div(weight.n, tiling.lines) * step
 
-        return min((ManyRows(rows=_fitted(m), lines=lines) for lines in (256, 128)), key=seconds)
+        return min((ManyRows(rows=_fit_rows(m), lines=lines) for lines in (256, 128)), key=seconds)
     # Fewer rows than the menu serves come here only when this kernel is asked for.
-    offered = _offered(_menu(weight), m) if m > 32 else _of_rows(_fitted(m))
+    offered = _menu_for(_menu(weight), m) if m > 32 else _tilings_of(_fit_rows(m))
     times = _estimates(weight, m, offered)
     return min(times, key=times.__getitem__)
 
 
 def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[ManyRows]:
-    problem, rows = stored.problem, _fitted(passes.usual_rows(stored.problem))
+    problem, rows = stored.problem, _fit_rows(passes.usual_rows(stored.problem))
     others = [
         replace(default, prefetch=256),
         replace(default, dependent=True),
         replace(default, split=False),
         replace(default, split=True),
         *(ManyRows(rows=rows, lines=lines) for lines in (128, 256)),
-        *[ManyRows(rows=rows, lines=128, resident=2)] * (rows <= 64),
+        ManyRows(rows=rows, lines=128, resident=2),  # which is declined above 64 rows
     ]
     if problem.routing:
         return [default, *others, replace(default, rows=min(2 * rows, _ROWS[-1]))]
@@ -315,5 +318,6 @@ def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[M
     slices = ceil_div(problem.m, rows)
     for lines in (128, 256):
         blocks = min(hardware.multiprocessors // (slices * ceil_div(problem.n, lines)), 4)
-        others += [ManyRows(rows=rows, lines=lines, blocks=blocks)] if blocks > 1 else []
+        if blocks > 1:
+            others.append(ManyRows(rows=rows, lines=lines, blocks=blocks, split=False))
     return [default, *others, replace(default, arrange=not _arranges(stored, default))]

@@ -243,7 +243,7 @@ def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
     wide = y.dtype in HALVES and vector_width(y, WORD) == WORD
     # In a transposed y, a thread's two rows of a line are neighbours.
     paired = y.dtype in HALVES and not stored.problem.routing and vector_width(y.T, 2) == 2
-    store_bytes = VECTOR_BYTES if wide else y.bits // 8 * (1 + paired)
+    store_bytes = VECTOR_BYTES if wide else y.bits // 8 * (2 if paired else 1)
     out.text(f"#define STORE_BYTES {store_bytes}")
     if wide:
         _state_patches(out, y, shape, d)

@@ -81,7 +81,7 @@ __device__ void start_x(Thread t, unsigned step, unsigned stage, const char* (&r
 
 // It then puts them in the decoder's order, in place. They are its own, so it waits for nobody.
 __device__ void reorder_x(Thread t, unsigned stage, unsigned turns) {
-  constexpr unsigned AHEAD = RESIDENT == 1;  // where registers allow, the next row is loaded early
+  constexpr unsigned AHEAD = RESIDENT == 1 ? 1 : 0;  // where registers allow, the next row is loaded early
   Vector words[X_ROWS][4];
 #pragma unroll
   for (unsigned i = 0; i < X_ROWS + AHEAD; ++i) {
