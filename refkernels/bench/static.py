@@ -45,7 +45,7 @@ def report(size: int = 8192) -> None:
     print("No GPU found. These are counts, not timings.\n")
     fills = np.array([mean_fill(m) for m in ROWS])
     show(
-        f"Fill of an H100, as the mean of {len(LAYERS)} layers. Over all m it is {fills.mean():.3f}:",
+        f"Mean fill of an H100 on {len(LAYERS)} layers. Over all m it is {fills.mean():.3f}:",
         ["m", *(f"+ {8 * i}" for i in range(8))],
         ([ROWS[i], *(f"{fill:.2f}" for fill in fills[i : i + 8])] for i in range(0, len(ROWS), 8)),
     )

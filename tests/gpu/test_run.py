@@ -55,7 +55,7 @@ def test_a_sound_run(tmp_path):
         *("summary.txt", "tests.log"),
     ]
     saved = json.loads((tmp_path / "results" / "bench.json").read_text())
-    assert all("ours" in record["us"] for record in saved["products"])
+    assert all(each["us"] for each in saved["figures"] if each["who"] == "ours")
 
 
 @needs_nvrtc

@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from layoutalg.quant.placement import cupy_with_gpu, has_gpu
 from refkernels import conversion
-from refkernels.compile import cache
+from refkernels.compile import cache, nvrtc
 from refkernels.devices.cuda import device as cuda
+from refkernels.devices.emulated import Emulated
 from refkernels.dispatch import calls
+from refkernels.kernels.steps import Kernel
 from tests.refkernels import fake_cupy, fake_libraries
 from tests.refkernels.support import Place, needs_nvrtc
 
@@ -29,6 +33,46 @@ def stand_in(monkeypatch, tmp_path):
     fake_cupy.log.clear()
     yield fake_cupy
     calls.forget_plans()
+
+
+@pytest.fixture(autouse=True)
+def _emulate_without_assembling(request, monkeypatch):
+    """The emulator reads only PTX, and for the two largest kernels assembling doubles the wait.
+
+    They are still assembled by the slow tests, behind the stand-in, and to count their SASS.
+    """
+
+    def ptx(kernel, assembled=Kernel.ptx):
+        if kernel.name not in ("few_rows", "many_rows"):
+            return assembled.fget(kernel)
+        return nvrtc.compile_source(kernel.source, kernel.arch.replace("sm", "compute")).ptx
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(Kernel, "ptx", property(ptx))
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The emulator's report of each launch."""
+    kept = []
+    monkeypatch.setattr(Emulated, "launch", lambda *launch: kept.append(Emulated.run(*launch)))
+    return kept
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """`plant(name, old, new)` edits a kernel's source on its way to the emulator."""
+
+    def edit(name, old, new):
+        def launch(self, kernel, args):
+            if kernel.name == name:
+                assert kernel.source.count(old) == 1
+                kernel = replace(kernel, source=kernel.source.replace(old, new))
+            self.run(kernel, args)
+
+        monkeypatch.setattr(Emulated, "launch", launch)
+
+    return edit
 
 
 def _place(request):

@@ -6,13 +6,18 @@ import pytest
 
 import layoutalg as la
 import refkernels as rk
+from refkernels.bench.sass import nvdisasm
 from refkernels.compile.nvrtc import can_compile
+from refkernels.devices.base import named
+from refkernels.devices.emulated import Emulated
+from refkernels.hardware import CARDS
 from refkernels.problem.accuracy import relative_error, tolerance
 
 BF16, F16, F32 = map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32))
 ROUTES = ("few_rows", "many_rows", "decode_first", "floor", "staged")
 """The strategies that the planner chooses from by itself."""
 needs_nvrtc = pytest.mark.skipif(not can_compile(), reason="NVRTC does not exist here")
+needs_nvdisasm = pytest.mark.skipif(not nvdisasm(), reason="nvdisasm does not exist here")
 
 
 class Place:
@@ -59,6 +64,19 @@ class Place:
             )
         except rk.MatmulError as error:
             pytest.skip(str(error))
+
+
+def emulate(plan, x, q, y, **options):
+    """Run only the last kernel of a plan for `x @ q.T`, and return the emulator's report."""
+    device, buffers = Emulated(CARDS["H100"]), named("a", x) | named("b", q) | {"y": y}
+    for scratch in plan._route.scratch:
+        buffers[scratch.buffer] = np.zeros(scratch.dense_bytes, np.uint8)
+    return device.run(plan.kernels[-1], device.arguments(plan.kernels[-1], buffers), **options)
+
+
+def kernel_for(m, n, k, strategy=None, card="H100"):
+    x, w = rk.placeholder((m, k), F16), rk.placeholder((n, k), "nvfp4", tile=(128, 8))
+    return rk.plan(x, w.T, strategy=strategy, device=card).kernels[-1]
 
 
 def normal(*shape, dtype=F16):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refkernels as rk
+from refkernels.devices.cuda import device as cuda
 from refkernels.devices.cuda.device import Cuda
 from refkernels.dispatch import autotune, calls
 from tests.refkernels.support import F32, integers, needs_nvrtc, reference
@@ -21,7 +22,7 @@ def few_candidates(stand_in, monkeypatch):
         "refkernels.kernels.cuda.many_rows.choices.ManyRowsRoutine.candidates", lambda *_: ()
     )
     monkeypatch.setattr("refkernels.kernels.cuda.many_rows.choices._arranges", lambda *_: True)
-    monkeypatch.setattr("refkernels.devices.cuda.device._TIMINGS", 1)
+    monkeypatch.setattr(cuda, "_TIMINGS", 1)
     return stand_in.asarray(X), Q.to("cuda")
 
 

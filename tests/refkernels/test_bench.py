@@ -11,50 +11,54 @@ from refkernels.bench import (
     algebra,
     block_scaled,
     checkpoints,
-    sass,
-    scheduling,
+    median_seconds,
     static,
 )
-from tests.refkernels.support import needs_nvrtc
+from tests.refkernels.support import needs_nvdisasm
 
 
-def test_on_the_cpu(capsys):
-    algebra.report(pairs=2, side=128, lines=8, k=128)
-    out = capsys.readouterr().out
-    assert all(re.search(rf"\| {row} +\| [\d.]+ +\| [\d.]+", out) for row in ("relayout",))
+def table_in(text):
+    """Each row of the printed tables, by its first cell."""
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
+    return {row[0]: row[1:] for row in rows if row}
 
 
-@needs_nvrtc
-@pytest.mark.skipif(not sass.nvdisasm(), reason="nvdisasm does not exist here")
-def test_static_figures_are_labelled_as_counts(capsys, monkeypatch):
-    for module, name, few in (
-        (static, "_COMPILED", (("H100", "nvfp4", "bfloat16", (8, 48)),)),
-        (static, "_HARD", ()),
-        (static, "_EMULATED", (("nvfp4", 8), ("nvfp4", 48))),
-        (scheduling, "LAYERS", {"one model": ((4096, 4096),)}),
-        (scheduling, "EXPERTS", (scheduling.Experts("tiny", "nvfp4", 4, 2, 256, 256),)),
-        (scheduling, "TOKENS", (1,)),
-        (block_scaled, "_ROWS", (8,)),
-    ):
-        monkeypatch.setattr(module, name, few)
-    static.report(256)
-    out = capsys.readouterr().out
-    assert "Counts, not timings" in out
-    assert re.search(r"\| 256 +\| 1 +\| 0\.9\d +\| 0\.\d+ +\| 2 ", out)
-    assert re.search(r"\| tiny: 4 x 256 x 256 +\| 1 +\| few_rows +\| 8 +\| 2 / 3 ", out)
-    assert re.search(r"\| 48 +\| many_rows +\| - +\| 0 +\| 1\.00 ", out)
-    for kernel in (
-        "arrange_x",
-        "find_peaks",
-        "quantize",
-        "dequantize",
-        "finish",
-        "staged",
-    ):
-        assert re.search(rf"\| {kernel} +\| \d+ +\| \d+ +\| 0 ", out)
+def test_each_job_is_timed_by_its_median():
+    ticks = iter(np.cumsum([0, 1, 0, 20, 0, 9, 0, 30, 0, 2, 0, 10]))
+    assert median_seconds([list, list], 3, clock=lambda: next(ticks)) == [2, 20]
+
+
+def test_the_algebra_is_timed_for_each_call_and_beside_its_peer(capsys, monkeypatch):
+    def run_and_pretend(jobs, repeats):
+        ours, theirs = (job() for job in jobs)
+        assert ours is None or ours.ravel().tolist() == theirs
+        return [8e-6, 24e-6]
+
+    monkeypatch.setattr(algebra, "median_seconds", run_and_pretend)
+    algebra.report(count=2, side=128)
+    table = table_in(capsys.readouterr().out)
+    assert table["compose"] == ["4.0", "12.0", "3.0"]
+    assert table["all 16,384 offsets"] == ["8.0", "24.0", "3.0"]
+
+
+@needs_nvdisasm
+def test_static_figures_are_those_of_the_plans(capsys, monkeypatch):
+    monkeypatch.setattr(static, "LAYERS", ((4096, 4096),))
+    monkeypatch.setattr(static, "ROWS", range(8, 65, 8))
+    monkeypatch.setattr(static, "COMPILED", [("H100", "nvfp4", "bfloat16", 8)])
+    monkeypatch.setattr(block_scaled, "report", print)
+    static.report()
+    printed = capsys.readouterr().out
+    assert "counts, not timings" in printed
+    fill = static.default_kernel(40, 4096, 4096).schedule.fill(40 * 4096**2, 132)
+    assert table_in(printed)["8"][4] == f"{fill:.2f}"
+    *_, kernel, per_weight, _, spills = table_in(printed)["H100"]
+    assert (kernel, spills) == ("few_rows", "0")
+    assert 2.4 < float(per_weight) < 2.6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_the_checkpoint_benchmark(tmp_path, capsys):
     checkpoints.report_sizes(size=1e4, shape=(32, 128))
     la.save(tmp_path, {"up_proj.weight": np.random.default_rng(0).standard_normal((64, 256))})

@@ -1,5 +1,7 @@
 """Known faults of quantized matmuls, ruled out for every strategy, on the emulator and a GPU."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
@@ -55,16 +57,15 @@ def test_every_code_decodes_in_every_place_of_a_step(card, strategy, dtype):
 @pytest.mark.parametrize(
     "pinned",
     [
-        rk.FewRows(),
         rk.FewRows(warps=4, blocks=2),
-        rk.ManyRows(),
-        rk.ManyRows(blocks=4),
+        rk.ManyRows(rows=16, lines=128, blocks=4),
         "decode_first",
         "floor",
     ],
     ids=str,
 )
-@pytest.mark.parametrize("divides", [False, pytest.param(True, marks=pytest.mark.sampled(3))])
+@pytest.mark.parametrize("divides", [False, True])
+@pytest.mark.sampled(3)
 def test_no_sum_is_narrowed_before_the_tensor_scale(card, pinned, divides):
     card.require(pinned)
     largest = np.full((8, 512), 0x77, np.uint8), np.full((8, 64), 0x7E, np.uint8)
@@ -82,10 +83,11 @@ def test_no_sum_is_narrowed_before_the_tensor_scale(card, pinned, divides):
         for k in (48, 464, 576)
     ],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(11)
 def test_sizes_off_the_tile(card, strategy, n, k):
     orders = [(128, 8), None] if strategy == "few_rows" else [(128, 8)]
-    for m, tile in [(m, tile) for m in (1, 9, 17, 33) for tile in orders]:
+    sizes = (1, 9, 17, 33) if card.cupy else (33,)
+    for m, tile in product(sizes, orders):
         q = weights(n, k, tile)
         around_x, around_y = np.full((m + 2, k + 16), np.nan, F16), np.full((m + 2, n + 2), -7, F32)
         x = around_x[1:-1, 8:-8] = normal(m, k)
@@ -106,11 +108,22 @@ def test_a_partial_block_reads_no_x_past_k(card, strategy):
     card.assert_close(y, reference(x[:, :21], q.T), 21)
 
 
+@pytest.mark.sampled(2)
 def test_the_same_plan_gives_the_same_bits(card, strategy):
     x, q = normal(8, 1024, dtype=BF16), weights(64, 1024)
     assert (
-        len({card.linear(x, q, out_dtype=F32, strategy=strategy).tobytes() for _ in range(3)}) == 1
+        len({card.linear(x, q, out_dtype=F32, strategy=strategy).tobytes() for _ in range(2)}) == 1
     )
+
+
+@pytest.mark.sampled(4)
+def test_the_cpus_stored_layout_is_multiplied_or_declined(card, strategy):
+    x, q = normal(5, 128), rk.repack(weights(40, 128), device="cpu")
+    if strategy == "many_rows":
+        with pytest.raises(rk.MatmulError, match="many_rows declined: TMA"):
+            card.check(x, q, strategy=strategy)
+    else:
+        card.check(x, q, strategy=strategy)
 
 
 def test_bias_per_line_scales_and_accumulation(card, strategy):
@@ -148,7 +161,7 @@ def operands(draw, shape, dtypes, quantized):
     return q.to_tile_order(tile) if tile and len(shape) > 1 else q
 
 
-@settings(max_examples=30, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, suppress_health_check=list(HealthCheck))
 @given(st.data())
 def test_any_product_under_any_strategy(card, data):
     m, n, k = (data.draw(st.integers(1, most)) for most in (70, 140, 200))

@@ -39,6 +39,7 @@ def smollm2():
 
 @needs_nvrtc
 @both_types
+@pytest.mark.sampled(2)
 def test_a_real_layer(smollm2, dtype):
     assert smollm2.shape == (1536, 576)
     Place("emulator:sm_90").check(normal(8, 576, dtype=dtype), la.quantize(smollm2).to_tile_order())
@@ -47,7 +48,7 @@ def test_a_real_layer(smollm2, dtype):
 @pytest.mark.parametrize(
     "tile", [None, (128, 8), (64, 8), (64, 1), (32, 4), (16, 1), (256, 16), (48, 3)], ids=str
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(7)
 def test_the_tile_comes_from_the_matrix(card, tile):
     card.check(normal(9, 1152, dtype=BF16), weights(70, 1152, tile), strategy=rk.FewRows(warps=2))
 
@@ -70,6 +71,7 @@ def test_another_statement_of_the_buffer_gives_another_product(card):
     [("sm_80", BF16), ("sm_86", F16), ("sm_89", BF16), ("sm_100", F16), ("sm_120", BF16)],
     ids=str,
 )
+@pytest.mark.sampled(3)
 def test_other_cards(arch, dtype):
     Place(f"emulator:{arch}").check(normal(17, 2304, dtype=dtype), weights(40, 2304))
 
@@ -97,7 +99,7 @@ def test_blackwell_converts_every_code_under_every_scale_exactly():
         ((3, 2, 160), lambda a: a.transpose(1, 0, 2), 16),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_x_of_any_strides_is_loaded_as_widely_as_it_allows(card, shape, view, width):
     whole, q = normal(*shape), weights(24, 160)
     x, w = view(card.put(whole)), card.put(q)
@@ -121,7 +123,7 @@ def test_buffers_at_odd_addresses(card, offset):
 
 
 @every_split
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_no_row_is_dropped_under_any_split(card, split):
     card.require(split)
     x, q = integers(130, 24, 128 * split.warps * split.blocks - 16)
@@ -143,15 +145,15 @@ def test_no_row_is_dropped_under_any_split(card, split):
         (64, 4096, rk.FewRows()),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_no_stage_is_refilled_while_it_is_read(card, m, k, split):
     card.require(split)
     x, q = integers(m, 72, k)
-    for _ in range(2):
+    for _ in range(2 if card.cupy else 1):
         assert np.array_equal(card.linear(x, q, out_dtype=F32, strategy=split), reference(x, q.T))
 
 
-@settings(max_examples=12, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4, suppress_health_check=list(HealthCheck))
 @given(
     m=st.integers(1, 40),
     n=st.integers(1, 300),

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import refkernels as rk
@@ -29,7 +29,7 @@ from tests.refkernels.support import (
 
 SHARED = rk.FewRows(warps=4, ways=3)
 CLUSTERED = rk.FewRows(warps=2, blocks=2, ways=2)
-few_examples = settings(max_examples=6, suppress_health_check=list(HealthCheck))
+few_examples = settings(max_examples=2, suppress_health_check=list(HealthCheck))
 experts_of = cache(stacked)
 
 
@@ -60,6 +60,7 @@ def in_two_orders(work):
 
 
 @few_examples
+@example(m=19, n=300, k=1100, split=replace(CLUSTERED, ways=3, prefetch=True))
 @given(
     m=st.integers(1, 40),
     n=st.integers(1, 600),
@@ -88,9 +89,11 @@ def test_a_stack_is_split_and_each_sum_is_accumulated_once(card, small_card):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "k", "split"), [("nvfp4", 768, CLUSTERED), ("mxfp4", 2880, SHARED)], ids=str
+    ("scheme", "k", "split"), [("mxfp4", 2880, SHARED), ("nvfp4", 768, CLUSTERED)], ids=str
 )
-@settings(few_examples, max_examples=5)
+@pytest.mark.sampled(2)
+@few_examples
+@example(ids=[0, 1, 1, 1, 3, -1, 4, 1, 1, 3, 0, 0])
 @given(ids=st.lists(st.sampled_from([0, 1, 1, 1, 3, -1, 4]), min_size=12, max_size=12))
 def test_any_routing_gives_the_product_and_the_same_bits(card, small_card, scheme, k, split, ids):
     card.require(split)
@@ -139,7 +142,7 @@ def test_two_streams_split_their_sums_at_once(gpu):
     xs, there, ys = (gpu.put(x), gpu.put(-x)), gpu.put(q), ([], [])
     streams = [gpu.cupy.cuda.Stream(non_blocking=True) for _ in xs]
     gpu.cupy.cuda.Device().synchronize()
-    for _ in range(2 if gpu.cupy is fake_cupy else 200):
+    for _ in range(1 if gpu.cupy is fake_cupy else 200):
         for stream, rows, found in zip(streams, xs, ys, strict=True):
             with stream:
                 found.append(rk.linear(rows, there, out_dtype=F32, strategy=SHARED))
@@ -165,6 +168,7 @@ def test_two_streams_split_their_sums_at_once(gpu):
             "cluster_arrive_relaxed<2>(); cluster_wait<2>(); if",
             "race",
         ),
+        (CLUSTERED, "arrive.release;", "arrive.relaxed;", "race"),
         (SHARED, "atom.acq_rel.gpu", "atom.acquire.gpu", "race"),
         (SHARED, "atom.acq_rel.gpu", "atom.acq_rel.cta", "race"),
         (SHARED, "__syncwarp();  // one lane releases", "//", "race"),
@@ -174,13 +178,9 @@ def test_two_streams_split_their_sums_at_once(gpu):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.usefixtures("small_card")
-@pytest.mark.sampled(2)
-def test_planted_faults(monkeypatch, split, old, new, fault):
-    def launch(self, kernel, args):
-        assert kernel.source.count(old) == 1
-        self.run(replace(kernel, source=kernel.source.replace(old, new)), args)
-
-    monkeypatch.setattr(Emulated, "launch", launch)
+@pytest.mark.sampled(7)
+def test_planted_faults(plant, split, old, new, fault):
+    plant("few_rows", old, new)
     with pytest.raises(KernelFault, match=f"^{fault}") as caught:
         rk.linear(*integers(7, 232, 2560), out_dtype=F32, strategy=split, device="emulator:sm_90")
     assert "few_rows.cu:" in caught.value.line

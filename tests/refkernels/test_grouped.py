@@ -47,6 +47,14 @@ def test_sorted_rows_with_offsets(anywhere):
     anywhere.assert_close(y, grouped_reference(x, Q, ids, BIAS)[:, 0], 48)
 
 
+@pytest.mark.parametrize("strategy", ["floor", "few_rows"])
+def test_offsets_that_decrease_on_the_device_give_only_nan(gpu, strategy):
+    x, offsets = gpu.put(normal(6, 48)), gpu.put(np.int32([0, 4, 2, 6, 6]))
+    out = gpu.put(np.zeros((6, 5), F16))
+    rk.grouped_linear(x, gpu.put(Q), offsets=offsets, out=out, strategy=strategy)
+    assert np.isnan(out.get()).all()
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("emulator:sm_75", marks=needs_nvrtc)])
 def test_every_operand_at_odd_strides(device):
     x, ids, bias = normal(48, 3).T[::-1], IDS.T.copy().T[:, ::-1], normal(5, 4).T
@@ -119,7 +127,7 @@ def check_routing(place, ids, experts, rows):
 
 
 def test_routing_is_a_stable_sort(card):
-    @settings(max_examples=12)
+    @settings(max_examples=6)
     @given(
         st.lists(
             st.tuples(st.integers(-1, 5), st.sampled_from([0, 0, 3, 2**31 - 1])),

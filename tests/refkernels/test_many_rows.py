@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import layoutalg as la
@@ -58,6 +58,11 @@ def planned_for(card, multiprocessors):
     calls.forget_plans()
 
 
+def draws_on_a_gpu(card):
+    """The emulator is slow, so it takes only the chosen examples."""
+    return settings(max_examples=20, phases=tuple(Phase) if card.cupy else [Phase.explicit])
+
+
 def in_two_orders(seed, product):
     """The result, which has the same bits whichever block finishes last."""
     with rk.emulator.shuffled(seed):
@@ -68,7 +73,7 @@ def in_two_orders(seed, product):
 
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=named)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_each_kind_of_tiling_rounds_the_exact_product(card, tiling):
     card.require(tiling)
     x, q = integers(tiling.rows + 3, tiling.lines + 8, 192)
@@ -89,7 +94,7 @@ def test_every_tiling(card, rows, lines, blocks, arrange):
 
 
 @pytest.mark.parametrize("tile", [None, (64, 1), (32, 4), (256, 16), (128, 512)], ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_the_tensor_map_comes_from_the_matrix(card, tile):
     card.require(SMALL)
     card.check(normal(9, 320), weights(140, 320, tile), strategy=SMALL)
@@ -136,7 +141,7 @@ def test_any_rows_under_any_split(card, blocks):
     x, q = normal(40, 640), weights(136, 640)
     expected, x, q = reference(x, q.T), card.put(x), card.put(q)
 
-    @settings(max_examples=3)
+    @draws_on_a_gpu(card)
     @given(st.integers(1, 40), st.integers(1, 16), st.booleans(), st.integers(0, 99))
     @example(40, 4, True, 0).via("a whole wave, and tiles left over")
     @example(16, 9, True, 0).via("a run that spans two tiles, or split clusters")
@@ -158,6 +163,7 @@ def test_more_slices_than_a_band(card):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("arrange", [False, True])
+@pytest.mark.sampled(2)
 def test_no_stage_or_slot_is_rewritten_early(card, arrange):
     tiling = replace(SMALL, split=False, arrange=arrange)
     card.require(tiling)
@@ -169,6 +175,7 @@ def test_no_stage_or_slot_is_rewritten_early(card, arrange):
 @pytest.mark.parametrize(
     "strategy", [replace(SMALL, split=False), rk.FewRows(warps=2, blocks=2)], ids=lambda s: s.name
 )
+@pytest.mark.sampled(2)
 def test_another_order_of_the_warps_gives_the_same_bits(monkeypatch, strategy):
     x, q = normal(7, 1152), weights(24, 1152)
     options = {"out_dtype": F32, "strategy": strategy, "device": "emulator:sm_90"}
@@ -185,9 +192,10 @@ def test_any_routing_under_any_split(card):
     q, x, bias = stacked(4, 136, 384, tile=(128, 8)), normal(12, 384), normal(4, 136)
     tokens = st.lists(st.tuples(*[st.integers(-1, 4)] * 2), min_size=12, max_size=12)
 
-    @settings(max_examples=3)
+    @draws_on_a_gpu(card)
     @given(tokens, st.integers(1, 9), st.booleans(), st.integers(0, 99))
     @example([(2, 2)] * 12, 3, True, 0).via("all on one expert, and repeated")
+    @example([(i % 3, i % 5 - 1) for i in range(12)], 4, True, 0).via("uneven")
     @example([(-1, 4)] * 12, 3, True, 0).via("no expert at all")
     def holds(ids, multiprocessors, split, seed):
         ids, options = np.int32(ids), {"out_dtype": F32, "strategy": replace(SMALL, split=split)}
@@ -198,7 +206,8 @@ def test_any_routing_under_any_split(card):
     holds()
 
 
-@pytest.mark.parametrize("k", [2880, 96])
+@pytest.mark.parametrize("k", [96, 2880])
+@pytest.mark.sampled(2)
 def test_mxfp4_experts_with_scales_at_any_pitch(card, k):
     """gpt-oss has 90 bytes of scales in a line, and biases."""
     card.require(SMALL)

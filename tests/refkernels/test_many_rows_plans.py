@@ -1,21 +1,29 @@
 """The many-rows kernel's plans, its machine code, and faults planted in it."""
 
-from dataclasses import replace
+import re
+from itertools import product
 
 import numpy as np
 import pytest
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.bench import random_weights, sass, scheduling, static
+from refkernels.bench import random_weights, sass
+from refkernels.bench.static import LAYERS, ROWS, default_kernel
 from refkernels.codegen.tensor_maps import tensor_map
 from refkernels.compile.nvrtc import compile_source
-from refkernels.devices.emulated import Emulated
 from refkernels.emulator import KernelFault
-from tests.refkernels.support import BF16, F16, integers, needs_nvrtc, normal, stacked
-from tests.refkernels.test_few_rows_layouts import needs_nvdisasm, planned
-
-LAYERS = sorted({layer for model in scheduling.LAYERS.values() for layer in model})
+from tests.refkernels.support import (
+    BF16,
+    F16,
+    emulate,
+    integers,
+    kernel_for,
+    needs_nvdisasm,
+    needs_nvrtc,
+    normal,
+    stacked,
+)
 
 
 def test_tile_order_gives_the_map_of_words_in_tiles():
@@ -30,20 +38,24 @@ def test_tile_order_gives_the_map_of_words_in_tiles():
     )
 
 
-@pytest.mark.parametrize("m", [64, 96, 128, 160, 256, 512])
-def test_the_card_is_filled_and_not_with_traffic(m):
-    plans = {layer: scheduling.planned(m, *layer) for layer in LAYERS}
-    found = [scheduling.dealt(plan, m, *layer) for layer, plan in plans.items()]
-    assert np.mean([each.fill for each in found]) >= 0.9
-    assert max(each.partials for each in found) < 0.25
-    assert {(each.launches, each.decodes) for each in found} == {(1 + (m > 256), -(-m // 128))}
-    assert max(plan.kernels[-1].grid[0] for plan in plans.values()) <= 132
+@pytest.mark.parametrize(
+    "sizes", [(8, 32, 72, 136, 272, 512), pytest.param(ROWS, marks=pytest.mark.slow)], ids=len
+)
+def test_the_card_is_filled_at_any_m_and_not_with_traffic(sizes):
+    fills = np.zeros((len(sizes), len(LAYERS)))
+    for (i, m), (j, (n, k)) in product(enumerate(sizes), enumerate(LAYERS)):
+        schedule = default_kernel(m, n, k).schedule
+        fills[i, j] = schedule.fill(m * n * k, 132)
+        assert schedule.partial_bytes < n * k * 9 / 16 / 4
+        assert schedule.decodes(m) == -(-m // 128)
+    assert fills.mean(1).min() >= 0.85
+    assert fills.mean() >= 0.91
 
 
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (10240, 5120)])
-def test_a_weight_has_few_binaries(n, k):
-    plans = [scheduling.planned(m, n, k) for m in (1, 9, 17, *range(25, 530, 12), 1500, 9000)]
-    assert len({kernel.source for plan in plans for kernel in plan.kernels}) <= 16
+def test_a_weight_has_few_binaries():
+    w, sizes = rk.placeholder((4096, 4096), "nvfp4", tile=(128, 8)), (1, *ROWS, 1500, 9000)
+    plans = [rk.plan(rk.placeholder((m, 4096), BF16), w.T, device="H100") for m in sizes]
+    assert len({kernel.source for plan in plans for kernel in plan.kernels}) <= 14
 
 
 def test_only_an_x_that_is_strided_along_k_is_copied_first():
@@ -66,32 +78,33 @@ def test_a_blueprint_that_cannot_run_is_declined(tiling, message):
         rk.plan(x, q.T, experts=ids, strategy=tiling, device="H100")
 
 
-@needs_nvrtc
 @needs_nvdisasm
 @pytest.mark.parametrize(
     ("m", "n", "k", "most"),
     [
-        (64, 8192, 8192, 3.2),
-        (128, 4096, 4096, 4.19),
-        (384, 8192, 8192, 2.94),
-        (512, 8192, 8192, 2.69),
+        (128, 4096, 4096, 4.14),
+        (64, 8192, 8192, 2.97),
+        (128, 8192, 8192, 3.25),
+        (512, 8192, 8192, 2.65),
     ],
 )
+@pytest.mark.sampled(4)
 def test_the_machine_code(m, n, k, most):
     # Compiling fails if the assembler serialises wgmma or ignores setmaxnreg.
-    kernel = scheduling.planned(m, n, k).kernels[-1]
+    kernel = default_kernel(m, n, k)
     code = sass.disassemble(kernel.cubin)
     assert len(code.producer_loops) == (3 if m <= 256 else 2)
     assert 2.5 < code.per_weight(kernel.schedule) <= most
-    assert (code.spills, code.two_byte_stores) == (0, 0)
-    assert code.registers * 3 >= 72 + 2 * 216  # what setmaxnreg shares out
+    assert code.spills == 0
+    assert not any(re.match(r"STG\S*\.[US]16", text) for text in code.instructions)
+    assert code.registers * 3 >= 504  # what setmaxnreg shares out
 
 
-@needs_nvrtc
 @needs_nvdisasm
+@pytest.mark.slow
 def test_two_resident_blocks_start_with_the_registers_that_they_share_out():
     code = sass.disassemble(
-        planned(64, 256, 256, rk.ManyRows(rows=64, lines=128, resident=2)).cubin
+        kernel_for(64, 256, 256, rk.ManyRows(rows=64, lines=128, resident=2)).cubin
     )
     assert (code.registers * 3, code.spills) == (64 + 2 * 88, 0)
 
@@ -99,23 +112,24 @@ def test_two_resident_blocks_start_with_the_registers_that_they_share_out():
 @pytest.mark.slow
 @pytest.mark.parametrize(("n", "k"), [*LAYERS, (3584, 18944)])
 def test_no_default_plan_spills(n, k):
-    kernels = (kernel for m in scheduling.ROWS for kernel in scheduling.planned(m, n, k).kernels)
-    assert not any(sass.disassemble(kernel.cubin).spills for kernel in kernels)
+    binaries = {default_kernel(m, n, k).cubin for m in (*ROWS, 1024)}
+    assert not any(sass.disassemble(cubin).spills for cubin in binaries)
 
 
 @needs_nvrtc
-@needs_nvdisasm
 @pytest.mark.parametrize(("scheme", "lines"), [("nvfp4", 256), ("mxfp4", 128)])
 def test_each_sector_is_read_once_and_no_bank_conflicts(scheme, lines):
     tiling = rk.ManyRows(rows=16, lines=lines, split=False)
-    _, figures = static.figures(random_weights(lines, 1024, scheme), 16, BF16, tiling)
-    assert (figures.sectors_per_stored, figures.bank_conflicts) == (1, 0)
+    x, q = normal(16, 1024, dtype=BF16), random_weights(lines, 1024, scheme)
+    plan = rk.plan(x, q.T, strategy=tiling, device="emulator:sm_90")
+    report = emulate(plan, x, q, np.empty((16, lines), BF16))
+    assert report.sectors_by_arg[1:3] == [q.packed.nbytes // 32, q.scales.nbytes // 32]
+    assert report.bank_conflicts == 0
 
 
 @needs_nvrtc
-def test_an_idle_expert_is_not_read_and_a_busy_one_once(monkeypatch):
-    q, ids, reports = stacked(4, 128, 512), np.int32([[1, 3]] * 16), []
-    monkeypatch.setattr(Emulated, "launch", lambda *launch: reports.append(Emulated.run(*launch)))
+def test_an_idle_expert_is_not_read_and_a_busy_one_once(reports):
+    q, ids = stacked(4, 128, 512), np.int32([[1, 3]] * 16)
     tiling = rk.ManyRows(rows=16, lines=128)
     rk.grouped_linear(normal(16, 512), q, ids, strategy=tiling, device="emulator:sm_90")
     _, (_, codes, scales, *_) = (report.sectors_by_arg for report in reports)
@@ -124,7 +138,7 @@ def test_an_idle_expert_is_not_read_and_a_busy_one_once(monkeypatch):
 
 @needs_nvrtc
 def test_serialised_wgmma_fails_to_compile():
-    source = planned(16, 256, 256, rk.ManyRows(rows=16)).source
+    source = kernel_for(16, 128, 128, rk.ManyRows(rows=16, lines=128)).source
     with pytest.raises(rk.CompileError, match="C75"):
         compile_source(
             source.replace("    commit_wgmmas();", "commit_wgmmas(); sums[0][0] += 1;"), "sm_90a"
@@ -143,7 +157,7 @@ def test_no_offset_wraps_at_32_bits(strategy):
         "finish": f"Sums::values_at({{0, {m - 1}, {n - 1}}})",
     }[kernel.name]
     probe = f'extern "C" __global__ void probe(long long* out) {{ *out = {last}; }}'
-    ptx = compile_source(kernel.source + probe, kernel.arch).ptx
+    ptx = compile_source(kernel.source + probe, kernel.arch.replace("sm", "compute")).ptx
     rk.emulator.run(ptx, (1,), (1,), (out := np.zeros(1, np.int64),), kernel="probe")
     assert out[0] == m * n - 1
 
@@ -168,17 +182,15 @@ def test_no_offset_wraps_at_32_bits(strategy):
             "race",
         ),
         ("__syncwarp();  // the last patch", "//", "race"),
+        ("arrive.release;", "arrive.relaxed;", "race"),
     ],
 )
-@pytest.mark.sampled(2)
-def test_faults_planted_in_the_kernel(monkeypatch, old, new, fault):
-    def launch(self, kernel, args):
-        assert kernel.source.count(old) == 1
-        self.run(replace(kernel, source=kernel.source.replace(old, new)), args)
-
-    monkeypatch.setattr(Emulated, "launch", launch)
-    tiling = rk.ManyRows(rows=16, blocks=2, split=False)
-    k = 256 if old.startswith(("sync", "  sync", "__syncwarp", "i < LAG")) else 3072
+@pytest.mark.sampled(4)
+def test_faults_planted_in_the_kernel(plant, old, new, fault):
+    plant("many_rows", old, new)
+    in_cluster = old.startswith(("sync", "  sync", "arrive.release"))
+    tiling = rk.ManyRows(rows=16, blocks=2 if in_cluster else 1, split=False)
+    k = 256 if in_cluster or old.startswith(("__syncwarp", "i < LAG")) else 1536
     with pytest.raises(KernelFault, match=f"^{fault}") as caught:
-        rk.linear(*integers(7, 40, k), strategy=tiling, device="emulator:sm_90")
+        rk.linear(*integers(15, 40, k), strategy=tiling, device="emulator:sm_90")
     assert "many_rows.cu:" in caught.value.line

@@ -14,11 +14,10 @@ import pytest
 import layoutalg as la
 import refkernels as rk
 from refkernels.bench.sass import disassemble, nvdisasm
-from refkernels.bench.static import emulate
 from refkernels.hardware import BY_ARCH
 from refkernels.kernels.cuda.staged.blueprint import LOADERS
 from refkernels.kernels.cuda.staged.leaves import leaf_of
-from tests.refkernels.support import BF16, F16, F32, Place, needs_nvrtc, normal, reference
+from tests.refkernels.support import BF16, F16, F32, Place, emulate, needs_nvrtc, normal, reference
 
 M, N, K = 37, 75, 150
 LEAVES = ("register", "interleaved", "cmma", "mma", "wgmma")

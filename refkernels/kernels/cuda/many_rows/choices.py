@@ -309,6 +309,7 @@ def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[M
         replace(default, dependent=True),
         replace(default, split=False),
         replace(default, split=True),
+        ManyRows(rows=rows, lines=128, split=False),
         *(ManyRows(rows=rows, lines=lines) for lines in (128, 256)),
         ManyRows(rows=rows, lines=128, resident=2),  # which is declined above 64 rows
     ]
