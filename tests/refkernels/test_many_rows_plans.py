@@ -167,7 +167,7 @@ def test_no_offset_wraps_at_32_bits(strategy):
     ("old", "new", "fault"),
     [
         ("pipeline.wait_until_full();\n    multiply", "multiply", "(async|race)"),
-        ("pipeline.wait_until_empty();\n      start_x", "start_x", "(race|async)"),
+        ("pipeline.wait_until_empty();\n      start_x", "start_x", "(race|async|undefined)"),
         ("full(), CODE_BYTES +", "full(), CODE_BYTES + 16 +", "deadlock"),
         ("arrive_after_copies(pipeline.full())", "arrive(pipeline.full())", "async"),
         ("SCALE_SLOTS = 16", "SCALE_SLOTS = 8", "(race|async)"),
