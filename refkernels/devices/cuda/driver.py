@@ -28,7 +28,7 @@ def _call(name: str, *args: Any) -> list[Any]:
     status, *results = getattr(bindings(), name)(*args)
     if status != bindings().CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"{name} failed with status {status.value}, {status.name}")
-    return results
+    return list(results)
 
 
 def encode_tensor_map(boxes: TensorMap, address: int) -> np.ndarray:

@@ -170,7 +170,10 @@ def _state_weights(
     except LayoutError as error:
         raise Declined(str(error)) from None
     box = (1, shape.lines, STEP // WORD)[-words.ndim :]
-    boxes = tensor_map(weights.buffer, words, 4, box)
+    try:
+        boxes = tensor_map(weights.buffer, words, 4, box)
+    except Declined as reason:
+        raise Declined(f"{reason}; q.to_tile_order() gives a layout that it takes") from None
     origins = _origins(
         Digits(**d.extents, expert=experts.size),
         {"expert": "expert", "group": "group", "step": "step"},
