@@ -36,6 +36,7 @@ _ON_CODES: dict[Any, Callable[..., Any]] = {
         q, dim, slice(*ends, *[None] * (3 - len(ends)))
     ),
     aten.squeeze.dim: lambda q, dim: _index(q, dim, 0) if q.shape[dim] == 1 else q,
+    aten.squeeze.default: lambda q: q[tuple(0 if n == 1 else slice(None) for n in q.shape)],
     aten.transpose.int: _transpose,
 }
 """Each step on quantized tensors. It gives None or raises if only floats can take it."""

@@ -51,7 +51,7 @@ class Loader:
         self.device_map: Any = None
         self._checkpoint, self._ranks, self._activations = checkpoint, ranks, activations
         self._sharding, self._unread = Sharding(), unread
-        self._expected: Collection[str] = ()
+        self._shapes: dict[str, Any] = {}
         self._failure: ValueError | None = None
         self._scheme_of: dict[str, la.Scheme | None] = {}
         sources = {name: _Floats(partial(self._read_floats, name)) for name in checkpoint}
@@ -86,11 +86,13 @@ class Loader:
         return (model, report) if options.get("output_loading_info") else model
 
     def prepare(self, model: Any) -> None:
+        self._model, self._shapes = model, {n: x.shape for n, x in model.state_dict().items()}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, _ACTIVATION_SCALES}
 
-    def match_names(self, steps: list[Any], model: Any) -> list[Any]:
+    def match_names(self, steps: list[Any]) -> list[Any]:
         """Note which parameter each deferred tensor is renamed to, and return the steps."""
+        model = self._model
         if any(map(experts.is_llama_4, model.modules())):  # quantizers store its experts one by one
             for step in get_checkpoint_conversion_mapping("qwen2_moe"):
                 sides = step.source_patterns, step.target_patterns
@@ -100,7 +102,6 @@ class Loader:
         renamings = [step for step in steps if isinstance(step, loading.WeightRenaming)]
         converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
         expected, prefix = model.state_dict(), model.base_model_prefix
-        self._expected = set(expected)
         for name, scheme in self._scheme_of.items():
             target = loading.rename_source_key(name, renamings, converters, prefix, expected)[0]
             self.schemes[name if name in expected and target not in expected else target] = scheme
@@ -127,7 +128,7 @@ class Loader:
 
     def _read_floats(self, name: str) -> Tensor:
         checkpoint = self._checkpoint
-        applies_scale = f"{name}_scale" in self._expected  # the model itself, as in BitNet
+        applies_scale = f"{name}_scale" in self._shapes  # the model itself, as in BitNet
         floats = as_tensor(checkpoint.stored(name) if applies_scale else checkpoint[name]).clone()
         checkpoint._release()
         return floats
@@ -169,6 +170,9 @@ class Loader:
         return values.to(tensor.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _check_report(self, model: Any, report: dict[str, Any], allow_mismatches: bool) -> None:
+        for name, x in model.state_dict().items():  # under a quantizer, 5.17 checks no shape
+            if x.shape != self._shapes[name] and name not in self._sharding.cuts:
+                raise _make_shape_error(name, x.shape, self._shapes[name])
         if report["mismatched_keys"] and not allow_mismatches:
             raise _make_shape_error(*min(report["mismatched_keys"]))
         if missing := sorted(report["missing_keys"]):

@@ -48,8 +48,8 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self.quantization_config.loader.prepare(model)
 
-    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
-        return self.quantization_config.loader.match_names(weight_conversions, model)
+    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
+        return self.quantization_config.loader.match_names(weight_conversions)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return bool(self.quantization_config.loader.finishes(param_name))
