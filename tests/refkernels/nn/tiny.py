@@ -4,6 +4,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from typer.testing import CliRunner
@@ -74,6 +75,8 @@ _TASKS = {
 
 
 def make(kind, dtype=torch.float32):
+    if not hasattr(transformers, f"{kind}Config"):
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}")
     torch.manual_seed(0)
     config = getattr(transformers, f"{kind}Config")(**_CONFIGS[kind])
     task = getattr(transformers, f"AutoModelFor{_TASKS.get(kind, 'CausalLM')}")
