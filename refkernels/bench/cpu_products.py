@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from math import inf
 from typing import Any
 from unittest.mock import patch
 
@@ -18,7 +19,7 @@ import numpy as np
 
 import layoutalg as la
 from refkernels.api import grouped_linear, linear, matmul
-from refkernels.bench import ggml, median_seconds, random_weights, show
+from refkernels.bench import ggml, random_weights, show
 from refkernels.conversion import repack
 from refkernels.devices.cpu.device import Cpu
 from refkernels.devices.cpu.threads import POOL
@@ -31,11 +32,11 @@ _HELD_TO_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
 }
-_REPEATS = {1: 31, 4: 15, 8: 11, 32: 7, 256: 5}
+_REPEATS = {1: 21, 4: 13, 8: 11, 32: 7, 256: 4}
 """For each number of rows."""
 _PEERS = ("llama.cpp Q4_0", "PyTorch int4", "dense NumPy")
-_INT4_GROUP = 32
-"""With a 16-bit scale for each, that would be 4.5 bits a weight too."""
+_INT4_GROUP = 64
+"""With a 16-bit scale and zero point for each group, that is 4.5 bits a weight too."""
 _HEAD = (49152, 2048)
 """SmolLM2-1.7B's."""
 _EXPERTS = (
@@ -60,7 +61,7 @@ def report(n: int = 14336, k: int = 4096) -> None:
     for name, (held, variable) in tables.items():
         show(
             f"One thread with {name}{', and every peer held to it' if held else ''}: float32 x by "
-            f"{n} x {k} repacked NVFP4. Median ms of CPU time, and our speed as a multiple of the "
+            f"{n} x {k} repacked NVFP4. Least ms of CPU time, and our speed as a multiple of the "
             "fastest peer's:",
             ["m", *_PEERS, "exact", "speed", "int8", "speed", "exact, not repacked", "reading"],
             _run_apart(_ONE_THREAD | held, time_beside_peers, f"cpu:{name}", variable, n, k),
@@ -68,17 +69,17 @@ def report(n: int = 14336, k: int = 4096) -> None:
     POOL.start()
     threads = POOL.usable_threads()
     show(
-        "The same product at 8 rows on more threads. Median ms of wall time:",
+        "The same product at 8 rows on more threads. Least ms of wall time:",
         ["product", "one thread", f"{threads} threads", "speed"],
         _run_apart({"OPENBLAS_NUM_THREADS": "1"}, time_threads, n, k, threads),
     )
     show(
-        "An output head of {} x {} bfloat16 on one thread. Median ms of CPU time:".format(*_HEAD),
+        "An output head of {} x {} bfloat16 on one thread. Least ms of CPU time:".format(*_HEAD),
         ["m", "ours", "reading", "times as long"],
         _run_apart(_ONE_THREAD, time_head, *_HEAD),
     )
     show(
-        "One token through its experts on one thread, with biases. Median ms of CPU time, beside "
+        "One token through its experts on one thread, with biases. Least ms of CPU time, beside "
         "one dense product of as many bytes:",
         ["model", "experts", "n x k", "grouped", "dense", "times as long"],
         _run_apart(_ONE_THREAD, time_experts, _EXPERTS),
@@ -91,11 +92,25 @@ def _run_apart(variables: dict[str, str], measure: Callable[..., Rows], *argumen
         return process.submit(measure, *arguments).result()
 
 
+def _time_in_turn(
+    jobs: Sequence[Job], repeats: int, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Each job's least seconds. A machine's neighbours only ever add time, and hit all alike."""
+    least = [inf] * len(jobs)
+    for _ in range(repeats):
+        for i, job in enumerate(jobs):
+            start = clock()
+            job()
+            least[i] = min(least[i], clock() - start)
+    return least
+
+
 def _normal(*shape: int) -> Any:
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
 
 def _check(name: str, found: Any, expected: Any, allowed: float) -> None:
+    found = found if isinstance(found, np.ndarray) else found.float().numpy()
     if not (error := relative_error(found, expected)) < allowed:
         raise ValueError(f"{name} gave a wrong product, with a relative error of {error:.1e}")
 
@@ -122,7 +137,7 @@ def time_beside_peers(device: str, ggml_variable: str, n: int, k: int) -> Rows:
         jobs, expected = {name: prepare(x) for name, (prepare, _) in contenders.items()}, x @ w.T
         for name, job in jobs.items():
             _check(name, job(), expected, contenders[name][1])
-        times = median_seconds([*jobs.values(), stored.max], repeats, time.process_time)
+        times = _time_in_turn([*jobs.values(), stored.max], repeats, time.process_time)
         seconds = dict(zip([*jobs, "reading"], times, strict=True))
         ms = {name: f"{1e3 * each:.1f}" for name, each in seconds.items()}
         peer = min(seconds[name] for name in _PEERS if name in seconds)
@@ -134,16 +149,23 @@ def time_beside_peers(device: str, ggml_variable: str, n: int, k: int) -> Rows:
 
 
 def _pack_for_pytorch(w: Any) -> Callable[[Any], Job]:
-    """Quantize for the operator that torchao's int4 weights call on a CPU."""
+    """Quantize for the operator that torchao's int4 weights call on a CPU.
+
+    It gets x as bfloat16, since its path for float32 is 50 times slower.
+    """
     import torch
 
     groups = torch.from_numpy(w).reshape(len(w), -1, _INT4_GROUP)
     steps = (groups.abs().amax(-1, keepdim=True) / 7).clamp(min=1e-30)
     codes = (groups / steps).round_().add_(8).to(torch.int32).reshape(w.shape)
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-    scales = torch.cat([steps, torch.zeros_like(steps)], -1).transpose(0, 1).contiguous()
-    operator = torch.ops.aten._weight_int4pack_mm_for_cpu
-    return lambda x: lambda: operator(torch.from_numpy(x), packed, _INT4_GROUP, scales).numpy()
+    scales = torch.cat([steps, torch.zeros_like(steps)], -1).transpose(0, 1).bfloat16().contiguous()
+
+    def prepare(x: Any) -> Job:
+        operands = torch.from_numpy(x).bfloat16(), packed, _INT4_GROUP, scales
+        return partial(torch.ops.aten._weight_int4pack_mm_for_cpu, *operands)
+
+    return prepare
 
 
 def time_threads(n: int, k: int, threads: int) -> Rows:
@@ -156,7 +178,7 @@ def time_threads(n: int, k: int, threads: int) -> Rows:
     for activations in (None, "int8"):
         jobs = [partial(run, activations, count) for count in (1, threads)]
         jobs[1]()
-        one, many = median_seconds(jobs, 41)
+        one, many = _time_in_turn(jobs, 41)
         times = f"{1e3 * one:.1f}", f"{1e3 * many:.1f}", f"{one / many:.2f}"
         rows.append([activations or "exact", *times])
     return rows
@@ -168,7 +190,7 @@ def time_head(n: int, k: int) -> Rows:
         x = _normal(m, k)
         job = partial(matmul, x, w.T)
         _check("the head", job()[:, -16:], x @ w[-16:].astype(np.float32).T, 1e-5)
-        ours, read = median_seconds([job, w.view(np.uint64).max], 9, time.process_time)
+        ours, read = _time_in_turn([job, w.view(np.uint64).max], 9, time.process_time)
         rows.append([str(m), f"{1e3 * ours:.1f}", f"{1e3 * read:.1f}", f"{ours / read:.2f}"])
     return rows
 
@@ -197,4 +219,4 @@ def _time_grouped_and_dense(stack: la.QuantizedTensor, top_k: int) -> list[float
     ]
     for job in jobs:
         job()
-    return [seconds / len(routes) for seconds in median_seconds(jobs, 9, time.process_time)]
+    return [seconds / len(routes) for seconds in _time_in_turn(jobs, 9, time.process_time)]

@@ -67,7 +67,8 @@ static void multiply_along_k(float *sums, const Panel *w, const void *arranged, 
       add_stretch(totals, codes, codes_at[i], scales, i * STRETCH_BLOCKS, x, STRETCH_BLOCKS);
     }
     if (blocks % STRETCH_BLOCKS)
-      add_stretch(totals, codes, codes_at[whole], scales, whole * STRETCH_BLOCKS, x, blocks % STRETCH_BLOCKS);
+      add_stretch(totals, codes, codes_at[whole], scales, whole * STRETCH_BLOCKS, x,
+                  blocks % STRETCH_BLOCKS);
     add_totals(by_line + first, totals[0], totals[1], totals[2], totals[3]);
   }
   for (int line = 0; line < PANEL_LINES; line++)

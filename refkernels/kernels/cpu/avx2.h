@@ -17,7 +17,9 @@ INLINE bool any(Ints mask) { return _mm256_movemask_epi8((Words)mask); }
 INLINE Words load_words(const void *from) { return _mm256_loadu_si256(from); }
 INLINE Words splat_word(int32_t word) { return _mm256_set1_epi32(word); }
 INLINE Words splat_pair(uint64_t pair) { return _mm256_set1_epi64x(pair); }
-INLINE Words repeat(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
+INLINE Words repeat(const void *table) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
+}
 
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
@@ -35,8 +37,12 @@ INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
 
 INLINE Words low_lanes(Words a, Words b) { return _mm256_unpacklo_epi64(a, b); }
 INLINE Words high_lanes(Words a, Words b) { return _mm256_unpackhi_epi64(a, b); }
-INLINE Words even_lanes(Words a, Words b) { return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88); }
-INLINE Words odd_lanes(Words a, Words b) { return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xDD); }
+INLINE Words even_lanes(Words a, Words b) {
+  return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88);
+}
+INLINE Words odd_lanes(Words a, Words b) {
+  return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xDD);
+}
 
 INLINE Floats in_line_order(Floats sums) {
   return _mm256_permutevar8x32_ps(sums, load_words(LANE_OF_LINE));
@@ -83,5 +89,6 @@ INLINE Ints widen(Words sum, int times) {
 
 INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {
   const Floats all = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-  _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1)));
+  const __m128 totals = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+  _mm_storeu_ps(to, _mm_loadu_ps(to) + totals);
 }

@@ -33,16 +33,22 @@ INLINE void store_halves(void *to, Floats values) {
 // A quad is four lanes, or 128 bits. Load each quad from `offset` bytes past its own address.
 INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
   Words quads = repeat(from[0] + offset);
-  UNROLL for (int i = 1; i < 4; i++)
-    quads = _mm512_mask_broadcast_i32x4(quads, 15 << 4 * i, _mm_loadu_si128((void *)(from[i] + offset)));
+  UNROLL for (int i = 1; i < 4; i++) {
+    const __m128i quad = _mm_loadu_si128((const void *)(from[i] + offset));
+    quads = _mm512_mask_broadcast_i32x4(quads, 15 << 4 * i, quad);
+  }
   return quads;
 }
 
 // In each quad: two lanes of a, and then the same two of b.
 INLINE Words low_lanes(Words a, Words b) { return _mm512_unpacklo_epi64(a, b); }
 INLINE Words high_lanes(Words a, Words b) { return _mm512_unpackhi_epi64(a, b); }
-INLINE Words even_lanes(Words a, Words b) { return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0x88); }
-INLINE Words odd_lanes(Words a, Words b) { return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0xDD); }
+INLINE Words even_lanes(Words a, Words b) {
+  return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0x88);
+}
+INLINE Words odd_lanes(Words a, Words b) {
+  return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0xDD);
+}
 
 INLINE Floats in_line_order(Floats sums) {
   return _mm512_permutexvar_ps(load_words(LANE_OF_LINE), sums);
@@ -67,7 +73,8 @@ INLINE Words load_scale_bytes(const uint8_t *from) { return repeat(from); }
 // then a float32's exponent, except that 0 stands for 2^-127.
 INLINE Floats decode_scales(Words bytes, const void *places) {
   if (E4M3_SCALES) {
-    const __m256i high = _mm256_shuffle_epi8(_mm512_castsi512_si256(bytes), _mm256_loadu_si256(places));
+    const __m256i half = _mm512_castsi512_si256(bytes);
+    const __m256i high = _mm256_shuffle_epi8(half, _mm256_loadu_si256(places));
     return _mm512_cvtph_ps(_mm256_srli_epi16(high, 1));
   }
   const Words high = _mm512_shuffle_epi8(bytes, load_words(places));

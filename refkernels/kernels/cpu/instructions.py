@@ -50,7 +50,7 @@ _AVX512 = InstructionSet(
     (*_AVX2.options, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
     lanes=16,
     vectors=4,
-    few_rows=5,
+    few_rows=8,
     decoded_depth=64,
     code_offset=12,
 )

@@ -15,13 +15,14 @@ INLINE ByteStep decode_byte_step(const Panel *w) {
   UNROLL for (int v = 0; v < VECTORS; v++) {
     Words words[2];
     load_step(words, w, v);
-    UNROLL for (int i = 0; i < STEP_WORDS; i++) decoded.bytes[v][i] = decode_bytes(words[i / 2], i % 2);
+    UNROLL for (int i = 0; i < STEP_WORDS; i++)
+      decoded.bytes[v][i] = decode_bytes(words[i / 2], i % 2);
   }
   return decoded;
 }
 
 // Each line's dot product with one step of x's bytes, times 1 or 256.
-INLINE void dot_step(Ints dots[VECTORS], const ByteStep *w, const int32_t x[STEP_WORDS], int times) {
+INLINE void dot_step(Ints dots[VECTORS], const ByteStep *w, const int32_t *x, int times) {
   Words sums[VECTORS] = {0};
   UNROLL for (int i = 0; i < STEP_WORDS; i++) {
     const Words xs = splat_word(x[i]);
@@ -49,7 +50,7 @@ INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
   return largest;
 }
 
-// Round positive floats up to this many significant bits. NaN may become any value but a finite one.
+// Round positive floats up to this many significant bits. NaN stays NaN or becomes infinity.
 INLINE Floats round_up_to_bits(Floats values, const int bits) {
   const int32_t dropped = (1 << (24 - bits)) - 1;
   const Ints is_number = values == values;

@@ -1,7 +1,7 @@
 // Many rows of x by the weights. A panel is decoded to floats in the first-level cache, and then
 // multiplied by a few rows at a time, whose tile of sums stays in registers.
 
-enum { DEPTH = MANY_ROWS_DEPTH, UNROLLED = 4 };  // values of k in a panel, and in one turn of a loop
+enum { DEPTH = MANY_ROWS_DEPTH, UNROLLED = 4 };  // values of k in a panel, and in a loop's turn
 
 // A piece of x is as deep as a panel.
 static void arrange_many_rows(char *to, int64_t stride, const float *x) {
@@ -59,4 +59,5 @@ static void multiply_many_rows(float *sums, const Panel *w, const void *arranged
   }
 }
 
-static const Kernel many_rows = {arrange_many_rows, DEPTH, DEPTH * sizeof(float), multiply_many_rows, DEPTH};
+static const Kernel many_rows = {arrange_many_rows, DEPTH, DEPTH * sizeof(float),
+                                 multiply_many_rows, DEPTH};

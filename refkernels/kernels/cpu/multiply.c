@@ -57,7 +57,7 @@ typedef struct {
 
 enum {
   FLOATS_WORTH_A_THREAD = 32768,
-  TASKS_A_THREAD = 4,
+  TASKS_A_THREAD = 8,
   CACHED_X_BYTES = 512 * 1024,  // up to here, x is taken to stay in the second-level cache
 };
 

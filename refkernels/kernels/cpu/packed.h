@@ -31,13 +31,13 @@ struct Panel {
 };
 
 // Where the first block of one of the panel's lines lies, counted in blocks.
-INLINE int64_t place_of(const Panel *w, const int line) {
+INLINE int64_t place_of(const Panel *w, unsigned line) {
   return line / GROUP_LINES * w->group_blocks + block_at(line % GROUP_LINES, 0);
 }
 
 // Load the step of the lines of vector `v`. A loaded quad holds whole blocks, so their words are
 // sorted into lanes.
-INLINE void load_step(Words words[2], const Panel *w, const int v) {
+INLINE void load_step(Words words[2], const Panel *w, int v) {
   const uint8_t *from = w->codes + place_of(w, v * LANES) * BLOCK_BYTES;
   Words loaded[2 * BLOCK_STEPS];
   UNROLL for (int i = 0; i < 2 * BLOCK_STEPS; i++) {
@@ -52,7 +52,7 @@ INLINE void load_step(Words words[2], const Panel *w, const int v) {
   words[1] = odd_lanes(loaded[0], loaded[1]);
 }
 
-INLINE Floats load_scales(const Panel *w, const int v) {
+INLINE Floats load_scales(const Panel *w, int v) {
   return decode_scales(load_scale_bytes(w->scales + place_of(w, v * LANES)), SCALE_BYTES);
 }
 
@@ -127,10 +127,11 @@ INLINE int64_t copy_code_pairs(uint8_t *to, const uint8_t *const lines[], const 
     UNROLL for (int i = 0; i < QUADS; i++) even[i] = lines[line + 2 * i];
     UNROLL for (int i = 0; i < QUADS; i++) odd[i] = lines[line + 2 * i + 1];
     uint8_t *pair = to + block_at(line, 0) * BLOCK_BYTES;
-    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count / 2; i++, pair += block_at(0, 2) * BLOCK_BYTES) {
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count / 2; i++) {
       const Words a = load_quads(even, at[2 * i]), b = load_quads(odd, at[2 * i]);
       store((float *)pair, (Floats)low_lanes(a, b));
       store((float *)(pair + block_at(0, 1) * BLOCK_BYTES), (Floats)high_lanes(a, b));
+      pair += block_at(0, 2) * BLOCK_BYTES;
     }
   }
   return count / 2 * 2;
@@ -168,13 +169,15 @@ static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t
   for (int64_t group = 0; group < PANEL_LINES; group += GROUP_LINES) {
     const uint8_t *starts[GROUP_LINES];
     uint8_t *to = copied_codes(lines, slot + group, k);
-    for (int i = 0; i < GROUP_LINES; i++) starts[i] = lines->codes + lines->code_starts[line + group + i];
+    for (int i = 0; i < GROUP_LINES; i++)
+      starts[i] = lines->codes + lines->code_starts[line + group + i];
     const bool pairs = w->order == IN_STRETCHES && BLOCK_BYTES == 8;
     int64_t done = pairs ? copy_code_pairs(to, starts, codes_at, count) : 0;
     copy_blocks(to, starts, codes_at, done, count, BLOCK_BYTES);
 
     to = copied_scales(lines, slot + group, k);
-    for (int i = 0; i < GROUP_LINES; i++) starts[i] = lines->scales + lines->scale_starts[line + group + i];
+    for (int i = 0; i < GROUP_LINES; i++)
+      starts[i] = lines->scales + lines->scale_starts[line + group + i];
     done = w->order == IN_STRETCHES ? copy_scale_rows(to, starts, scales_at, count) : 0;
     copy_blocks(to, starts, scales_at, done, count, 1);
   }

@@ -94,7 +94,7 @@ static void multiply_planes(float *sums, const Panel *panel, const void *arrange
   clear_tile(totals, 1);
   for (; w.depth > 0; next_step(&w), x++) {
     if (__builtin_expect(x->is_floats, false))
-      add_float_step(totals, &w, x->floats, 1);
+      add_float_step(totals, &w, x->floats, 1, 0, VECTORS);
     else
       add_plane_step(totals[0], &w, x);
   }
