@@ -1,8 +1,9 @@
-"""Boxes of an operand's matrices, for TMA to copy. See `matrix.cuh` for `Element`."""
+"""Boxes of an operand's matrices, for TMA to copy. See `windows.cuh` for `Point`."""
+
+from collections.abc import Sequence
 
 from layoutalg import Layout, LayoutError, recast
 from layoutalg.notation.c import c_expression
-from refkernels.codegen.matrices import batch_coordinates
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap, tensor_map
 from refkernels.errors import Declined
@@ -13,25 +14,26 @@ def state_boxes(
     out: Scope,
     name: str,
     operand: Operand,
-    batch: tuple[int, ...],
+    outer: Sequence[str],
     box: tuple[int, int],
     *,
     transposed: bool = False,
     swizzle: int = 0,
 ) -> TensorMap:
-    """Define `name`, which gives the map's coordinates of the box that starts at an element.
+    """Define `name`, which gives the map's coordinates of the box that starts at `Point p`.
 
+    `outer` is C for its coordinate along each dim of the batch.
     A box lands row-major, or column-major if `transposed`, under the swizzle of that many bytes.
     """
     if operand.alignment < VECTOR_BYTES:
         raise Declined(f"TMA needs an address that is a multiple of 16, not of {operand.alignment}")
     operand, (rows, row) = (operand.T, box[::-1]) if transposed else (operand, box)
-    down, along = ("e.j", "e.i") if transposed else ("e.i", "e.j")
+    down, along = ("p.j", "p.i") if transposed else ("p.i", "p.j")
     item_bits = min(max(operand.bits, 8), 32)  # codes go as bytes, and float64 as pairs of words
     per_item, items_each = max(item_bits // operand.bits, 1), max(operand.bits // item_bits, 1)
 
     # A broadcast dim of the batch is left out, since a map has so few.
-    by_dim = zip(operand.batch.dims, batch_coordinates(batch, "e.matrix"), strict=True)
+    by_dim = zip(operand.batch.dims, outer, strict=True)
     stacked = [(dim, coordinate) for dim, coordinate in by_dim if varies(Layout([dim]))]
     whole = Layout([*(dim for dim, _ in stacked), *operand.layout.dims], base=operand.layout.base)
     try:
@@ -45,11 +47,10 @@ def state_boxes(
 
     coordinates = [*(each for _, each in stacked), down, f"({along} * {items_each} / {per_item})"]
     corner = ", ".join(c_expression(digit, coordinates) for digit in boxes.corner)
-    out.define(f"Corner<{len(boxes.box)}>", name, ["Element e"], f"{{{{{corner}}}}}")
+    out.define(f"Corner<{len(boxes.box)}>", name, ["const Point& p"], f"{{{{{corner}}}}}")
     return boxes
 
 
-def state_source(struct: Scope, macro: str, *, by_tma: bool) -> None:
-    """Define `macro`, the type of a buffer's kernel parameter, and the `Source` behind that."""
-    struct.text(f"#define {macro} const {'__grid_constant__ TensorMap' if by_tma else 'char*'}")
-    struct.text(f"using Source = {'TensorMap' if by_tma else 'char'};")
+def parameter_type(*, by_tma: bool) -> str:
+    """The type of the kernel parameter for a buffer, or for its tensor map."""
+    return "const __grid_constant__ TensorMap" if by_tma else "const char*"

@@ -22,15 +22,20 @@ def batch_expression(operand: Operand, batch: tuple[int, ...], matrix: str) -> s
     return c_expression(operand.batch, batch_coordinates(batch, matrix), wide=True)
 
 
+def state_format(struct: Scope, factor: Factor) -> None:
+    """Define the constants that say what a matrix's bits mean."""
+    codes, scales = (factor.values.dtype, factor.scales.dtype) if factor.scales else ("e2m1", "f32")
+    struct.members("Type", TYPE="float32" if factor.quantized else factor.values.dtype)
+    struct.constants(QUANTIZED=factor.quantized, DIVIDES=factor.divides)
+    struct.constants(HAS_TENSOR_SCALE=factor.tensor_scale is not None)
+    struct.members("Code", CODE=codes)
+    struct.members("Scale", SCALE=scales)
+
+
 def state_matrix(out: Scope, name: str, factor: Factor, batch: tuple[int, ...]) -> None:
     """Define a struct whose functions give an element's offsets, in values."""
-    codes, scales = (factor.values.dtype, factor.scales.dtype) if factor.scales else ("e2m1", "f32")
     with out.struct(name) as struct:
-        struct.members("Type", TYPE="float32" if factor.quantized else factor.values.dtype)
-        struct.constants(QUANTIZED=factor.quantized, DIVIDES=factor.divides)
-        struct.constants(HAS_TENSOR_SCALE=factor.tensor_scale is not None)
-        struct.members("Code", CODE=codes)
-        struct.members("Scale", SCALE=scales)
+        state_format(struct, factor)
         for part in ("values", "scales", "tensor_scale"):
             offset = _offset(getattr(factor, part), batch)
             struct.define("long long", f"{part}_at", ["Element e"], offset)
@@ -39,9 +44,8 @@ def state_matrix(out: Scope, name: str, factor: Factor, batch: tuple[int, ...]) 
 def state_work(out: Scope, batch: tuple[int, ...], rows: int, columns: int) -> int:
     """Define `Work`, a grid of items whose rows are counted at run time. Gives their number."""
     items = rows * prod(batch) * columns
-    out.text(
-        f"using Work = Grid<unsigned{' long long' * (items >= 2**31)}, {prod(batch)}, {columns}>;"
-    )
+    count = "unsigned long long" if items >= 2**31 else "unsigned"
+    out.text(f"using Work = Grid<{count}, {prod(batch)}, {columns}>;")
     return items
 
 

@@ -54,7 +54,8 @@ class Scope:
         self.define(result, name, [f"unsigned {dim}" for dim in first.names], *body)
 
     @contextmanager
-    def struct(self, name: str) -> Iterator["Scope"]:
+    def struct(self, name: str, *, specializes: bool = False) -> Iterator["Scope"]:
         """Definitions under one name, so that a template can take them all."""
         yield (inner := Scope(static=True))
-        self.text(f"struct {name} {{\n{indent(str(inner), '  ')}}};")
+        keyword = "template <> struct" if specializes else "struct"
+        self.text(f"{keyword} {name} {{\n{indent(str(inner), '  ')}}};")

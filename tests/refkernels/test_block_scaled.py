@@ -10,10 +10,19 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 import refkernels as rk
-from refkernels.bench.block_scaled import loop_of, one_tile
-from refkernels.bench.sass import nvdisasm
-from refkernels.kernels.cuda.staged.blueprint import LOADERS
-from tests.refkernels.support import BF16, F32, Place, needs_nvrtc, normal, reference, weights
+from refkernels.bench.sass import disassemble, nvdisasm
+from refkernels.dispatch import calls
+from refkernels.kernels.tiles.streams import LOADERS
+from tests.refkernels.support import (
+    BF16,
+    F32,
+    Place,
+    emulate,
+    needs_nvrtc,
+    normal,
+    reference,
+    weights,
+)
 
 W = rk.placeholder((8192, 8192), "nvfp4", tile=(128, 8))
 
@@ -32,9 +41,9 @@ def few_multiprocessors(monkeypatch):
     """So that a small product gives an emulated block several tiles, and parts of tiles."""
     device = rk.devices.resolve("emulator:sm_120", {})
     monkeypatch.setattr(device, "hardware", replace(device.hardware, multiprocessors=2))
-    rk.calls.forget_plans()
+    calls.forget_plans()
     yield
-    rk.calls.forget_plans()
+    calls.forget_plans()
 
 
 def check(place, a, b, strategy=None):
@@ -137,8 +146,13 @@ def test_the_roofline_takes_the_rate_of_the_instruction():
     "rows", [16, 128, *(pytest.param(rows, marks=pytest.mark.slow) for rows in (32, 64))]
 )
 def test_the_loop_is_lean(rows):
-    kernel, bank_conflicts = one_tile(rows)
-    loop = loop_of(kernel)
-    assert (bank_conflicts, loop.spills) == (0, 0)
-    assert loop.others <= 3 * loop.mmas
+    """A NOP only fills the wait for the tensor core, and their number varies with the registers."""
+    x, w, y = weights(rows, 512), weights(128, 512).T, np.empty((rows, 128), F32)
+    plan = rk.plan(x, w, out=y, strategy=rk.BlockScaled(rows=rows), device="emulator:sm_120")
+    (kernel,) = plan.kernels
+    sass = disassemble(kernel.cubin)
+    work = [text for text in sass.inner_loop if text != "NOP"]
+    mmas = sum("MMA" in text for text in work)
+    assert (emulate(plan, x, w, y).bank_conflicts, sass.spills) == (0, 0)
+    assert len(work) - mmas <= 2.25 * mmas
     assert re.search(r"; [468] stages", str(kernel))

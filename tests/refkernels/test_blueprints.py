@@ -89,7 +89,7 @@ def test_the_floor_shrinks_to_small_matrices():
 def test_the_tiling_order_and_the_loader_are_only_layouts():
     blueprint = inferred(rk.Staged(leaf="mma", tile="min", tiling_order="row_major"))
     first, *others = (
-        rk.plan(X, X, strategy=each, device="H100").kernels[0].source.split('#line 1 "loaders.cuh"')
+        rk.plan(X, X, strategy=each, device="H100").kernels[0].source.split('#line 1 "staged.cu"')
         for each in (
             blueprint,
             replace(blueprint, tiling_order="column_major"),
@@ -117,7 +117,7 @@ WGMMA = {"leaf": "wgmma", "tile": (64, 16, 16)}
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"tile": (16, 8, 16)}, r"tile \(16, 8, 16\) is not whole steps .* \(16, 16, 16\)"),
+        ({"tile": (8, 16, 16)}, r"tile \(8, 16, 16\) is not whole steps .* \(16, 16, 16\)"),
         ({"leaf": "interleaved"}, r"not whole steps of the interleaved leaf, \(1, 1, 32\)"),
         ({"stage": (8, 8)}, "makes 2048 threads"),
         ({"leaf": "register"}, "makes 4 threads"),

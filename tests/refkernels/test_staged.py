@@ -4,7 +4,6 @@ CI takes a sample in which every two choices meet. `pytest -m slow` takes 600 co
 """
 
 import random
-from dataclasses import replace
 from itertools import combinations, product
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ import layoutalg as la
 import refkernels as rk
 from refkernels.bench.sass import disassemble, nvdisasm
 from refkernels.hardware import BY_ARCH
-from refkernels.kernels.cuda.staged.blueprint import LOADERS
-from refkernels.kernels.cuda.staged.leaves import leaf_of
+from refkernels.kernels.tiles.leaves import leaf_of
+from refkernels.kernels.tiles.streams import LOADERS
 from tests.refkernels.support import BF16, F16, F32, Place, emulate, needs_nvrtc, normal, reference
 
 M, N, K = 37, 75, 150
@@ -101,7 +100,6 @@ def operand(card, shape, kind, dtype=F16):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(3)
 def test_the_product(card, case):
     dtype = (F16, BF16)[MANY.index(case) % 2]
     (a, left), (b, right) = (
@@ -111,7 +109,11 @@ def test_the_product(card, case):
     require(card, left, right, case.blueprint)
     around = card.put(np.full((M + 2, N + 2), -7, F32))
     options = {"out": around[1:-1, 1:-1], "strategy": case.blueprint, "device": card.device}
-    rk.matmul(left, right, **options)
+    if case.leaf == "mma" and card.cupy is None:  # the same run also counts bank conflicts
+        report = emulate(rk.plan(left, right, **options), left, right, options["out"])
+        assert report.bank_conflicts == 0
+    else:
+        rk.matmul(left, right, **options)
     y = card.get(around)
     card.assert_close(y[1:-1, 1:-1], reference(a, b), K)
     y[1:-1, 1:-1] = -7
@@ -205,19 +207,11 @@ def test_nothing_spills_and_each_architecture_gives_the_product(case, arch):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("case", [case for case in SAMPLE if case.leaf == "mma"], ids=str)
-@pytest.mark.sampled(2)
-def test_the_mma_leaf_has_no_bank_conflicts(case):
-    place, y = Place("emulator:sm_90"), np.empty((M, N), F32)
-    (_, left), (_, right) = operand(place, (M, K), case.left), operand(place, (K, N), case.right)
-
-    def conflicts(blueprint):
-        plan = rk.plan(left, right, out=y, strategy=blueprint, device=place.device)
-        return emulate(plan, left, right, y).bank_conflicts
-
-    assert conflicts(case.blueprint) == 0
-    if case.left_loader != "async_cooperative" and case.tile == "max":
-        assert conflicts(replace(case.blueprint, swizzle=False)) > 0
+def test_without_its_swizzle_the_mma_leaf_has_bank_conflicts():
+    x, y = normal(16, 64), np.empty((16, 16), F32)
+    blueprint = rk.Staged(leaf="mma", tile=(16, 16, 64), stage=(1, 1), swizzle=False)
+    plan = rk.plan(x, x.T, out=y, strategy=blueprint, device="emulator:sm_90")
+    assert emulate(plan, x, x.T, y).bank_conflicts > 0
 
 
 def test_the_block_scaled_leaf_holds_what_the_atoms_say():

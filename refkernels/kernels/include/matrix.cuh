@@ -17,17 +17,17 @@ struct Grid {
   }
 };
 
-template <typename M, typename Byte>
-__device__ Byte* address_of(Byte* values, Element e) {
+template <typename M, typename Byte, typename E = Element>
+__device__ Byte* address_of(Byte* values, E e) {
   return values + M::values_at(e) * bytes_of(M::TYPE);
 }
 
 // `value`, times or over the tensor scale of an element's line. Floats have one only if they were decoded.
-template <typename M>
-__device__ float with_tensor_scale(float value, const char* tensor_scale, Element e) {
+template <typename M, typename E = Element>
+__device__ float with_tensor_scale(float value, const char* tensor_scale, E e) {
   if constexpr (!M::HAS_TENSOR_SCALE) return value;
   const float factor = at<float>(tensor_scale + M::tensor_scale_at(e) * sizeof(float));
-  return M::DIVIDES ? __fdiv_rn(value, factor) : __fmul_rn(value, factor);
+  return M::DIVIDES ? __fdiv_rn(value, factor) : multiply_floats(value, factor);
 }
 
 // COUNT codes from this item of a buffer on, the first in the lowest bits.
@@ -43,17 +43,17 @@ struct Reader {
   const char *values, *scales, *tensor_scale;
 
   // What an element's code is multiplied by, rounded as the CPU rounds it.
-  template <bool SCALED = true>
-  __device__ float scale(Element e) const {
+  template <bool SCALED = true, typename E = Element>
+  __device__ float scale(E e) const {
     const float block = scale_value<M::SCALE>(load_scale_bits<M::SCALE>(scales, M::scales_at(e)));
     return SCALED ? with_tensor_scale<M>(block, tensor_scale, e) : block;
   }
 
-  template <bool SCALED = true>
-  __device__ auto read(Element e) const {
+  template <bool SCALED = true, typename E = Element>
+  __device__ auto read(E e) const {
     if constexpr (M::QUANTIZED) {
       const unsigned code = load_codes<1, bits_of(M::CODE)>(values, M::values_at(e));
-      return __fmul_rn(code_value<M::CODE>(code), scale<SCALED>(e));
+      return multiply_floats(code_value<M::CODE>(code), scale<SCALED>(e));
     } else {
       return load_float<M::TYPE>(address_of<M>(values, e));
     }

@@ -3,7 +3,7 @@
 // A code's sign goes to bit 15 and its three other bits to the boundary of exponent and mantissa.
 // That reads as the value times 2^-14 in float16, or 2^-126 in bfloat16. One multiplication by a
 // scale that is too large to match gives value * scale / DECODE_FACTOR. The product has at most six
-// significant bits, so nothing is rounded. It relies on subnormals: never flush them.
+// significant bits, so nothing is rounded. It relies on subnormals, which the inline PTX keeps.
 //
 // MXFP4's scales span all of bfloat16 and leave no room for that, so it takes two multiplications.
 //
@@ -121,7 +121,7 @@ __device__ float scaled(float value, float tensor_scale) {
 template <Code C>
 __device__ float code_value(unsigned code) {
   if constexpr (C != Code::e2m1) return int(code << 32 - bits_of(C)) >> 32 - bits_of(C);
-  return __fmul_rn(__uint_as_float((code & 8) << 28 | (code & 7) << 22), 0x1p126f);
+  return multiply_floats(__uint_as_float((code & 8) << 28 | (code & 7) << 22), 0x1p126f);
 }
 
 template <Scale S>
@@ -131,7 +131,7 @@ __device__ unsigned load_scale_bits(const char* scales, long long i) {
 
 template <Scale S = Scale::ue4m3>
 __device__ float scale_value(unsigned bits) {
-  if (S == Scale::ue4m3) return __fmul_rn(__uint_as_float(bits << 20), 0x1p120f);
+  if (S == Scale::ue4m3) return multiply_floats(__uint_as_float(bits << 20), 0x1p120f);
   return __uint_as_float(S == Scale::ue8m0 ? max(bits << 23, 1u << 22) : bits);
 }
 
@@ -148,7 +148,7 @@ __device__ Run<COUNT * bytes_of(T)> decode_run(unsigned codes, float scale) {
   } else {
 #pragma unroll
     for (unsigned i = 0; i < COUNT; ++i) {
-      put_float<T>(run, i, __fmul_rn(code_value<C>(codes >> bits_of(C) * i), scale));
+      put_float<T>(run, i, multiply_floats(code_value<C>(codes >> bits_of(C) * i), scale));
     }
   }
   return run;

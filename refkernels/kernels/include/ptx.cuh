@@ -87,6 +87,25 @@ __device__ unsigned multiply_add(unsigned a, unsigned c) {
   return d;
 }
 
+// Float arithmetic that keeps subnormals, even where it is compiled with CuPy's `-ftz=true`.
+__device__ float multiply_floats(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ float add_floats(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ float fma_floats(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(c) : "f"(a), "f"(b));
+  return c;
+}
+
+__device__ double add_floats(double a, double b) { return a + b; }
+__device__ double fma_floats(double a, double b, double c) { return fma(a, b, c); }
+
 // Each half of a word, twice over. Written so, it costs nothing: an fma can read either half.
 __device__ void repeat_halves(unsigned a, unsigned& low, unsigned& high) {
   asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; mov.b32 %0, {l, l}; mov.b32 %1, {h, h}; }"
@@ -148,6 +167,14 @@ __device__ void put_float(Run<BYTES>& run, unsigned i, Value value) {
     }
     run.word[i / 2] |= unsigned(bits) << i % 2 * 16;
   }
+}
+
+// Two floats, rounded into the halves of a word, on any card.
+template <Type T>
+__device__ unsigned round_halves(float low, float high) {
+  Run<4> pair = {};
+  put_float<T>(pair, 0, low), put_float<T>(pair, 1, high);
+  return pair.word[0];
 }
 
 template <Type T>

@@ -6,26 +6,29 @@ A pair of stages holds A's and B's codes for 128 k, then those for the next 128,
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import cast
 
 import numpy as np
 
 from layoutalg import Layout, LayoutError, Swizzle, Swizzled, atoms, recast, widest_vector
 from layoutalg.access import bank_conflicts
+from layoutalg.caching import cached_property
 from layoutalg.operations.views import resize
 from layoutalg.scheme import BLOCK
-from refkernels.codegen.boxes import state_boxes, state_source
+from refkernels.codegen.boxes import parameter_type, state_boxes
 from refkernels.codegen.digits import LANES, Digits, Index, prove
+from refkernels.codegen.matrices import batch_coordinates
 from refkernels.codegen.prelude import Prelude
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
-from refkernels.kernels.cuda.staged.leaves import Workers, leaf_of, rows_for_ldmatrix
-from refkernels.kernels.cuda.staged.output import coordinates, output_buffers, state_output
+from refkernels.kernels.cuda.staged.layouts import output_buffers, state_product
 from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule
 from refkernels.kernels.steps import Kernel, source_of
+from refkernels.kernels.tiles import header
+from refkernels.kernels.tiles.leaves import leaf_of, rows_for_ldmatrix
+from refkernels.kernels.tiles.tiling import Axis, Tiling, coordinate_of
 from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem, ceil_div, vector_width
 
 LINES = 128
@@ -36,13 +39,10 @@ _DEPTH = STEP // 2
 _LEAF = leaf_of("block_scaled")
 _SWIZZLE = atoms.SWIZZLE_64B
 _WARPS = {128: (4, 2), 64: (4, 2), 32: (4, 1), 16: (2, 1)}
-"""By rows, those that share A and B. Each has at least 1024 sums, to outweigh its waiting."""
+"""By rows, the warps that share A and B. Each has at least 1024 sums, to outweigh its waiting."""
 _MAX_STAGES = 8
 _MBARRIER_BYTES = 16
-_HEADERS = (
-    *(f"include/{name}.cuh" for name in ("matrix", "hopper", "pipeline", "scheduler")),
-    "cuda/staged/tensor_cores.cuh",
-)
+_HEADERS = *header.INCLUDES, "include/pipeline.cuh", "include/scheduler.cuh"
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,15 @@ class Shape:
     weights_are_a: bool
 
     @cached_property
-    def workers(self) -> Workers:
-        counts = *_WARPS[self.rows], 1
-        by_dim = zip((LINES, self.rows, _DEPTH), counts, _LEAF.shape, strict=True)
-        return Workers(_LEAF, counts, tuple(size // count // step for size, count, step in by_dim))
+    def tiling(self) -> Tiling:
+        """Over the axis of A's lines, that of B's lines, and K."""
+        names, warps = "NM" if self.weights_are_a else "MN", _WARPS[self.rows]
+        lines = map(Axis, names, (LINES, self.rows), warps)
+        return Tiling("block_scaled", (*lines, Axis("K", _DEPTH)))
 
     @property
     def consumers(self) -> int:
-        return self.workers.threads // LANES
+        return self.tiling.threads // LANES
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -93,28 +94,29 @@ def _state_read(struct: Scope, name: str, reads: Index, swizzle: Swizzle | None 
 
 
 def _state_codes(
-    struct: Scope, factor: Factor, batch: tuple[int, ...], shape: Shape, side: int
+    struct: Scope, factor: Factor, outer: list[str], shape: Shape, side: int
 ) -> TensorMap:
-    lines, row_bytes = shape.workers.block[side], _DEPTH // 2
+    lines, row_bytes = shape.tiling.axes[side].tile, _DEPTH // 2
     struct.constants(LINES=lines, CODE_BYTES=lines * row_bytes)
     halves = Layout([[(2, shape.stage_bytes)]], base=side * LINES * row_bytes)
     struct.function("codes_to", Index.of(halves, "half"))
     rows = rows_for_ldmatrix(_LEAF.operands[side], transposed=False)
-    reads = shape.workers.dealt(rows, "mn"[side], "k")  # a box lands row-major
+    axes = shape.tiling.axes[side], shape.tiling.axes[2]
+    reads = shape.tiling.deal(rows, _LEAF, "AB"[side], *axes)  # a box lands row-major
     _state_read(struct, "codes_from", replace(reads, layout=recast(reads.layout, 4, 8)), _SWIZZLE)
     return state_boxes(
-        struct, "codes_corner", factor.values, batch, (lines, _DEPTH), swizzle=row_bytes
+        struct, "codes_corner", factor.values, outer, (lines, _DEPTH), swizzle=row_bytes
     )
 
 
 def _state_scales(
-    struct: Scope, factor: Factor, problem: Problem, shape: Shape, side: int
+    struct: Scope, factor: Factor, k: int, outer: list[str], shape: Shape, side: int
 ) -> TensorMap | str:
-    """They come by TMA if their lines start on 16 bytes. Else the producer's lanes copy them."""
-    lines, (down, across, _) = shape.workers.block[side], shape.workers.counts
+    """Scales come by TMA if their lines start on 16 bytes. Else the producer's lanes copy them."""
+    lines, (down, across) = shape.tiling.axes[side].tile, _WARPS[shape.rows]
     start = 2 * shape.stage_bytes + side * LINES * VECTOR_BYTES
     struct.constants(SCALES_START=start, SCALE_BYTES=lines * VECTOR_BYTES)
-    of_warp = lines // shape.workers.counts[side]
+    of_warp = shape.tiling.axes[side].share
     at_once = min(of_warp, LANES)
     d = Digits(
         m=down,  # a warp's share of A
@@ -132,11 +134,9 @@ def _state_scales(
     scales = replace(by_value, layout=by_value.layout[:, ::BLOCK])
     with suppress(Declined, LayoutError):
         # The map ends at k, so that whatever the padding holds is multiplied by zero.
-        used = resize(scales.layout, (scales.layout.shape[0], ceil_div(problem.k, BLOCK)))
+        used = resize(scales.layout, (scales.layout.shape[0], ceil_div(k, BLOCK)))
         box = lines, VECTOR_BYTES
-        return state_boxes(
-            struct, "scales_corner", replace(scales, layout=used), problem.batch, box
-        )
+        return state_boxes(struct, "scales_corner", replace(scales, layout=used), outer, box)
 
     width = vector_width(scales, 8)
     if width < 4:
@@ -145,43 +145,52 @@ def _state_scales(
         )
     turns = lines * VECTOR_BYTES // (LANES * width)
     copies = Index.of(Layout.row_major((turns, LANES, width)), "turn lane value")
-    line, block = coordinates((lines, VECTOR_BYTES))
     struct.constants(COPY_BYTES=width)
     struct.function("scales_to", copies)
-    struct.function("scale_line", copies.over(line))
-    struct.function("scale_block", copies.over(block))
+    for dim, name in enumerate(("scale_line", "scale_block")):
+        coordinate = coordinate_of(copies.layout, (lines, VECTOR_BYTES), dim)
+        struct.function(name, replace(copies, layout=coordinate))
     return scales.buffer
 
 
 def generate(problem: Problem, shape: Shape, schedule: Schedule, hardware: Hardware) -> Kernel:
     out, stages = Prelude(), shape.stages(hardware)
-    state_output(out, problem, shape.workers, swapped=shape.weights_are_a)
+    (a, b, k), outer = shape.tiling.axes, batch_coordinates(problem.batch, "p.outer[0]")
+    header.state_header(out, shape.tiling, "block_scaled")
+    state_product(out, problem, shape.tiling, (a, b))
+    steps = (axis.share // step for axis, step in zip((a, b, k), _LEAF.shape, strict=True))
+    out.constants(**dict(zip(("A_STEPS", "B_STEPS", "K_STEPS"), steps, strict=True)))
     operands: list[TensorMap | str] = []
     by_tma = []
     for name, factor in (("X", problem.x), ("W", problem.w)):
         side = int((name == "X") == shape.weights_are_a)
         with out.struct(name) as struct:
-            struct.text(f"using Matrix = {name}Matrix;")
-            codes = _state_codes(struct, factor, problem.batch, shape, side)
-            scales = _state_scales(struct, factor, problem, shape, side)
+            struct.text(f"using Matrix = {name}_tensor;")
+            codes = _state_codes(struct, factor, outer, shape, side)
+            scales = _state_scales(struct, factor, problem.k, outer, shape, side)
             by_tma.append(isinstance(scales, TensorMap))
             struct.constants(SCALES_BY_TMA=by_tma[-1])
-            state_source(struct, f"{name}_SCALES", by_tma=by_tma[-1])
+        out.text(f"#define {name}_SCALES {parameter_type(by_tma=by_tma[-1])}")
         out.text(f"using {'AB'[side]} = {name};")
         operands += codes, scales, factor.buffers[2]
     mbarriers = stages // 2 * shape.pair_bytes
-    out.constants(K=problem.k, STAGES=stages, PAIR_BYTES=shape.pair_bytes, MBARRIERS=mbarriers)
+    out.constants(
+        WEIGHTS_ARE_A=shape.weights_are_a,
+        STAGES=stages,
+        PAIR_BYTES=shape.pair_bytes,
+        MBARRIERS=mbarriers,
+    )
     out.constants(CONSUMERS=shape.consumers, LANES_COPY=not all(by_tma))
     # With no split the scratch is never touched, and y stands in for it.
     scratch = (PARTIALS, COUNTERS) if schedule.ways > 1 else (problem.y.buffer,) * 2
-    counts = map(np.uint32, (problem.m, schedule.tiles, schedule.ways))
+    counts = map(np.uint32, (schedule.tiles, schedule.ways))
     return Kernel(
         name="block_scaled",
         arch=f"{hardware.arch}a",
         source=source_of("cuda/block_scaled/block_scaled.cu", out, *_HEADERS),
         grid=schedule.grid,
         block=((shape.consumers + 1) * LANES,),
-        args=(*operands, *output_buffers(problem), *scratch, *counts),
+        args=(np.uint32(problem.m), *operands, *output_buffers(problem), *scratch, *counts),
         shared_mem=mbarriers + stages * _MBARRIER_BYTES,
         notes=(
             f"block-scaled mma.m16n8k64 on both operands as stored; {stages} stages",

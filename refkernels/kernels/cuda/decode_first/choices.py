@@ -23,7 +23,7 @@ class DecodeFirst(Routine[Hardware]):
 
 def _route(problem: Problem, hardware: Hardware) -> Route:
     if not hardware.has_cublas:
-        raise Declined("cuBLAS did not load; it comes with: pip install 'cupy-cuda13x[ctk]'")
+        raise Declined("cuBLAS did not load; it comes with pip install '.[cuda]', or '.[cuda12]'")
     factors = problem.x, problem.w
     if "float64" in (problem.y.dtype, *(factor.values.dtype for factor in factors)):
         raise Declined("it sums in float32, and float64 is never narrowed silently")

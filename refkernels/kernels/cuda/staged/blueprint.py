@@ -8,11 +8,11 @@ import numpy as np
 from layoutalg import Swizzle
 from refkernels.errors import MatmulError
 from refkernels.kernels.routine import Blueprint
+from refkernels.kernels.tiles.leaves import LEAVES
+from refkernels.kernels.tiles.stages import MAX_STAGES
+from refkernels.kernels.tiles.streams import LOADERS
 
-LEAVES = ("register", "interleaved", "cmma", "mma", "wgmma", "block_scaled")
-LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative", "tma")
 ORDERS = ("row_major", "column_major")
-MAX_STAGES = 8
 MAX_EXTENT = 1024
 
 _LOADER_NAMES = dict(
@@ -76,7 +76,7 @@ class Staged(Blueprint):
 
     @property
     def name(self) -> str:
-        """It follows the leaf and the loader, so it never names another blueprint's."""
+        """The name that a plan prints, which follows from the leaf and the loader."""
         return f"{base_name(self.leaf, self.loader)}_forced"
 
     def __repr__(self) -> str:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from refkernels.errors import MatmulError
 from refkernels.hardware import Hardware
 from refkernels.kernels.cuda.decode_first.smaller import with_smaller_decoded
-from refkernels.kernels.cuda.staged import layouts, loaders
-from refkernels.kernels.cuda.staged.blueprint import LEAVES, LOADERS, Staged, base_name
-from refkernels.kernels.cuda.staged.inference import completed
+from refkernels.kernels.cuda.staged import layouts
+from refkernels.kernels.cuda.staged.blueprint import Staged, base_name
+from refkernels.kernels.cuda.staged.inference import complete_blueprint
 from refkernels.kernels.routine import Route, Routine, Strategy
+from refkernels.kernels.tiles.leaves import LEAVES
+from refkernels.kernels.tiles.streams import LOADERS, aligned_run
 from refkernels.problem import VECTOR_BYTES, Factor, Problem
 
 FLOOR = "floor"
@@ -57,7 +59,7 @@ def block_scaled_leaf(problem: Problem, hardware: Hardware) -> Route:
 
 def _route(name: str, preset: Preset, problem: Problem, hardware: Hardware) -> Route:
     asked, multi_rows, snug = preset
-    design = completed(asked, problem, hardware, multi_rows=multi_rows, snug=snug)
+    design = complete_blueprint(asked, problem, hardware, multi_rows=multi_rows, snug=snug)
     steps = (layouts.generate(design, hardware),)
     if name == FLOOR:
         return Route(FLOOR, steps)
@@ -65,7 +67,7 @@ def _route(name: str, preset: Preset, problem: Problem, hardware: Hardware) -> R
 
 
 def _comes_in_vectors(factor: Factor) -> bool:
-    return loaders.aligned_run(factor) * factor.values.bits == 8 * VECTOR_BYTES
+    return aligned_run(factor) * factor.values.bits == 8 * VECTOR_BYTES
 
 
 _PRESETS = dict(_presets())

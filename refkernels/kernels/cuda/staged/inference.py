@@ -6,10 +6,10 @@ from typing import Any
 from refkernels.codegen.digits import LANES
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
-from refkernels.kernels.cuda.staged import loaders
 from refkernels.kernels.cuda.staged.blueprint import Staged, by_side
 from refkernels.kernels.cuda.staged.design import Design
-from refkernels.kernels.cuda.staged.leaves import WGMMA_MAX_N, leaf_of
+from refkernels.kernels.tiles.leaves import SCALAR_LEAVES, WGMMA_MAX_N, check_card, leaf_of
+from refkernels.kernels.tiles.streams import BANK_ROW_BYTES, along_rows, check_loader, is_k_major
 from refkernels.problem import (
     HALVES,
     VECTOR_BYTES,
@@ -28,11 +28,10 @@ _REGISTERS_PER_BLOCK = 2**16
 _INFERRED_SUMS = {False: 64, True: 128}
 """Registers for sums without tensor cores, and with them. The compiler needs the rest."""
 _INFERRED_REGISTERS = {False: 160, True: 208}
-_LEAST_CAPABILITY = {"sync_cyclic": 75, "async_cyclic": 80, "async_cooperative": 80, "tma": 90}
 _COOPERATIVE = "async_cooperative"
 
 
-def completed(
+def complete_blueprint(
     asked: Staged, problem: Problem, hardware: Hardware, *, multi_rows: bool, snug: bool
 ) -> Design:
     """`multi_rows` doubles a warp's rows, and `snug` shrinks the block to a small product."""
@@ -41,7 +40,7 @@ def completed(
     tile, partition, stage = _first_sizes(asked, problem, hardware)
     least = _least_tile(blueprint, problem, asked.stage or stage)
     sizes: dict[str, Any] = {
-        "partition": (partition[0] * (1 + multi_rows), *partition[1:]),
+        "partition": (2 * partition[0], *partition[1:]) if multi_rows else partition,
         "tile": tuple(map(max, tile, least)),
         "stage": stage,
     }
@@ -72,9 +71,9 @@ def completed(
 
 
 def leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
-    """Declines what the leaf cannot multiply on this card."""
+    """The type that the leaf multiplies. Declines what it cannot multiply on this card."""
     factors = problem.x, problem.w
-    if leaf in ("register", "interleaved"):
+    if leaf in SCALAR_LEAVES:
         dtypes = problem.y.dtype, *(factor.values.dtype for factor in factors)
         return "float64" if "float64" in dtypes else "float32"
     if problem.semiring != SUM_PRODUCT:
@@ -83,16 +82,11 @@ def leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
         raise Declined("it works in float32, and takes no float64 output or bias")
     if any(factor.tensor_scale_varies_along_k for factor in factors):
         raise Declined("a tensor scale changes along k, so it cannot wait for the sums")
+    check_card(leaf, hardware)
     if leaf == "block_scaled":
-        if hardware.capability not in (120, 121):
-            raise Declined(f"the instruction needs sm_120 or sm_121, and this is {hardware.arch}")
         if not all(str(f.scheme) == "nvfp4" and f.block_dim == 1 for f in factors):
             raise Declined("it takes two nvfp4 operands whose blocks run along k")
         return HALVES[0]
-    if leaf == "wgmma" and hardware.capability != 90:
-        raise Declined(f"wgmma needs sm_90, and this card is {hardware.arch}")
-    if leaf == "mma" and hardware.capability < 80:
-        raise Declined(f"mma.m16n8k16 needs sm_80 or later, and this card is {hardware.arch}")
     usable = HALVES if hardware.capability >= 80 else HALVES[:1]
     for dtype in usable:
         if all(dtype in factor.exact_in for factor in factors):
@@ -105,12 +99,11 @@ def leaf_type(leaf: str, problem: Problem, hardware: Hardware) -> str:
 
 
 def _with_choices(asked: Staged, problem: Problem, hardware: Hardware) -> Staged:
-    """With all but the sizes filled in."""
+    """The blueprint with all but its sizes filled in."""
     leaf, loads = asked.leaf, by_side(asked.loader)
     all_plain, orders = asked.loader == _COOPERATIVE, []
     for side, (loader, order) in enumerate(zip(loads, by_side(asked.tiling_order), strict=True)):
-        if hardware.capability < (least := _LEAST_CAPABILITY[loader]):
-            raise Declined(f"{loader} needs sm_{least} or later, and this card is {hardware.arch}")
+        check_loader(loader, hardware)
         if loader == _COOPERATIVE and (order or (all_plain and asked.swizzle)):
             raise Declined(f"{loader} fills a plain stage, with no tiling_order and no swizzle")
         usual = "row_major" if side == 1 and loader == "sync_cyclic" else "column_major"
@@ -155,12 +148,12 @@ def _least_tile(blueprint: Staged, problem: Problem, stage: Sizes) -> Sizes:
             continue
         loader = by_side(blueprint.loader)[side]
         row_bits = 8 * (1 if loader == "sync_cyclic" else VECTOR_BYTES)
-        along, down = (2, side) if loaders.is_k_major(factor) else (side, 2)
+        along, down = (2, side) if is_k_major(factor) else (side, 2)
         # A cooperative stage has no tiles, so a row spans all the workers.
         sharing = (*stage, 1)[along] if loader == _COOPERATIVE else 1
         least[along] = max(least[along], row_bits // factor.values.bits // sharing)
         if loader == "tma":
-            least[down] = max(least[down], loaders.BANK_ROW_BYTES // VECTOR_BYTES)
+            least[down] = max(least[down], BANK_ROW_BYTES // VECTOR_BYTES)
     return tuple(least)
 
 
@@ -181,14 +174,14 @@ def _first_sizes(asked: Staged, problem: Problem, hardware: Hardware) -> tuple[S
     blocks = ceil_div(problem.m, 128) * ceil_div(problem.n, 256) * problem.matrices
     wide = blocks >= hardware.multiprocessors and not problem.w.quantized
     if asked.leaf == "wgmma":  # a tile's rows are at most 64 values, whichever way they run
-        n = WGMMA_MAX_N if loaders.is_k_major(problem.w) else 64
+        n = WGMMA_MAX_N if is_k_major(problem.w) else 64
         return (64, n, 64), (1, (256 if wide else 128) // n, 1), (2, 1)
     return (64, 64 if wide else 32, 256 if asked.leaf == "block_scaled" else 64), (1, 1, 1), (2, 4)
 
 
 def _register_sizes(problem: Problem, small: bool) -> tuple[Sizes, Sizes, Sizes]:
     def widest(factor: Factor) -> int:
-        rows = factor.values if loaders.is_k_major(factor) else factor.values.T
+        rows = along_rows(factor)
         return 1 if factor.quantized else vector_width(rows, VECTOR_BYTES * 8 // rows.bits)
 
     t = max(4, *map(widest, (problem.x, problem.w, Factor(problem.y))))
@@ -196,9 +189,9 @@ def _register_sizes(problem: Problem, small: bool) -> tuple[Sizes, Sizes, Sizes]
         return (1, t, t), (1, 1, 4), (2, LANES // 2)
     if not small:
         return (t, t, t), (2 if problem.m < 512 else 4, 2, 2 if problem.k < 512 else 4), (16, 16)
-    if loaders.is_k_major(problem.x):
+    if is_k_major(problem.x):
         return (1, t, t), (16, 2, 4), (8, 8)
-    if not loaders.is_k_major(problem.w):
+    if not is_k_major(problem.w):
         return (t, t, 1), (2, 2, 8), (8, 8)
     return (t, t, t), (4, 2, 4), (8, 8)
 
@@ -221,21 +214,21 @@ def _register_limit(design: Design) -> int:
 
 
 def _dims_too_large(design: Design, hardware: Hardware) -> tuple[int, ...]:
-    """Those of m, n and k along which an inferred blueprint should shrink."""
+    """The dims of `(m, n, k)` along which an inferred blueprint should shrink."""
     tensor_cores = design.leaf.uses_tensor_cores
     if design.sum_registers > min(_INFERRED_SUMS[tensor_cores], _register_limit(design) // 2 + 1):
         return 0, 1
     crowded = design.registers > min(_INFERRED_REGISTERS[tensor_cores], _register_limit(design))
-    return (2, 0, 1) if crowded or design.shared_bytes > hardware.shared_per_block else ()
+    return (2, 0, 1) if crowded or design.ring.nbytes > hardware.shared_per_block else ()
 
 
 def _check_resources(design: Design, hardware: Hardware) -> None:
-    if design.shared_bytes > hardware.shared_per_block:
-        mbarriers = design.shared_bytes - design.buffer_bytes
-        decisive = design.buffer_bytes <= hardware.shared_per_block
+    if design.ring.nbytes > hardware.shared_per_block:
+        buffers = design.ring.mbarriers()
+        needed = buffers if buffers > hardware.shared_per_block else design.ring.nbytes
         raise Declined(
             f"{design.blueprint.stages} stages of {' x '.join(map(str, design.block))} need "
-            f"{design.buffer_bytes + mbarriers * decisive} bytes of shared memory, and a block of "
+            f"{needed} bytes of shared memory, and a block of "
             f"{hardware.arch} has {hardware.shared_per_block}"
         )
     if design.registers > _register_limit(design):

@@ -1,59 +1,56 @@
 // y[m, n] = x[m, k] @ w[n, k].T under any semiring, through a ring of stages in shared memory.
 //
-// A block owns ROWS x COLUMNS of y and takes DEPTH k at each step. All that varies is data: the
-// structs X, W and Output and the names in capitals are generated from a blueprint by layouts.py,
-// `Loader` is in loaders.cuh, `write_sums` in output.cuh, and `multiply_stage` and `gather` are the
-// leaf's.
-
-constexpr unsigned STEPS = (K + DEPTH - 1) / DEPTH;
-
-// Ordinary accesses to a stage are not ordered with those of TMA and wgmma unless this parts them.
-__device__ void fence_stages() {
-  if constexpr (ASYNC_PROXY) publish_to_async_proxy();
-}
+// A block owns one tile of y, and takes one tile of K at each step. The axes, the tensors and the
+// names in capitals are generated from a blueprint by layouts.py, and the rest is the tile header.
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-staged(X_VALUES x_values, const char* x_scales, const char* x_tensor_scale,
-       W_VALUES w_values, const char* w_scales, const char* w_tensor_scale,
-       const char* bias, char* y, unsigned m) {
-  const Element corner = Work{blockIdx.x}.item(ROWS, COLUMNS);
-  Loaders<X> x(source_in(x_values), x_scales, x_tensor_scale, corner.matrix, corner.i, m);
-  Loaders<W> w(source_in(w_values), w_scales, w_tensor_scale, corner.matrix, corner.j, N);
-  const auto start_loading = [&](unsigned step) {
-    if (step >= STEPS) return;
-    x.start(step), w.start(step);
-    if constexpr (THREADS_COPY) arrive_after_copies(mbarrier_of(step));
+staged(unsigned rows, X_VALUES x_values, const char* x_scales, const char* x_tensor_scale,
+       W_VALUES w_values, const char* w_scales, const char* w_tensor_scale, const char* bias_values, char* y_values) {
+  const Element tile = Work{blockIdx.x}.item();
+  const Point matrix = {{tile.matrix}};
+  const M m(tile.i);
+  const N n(tile.j);
+  const XTensor x(source_in(x_values), x_scales, x_tensor_scale, matrix);
+  const WTensor w(source_in(w_values), w_scales, w_tensor_scale, matrix);
+
+  const auto x_stage = [&](K k) { return Stage(x(m, k), k.number); };
+  const auto w_stage = [&](K k) { return Stage(w(n, k), k.number); };
+  const auto mbarrier = [&](K k) { return x_stage(k).mbarrier(); };  // it serves both operands
+  Loader<XTensor::Matrix> x_loader;
+  Loader<WTensor::Matrix> w_loader;
+  const auto start_loading = [&](K k) {
+    if (!k.exists()) return;
+    x_loader.start(x_stage(k), x(m, k)), w_loader.start(w_stage(k), w(n, k));
+    if constexpr (THREADS_COPY) arrive_after_copies(mbarrier(k));
   };
-  const auto finish_loading = [&](unsigned step) {
-    if (step < STEPS) x.finish(step), w.finish(step);
+  const auto finish_loading = [&](K k) {
+    if (k.exists()) x_loader.finish(x_stage(k), x(m, k)), w_loader.finish(w_stage(k), w(n, k));
   };
 
   if constexpr (ARRIVALS > 0) {
-    if (threadIdx.x < STAGES) init_mbarrier(mbarrier_of(threadIdx.x), ARRIVALS), publish_mbarriers();
+    if (threadIdx.x < STAGES) init_mbarrier(mbarrier(K(threadIdx.x)), ARRIVALS), publish_mbarriers();
     __syncthreads();
   }
-  Sums sums;
-  reset(sums);
+  Sums sums(m, n, Semiring());
 
   // With several stages, later steps load while this one multiplies. With one, they take turns.
   constexpr unsigned AHEAD = STAGES - 1;
 #pragma unroll 1
-  for (unsigned step = 0; step != AHEAD; ++step) start_loading(step), finish_loading(step);
+  for (K k : Tiles<K>{K(0), K(AHEAD)}) start_loading(k), finish_loading(k);
 #pragma unroll 1
-  for (unsigned step = 0; step < STEPS; ++step) {
-    if (!AHEAD) start_loading(step), finish_loading(step);
-    if constexpr (ARRIVALS > 0) wait_for_phase(mbarrier_of(step), step / STAGES % 2);
-    fence_stages();
+  for (K k : K()) {
+    if (!AHEAD) start_loading(k), finish_loading(k);
+    if constexpr (ARRIVALS > 0) wait_for_phase(mbarrier(k), k.number / STAGES % 2);
+    fence_shared();
     if (AHEAD || THREADS_STORE) __syncthreads();  // the stores are in, and the last step's stage is free
-    if (AHEAD) start_loading(step + AHEAD);
-    multiply_stage(step, sums);
-    if (AHEAD) finish_loading(step + AHEAD); else fence_stages(), __syncthreads();
+    if (AHEAD) start_loading(k + AHEAD);
+    sums.mma(x_stage(k), w_stage(k));
+    sums.finish_products();
+    if (AHEAD) finish_loading(k + AHEAD); else sync_shared();
   }
 
-#pragma unroll
-  for (auto& row : sums) {
-#pragma unroll
-    for (auto& fragment : row) gather(fragment);
-  }
-  if (writes_sums()) write_sums(sums, corner, x_tensor_scale, w_tensor_scale, bias, y, m);
+  sums.scale_by(x(m, K()), w(n, K()));
+  if constexpr (HAS_BIAS) sums += BiasTensor(bias_values, nullptr, nullptr, matrix)(m, n);
+  const YTensor y(y_values, nullptr, nullptr, matrix);
+  if constexpr (ACCUMULATE) y(m, n).accumulate(sums); else y(m, n) = sums;
 }

@@ -1,4 +1,4 @@
-// The inline PTX that only the staged kernel's leaves and the block-scaled kernel use.
+// The inline PTX of ldmatrix, the block-scaled mma and wmma.
 
 // Four 8 x 8 matrices of 16-bit values. Each lane gives the address of one row.
 template <bool TRANSPOSED>

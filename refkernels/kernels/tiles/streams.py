@@ -1,7 +1,7 @@
-"""The staged kernel's loaders, as data: where a slice lies in a stage, and who moves which value.
+"""The loaders, as data: where a slice lies in a stage, and which thread moves which value.
 
-A slice is the `[line, k]` of an operand that a block multiplies in one step. A tiling order, like
-the order inside a tile, is only an order of its digits:
+A slice is a block's `[line, k]` of an operand, which a stage holds for one step. A tiling order,
+like the order inside a tile, is only an order of its digits:
 
     line_tile   a tile's place along the lines
     line        a line of a tile
@@ -11,20 +11,23 @@ the order inside a tile, is only an order of its digits:
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from math import gcd
 
 from layoutalg import Layout, atoms
+from layoutalg.caching import cached_property
 from layoutalg.layout import bounds
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.digits import Digits, Index
 from refkernels.errors import Declined
+from refkernels.hardware import Hardware
 from refkernels.problem import BITS, VECTOR_BYTES, Factor, Operand, ceil_div, vector_width
 
+LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative", "tma")
+_LEAST_CAPABILITY = dict(zip(LOADERS, (75, 80, 80, 90), strict=True))
 _LINE, _K = "line_tile line", "k_tile k_block k"
 BANK_ROW_BYTES = 128
 SWIZZLES_BY_ROW = {32: atoms.SWIZZLE_32B, 64: atoms.SWIZZLE_64B, 128: atoms.SWIZZLE_128B}
-"""Those that TMA and wgmma know, by the bytes of the rows that each is for."""
+"""The swizzles that TMA and wgmma know, by the bytes of the rows that each is for."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +98,14 @@ class Stream:
         return self.shape[0] * words.get(self.move, 1)
 
 
+def check_loader(loader: str, hardware: Hardware) -> None:
+    """Decline a loader that the card lacks."""
+    if hardware.capability < (least := _LEAST_CAPABILITY[loader]):
+        raise Declined(f"{loader} needs sm_{least} or later, and this card is {hardware.arch}")
+
+
 def is_k_major(factor: Factor) -> bool:
-    """Whether its values lie closer together along k than along its lines."""
+    """Whether a factor's values lie closer together along k than along its lines."""
     if factor.block_dim is not None:
         return factor.block_dim == 1
     lines, k = (
@@ -107,8 +116,8 @@ def is_k_major(factor: Factor) -> bool:
 
 
 def aligned_run(factor: Factor) -> int:
-    """The values in the widest aligned access along its rows, whose last one may be partial."""
-    rows = _in_rows(factor)
+    """The values in the widest aligned access along a factor's rows. The last may be partial."""
+    rows = along_rows(factor)
     *outer, (extent, stride) = rows.layout.dims[1]
     whole = VECTOR_BYTES * 8 // rows.bits
     if not outer:
@@ -146,7 +155,7 @@ def values_stream(
     widest = VECTOR_BYTES * 8 // BITS[dtype]
     if decoded_to or loader == "sync_cyclic":
         move = "decode" if decoded_to else "copy"
-        width = gcd(vector_width(_in_rows(factor), widest), row, 32 // bits if decoded_to else 0)
+        width = gcd(vector_width(along_rows(factor), widest), row, 32 // bits if decoded_to else 0)
         if width * BITS[dtype] < 8:
             raise Declined(f"a tile's rows hold one code of {name}, and a copy moves whole bytes")
     elif loader == "tma":
@@ -162,7 +171,8 @@ def values_stream(
         if (run := aligned_run(factor)) < width:
             raise Declined(
                 f"{loader} copies 16 bytes at a time, and the rows of {name} come in aligned runs "
-                f"of {run * bits / 8:g}; use sync_cyclic" + ", or tile order" * factor.quantized
+                f"of {run * bits / 8:g}; use sync_cyclic"
+                + (", or tile order" if factor.quantized else "")
             )
         if row < width:
             raise Declined(
@@ -177,23 +187,26 @@ def values_stream(
     return Stream(move, dtype, digits, order, width, min(threads * width, row), pad)
 
 
-def scales_stream(factor: Factor, shape: tuple[int, int], threads: int, *, raw: bool) -> Stream:
-    """The scales of a slice that stays packed: as float32 for each 16 codes, or `raw` by fours.
+def scales_stream(
+    factor: Factor, shape: tuple[int, int], threads: int, *, raw: bool, together: int
+) -> Stream:
+    """The scales of a slice that stays packed, one for each 16 codes: as float32, or `raw` bytes.
 
     A slice has too few bytes of them in a line for an asynchronous copy.
+    In the stage, a line's scales lie `together`.
     """
     lines, k = shape
+    kind = ("scale_byte", "ue4m3") if raw else ("scale", "float32")
     if factor.block_dim == 0:
         block = min(BLOCK, lines)
         digits = Digits(line_tile=lines // block, line=block, k_tile=k, k_block=1, k=1)
-        return Stream(
-            "scale", "float32", digits, "line_tile k_tile", 1, threads, broadcast="line k_block k"
-        )
-    block, group = min(BLOCK, k), 4 if raw else 1
+        return Stream(*kind, digits, "line_tile k_tile", 1, threads, broadcast="line k_block k")
+    block = min(BLOCK, k)
+    group = min(together, k // block)
     digits = Digits(line_tile=1, line=lines, k_tile=k // block // group, k_block=group, k=block)
-    kind = ("scale_byte", "ue4m3") if raw else ("scale", "float32")
     return Stream(*kind, digits, "k_tile line k_block", 1, threads, broadcast="line_tile k")
 
 
-def _in_rows(factor: Factor) -> Operand:
+def along_rows(factor: Factor) -> Operand:
+    """A factor's values, with the dim along which they lie together last."""
     return factor.values if is_k_major(factor) else factor.values.T

@@ -1,0 +1,146 @@
+"""How threads load a factor's fragments from a tile in memory, and how they store sums there."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import gcd
+
+from layoutalg import Layout, merge, split, widest_vector
+from refkernels.codegen.digits import LANES, Index, prove
+from refkernels.kernels.tiles.leaves import WGMMA_MAX_N, rows_for_ldmatrix
+from refkernels.kernels.tiles.streams import Stream
+from refkernels.kernels.tiles.tiling import Axis, Tiling, bit_strides, coordinate_of, from_bits
+from refkernels.problem import VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What an access needs to know of a stored tile over the axes `i` and `j`."""
+
+    name: str
+    """The C++ type that describes it."""
+    i: Axis
+    j: Axis
+    j_major: bool = True
+    """Whether values lie together along j, or else along i."""
+    run: int = 1
+    """The values of the widest aligned access that way."""
+    is_e2m1: bool = False
+    stream: Stream | None = None
+    """How it fills a stage, if it is in shared memory."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """The accesses to a tile in one role: the left factor "A", the right "B" or the sums "C"."""
+
+    memory: Memory
+    role: str
+    line: Axis
+    k: Axis
+    """For sums, `line` is the axis of their rows and `k` that of their columns."""
+    index: Index
+    """From `(thread, line, k, value)` to flat indices into `[line, k]`, with values as stored."""
+    source: Layout
+    """From a value's place in the registers to its place in `index`."""
+    width: int
+    """The values that one instruction moves."""
+    steps: tuple[int, int]
+    """The leaf's steps along each axis. One access may serve several of them."""
+    how: str = "runs"
+    """Or "ldmatrix", or "in place" if the leaf reads a stage by itself."""
+
+    @property
+    def is_flipped(self) -> bool:
+        return self.line.name != self.memory.i.name
+
+    @property
+    def k_major(self) -> bool:
+        return self.memory.j_major != self.is_flipped
+
+    def coordinate(self, dim: int) -> Index:
+        """Along the memory's i or j."""
+        shape, along = (self.line.tile, self.k.tile), 1 - dim if self.is_flipped else dim
+        return replace(self.index, layout=coordinate_of(self.index.layout, shape, along))
+
+    def over(self, stored: Layout, index: Index | None = None) -> Index:
+        """These accesses, or those of `index`, in a buffer that holds the memory's `[i, j]`."""
+        return (index or self.index).over(stored.T if self.is_flipped else stored)
+
+    def one_instruction(self, stored: Layout) -> Layout:
+        """The items of one warp's instruction. Those of all the others lie a constant away."""
+        return self.over(stored).only("thread", "value").layout[:LANES, : self.width]
+
+
+@lru_cache(maxsize=4096)
+def plan_access(tiling: Tiling, memory: Memory, role: str, line: Axis, k: Axis) -> Access | None:
+    """The access, or None if the leaf's steps do not fit these axes."""
+    if role == "C":
+        if (sums := tiling.sums(line, k)) is None:
+            return None
+        held: Index | None = Index.of(sums[:, None, None], "thread line k value")
+    else:
+        by_descriptor = (tiling.leaf, role) == ("wgmma", "B")
+        if by_descriptor and (stream := memory.stream):  # one instruction stays within a box
+            box = stream.digits.size("line" if line.name == memory.i.name else "k")
+            line = replace(line, grain=min(box, line.share, WGMMA_MAX_N))
+        held = tiling.held(role, line, k)
+    if held is None:
+        return None
+    steps, values = (held.extent("line"), held.extent("k")), held.extent("value")
+    access = Access(memory, role, line, k, held, Layout.row_major([values]), 1, steps)
+    if memory.stream and role != "C" and (special := _by_instruction(tiling, access)):
+        return special
+    access = _in_runs(access, across_k=tiling.uses_tensor_cores)
+    runs = split(access.coordinate(int(memory.j_major)).layout, -1, (-1, access.width))
+    prove(widest_vector(runs) == access.width, "a load is not one aligned run", access.index)
+    return access
+
+
+def _by_instruction(tiling: Tiling, access: Access) -> Access | None:
+    """The access to a stage through ldmatrix, wmma or wgmma, if one of them serves."""
+    stream, role, name = access.memory.stream, access.role, tiling.leaf
+    leaf = tiling.leaf_for(role, access.line, access.k)
+    if not (stream and leaf and tiling.uses_tensor_cores):
+        return None
+    if stream.bits != (4 if name == "block_scaled" else 16):
+        return None
+    if name == "cmma" or (name, role) == ("wgmma", "B"):
+        return replace(access, how="in place")
+    atom, width = leaf.operands["AB".index(role)], VECTOR_BYTES * 8 // stream.bits
+    if atom.shape[1] != width or (stream.bits == 4 and not access.k_major):
+        return None
+    rows = rows_for_ldmatrix(atom, transposed=not access.k_major)
+    index = tiling.deal(rows, leaf, role, access.line, access.k)
+    if widest_vector(access.over(stream.stored, index).layout) != width:
+        return None  # the axis has an order of its own
+    return replace(access, index=index, width=width, how="ldmatrix")
+
+
+def _in_runs(access: Access, *, across_k: bool) -> Access:
+    """Sort a thread's values into the longest runs that memory has, over as many steps as it takes.
+
+    Every extent is a power of two, so a run is a set of bits of the steps and of the value.
+    """
+    thread, line, k, value = (bit_strides(access.index.layout, dim) for dim in range(4))
+    unit, tile = (1, access.k.tile) if access.k_major else (access.k.tile, access.line.tile)
+    own, run = {*line, *value, *(k if across_k else ())}, list[int]()
+    while unit << len(run) in own and 2 << len(run) <= gcd(access.memory.run, tile):
+        run.append(unit << len(run))
+    lines, depth = (
+        max((bit + 1 for bit, stride in enumerate(steps) if stride in run), default=0)
+        for steps in (line, k)
+    )
+    in_registers = [*value, *k[:depth], *line[:lines]]
+    ordered = run
+    if decodes_words(access.memory, 1 << len(run)):  # `decode_word` pairs codes that lie 4 apart
+        ordered = [run[2], *run[:2], *run[3:]]
+    others = [stride for stride in in_registers if stride not in run]
+    layout = from_bits(thread, line[lines:], k[depth:], run + others)
+    source = from_bits([1 << (ordered + others).index(stride) for stride in in_registers])
+    index = replace(access.index, layout=layout)
+    return replace(access, index=index, source=merge(source), width=1 << len(run))
+
+
+def decodes_words(memory: Memory, width: int) -> bool:
+    """Whether codes go straight to pairs of 16-bit floats, eight at a time."""
+    return memory.is_e2m1 and width >= 8
