@@ -6,6 +6,7 @@ from refkernels import emulator
 from refkernels.api import contract, grouped_linear, linear, matmul, plan
 from refkernels.compile.nvrtc import compile_source
 from refkernels.conversion import dequantize, quantize, repack
+from refkernels.dispatch.tile_kernel import TileKernel, TileLaunch
 from refkernels.errors import CompileError, MatmulError
 from refkernels.kernels.cuda.block_scaled.choices import BlockScaled
 from refkernels.kernels.cuda.few_rows.choices import FewRows
@@ -22,6 +23,8 @@ __all__ = [
     "ManyRows",
     "MatmulError",
     "Staged",
+    "TileKernel",
+    "TileLaunch",
     "compile_source",
     "contract",
     "dequantize",

@@ -1,0 +1,246 @@
+"""`TileKernel`: your own CUDA kernel, written with tiles over named axes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import layoutalg as la
+from layoutalg.quant.placement import is_on_gpu
+from refkernels import devices, emulator
+from refkernels.codegen.digits import LANES
+from refkernels.devices.base import KernelDevice, named
+from refkernels.devices.emulated import Emulated
+from refkernels.dispatch import tensors
+from refkernels.dispatch.calls import operand_key, what
+from refkernels.errors import CompileError, MatmulError
+from refkernels.kernels.steps import Kernel
+from refkernels.kernels.tiles.program import USER_FILE, generate
+from refkernels.kernels.tiles.proofs import Proof, first_error, proofs_in_use
+from refkernels.kernels.tiles.signature import check_signature
+
+_MAX_KINDS = 4096
+_EMULATOR = "emulator:sm_90"
+_NUMBERS = {np.int32: "int", np.int64: "long long", np.float32: "float", np.float64: "double"}
+_POINTERS = {np.dtype(item): f"{name}*" for item, name in _NUMBERS.items()}
+_POINTERS |= {np.dtype(np.int8): "signed char*", np.dtype(np.uint8): "unsigned char*"}
+_POINTERS |= {np.dtype(np.int16): "short*", np.dtype(np.uint16): "unsigned short*"}
+_POINTERS |= {np.dtype(np.uint32): "unsigned*", np.dtype(np.uint64): "unsigned long long*"}
+_POINTERS |= {np.dtype(np.bool_): "bool*"}
+_POINTERS |= dict.fromkeys(map(np.dtype, (np.float16, ml_dtypes.bfloat16)), "Halves")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileLaunch:
+    """One call of a `TileKernel`, compiled and not yet run. Printing it gives what was proved.
+
+    `cupy.RawKernel(source, name)(grid, block, args, shared_mem=shared_mem)` makes the same call.
+    """
+
+    name: str
+    """The kernel's name in `source`."""
+    source: str
+    """The whole CUDA source: the tile header, the generated layouts and your kernel."""
+    grid: tuple[int, ...]
+    """A block for each tile of the output, in each matrix of the batch."""
+    block: tuple[int, ...]
+    """The threads of a block."""
+    args: tuple[Any, ...]
+    """The extents and strides, the operands' buffers, and then your further arguments."""
+    shared_mem: int
+    """The bytes of dynamic shared memory."""
+    ptx: str
+    """The compiled code, as the emulator runs it."""
+    cubin: bytes
+    """The compiled code, as a GPU runs it."""
+    _summary: str
+    _proofs: list[Proof] = field(default_factory=list)
+
+    def draw(self, name: str, *, thread: int = 0) -> "la.viz.Picture":
+        """Which lane of the first warp holds which value of an operand, or of sums such as "M N".
+
+        An operand's values are numbered in the order in which a lane loads them.
+        """
+        drawn = {proof.name: proof for proof in reversed(self._proofs) if proof.held}
+        if name not in drawn:
+            raise MatmulError(f"{self.name} holds {sorted(drawn)} in registers, and not {name!r}")
+        return _picture(drawn[name], thread)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([self._summary, *(proof.text for proof in self._proofs)])
+
+    def _repr_html_(self) -> str:
+        parts = [f"<pre>{escape(self._summary)}</pre>"]
+        for proof in self._proofs:
+            parts.append(f"<p>{escape(proof.text)}</p>{_picture(proof).svg if proof.held else ''}")
+        return "\n".join(parts)
+
+
+def _picture(proof: Proof, thread: int = 0) -> Any:
+    return la.viz.fragment(proof.held[:LANES], proof.shape, thread=thread)
+
+
+class _Compiled(NamedTuple):
+    """The kernel for one kind of call."""
+
+    kernel: Kernel
+    proofs: list[Proof]
+    device: KernelDevice
+
+    def launch(self, args: tuple[Any, ...]) -> TileLaunch:
+        k = self.kernel
+        stated = k.name, k.source, k.grid, k.block, args, k.shared_mem
+        return TileLaunch(*stated, k.ptx, k.cubin, str(k), self.proofs)
+
+
+class TileKernel:
+    """A CUDA kernel of your own, written with tiles. See docs/your-own-kernel.md.
+
+    `operands` gives each operand's axes, in the order of the kernel's parameters, and `tile` a
+    block's part of each axis. There is a block for each tile of the operand `out`, whose axes
+    `warps` shares out among the block's warps. `leaf` is the instruction that multiplies. `shared`
+    gives the loader of each operand that has `stages` tiles in shared memory.
+
+    >>> source = '''extern "C" __global__ void decode(QTensor q, YTensor y) {
+    ...   const auto [n, k] = y.my_tile();
+    ...   y(n, k) = q(n, k);
+    ... }'''
+    >>> axes = dict(q="N K", y="N K")
+    >>> TileKernel(source, "decode", tile=dict(N=16, K=32), operands=axes, out="y")
+    TileKernel decode(q: N K, y: N K), not yet called
+    """
+
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        *,
+        tile: Mapping[str, int],
+        operands: Mapping[str, str],
+        out: str,
+        warps: Mapping[str, int] | None = None,
+        leaf: str | None = None,
+        shared: Mapping[str, str] | None = None,
+        stages: int = 1,
+    ) -> None:
+        if not isinstance(source, str):
+            raise CompileError(f"the source must be text, not a {type(source).__name__}")
+        options = {} if warps is None else warps, leaf, {} if shared is None else shared, stages
+        self._source, self._signature = source, check_signature(name, tile, operands, out, *options)
+        self._prefixes = [f"{operand}." for operand in operands]
+        self._out = list(operands).index(out)
+        self._compiled: dict[Any, _Compiled] = {}
+        self._latest: _Compiled | None = None
+
+    def __call__(self, *arguments: Any, device: str | None = None) -> emulator.Report | None:
+        """Run on the operands, and on any numbers or arrays that follow them.
+
+        CuPy arrays run on the GPU. NumPy arrays run on the emulator, which returns its report;
+        `device` may name another architecture than "emulator:sm_90".
+        """
+        if tensors.is_tensor(arguments[self._out] if len(arguments) > self._out else None):
+            with tensors.on_stream_of(arguments[self._out]):
+                return self(*map(tensors.as_array, arguments), device=device)
+        (kernel, _, runner), args = self._bind(arguments, device)
+        if not kernel.grid[0]:
+            return None
+        if type(runner) is Emulated:
+            return runner.run(kernel, args, repeated_stores=True)
+        runner.launch(kernel, args)
+        return None
+
+    def plan(self, *arguments: Any, device: str | None = None) -> TileLaunch:
+        """Compile for the same arguments as a call takes, and run nothing."""
+        compiled, args = self._bind(tuple(map(tensors.as_array, arguments)), device)
+        return compiled.launch(args)
+
+    def __repr__(self) -> str:
+        """What was proved for the latest call."""
+        if self._latest:
+            return repr(self._latest.launch(()))
+        operands = (f"{name}: {' '.join(axes)}" for name, axes in self._signature.operands.items())
+        return f"TileKernel {self._signature.name}({', '.join(operands)}), not yet called"
+
+    def _repr_html_(self) -> str | None:
+        return self._latest and self._latest.launch(())._repr_html_()
+
+    def _bind(self, arguments: tuple[Any, ...], device: Any) -> tuple[_Compiled, tuple[Any, ...]]:
+        count = len(self._prefixes)
+        extras = [*map(_as_argument, arguments[count:])]
+        key: Any
+        try:
+            key = (device, *map(operand_key, arguments[:count]), *map(_extra_key, extras))
+            compiled = self._compiled.get(key)
+        except (TypeError, AttributeError):  # not an operand, which `_compile` names
+            key = compiled = None
+        if compiled is None or not compiled.device.is_current():
+            if tensors.is_tensor(*arguments):
+                raise MatmulError(f"with PyTorch's tensors, {self._signature.out} must be one too")
+            compiled = self._compile(arguments[:count], extras, device)
+            if len(self._compiled) >= _MAX_KINDS:
+                self._compiled.clear()
+            self._compiled[key or object()] = compiled
+        self._latest, buffers = compiled, {}
+        for prefix, operand in zip(self._prefixes, arguments, strict=False):
+            buffers.update(named(prefix, operand))
+        return compiled, (*compiled.device.arguments(compiled.kernel, buffers), *extras)
+
+    def _compile(self, given: tuple[Any, ...], extras: list[Any], device: Any) -> _Compiled:
+        signature = self._signature
+        if len(given) < len(signature.operands):
+            raise MatmulError(
+                f"{signature.name} takes the operands {', '.join(signature.operands)}, "
+                f"and was given {len(given)}"
+            )
+        operands = dict(zip(signature.operands, given, strict=True))
+        for name, x in operands.items():
+            if not (_is_array(x) or isinstance(x, la.QuantizedTensor)):
+                raise MatmulError(f"{name} must be an array or a QuantizedTensor, not {what(x)}")
+        numbered = {f"argument {i}": x for i, x in enumerate(extras, len(given))}
+        types = [_c_type(name, x) for name, x in numbered.items()]
+        arrays = operands | {name: x for name, x in numbered.items() if _is_array(x)}
+        runner = devices.resolve(device, arrays)
+        if device is None and not isinstance(runner, KernelDevice):
+            runner = devices.resolve(_EMULATOR, arrays)
+        if not isinstance(runner, KernelDevice):
+            raise la.DeviceError(f"a TileKernel runs on 'cuda' or an emulator, not on {device!r}")
+        described = {name: runner.describe(x) for name, x in operands.items()}
+        kernel, proofs = generate(signature, self._source, described, types, runner.hardware)
+        try:
+            return _Compiled(kernel, proofs_in_use(proofs, kernel.ptx), runner)
+        except CompileError as error:
+            raise CompileError(
+                first_error(str(error), kernel.name, self._source, USER_FILE)
+            ) from None
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or is_on_gpu(x)
+
+
+def _as_argument(x: Any) -> Any:
+    """A number as the scalar that holds it. The launcher converts that to the parameter's type."""
+    if isinstance(x, int | np.integer | np.bool_) and -(2**63) <= int(x) < 2**63:
+        return np.int32(x) if -(2**31) <= int(x) < 2**31 else np.int64(x)
+    if isinstance(x, float):
+        return np.float64(x)
+    return np.float32(x) if isinstance(x, np.floating | ml_dtypes.bfloat16) else x
+
+
+def _extra_key(x: Any) -> Any:
+    return type(x) if isinstance(x, np.generic) else operand_key(x)
+
+
+def _c_type(name: str, x: Any) -> str:
+    if type(x) in _NUMBERS:
+        return _NUMBERS[type(x)]
+    if not _is_array(x) or x.dtype not in _POINTERS:
+        raise MatmulError(
+            f"{name} must be a real number of at most 64 bits or an array of them, not {what(x)}"
+        )
+    if not x.flags.c_contiguous:
+        raise MatmulError(f"{name} becomes a plain pointer, so it must be contiguous")
+    return _POINTERS[x.dtype]

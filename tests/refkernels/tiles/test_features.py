@@ -1,0 +1,212 @@
+"""Each kind of tile, each leaf, and the arithmetic."""
+
+import numpy as np
+import pytest
+
+import layoutalg as la
+import refkernels as rk
+from tests.refkernels.support import BF16, F16, F32, Place, needs_nvrtc, normal
+from tests.refkernels.tiles.kernels import (
+    MATMUL,
+    PRODUCT,
+    assert_close,
+    example,
+    kernel,
+    quantized,
+    run,
+    values,
+)
+
+pytestmark = needs_nvrtc
+M, N, K = 37, 21, 160
+THROUGH_SHARED = """Shared xs(x); Shared ws(w); Sums s(m, n);
+  for (K k : K()) {
+    copy(xs(m, k), x(m, k)), copy(ws(n, k), w(n, k));
+    xs(m, k).wait(), ws(n, k).wait(), sync_shared();
+    s.mma(xs(m, k), ws(n, k)), s.finish_products(), sync_shared();
+  }
+  y(m, n) = s;"""
+
+
+def by_line(n, k):
+    return la.concatenate([quantized(8, k), la.quantize(30 * normal(n - 8, k))]).to_tile_order()
+
+
+@pytest.mark.parametrize("leaf", ["register", "interleaved", "cmma"])
+def test_each_leaf_reads_global_memory(card, leaf):
+    tile = {"M": 2, "N": 4, "K": 64} if leaf == "interleaved" else {"M": 16, "N": 32, "K": 32}
+    x, w = normal(5, K), by_line(N, K)
+    y = run(card, kernel(MATMUL, leaf=leaf, tile=tile, warps={"N": 2}), (x, w), (5, N))
+    assert_close(y, values(x) @ values(w).T)
+
+
+OPERANDS = {
+    "floats": lambda n: normal(n, K),
+    "columns": lambda n: np.pad(normal(K, n), [(0, 0), (0, -n % 8)])[:, :n].T,
+    "nvfp4": lambda n: quantized(n, K).to_tile_order(),
+    "by line": lambda n: by_line(n, K),
+}
+
+
+@pytest.mark.parametrize(
+    ("leaf", "left", "left_loader", "right", "right_loader"),
+    [
+        ("mma", "floats", "async_cyclic", "by line", "async_cyclic"),
+        ("mma", "floats", "tma", "nvfp4", "tma"),
+        ("mma", "columns", "sync_cyclic", "nvfp4", "decode"),
+        ("wgmma", "by line", "sync_cyclic", "columns", "tma"),
+        ("cmma", "floats", "async_cyclic", "nvfp4", "decode"),
+        ("register", "nvfp4", "decode", "by line", "sync_cyclic"),
+    ],
+)
+def test_each_leaf_reads_shared_tiles(leaf, left, left_loader, right, right_loader):
+    tile, warps = {"M": 64, "N": 32, "K": 32 if leaf == "register" else 128}, {"M": 4}
+    shared = {"x": left_loader, "w": right_loader}
+    product = kernel(THROUGH_SHARED, leaf=leaf, tile=tile, warps=warps, shared=shared, stages=2)
+    x, w, y = OPERANDS[left](M), OPERANDS[right](N), np.empty((M, N), F32)
+    report = product(x, w, y)
+    assert_close(y, values(x) @ values(w).T)
+    if leaf == "mma":
+        assert report.bank_conflicts == 0
+        assert str(product).count("; 0 bank conflicts") == 2
+
+
+def test_a_packed_shared_tile_on_a_card(card):
+    shared, tile = {"x": "async_cyclic", "w": "async_cyclic"}, {"M": 32, "N": 16, "K": 64}
+    x, w = normal(M, K, dtype=BF16), quantized(N, K, scheme="mxfp4")
+    y = run(card, kernel(THROUGH_SHARED, tile=tile, warps={"M": 2}, shared=shared), (x, w), (M, N))
+    assert_close(y, values(x) @ values(w).T)
+
+
+def test_the_block_scaled_leaf(card):
+    place = card if card.cupy else Place("emulator:sm_120")
+    x, w, shared = quantized(M, K), by_line(N, K), {"x": "async_cyclic", "w": "sync_cyclic"}
+    options = {"leaf": "block_scaled", "tile": {"M": 16, "N": 16, "K": 128}, "shared": shared}
+    y = run(place, kernel(THROUGH_SHARED, **options), (x, w), (M, N))
+    assert_close(y, values(x) @ values(w).T)
+
+
+def test_sums_leave_through_a_shared_tile(card):
+    body = """Shared ys(y); Sums s(n, m); for (K k : K()) s.mma(w(n, k), x(m, k));
+      ys(m, n) = s; sync_shared(); copy(y(m, n), ys(m, n));"""
+    x, w = normal(M, 32), quantized(24, 32)
+    y = run(card, kernel(body, shared={"y": "sync_cyclic"}), (x, w), (M, 24))
+    assert_close(y, values(x) @ values(w).T)
+
+
+def test_a_missing_barrier_is_the_emulators_to_find():
+    racing = THROUGH_SHARED.replace(", sync_shared();\n    s.mma", ";\n    s.mma")
+    shared, tile = dict.fromkeys("xw", "sync_cyclic"), {"M": 32, "N": 16, "K": 32}
+    product = kernel(racing, tile=tile, warps={"M": 2}, shared=shared)
+    with pytest.raises(rk.emulator.KernelFault):
+        product(normal(M, 32), normal(N, 32), np.empty((M, N), F32))
+
+
+def test_products_with_different_tensor_scales_add_up_and_mm_and_reset_start_afresh(card):
+    body = """Sums s(m, n);
+      s.mma(x(m, K()), w(n, K())), s.reset(), s.mma(x(m, K()), w(n, K()));
+      s.mm(x(m, K()), v(n, K()));
+      for (K k : K()) s.mma(x(m, k), w(n, k)), s.mma(x(m, k), f(n, k)), s.mma(x(m, k), v(n, k));
+      y(m, n) = s;"""
+    x, w, v, f = normal(M, 64), quantized(N, 64), la.quantize(40 * normal(N, 64)), normal(N, 64)
+    y = run(card, kernel(body, {"v": "N K", "f": "N K"} | PRODUCT), (v, f, x, w), (M, N))
+    x, w, v, f = map(values, (x, w, v, f))
+    assert_close(y, x[:, :32] @ v[:, :32].T + x @ (w + f + v).T)
+
+
+def test_a_factor_is_dequantized_once_and_used_twice(card):
+    body = """Sums a(m, n), b(m, n);
+      for (K k : K()) {
+        const auto decoded = a.dequantized(w(n, k));
+        a.mma(a.dequantized(x(m, k)), decoded), b.mma(z(m, k), decoded);
+      }
+      y(m, n) = a - 2 * b;"""
+    z, x, w = normal(M, 64, dtype=BF16)[::-1].copy(), normal(M, 64, dtype=BF16), by_line(N, 64)
+    y = run(card, kernel(body, {"z": "M K"} | PRODUCT), (z, x, w), (M, N))
+    assert_close(y, (values(x) - 2 * values(z)) @ values(w).T)
+
+
+def test_a_window_accumulates_under_a_semiring(card):
+    body = """const auto least = y(m, n).accumulating(Block<2, 4>(), MinSum());
+      least.mm(x(m, K()), w(n, K()));
+      for (K k : K(1)) least.mma(x(m, k), w(n, k));"""
+    x, w = abs(normal(M, 41)) + 1, la.quantize(abs(normal(N, 41)) + 1, pad=True)
+    y = run(card, kernel(body), (x, w), (M, N))
+    assert (y == (x.astype(F32)[:, None] + w.dequantize()).min(-1)).all()
+
+
+def test_an_axis_whose_tile_is_1_picks_an_expert_or_is_contracted(card):
+    body = """Sums s(m, n);
+      for (K k : K()) s.mma(x(m, R(0), k), w(R(expert), n, k)), s.mma(x(m, R(0), k), w(R(9), n, k));
+      for (R r : R()) for (K k : K()) s.mma(x(m, r, k), w(r, n, k));
+      y(m, n).accumulate(s);"""
+    axes, tile = {"x": "M R K", "w": "R N K", "y": "M N"}, {"M": 16, "N": 8, "K": 32, "R": 1}
+    x, w = normal(M, 3, 48), la.stack(la.quantize(normal(N, 48) * size) for size in (1, 9, 50))
+    y = run(card, kernel(body, axes, tile=tile, extras=", int expert"), (x, w), (M, N), 1, fill=3)
+    x, w = values(x), values(w)
+    assert_close(y, 3 + x[:, 0] @ w[1].T + np.einsum("mrk,rnk->mn", x, w))
+
+
+def test_gathered_rows_and_a_computed_factor(card):
+    body = """Sums s(m, n);
+      for (K k : K()) {
+        const auto rows = x(m, k).gathered([&](unsigned row) { return table[row]; });
+        s.mma(rows, w(n, k)), s.mma(rows, computed(k, n, [](int k, int n) { return k == n; }));
+      }
+      y(m, n) = s;"""
+    x, w, table = by_line(M, 48), normal(N, 48), np.arange(M, dtype=np.int32)[::-1] - 2
+    y = run(card, kernel(body, extras=", const int* table"), (x, w), (M, N), table)
+    rows = np.where(table[:, None] < 0, 0, values(x)[table])
+    assert_close(y, rows @ (values(w) + np.eye(N, 48)).T)
+
+
+@pytest.mark.parametrize("leaf", ["mma", "register"])
+def test_arithmetic_folds_and_vectors(card, leaf):
+    body = """Sums s(m, n);
+      s = x(m, n);
+      s += bias(n);
+      s = where(coordinates(n) % 2 == 0 || s > 1, abs(s), -tanh(s));
+      Rows top = s.row_max();
+      Rows least = s.fold([](float a, float b) { return fminf(a, b); }, INFINITY);
+      const Rows total = exp(s - top).row_sum();
+      lse(m) = top + log(total);
+      y(m, n) = min(s, 2) / sqrt(total) * least;"""
+    axes = {"x": "M N", "bias": "N", "lse": "M", "y": "M N"}
+    x, bias, lse = quantized(M, N), normal(N), card.put(np.empty(M, F32))
+    options = {"tile": {"M": 32, "N": 32}, "warps": {"M": 2}, "leaf": leaf}
+    y = run(card, kernel(body, axes, **options), (x, bias, lse), (M, N))
+    s = values(x) + bias
+    s = np.where((np.arange(N) % 2 == 0) | (s > 1), abs(s), -np.tanh(s))
+    total = np.exp(s - s.max(1, keepdims=True)).sum(1, keepdims=True)
+    assert_close(card.get(lse), np.log(np.exp(s).sum(1)))
+    assert_close(y, np.minimum(s, 2) / np.sqrt(total) * s.min(1, keepdims=True))
+
+
+@pytest.mark.parametrize(("scheme", "tolerance"), [("mxfp4", 1e-2), ("int4", 1e-5)])
+def test_sums_are_a_left_factor_at_the_other_factors_type(card, scheme, tolerance):
+    body = """Sums o(m, e);
+      for (S s : S()) { Sums p(m, s); p = x(m, s); o.mma(p, v(s, e)); }
+      y(m, e) = o;"""
+    axes, tile = {"x": "M S", "v": "S E", "y": "M E"}, {"M": 16, "S": 16, "E": 64}
+    x, v = 1e6 * normal(M, N, dtype=F32), quantized(N, 96, scheme=scheme)  # past float16's range
+    y = run(card, kernel(body, axes, tile=tile, tiles="m, e"), (x, v), (M, 96))
+    assert_close(y, values(x) @ values(v), tolerance)
+
+
+def test_a_kernel_prints_and_draws_the_layouts_that_it_uses():
+    product, y = example("matmul")["kernel"], np.empty((5, 8), F32)
+    launch = product.plan(normal(5, 64, dtype=F16), quantized(8, 64), y)
+    printed = str(product).split("\n")
+    assert printed == str(launch).split("\n")
+    assert [line.split(":")[0].strip() for line in printed[2:]] == [
+        "sums over N x M",
+        "x over M x K, as the right factor",
+        "w over N x K, as the left factor",
+        "y over N x M, written from sums",
+    ]
+    assert "2 x 16 codes, in aligned runs under one scale each" in printed[4]
+    assert "T1 v0–15" in launch.draw("w").svg
+    assert "with 8 each" in launch.draw("N M").title
+    assert product._repr_html_().count("<svg") == 4
+    with pytest.raises(rk.MatmulError, match="in registers, and not 'gate'"):
+        launch.draw("gate")
