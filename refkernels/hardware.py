@@ -22,10 +22,6 @@ class Hardware:
         return f"sm_{self.capability}"
 
     @property
-    def has_clusters(self) -> bool:
-        return self.capability >= 90
-
-    @property
     def shared_per_block(self) -> int:
         return self.shared_per_multiprocessor - _RESERVED_PER_BLOCK
 

@@ -11,14 +11,13 @@ import ml_dtypes
 import numpy as np
 
 from layoutalg.quant.placement import cupy_with_gpu
+from refkernels.devices.cuda.device import LEGACY_STREAM
 from refkernels.errors import MatmulError
 
 _DTYPES = {
     np.dtype(item).name: np.dtype(item)
     for item in (ml_dtypes.bfloat16, *np.typecodes["AllInteger"], *"?efd")
 }
-_LEGACY_STREAM = 1
-"""The stream that PyTorch means by the handle 0. To CuPy, 0 may mean each thread's own stream."""
 
 
 def is_tensor(*operands: Any) -> bool:
@@ -78,7 +77,7 @@ def on_stream_of(tensor: Any) -> Iterator[None]:
     torch = sys.modules["torch"]
     # CuPy follows this switch. Its own would make a context on the GPU that it switches back to.
     with torch.cuda.device(tensor.device):
-        handle = torch.cuda.current_stream(tensor.device).cuda_stream or _LEGACY_STREAM
+        handle = torch.cuda.current_stream(tensor.device).cuda_stream or LEGACY_STREAM
         with _wrap_stream(cupy_with_gpu().cuda.Stream, tensor.device.index, handle):
             yield
 

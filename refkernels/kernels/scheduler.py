@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from layoutalg.caching import cached_property
 from refkernels.errors import Declined
@@ -13,15 +12,9 @@ COUNTERS = "counters"
 """The one scratch buffer that a device keeps between calls: kernels find and leave it zero."""
 PARTIAL_SHARE = 1 / 4
 """The most that a default plan writes in partial sums, as a share of the weights' bytes."""
+L2_PER_DRAM = 2
+"""How much faster the estimates take the cache to be than memory."""
 _WORD = 2**32
-
-
-class Piece(NamedTuple):
-    """The steps of one tile that one worker takes."""
-
-    tile: int
-    begin: int
-    end: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +35,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if not 1 <= self.ways <= self.steps:
-            raise Declined(f"{self.steps} steps of k cannot be split {self.ways} ways")
+            raise Declined(f"{count_of(self.steps, 'step')} of k cannot be split {self.ways} ways")
         pairs = self.workers * self.steps if self.ways > 1 else 0
         if max(self.tiles + self.workers, pairs * self.workers) >= _WORD:
             raise Declined(f"{self.tiles} tiles of {self.steps} steps overflow 32-bit counts")
@@ -59,20 +52,10 @@ class Schedule:
     def sharers(self) -> int:
         return min(self.left_over * self.ways, self.workers)
 
-    def pieces(self, worker: int) -> Iterator[Piece]:
-        """A worker's pieces, in the order in which it takes them."""
-        whole = self.tiles - self.left_over
-        if worker < self.sharers:
-            pairs = self.left_over * self.steps
-            begin, end = (each * pairs // self.sharers for each in (worker, worker + 1))
-            for tile in range(begin // self.steps, ceil_div(end, self.steps)):
-                start = tile * self.steps
-                yield Piece(whole + tile, max(begin - start, 0), min(end - start, self.steps))
-        for tile in range(worker, whole, self.workers):
-            yield Piece(tile, 0, self.steps)
-
-    def scratch(self, warps: int) -> tuple[Operand, Operand]:
+    def scratch(self, warps: int) -> tuple[Operand, ...]:
         """The partial sums and counters for `tiles` or fewer, if `warps` of a block complete."""
+        if self.ways == 1:
+            return ()
         shared = min(self.tiles, self.workers - 1)
         slots = min(shared * self.ways, self.workers) + shared
         return (
@@ -124,10 +107,6 @@ class Schedule:
         """
         step = self.rows * self.lines * self.depth / self.cluster
         return useful / (self.busiest(multiprocessors) * step * multiprocessors)
-
-    def decodes(self, m: int) -> int:
-        """How often a dense product of `m` rows decodes each weight."""
-        return ceil_div(m, self.rows)
 
     def __str__(self) -> str:
         workers = count_of(self.workers, "block")

@@ -1,5 +1,7 @@
 """What the kernel tests share. A test takes a `Place` and does not know which device it is."""
 
+from itertools import groupby
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -72,6 +74,19 @@ def emulate(plan, x, q, y, **options):
     for scratch in plan._route.scratch:
         buffers[scratch.buffer] = np.zeros(scratch.dense_bytes, np.uint8)
     return device.run(plan.kernels[-1], device.arguments(plan.kernels[-1], buffers), **options)
+
+
+def pieces_of(schedule, worker):
+    """Each `(tile, begin, end)` that a worker should take, in its order."""
+    steps, whole = schedule.steps, schedule.tiles - schedule.left_over
+    pieces = []
+    if worker < schedule.sharers:
+        pairs = schedule.left_over * steps
+        run = range(worker * pairs // schedule.sharers, (worker + 1) * pairs // schedule.sharers)
+        for tile, of_tile in groupby(run, lambda pair: pair // steps):
+            taken = [pair % steps for pair in of_tile]
+            pieces.append((whole + tile, taken[0], taken[-1] + 1))
+    return pieces + [(tile, 0, steps) for tile in range(worker, whole, schedule.workers)]
 
 
 def kernel_for(m, n, k, strategy=None, card="H100"):

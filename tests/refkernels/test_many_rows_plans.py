@@ -47,7 +47,7 @@ def test_the_card_is_filled_at_any_m_and_not_with_traffic(sizes):
         schedule = default_kernel(m, n, k).schedule
         fills[i, j] = schedule.fill(m * n * k, 132)
         assert schedule.partial_bytes < n * k * 9 / 16 / 4
-        assert schedule.decodes(m) == -(-m // 128)
+        assert -(-m // schedule.rows) == -(-m // 128)
     assert fills.mean(1).min() >= 0.85
     assert fills.mean() >= 0.91
 

@@ -14,7 +14,7 @@ from refkernels.errors import Declined
 from refkernels.kernels.scheduler import Schedule
 from refkernels.kernels.steps import shipped
 from tests.refkernels import fake_cupy
-from tests.refkernels.support import needs_nvrtc
+from tests.refkernels.support import needs_nvrtc, pieces_of
 
 STEPS = 7
 
@@ -44,15 +44,15 @@ def schedules(draw, steps, most):
 
 @given(schedules(st.integers(1, 40), 60))
 def test_every_step_is_taken_once_and_the_figures_are_those_of_the_pieces(schedule):
-    taken = [list(schedule.pieces(worker)) for worker in range(schedule.workers)]
-    runs = [[(p.tile, step) for p in each for step in range(p.begin, p.end)] for each in taken]
+    taken = [pieces_of(schedule, worker) for worker in range(schedule.workers)]
+    runs = [[(tile, step) for tile, *ends in each for step in range(*ends)] for each in taken]
     pairs = sorted(pair for run in runs for pair in run)
     assert pairs == list(np.ndindex(schedule.tiles, schedule.steps))
     assert schedule.longest_run == max(map(len, runs))
     assert 0 <= schedule.most_pieces - max(map(len, taken)) <= 1
     if schedule.sharers == schedule.workers:
         assert schedule.longest_run - min(map(len, runs)) <= 1
-    pieces = Counter(piece.tile for each in taken for piece in each)
+    pieces = Counter(tile for each in taken for tile, *_ in each)
     assert schedule.partial_bytes == 256 * sum(count for count in pieces.values() if count > 1)
 
 
@@ -62,7 +62,8 @@ def test_every_step_is_taken_once_and_the_figures_are_those_of_the_pieces(schedu
 def test_the_header_follows_the_model_in_scratch_made_for_more_tiles(schedule, more):
     source = shipped("include/ptx.cuh") + shipped("include/scheduler.cuh") + PROBE
     roomy = Schedule(**vars(schedule) | {"tiles": schedule.tiles + more})
-    partials, counters = (np.zeros(each.dense_bytes, np.uint8) for each in roomy.scratch(2))
+    sizes = [each.dense_bytes for each in roomy.scratch(2)] or [0, 0]
+    partials, counters = (np.zeros(size, np.uint8) for size in sizes)
     taken = np.zeros((schedule.tiles, STEPS), np.uint32)
     totals = np.zeros((schedule.tiles, 64), np.float32)
     args = *np.uint32([schedule.tiles, schedule.ways]), partials, counters, taken, totals
@@ -70,7 +71,7 @@ def test_the_header_follows_the_model_in_scratch_made_for_more_tiles(schedule, m
     assert (totals == 2**STEPS - 1).all()
     assert not counters.any()
     for worker in range(schedule.workers):
-        for turn, (tile, begin, end) in enumerate(schedule.pieces(worker)):
+        for turn, (tile, begin, end) in enumerate(pieces_of(schedule, worker)):
             assert (taken[tile, begin:end] == 100 * worker + turn).all()
 
 

@@ -17,6 +17,7 @@ from tests.refkernels.support import (
     integers,
     needs_nvrtc,
     normal,
+    pieces_of,
     reference,
     stacked,
 )
@@ -63,7 +64,8 @@ def test_the_busiest_block_multiplies_what_the_schedule_says(m):
     x, q = normal(m, 4096, dtype=BF16), random_weights(4096, 4096)
     plan = rk.plan(x, q.T, device="emulator:sm_90")
     schedule = default_kernel(m, 4096, 4096).schedule
-    steps = [sum(p.end - p.begin for p in schedule.pieces(i)) for i in range(schedule.workers)]
+    pieces = [pieces_of(schedule, worker) for worker in range(schedule.workers)]
+    steps = [sum(end - begin for _, begin, end in each) for each in pieces]
     block = int(np.argmax(steps)) * schedule.cluster
     report = emulate(plan, x, q, np.empty((m, 4096), BF16), blocks=[block])
     step = schedule.rows * schedule.lines * schedule.depth

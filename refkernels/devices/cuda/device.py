@@ -27,7 +27,8 @@ _FLUSH_BYTES = 256 * 2**20
 _TIMINGS = 7
 _COUNTER_BYTES = 16 * 1024
 """Enough for every schedule on today's cards, so that a stream's counters are made only once."""
-_LEGACY_STREAM = 1
+LEGACY_STREAM = 1
+"""The stream that PyTorch means by the handle 0. To CuPy, 0 may mean each thread's own stream."""
 _PER_THREAD_STREAM = 2
 """This one handle names another stream in each thread."""
 _BYTE = np.dtype(np.uint8)
@@ -45,7 +46,7 @@ class Cuda(KernelDevice):
         self._counters: dict[tuple[int | None, int, int], list[Any]] = {}
         self._encoded = lru_cache(maxsize=4096)(self._encode)
         per_thread = int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0"))
-        self._default_stream = _PER_THREAD_STREAM if per_thread else _LEGACY_STREAM
+        self._default_stream = _PER_THREAD_STREAM if per_thread else LEGACY_STREAM
         """The stream that CuPy launches on when its current one has the handle 0."""
         self._cublas_lock = Lock()
 

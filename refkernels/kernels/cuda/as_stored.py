@@ -6,13 +6,15 @@ line: four words, or 16 bytes. Decoding a word pairs each `pair` with the one in
 
 from dataclasses import dataclass, replace
 
-from layoutalg import atoms
+from layoutalg import Layout, atoms
 from refkernels.codegen.digits import Digits, Index
 from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
 from refkernels.kernels.steps import WeightPath
 from refkernels.problem import HALVES, Operand, Problem
 
+SECTOR = 32
+"""The bytes that memory gives at least."""
 STEP = 128
 STEP_K = "quad block word half pair_hi pair_lo"
 STEP_DIGITS = {
@@ -54,23 +56,30 @@ class Stored:
         """The digit that counts a lane's scales. MXFP4 has one for all 32 codes, and so none."""
         return "block" if self.scales.dtype == "ue4m3" else ""
 
-    def state_lines(self, out: Prelude, lines: int, line: Index) -> None:
-        """Define the tensor scale's and the bias's functions, and the output's constants."""
+    @property
+    def step_scales(self) -> int:
+        """The bytes of scales that a line has in one step."""
+        return 8 if self.lane_scales else 4
+
+    def state_output(self, out: Prelude, lines: int, line: Index) -> None:
+        """Define what finishes a sum: its scales, its bias, and where its row of y starts."""
+        problem, x = self.problem, self.problem.x
         bias = self.bias or self.tensor_scale  # with no bias, its functions are never called
-        out.in_global("tensor_scale", self.tensor_scale, [lines], line)
-        out.in_global("bias", bias, [lines], line)
-        out.members("Type", X_TYPE=self.x.dtype, Y_TYPE=self.problem.y.dtype, BIAS_TYPE=bias.dtype)
-        out.constants(DIVIDES=self.problem.w.divides, HAS_BIAS=self.bias is not None)
-        out.constants(ACCUMULATE=self.problem.accumulate)
+        for name, operand in (("tensor_scale", self.tensor_scale), ("bias", bias)):
+            out.in_global(name, operand, [lines], line)
+            out.batch_start(name, operand, problem.stack)
+        out.row_start("y", problem.y, problem.batch)
+        out.row_start("x_scale", x.tensor_scale or self.x, problem.batch)
+        out.members("Type", X_TYPE=self.x.dtype, Y_TYPE=problem.y.dtype, BIAS_TYPE=bias.dtype)
         out.members("Scale", SCALE=self.scales.dtype)
+        out.constants(DIVIDES=problem.w.divides, HAS_BIAS=self.bias is not None)
+        out.constants(SCALES_X=x.tensor_scale is not None, X_DIVIDES=x.divides)
+        out.constants(ACCUMULATE=problem.accumulate)
 
     @property
     def output_buffers(self) -> tuple[str, ...]:
-        return (
-            self.tensor_scale.buffer,
-            (self.bias or self.tensor_scale).buffer,
-            self.problem.y.buffer,
-        )
+        bias = self.bias or self.tensor_scale
+        return self.tensor_scale.buffer, bias.buffer, self.problem.y.buffer
 
 
 def as_stored(problem: Problem) -> Stored:
@@ -100,6 +109,12 @@ def as_stored(problem: Problem) -> Stored:
         replace(w.tensor_scale, layout=w.tensor_scale.layout[: problem.n, 0]),
         bias and replace(bias, layout=bias.layout[0]),
     )
+
+
+def in_each_row(operand: Operand, rows: int) -> Operand:
+    """The offsets from the start of a row, which is known only at run time."""
+    _, columns = operand.layout.dims
+    return replace(operand, layout=Layout([[(rows, 0)], columns]))
 
 
 def under_one_scale(lane_scales: str) -> str:

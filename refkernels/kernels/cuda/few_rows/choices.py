@@ -14,12 +14,12 @@ from refkernels.codegen.digits import LANES
 from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
-from refkernels.kernels.cuda.as_stored import STEP, Stored, as_stored
+from refkernels.kernels.cuda.as_stored import SECTOR, STEP, Stored, as_stored
 from refkernels.kernels.cuda.few_rows import layouts
 from refkernels.kernels.cuda.few_rows.layouts import BLOCKS_PER_SM, STAGES, WARP_LINES, WARPS, Shape
 from refkernels.kernels.cuda.grouped import passes
 from refkernels.kernels.routine import Enumerated, Route, Routine, Strategy
-from refkernels.kernels.scheduler import COUNTERS, PARTIAL_SHARE, PARTIALS, Schedule
+from refkernels.kernels.scheduler import COUNTERS, L2_PER_DRAM, PARTIAL_SHARE, PARTIALS, Schedule
 from refkernels.kernels.steps import Kernel, source_of
 from refkernels.problem import Problem, ceil_div, vector_width
 
@@ -28,9 +28,7 @@ _TUNED_ROWS = 128
 _TUNED_SPLITS = 8
 _HELD_VECTORS = 4
 """The most vectors of x that a thread has registers for."""
-_SECTOR_BYTES = 32
 _STEP_BYTES = WARPS * WARP_LINES * STEP * 9 // 16
-_L2_PER_DRAM = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,26 +99,21 @@ class FewRowsRoutine(Routine[Hardware]):
         shape = _shape(stored, strategy, hardware)
         schedule = _schedule(problem, shape, strategy, _room(stored, shape, hardware), hardware)
         kernel = _kernel(stored, shape, schedule, strategy, hardware)
-        scratch = schedule.scratch(shape.adding_warps) if schedule.ways > 1 else ()
-        route = Route(strategy, (kernel,), scratch)
-        if problem.routing:
-            return passes.add_routing(
-                route, problem, hardware, shape.rows, dependent=strategy.dependent
-            )
-        return route
+        route = Route(strategy, (kernel,), schedule.scratch(shape.adding_warps))
+        return passes.add_routing(route, problem, hardware, shape.rows, dependent=kernel.dependent)
 
 
 def _shape(stored: Stored, choice: FewRows, hardware: Hardware) -> Shape:
     """The kernel's shape under this choice, or an error that says why the card cannot run it."""
-    if choice.blocks > 1 and not hardware.has_clusters:
+    if choice.blocks > 1 and hardware.capability < 90:
         raise Declined(f"it needs clusters, and {hardware.arch} has none")
     if choice.dependent and hardware.capability < 90:
         raise Declined(f"dependent launch needs sm_90 or later, and this card is {hardware.arch}")
     problem = stored.problem
     steps = ceil_div(problem.k, STEP * choice.warps * choice.blocks)
     # Scales come a sector at a time if the steps allow it, which is worth a few idle steps.
-    step_bytes = choice.warps * (8 if stored.lane_scales else 4)
-    wanted = _SECTOR_BYTES // step_bytes if vector_width(stored.scales, 4) == 4 else 1
+    step_bytes = choice.warps * stored.step_scales
+    wanted = SECTOR // step_bytes if vector_width(stored.scales, 4) == 4 else 1
     batch = next(n for n in (STAGES, 2, 1) if n == 1 or (n <= wanted and -steps % n <= steps / 16))
     shape = Shape(8, choice.warps, batch, stored.lane_scales, choice.blocks, steps + -steps % batch)
     shape = replace(shape, groups=ceil_div(problem.n, shape.lines))
@@ -161,13 +154,12 @@ def _schedule(
     problem: Problem, shape: Shape, choice: FewRows, room: int, hardware: Hardware
 ) -> Schedule:
     """No more blocks than surely run at once: one that had to wait would double the time."""
-    rows, steps = shape.rows, shape.steps // shape.batch
-    slices = passes.most_slices(problem, rows) if problem.routing else ceil_div(problem.m, rows)
+    slices, steps = passes.most_slices(problem, shape.rows), shape.steps // shape.batch
     tiles, ways = slices * shape.groups * problem.matrices, min(choice.ways, steps)
     sure = room * min(hardware.usable(shape.cluster))
     blocks = min(choice.resident * hardware.multiprocessors, sure)
     return Schedule(
-        rows=rows,
+        rows=shape.rows,
         lines=shape.lines,
         depth=shape.depth * shape.batch,
         tiles=tiles,
@@ -217,7 +209,7 @@ def _rank_splits(stored: Stored, hardware: Hardware) -> Iterator[FewRows]:
                 options.append(
                     (mean(_estimate(shape, run, hardware) for run in runs), choice, runs)
                 )
-    weight_bytes = problem.k * (1 / 2 + (1 / 16 if stored.lane_scales else 1 / 32)) * problem.n
+    weight_bytes = problem.n * problem.k * (1 / 2 + stored.step_scales / STEP)
     for _, choice, runs in sorted(options, key=lambda option: option[0]):
         groups = ceil_div(problem.n, runs[0].lines)
         matrices = runs[0].tiles / groups if problem.routing else problem.matrices
@@ -231,7 +223,7 @@ def _estimate(shape: Shape, schedule: Schedule, hardware: Hardware) -> float:
     part_sectors = max(STAGES / (shape.batch * shape.warps_k) - 1, 0)
     step = 1 + x_per_weight_byte / 8 + shape.rows / 64 + part_sectors / 32
     start_and_finish = 1 + log2(shape.cluster) / 2
-    partials = 2 * schedule.sharers * shape.rows * shape.lines * 4 / (_STEP_BYTES * _L2_PER_DRAM)
+    partials = 2 * schedule.sharers * shape.rows * shape.lines * 4 / (_STEP_BYTES * L2_PER_DRAM)
     through_scratch = 1 + partials / hardware.multiprocessors if schedule.sharers else 0
 
     def time_on(multiprocessors: int) -> float:
@@ -254,7 +246,7 @@ def _kernel(
     out.constants(BLOCKS_PER_SM=_room(stored, shape, hardware), MATRICES=problem.matrices)
     out.constants(ROUTED=routed, NATIVE=native)
     out.constants(AHEAD=choice.ahead, PREFETCH=choice.prefetch, DEPENDENT=choice.dependent)
-    slices = 1 if routed else schedule.decodes(problem.m)
+    slices = 1 if routed else ceil_div(problem.m, shape.rows)
 
     unused = problem.y.buffer
     extras: tuple[Any, ...] = ()

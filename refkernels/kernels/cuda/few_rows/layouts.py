@@ -3,7 +3,7 @@
 A warp multiplies 32 lines of weights by up to 32 rows of x, 128 k at each step.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from layoutalg import Layout, atoms
@@ -21,13 +21,13 @@ from refkernels.kernels.cuda.as_stored import (
     STEP_DIGITS,
     STEP_K,
     Stored,
+    in_each_row,
     under_one_scale,
     weight_fragments,
     weight_path,
 )
 from refkernels.kernels.steps import WeightPath
-from refkernels.problem import BITS, Operand, vector_width
-from refkernels.problem.operands import VECTOR_BYTES
+from refkernels.problem import BITS, VECTOR_BYTES, vector_width
 
 WARPS = 8
 STAGES = 4
@@ -249,7 +249,7 @@ def _state_x(out: Prelude, stored: Stored, shape: Shape, start: int) -> int:
     rows = d.buffer("x_row", broadcast=vectors["vector"]).index(**vectors)
     out.place("x_row", rows.deal("row vector", copiers).without("i"), 8, start=None)
     out.row_start("x", stored.x, stored.problem.batch)
-    out.in_global("x", _in_each_row(stored.x, shape.x_rows), (shape.x_rows, d.size(_K)), loads)
+    out.in_global("x", in_each_row(stored.x, shape.x_rows), (shape.x_rows, d.size(_K)), loads)
 
     ring = _x_ring(shape, vector="warp_k quad_hi quad_lo block word", value=DECODED)
     stores = ring.deal("row vector", copiers).only("turn", "i", "warp", "lane", "value")
@@ -276,31 +276,20 @@ def _state_output(out: Prelude, stored: Stored, shape: Shape) -> None:
     tile = {"row": "row", "line": "warp_n line"}
     rows = d.buffer("row", broadcast="warp_n line").index(**tile).deal("row line", adders)
     out.place("y_row", rows, 8, start=None)
-    out.row_start("y", problem.y, problem.batch)
 
     # A turn of the adders spans whole rows, so a thread keeps to one line. Were it not so, the
     # lines would not be covered once `i` is left out, and the proof would fail.
     lines = d.buffer(_LINES, broadcast="row").index(cluster="group", **tile)
     line = lines.deal("row line", adders).without("i")
-    out.in_global("y", _in_each_row(problem.y, 1), (1, d.size(_LINES)), line)
-    stored.state_lines(out, d.size(_LINES), line)
-    out.batch_start("tensor_scale", stored.tensor_scale, problem.stack)
-    out.batch_start("bias", stored.bias or stored.tensor_scale, problem.stack)
-    out.constants(SCALES_X=problem.x.tensor_scale is not None, X_DIVIDES=problem.x.divides)
-    out.row_start("x_scale", problem.x.tensor_scale or stored.x, problem.batch)
-
-
-def _in_each_row(operand: Operand, rows: int) -> Operand:
-    """The offsets from the start of a row, which is known only at run time."""
-    _, columns = operand.layout.dims
-    return replace(operand, layout=Layout([[(rows, 0)], columns]))
+    out.in_global("y", in_each_row(problem.y, 1), (1, d.size(_LINES)), line)
+    stored.state_output(out, d.size(_LINES), line)
 
 
 def path(shape: Shape) -> WeightPath:
     """Where a weight lies in the ring, and which lane's register it reaches."""
     dims = {"warp": _WARP, "line": _LINE, "k": STEP_K}
     ring, lines, k = _weight_ring(shape, **dims), f"warp_n {_LINE}", f"warp_k {STEP_K}"
-    return weight_path(shape.digits, "mma.m16n8k16", ring, lines, k, start=0, **dims)
+    return weight_path(shape.digits, "mma.m16n8k16", ring, lines, k, **dims)
 
 
 def state(out: Prelude, stored: Stored, shape: Shape) -> tuple[str, ...]:

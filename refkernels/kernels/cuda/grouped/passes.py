@@ -40,15 +40,16 @@ def usual_rows(problem: Problem) -> int:
 
 def most_slices(problem: Problem, rows: int) -> int:
     """The most that any routing can fill: each expert in use wastes at most `rows - 1` rows."""
-    in_use = min(problem.m, problem.stack[0])
+    in_use = min(problem.m, problem.routing.experts) if problem.routing else 1
     return (problem.m + in_use * (rows - 1)) // rows
 
 
 def add_routing(
     route: Route, problem: Problem, hardware: Hardware, rows: int, *, dependent: bool = False
 ) -> Route:
-    """Put the routing before a route whose kernel reads slices of `rows`, and any mixing after."""
-    routing = cast(Routing, problem.routing)
+    """Put any routing before a route whose kernel reads slices of `rows`, and any mixing after."""
+    if not (routing := problem.routing):
+        return route
     if routing.experts > MAX_EXPERTS:
         raise Declined(f"routing takes at most {MAX_EXPERTS} experts, not {routing.experts}")
     out, slices = grouped_prelude(problem, dependent=dependent), most_slices(problem, rows)

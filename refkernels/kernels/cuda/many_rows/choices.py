@@ -13,7 +13,7 @@ from refkernels.kernels.cuda.grouped import passes
 from refkernels.kernels.cuda.many_rows import layouts
 from refkernels.kernels.cuda.many_rows.shape import CONSUMER_WARPS, Shape
 from refkernels.kernels.routine import Enumerated, Route, Routine, Strategy
-from refkernels.kernels.scheduler import PARTIAL_SHARE, Schedule
+from refkernels.kernels.scheduler import L2_PER_DRAM, PARTIAL_SHARE, Schedule
 from refkernels.problem import Problem, ceil_div, vector_width
 
 _ROWS = (16, 32, 48, 64, 80, 96, 112, 128)
@@ -24,7 +24,6 @@ _MOST_TILINGS = 8
 _TYPICAL_ROWS = (*range(40, 129, 8), *range(136, 257, 24), *range(264, 513, 40), 1024, 2**15)
 
 # The estimates are reasoned, and no measurement has checked them.
-_L2_PER_DRAM = 2
 _PIECE_SECONDS = 1e-6
 _SUM_SECONDS = 0.5e-6
 _FLOPS_A_CLOCK = 4096
@@ -103,16 +102,12 @@ class ManyRowsRoutine(Routine[Hardware]):
             stored, shape, schedule, prefetch=tiling.prefetch, dependent=tiling.dependent
         )
         roomy = replace(schedule, rows=shape.rows)  # a piece's place in scratch is compiled in
-        scratch = roomy.scratch(CONSUMER_WARPS // shape.cluster) if schedule.ways > 1 else ()
+        scratch = roomy.scratch(CONSUMER_WARPS // shape.cluster)
         if shape.arranged:
             first = layouts.arrange(stored, hardware.arch, dependent=tiling.dependent)
             return Route(tiling, (first, kernel), (*scratch, layouts.arranged_x(stored)))
         route = Route(tiling, (kernel,), scratch)
-        if problem.routing:
-            return passes.add_routing(
-                route, problem, hardware, shape.rows, dependent=tiling.dependent
-            )
-        return route
+        return passes.add_routing(route, problem, hardware, shape.rows, dependent=tiling.dependent)
 
 
 def _check_served(problem: Problem, hardware: Hardware) -> Stored:
@@ -125,8 +120,8 @@ def _check_served(problem: Problem, hardware: Hardware) -> Stored:
 
 
 def _weight(stored: Stored, hardware: Hardware) -> _Weight:
-    problem, step_scales = stored.problem, 8 if stored.lane_scales else 4
-    return _Weight(problem.n, problem.k, step_scales, hardware, bool(problem.routing))
+    problem = stored.problem
+    return _Weight(problem.n, problem.k, stored.step_scales, hardware, bool(problem.routing))
 
 
 def _fit_rows(m: int) -> int:
@@ -215,7 +210,7 @@ def _step_seconds(weight: _Weight, shape: Shape, rows: int, slices: int) -> floa
         issuing,
         2 * rows * shape.lines * STEP / hardware.flops,
         weight_bytes / slices / hardware.bytes_per_second,
-        (x_bytes + weight_bytes) / (_L2_PER_DRAM * hardware.bytes_per_second),
+        (x_bytes + weight_bytes) / (L2_PER_DRAM * hardware.bytes_per_second),
     )
     return hardware.multiprocessors * (slowest + issuing / 16)
 
@@ -226,13 +221,13 @@ def _cost(weight: _Weight, shape: Shape, schedule: Schedule, m: int) -> float:
     Fill is counted and the rest is only reasoned, so where they disagree, fill has the say.
     """
     hardware = weight.hardware
-    step = _step_seconds(weight, shape, schedule.rows, schedule.decodes(m))
+    step = _step_seconds(weight, shape, schedule.rows, ceil_div(m, schedule.rows))
     sums = [shape.cluster > 1, schedule.ways > 1].count(True)
     seconds = (
         schedule.busiest(hardware.multiprocessors) * step
         + schedule.most_pieces * _PIECE_SECONDS
         + sums * _SUM_SECONDS
-        + 2 * schedule.partial_bytes / (_L2_PER_DRAM * hardware.bytes_per_second)
+        + 2 * schedule.partial_bytes / (L2_PER_DRAM * hardware.bytes_per_second)
     )
     fill = schedule.fill(m * weight.n * weight.k, hardware.multiprocessors)
     return seconds * max(_FILLED / fill, 1) ** 2

@@ -21,6 +21,7 @@ from refkernels.kernels.cuda.as_stored import (
     STEP_DIGITS,
     STEP_K,
     Stored,
+    in_each_row,
     under_one_scale,
     weight_fragments,
     weight_path,
@@ -32,6 +33,7 @@ from refkernels.kernels.steps import Kernel, WeightPath, shipped, source_of
 from refkernels.problem import HALVES, VECTOR_BYTES, Operand, ceil_div, vector_width
 
 _ARRANGED = "arranged_x"
+_HEADERS = ("hopper", "pipeline", "scheduler", "cluster", "dependent")
 _BAND = 8
 _NULL = np.uint64(0)
 _LINE = f"warp tile {LINE16}"
@@ -71,8 +73,7 @@ def _state_rows(
     `name_row` is an access's row of the tile, which depends on `dims`. `name_at` is its offset from
     that row's start, and `name_inside` guards only that.
     """
-    any_row = Layout([[(covered[0], 0)], operand.layout.dims[1]])
-    out.in_global(name, replace(operand, layout=any_row), covered, index)
+    out.in_global(name, in_each_row(operand, covered[0]), covered, index)
     rows = index.over(Layout([[(covered[0], 1)], [(covered[1], 0)]]))
     out.place(f"{name}_row", rows.only(*dims), 8, start=None)
 
@@ -173,7 +174,7 @@ def _state_weights(
     try:
         boxes = tensor_map(weights.buffer, words, 4, box)
     except Declined as reason:
-        raise Declined(f"{reason}; q.to_tile_order() gives a layout that it takes") from None
+        raise Declined(f"{reason}; rk.repack(q, 'cuda') gives a layout that it takes") from None
     origins = _origins(
         Digits(**d.extents, expert=experts.size),
         {"expert": "expert", "group": "group", "step": "step"},
@@ -199,6 +200,7 @@ def _state_scales(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
     out.constants(SCALE_COPIES=source.extent("i"), SCALE_BYTES=width)
     out.constants(LANE_SCALES=d.size(stored.lane_scales))
     out.in_global("scales", stored.scales, (d.size(lines), d.size(k)), source)
+    out.batch_start("scales", stored.scales, stored.problem.stack)
     steps = d.buffer("in_batch", broadcast=f"{_LINE} {step}").index(**tile).cyclic("line k", width)
     out.place("scales_step", steps.only("lane"), 8, start=None)
 
@@ -232,11 +234,7 @@ def _state_output(out: Prelude, stored: Stored, shape: Shape, d: Digits) -> int:
         return held.only("warp", "lane", "group", "octet", "tile", "strip", "row", "value")
 
     _state_rows(out, "y", y, covered, sums(f"row {lines}"), "lane", "octet", "row")
-    out.row_start("y", y, ())
-    x = stored.problem.x
-    out.constants(SCALES_X=x.tensor_scale is not None, X_DIVIDES=x.divides)
-    out.row_start("x_scale", x.tensor_scale or stored.x, ())
-    stored.state_lines(out, d.size(lines), sums(lines, "row").without("octet", "row"))
+    stored.state_output(out, d.size(lines), sums(lines, "row").without("octet", "row"))
     partials = d.index(
         "octet tile warp lane strip row_lo",
         warp="warp", lane="lane", i="octet tile", value="strip row_lo",
@@ -293,19 +291,14 @@ def generate(
     weights, path = _state_weights(out, stored, shape, d, schedule.rows)
     scale_bytes = _state_scales(out, stored, shape, d)
     store_bytes = _state_output(out, stored, shape, d)
-    by_line = {"tensor_scale": stored.tensor_scale, "bias": stored.bias or stored.tensor_scale}
-    for name, operand in {"scales": stored.scales, **by_line}.items():
-        out.batch_start(name, operand, problem.stack)
     for part in ("work", "producer", "output"):
         out.text(shipped(f"cuda/many_rows/{part}.cuh"))
-    headers = (
-        f"include/{name}.cuh"
-        for name in ("hopper", "pipeline", "scheduler", "cluster", "dependent")
-    )
     return Kernel(
         name="many_rows",
         arch="sm_90a",
-        source=source_of("cuda/many_rows/many_rows.cu", out, *headers),
+        source=source_of(
+            "cuda/many_rows/many_rows.cu", out, *(f"include/{h}.cuh" for h in _HEADERS)
+        ),
         grid=schedule.grid,
         block=(THREADS,),
         args=(

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from layoutalg.caching import cached_property
-from refkernels.kernels.cuda.as_stored import STEP
+from refkernels.kernels.cuda.as_stored import SECTOR, STEP
 
 THREADS = 384
 CONSUMER_WARPS = 8
-SECTOR = 32
 PATCH_BYTES = 4 * (128 + 64)
 """A warp's room to transpose its output in: four 8 x 8 matrices, and their padding."""
 _MOST_STAGES = 8
