@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from rich import box
@@ -46,3 +47,12 @@ def show(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -
         table.add_row(*map(str, row))
     print(title)
     Console(width=200, markup=False).print(table)
+
+
+def new_picture(width: float, height: float) -> Any:
+    """A matplotlib figure of this many inches."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("--plot needs matplotlib: pip install '.[plot]'") from None
+    return Figure(figsize=(width, height), layout="constrained")

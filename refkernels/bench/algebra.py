@@ -36,7 +36,7 @@ def as_peer(peer: Any, layout: la.Layout) -> Any:
     return peer.Layout(shape, strides)
 
 
-def report(count: int = 500, side: int = 1024) -> None:
+def report(count: int = 500, side: int = 256) -> None:
     try:
         peer = importlib.import_module("tensor_layouts")
     except ImportError:
@@ -46,7 +46,7 @@ def report(count: int = 500, side: int = 1024) -> None:
     theirs = [(as_peer(peer, a), as_peer(peer, b)) for a, b in ours]
     rows = []
 
-    def compare(name: str, jobs: list[Callable[[], object]], calls: int, repeats: int) -> None:
+    def compare(name: str, jobs: list[Any], calls: int, repeats: int) -> None:
         us, them = (1e6 * seconds / calls for seconds in median_seconds(jobs, repeats))
         rows.append([name, f"{us:,.1f}", f"{them:,.1f}", f"{them / us:,.1f}"])
 
@@ -60,9 +60,8 @@ def report(count: int = 500, side: int = 1024) -> None:
         compare(name, [partial(_apply_to_each, operation, *each) for each in both], count, 9)
     big = la.tile_order.rows_read(side, side, (128, 8), 4)
     listed = as_peer(peer, big)
-    compare(
-        f"all {big.size:,} offsets", [big.offsets, lambda: [*map(listed, range(big.size))]], 1, 3
-    )
+    jobs = [big.offsets, lambda: [*map(listed, range(big.size))]]
+    compare(f"all {big.size:,} offsets", jobs, 1, 3)
     show(
         f"Beside tensor-layouts {peer.__version__}, on {count} random power-of-two layouts:",
         ["", "us", "tensor-layouts us", "times as fast"],

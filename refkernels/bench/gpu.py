@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -49,7 +50,9 @@ def report(
     chosen = [layer for layer in every if only.lower() in layer.name.lower()]
     if not chosen:
         raise ValueError(f"no layer's name holds {only!r}; they are {[x.name for x in every]}")
-    run = _Run(cuda.current({}).hardware, json_path)
+    card = cuda.current({}).hardware
+    cuda.check_driver()
+    run = _Run(card, json_path)
     if plot_path:
         results.plot([], run.card, plot_path)  # a file that cannot be written fails before timing
     try:
@@ -99,7 +102,8 @@ class _Run:
         passes = contenders.passes()
         figures = [Figure(name, moved=moved) for name, moved, _ in passes]
         self._measure(figures, [work for *_, work in passes], OUR_LIMIT, deadline)
-        self.card = results.with_copy_rate(self.card, figures[0])
+        if us := figures[0].us:
+            self.card = replace(self.card, bytes_per_second=1e6 * figures[0].moved / us)
 
     def time_ours(self, who: str, planned: list[Planned], deadline: float) -> None:
         """One process for each kernel, so that giving up on one leaves the others' figures."""

@@ -1,18 +1,18 @@
 """The GPU benchmark's figures: saved as JSON as they come, and at the end printed and plotted."""
 
-import importlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from refkernels.bench import show
+from refkernels.bench import new_picture, show
 from refkernels.bench.contenders import OURS, PEERS
 from refkernels.bench.isolation import OUT_OF_TIME
 from refkernels.bench.layers import Layer
 from refkernels.compile import nvrtc
 from refkernels.hardware import Hardware
+from refkernels.problem import ceil_div
 
 CANDIDATE = "candidate"
 """In place of `OURS`, for a plan other than the default."""
@@ -51,10 +51,6 @@ def save(figures: Sequence[Figure], card: Hardware, path: Path) -> None:
     draft.replace(path)
 
 
-def with_copy_rate(card: Hardware, copy: Figure) -> Hardware:
-    return replace(card, bytes_per_second=1e6 * copy.moved / copy.us) if copy.us else card
-
-
 def show_figures(figures: Sequence[Figure], card: Hardware) -> None:
     print(f"{card.name}: the roofline takes {card.bytes_per_second / 1e12:.2f} TB/s.")
     for each in figures:
@@ -74,18 +70,10 @@ def show_figures(figures: Sequence[Figure], card: Hardware) -> None:
 
 
 def _row(layer: Layer, each: Any, card: Hardware) -> list[object]:
-    tflops, share = (
-        1e-6 * layer.flops(each.m) / each.us,
-        1e6 * layer.roofline(each.m, card) / each.us,
-    )
-    return [
-        each.m,
-        each.who,
-        f"{each.us:.1f}",
-        f"{tflops:.0f}",
-        f"{share:.0%}",
-        each.strategy or "",
-    ]
+    seconds = each.us / 1e6
+    tflops, share = layer.flops(each.m) / seconds / 1e12, layer.roofline(each.m, card) / seconds
+    figures = f"{each.us:.1f}", f"{tflops:.0f}", f"{share:.0%}"
+    return [each.m, each.who, *figures, each.strategy or ""]
 
 
 def _by_layer(figures: Sequence[Figure]) -> dict[Layer, list[Figure]]:
@@ -97,13 +85,9 @@ def _by_layer(figures: Sequence[Figure]) -> dict[Layer, list[Figure]]:
 
 
 def plot(figures: Sequence[Figure], card: Hardware, path: Path) -> None:
-    try:
-        canvas = importlib.import_module("matplotlib.figure").Figure
-    except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install '.[plot]'") from None
     curves = {layer: timed for layer, timed in _by_layer(figures).items() if len(layer.rows) > 1}
-    rows = -(-len(curves) // 3) or 1
-    picture = canvas(figsize=(15, 3.8 * rows), layout="constrained")
+    rows = ceil_div(len(curves), 3) or 1
+    picture = new_picture(15, 3.8 * rows)
     for i, (layer, timed) in enumerate(curves.items(), 1):
         axes = picture.add_subplot(rows, 3, i, title=layer.name, xlabel="m", ylabel="microseconds")
         for color, (who, marker) in enumerate(zip((OURS, *PEERS), "os^", strict=True)):

@@ -1,12 +1,14 @@
 """What can be counted with no GPU: how default plans fill an H100, and their machine code."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from refkernels.api import plan
-from refkernels.bench import block_scaled, show
+from refkernels.bench import new_picture, show
 from refkernels.bench.sass import disassemble
 from refkernels.hardware import CARDS
 from refkernels.problem.product import placeholder
@@ -35,20 +37,28 @@ def default_kernel(
     return plan(x, w.T, device=card).kernels[-1]
 
 
-def mean_fill(m: int) -> float:
+def count_fills(sizes: Iterable[int]) -> Any:
+    """The fill of an H100, for each m and each layer."""
     count = CARDS["H100"].multiprocessors
-    fills = [default_kernel(m, n, k).schedule.fill(m * n * k, count) for n, k in LAYERS]
-    return float(np.mean(fills))
+    return np.array([
+        [default_kernel(m, n, k).schedule.fill(m * n * k, count) for n, k in LAYERS] for m in sizes
+    ])  # fmt: skip
 
 
-def report(size: int = 8192) -> None:
+def report(size: int = 8192, *, plot_path: Path | None = None) -> None:
     print("No GPU found. These are counts, not timings.\n")
-    fills = np.array([mean_fill(m) for m in ROWS])
+    fills = count_fills(ROWS)
+    means = fills.mean(1)
     show(
         f"Mean fill of an H100 on {len(LAYERS)} layers. Over all m it is {fills.mean():.3f}:",
         ["m", *(f"+ {8 * i}" for i in range(8))],
-        ([ROWS[i], *(f"{fill:.2f}" for fill in fills[i : i + 8])] for i in range(0, len(ROWS), 8)),
+        ([ROWS[i], *(f"{fill:.2f}" for fill in means[i : i + 8])] for i in range(0, len(ROWS), 8)),
     )
+    if plot_path:
+        axes = new_picture(8, 3).add_subplot(xlabel="m", ylabel="fill of an H100", ylim=(0, 1))
+        axes.fill_between(ROWS, fills.min(1), fills.max(1), alpha=0.2, label="all the layers")
+        axes.plot(ROWS, means, label="their mean")
+        axes.legend(loc="lower right").figure.savefig(plot_path)
 
     def count_code(case: tuple[str, str, str, int]) -> list[object]:
         card, scheme, dtype, m = case
@@ -63,4 +73,3 @@ def report(size: int = 8192) -> None:
             ["card", "weights", "x", "m", "kernel", "SASS a weight", "registers", "spills"],
             pool.map(count_code, COMPILED),
         )
-    block_scaled.report(size)

@@ -7,13 +7,7 @@ import numpy as np
 import pytest
 
 import layoutalg as la
-from refkernels.bench import (
-    algebra,
-    block_scaled,
-    checkpoints,
-    median_seconds,
-    static,
-)
+from refkernels.bench import algebra, checkpoints, median_seconds, static
 from tests.refkernels.support import needs_nvdisasm
 
 
@@ -42,12 +36,12 @@ def test_the_algebra_is_timed_for_each_call_and_beside_its_peer(capsys, monkeypa
 
 
 @needs_nvdisasm
-def test_static_figures_are_those_of_the_plans(capsys, monkeypatch):
+def test_static_figures_are_those_of_the_plans(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(static, "LAYERS", ((4096, 4096),))
     monkeypatch.setattr(static, "ROWS", range(8, 65, 8))
     monkeypatch.setattr(static, "COMPILED", [("H100", "nvfp4", "bfloat16", 8)])
-    monkeypatch.setattr(block_scaled, "report", print)
-    static.report()
+    static.report(plot_path=tmp_path / "fill.svg")
+    assert "their mean" in (tmp_path / "fill.svg").read_text()
     printed = capsys.readouterr().out
     assert "counts, not timings" in printed
     fill = static.default_kernel(40, 4096, 4096).schedule.fill(40 * 4096**2, 132)
