@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
+from functools import wraps
 
 import ml_dtypes
 import numpy as np
@@ -25,6 +26,7 @@ settings = {}
 def install(monkeypatch):
     """Put these in the libraries' place, and the stand-in in CuPy's."""
 
+    @wraps(nvrtc._cached)
     def compile_and_remember(*args, original=nvrtc._cached):
         binary = original(*args)
         fake_cupy.ptx_of_cubin[binary.cubin] = binary.ptx

@@ -1,14 +1,18 @@
 """NVRTC with no GPU, and the cache on disk."""
 
+import inspect
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import refkernels as rk
+from refkernels.bench import gpu
 from refkernels.compile import cache, nvrtc
-from tests.refkernels.support import needs_nvrtc
+from refkernels.devices.cuda import driver
+from tests.refkernels.support import needs_nvrtc, normal, weights
 
 STORES_N = 'extern "C" __global__ void k(int* y) { *y = N; }'
 
@@ -48,6 +52,24 @@ def test_an_edit_to_an_included_file_is_compiled(tmp_path, monkeypatch, first_li
 def test_cudas_headers_are_found():
     source = "#include <cuda_fp16.h>\n#define N (1230 + sizeof(half2))\n" + STORES_N
     assert "1234" in rk.compile_source(source, "sm_90").ptx
+
+
+def test_every_path_that_needs_nvrtc_gives_the_one_error(stand_in, monkeypatch):
+    for name in ("bindings", "bindings.nvrtc", "bindings.driver", "pathfinder"):
+        monkeypatch.setitem(sys.modules, f"cuda.{name}", None)
+    for module, name in ((nvrtc, "nvrtc"), (nvrtc, "_cached"), (driver, "bindings")):
+        monkeypatch.setattr(module, name, inspect.unwrap(getattr(module, name)))
+    x, q, source = normal(40, 128), weights(16, 128), "#include <cuda_fp16.h>\n" + STORES_N
+    for call in (
+        lambda: rk.compile_source(source, "sm_90"),
+        lambda: rk.emulator.RawKernel(source, "k")((1,), (1,), ()),
+        lambda: rk.linear(x, q, device="emulator:sm_90"),
+        lambda: rk.linear(stand_in.asarray(x), q.to("cuda")),  # which first makes a tensor map
+        lambda: rk.quantize(stand_in.asarray(x)),
+        gpu.report,
+    ):
+        with pytest.raises(rk.CompileError, match=r"need NVRTC.*pip install '\.\[emulator\]'"):
+            call()
 
 
 @pytest.fixture

@@ -120,10 +120,17 @@ def test_the_same_plan_gives_the_same_bits(card, strategy):
 def test_the_cpus_stored_layout_is_multiplied_or_declined(card, strategy):
     x, q = normal(5, 128), rk.repack(weights(40, 128), device="cpu")
     if strategy == "many_rows":
-        with pytest.raises(rk.MatmulError, match="many_rows declined: TMA"):
+        with pytest.raises(rk.MatmulError, match=r"many_rows declined: TMA.*rk\.repack"):
             card.check(x, q, strategy=strategy)
     else:
         card.check(x, q, strategy=strategy)
+
+
+def test_the_cpus_stored_layout_is_repacked_on_the_gpu(gpu):
+    x, q = normal(5, 128), weights(40, 128)
+    there = rk.repack(gpu.put(rk.repack(q, device="cpu")))
+    assert (there.device, there.layout) == ("cuda", q.layout)
+    gpu.assert_close(rk.linear(gpu.put(x), there, out_dtype=F32).get(), reference(x, q.T), 128)
 
 
 def test_bias_per_line_scales_and_accumulation(card, strategy):

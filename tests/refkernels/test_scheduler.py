@@ -83,6 +83,15 @@ def test_what_the_header_cannot_count_is_declined(steps, ways, message):
         Schedule(rows=8, lines=32, depth=128, tiles=5, steps=steps, workers=264, ways=ways)
 
 
+@pytest.mark.parametrize("strategy", ["few_rows", rk.ManyRows(rows=16)], ids=str)
+def test_a_printed_plans_counts_agree_with_their_nouns(strategy):
+    x, w = rk.placeholder((1, 128), "float16"), rk.placeholder((1, 8, 128), "nvfp4")
+    ids = rk.placeholder((1, 1), "int32")
+    printed = str(rk.plan(x, w.T, experts=ids, strategy=strategy, device="H100"))
+    assert "1 pair in at most 1 slice of" in printed
+    assert "1 tile of 1 step on 1 block\n" in printed
+
+
 def test_each_stream_and_each_capture_has_counters_that_are_zeroed_once(stand_in):
     device, kept = cuda.current({}), [cuda.current({}).counters(64)]
     with stand_in.cuda.Stream() as stream:

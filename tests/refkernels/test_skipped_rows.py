@@ -64,12 +64,13 @@ def test_the_busiest_block_multiplies_what_the_schedule_says(m):
     x, q = normal(m, 4096, dtype=BF16), random_weights(4096, 4096)
     plan = rk.plan(x, q.T, device="emulator:sm_90")
     schedule = default_kernel(m, 4096, 4096).schedule
-    pieces = [pieces_of(schedule, worker) for worker in range(schedule.workers)]
-    steps = [sum(end - begin for _, begin, end in each) for each in pieces]
-    block = int(np.argmax(steps)) * schedule.cluster
+    pieces, depth = [pieces_of(schedule, i) for i in range(schedule.workers)], schedule.depth
+    # In a tile's last step, a cluster's later blocks may have no k left.
+    depths = [sum(min(end * depth, 4096) - begin * depth for _, begin, end in p) for p in pieces]
+    block = int(np.argmax(depths)) * schedule.cluster
     report = emulate(plan, x, q, np.empty((m, 4096), BF16), blocks=[block])
-    step = schedule.rows * schedule.lines * schedule.depth
-    assert report.multiply_adds == schedule.busiest(132) * step
+    assert report.multiply_adds == schedule.rows * schedule.lines * max(depths)
+    assert schedule.busiest(132) == -(-max(depths) // depth)
 
 
 @needs_nvrtc

@@ -316,4 +316,5 @@ def _neighbours(default: ManyRows, stored: Stored, hardware: Hardware) -> list[M
         blocks = min(hardware.multiprocessors // (slices * ceil_div(problem.n, lines)), 4)
         if blocks > 1:
             others.append(ManyRows(rows=rows, lines=lines, blocks=blocks, split=False))
+    # The fence that shows reordered x to wgmma may wait for later copies, which arranging avoids.
     return [default, *others, replace(default, arrange=not _arranges(stored, default))]
