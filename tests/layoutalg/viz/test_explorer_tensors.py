@@ -101,7 +101,7 @@ def test_a_stack_of_experts_in_every_order(user, tmp_path, scheme):
 def test_the_plain_command_shows_the_readmes_matrix(user, tmp_path):
     names = {}
     for example in doctest.DocTestParser().get_examples((ROOT / "README.md").read_text("utf-8")):
-        if "q" not in names:
+        if "q" not in names and not example.exc_msg:
             exec(example.source, names)
     for options, q in [([], names["q"]), (["--tile", "none"], names["q"].to_rows())]:
         assert explore(*options, "-o", tmp_path / "a.html", "--overwrite").exit_code == 0
