@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from layoutalg.checkpoints import conventions
 from layoutalg.checkpoints.files.stored import list_some
 from layoutalg.checkpoints.quantizing.model import plan_model, quantize_lazily
 from layoutalg.checkpoints.read import inspection
 from layoutalg.checkpoints.read.checkpoint import load, open_checkpoint
+from layoutalg.checkpoints.write import dialects
 from layoutalg.cli import calibrating, printing, writing
 from layoutalg.cli.explore import explore
 from layoutalg.cli.terminal import From, one_line_errors
@@ -36,7 +36,7 @@ Source = Annotated[
 ]
 Target = Annotated[Path, typer.Argument(help="A folder, or a .safetensors file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model at TARGET.")]
-_TO = f"The convention to write: {', '.join(conventions.list_writable())}."
+_TO = f"The convention to write: {', '.join(dialects.list_writable())}."
 
 
 @app.command()

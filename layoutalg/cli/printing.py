@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any
@@ -13,6 +12,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from layoutalg.checkpoints.files import hub
+from layoutalg.checkpoints.files.stored import sort_by_reason
 from layoutalg.display import printable
 
 
@@ -28,10 +28,7 @@ def quiet_if_downloaded(source: str) -> str:
 
 
 def list_kept(reasons: Mapping[str, str]) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for name, reason in reasons.items():
-        by_reason[reason].append(name)
-    for reason, (first, *rest) in by_reason.items():
+    for reason, (first, *rest) in sort_by_reason(reasons):
         yield f"kept {first} and {len(rest)} more: {reason}" if rest else f"kept {first}: {reason}"
 
 

@@ -9,7 +9,7 @@ from rich.progress import Progress
 
 from layoutalg.checkpoints.files import locating
 from layoutalg.checkpoints.read.checkpoint import Checkpoint, load
-from layoutalg.checkpoints.write import copying, save, targets
+from layoutalg.checkpoints.write import save, targets
 from layoutalg.display import printable
 from layoutalg.errors import CheckpointError
 
@@ -28,12 +28,9 @@ def open_source(source: str, convention: str | None, target: Path, overwrite: bo
             f"{first!r} has GGUF's names and no config, so no reader would load a folder made of "
             "it; start from the model's safetensors, or give a .safetensors file for its tensors"
         )
-    if unread := next((entry for entry in model._entries.values() if entry.problem), None):
-        raise CheckpointError(f"cannot read {unread.name!r}: {unread.problem}")
+    for entry in model._entries.values():
+        entry.check()
     targets.check_apart(target, model)
-    beside = model.folder / target.name
-    if targets.is_same(target, beside) and copying.read_addition(model, target.name):
-        raise CheckpointError(f"{str(target)!r} is part of the source, and would be lost")
     return model
 
 
@@ -49,10 +46,12 @@ def write(
                 yield name
                 progress.advance(task, model._entries[name].size)
 
-        saving = save.Saving(target.expanduser(), model, convention, None, is_a_command=True)
-        saving.run(overwrite, count(model))
+        path, names = target.expanduser(), count(model)
+        nbytes, more = save.write(
+            path, model, convention, None, overwrite, names, is_a_command=True
+        )
     if any(file.suffix.lower() == ".gguf" for file in model.files):
         notes = [*notes, "left behind the settings and the tokenizer in the GGUF header"]
-    sizes = f"{decimal(saving.nbytes)}, from {decimal(model.nbytes)}"
-    for line in (*notes, *saving.notes, f"wrote {target} as {convention}: {sizes}"):
+    sizes = f"{decimal(nbytes)}, from {decimal(model.nbytes)}"
+    for line in (*notes, *more, f"wrote {target} as {convention}: {sizes}"):
         print(printable(line))

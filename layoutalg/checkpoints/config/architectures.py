@@ -43,8 +43,11 @@ TIED_HEADS = {
 TOWERS = ("vision_tower", "visual", "vision_model", "audio_tower", "multi_modal_projector")
 TOWER = re.compile(rf"(.*\.)?({'|'.join(TOWERS)})\..*")
 EMBEDDING = re.compile(
-    r"(.*\.)?(\w*(embed|embd|emb_|_emb|relative_attention_bias)\w*|wte|wpe|shared)|transformer\.w"
+    r"(.*\.)?(\w*(embed|embd|emb_|_emb|relative_attention_bias)\w*|wte|wpe|shared|\w+_tokens?"
+    r"|codebook|bias_values|patterns|pe_k|prompt_ctx|quer(y|ies)_(feat\w*|\d+_resolution)|scale|shift"
+    r"|recycle_disto|reference_points)|transformer\.w|(model\.)?query"
 )
+"""The names of transformers' `nn.Embedding` modules, which it would not read as linear layers."""
 HEAD = re.compile(
     r"(.*\.)?(\w*lm_head|score|classifier|qa_outputs|proj_out|head|output_projection|predictions"
     r"|pred_layer|lm_loss|embed_out)(\..*)?|output|decoder|cls\..*|vocab_projector"

@@ -13,7 +13,10 @@ from layoutalg.checkpoints.files.json_file import object_at, parse_object
 from layoutalg.checkpoints.files.locating import MODELOPT_FILE
 from layoutalg.errors import CheckpointError
 
-KEY = "quantization_config"
+KEY, LAYER_LIST, COMFY_MARK = "quantization_config", "_quantization_metadata", ".comfy_quant"
+SIGNATURE = "layoutalg.convention"
+"""The header's key under which `save` names the convention that it wrote."""
+INPUT_SCALES = ("input_scale", "input_global_scale")
 
 
 class Layer(NamedTuple):
@@ -90,8 +93,21 @@ class Quantization:
     def method(self) -> str:
         return name_method(self.fields)
 
-    def is_by(self, method: str) -> bool:
-        return method in (name_method(self.in_header), name_method(self.in_folder))
+    def list_marks(self) -> set[str]:
+        """List the conventions that the configs, the headers and the tensors' names point to."""
+        marks = {name_method(self.in_header), name_method(self.in_folder)}
+        if "modelopt" in marks:
+            marks.add("modelopt-swizzled")
+        # ComfyUI adds a tensor to each layer, or a list of layers, which ModelOpt may write too.
+        is_listed = LAYER_LIST in self.header and name_method(self.in_header) != "modelopt"
+        if is_listed or any(name.endswith(COMFY_MARK) for name in self.names):
+            marks.add("comfy-kitchen")
+        return marks
+
+    @property
+    def may_be_swizzled(self) -> bool:
+        """ModelOpt's step that may swizzle leaves these keys, whether it did so or not."""
+        return KEY in self.header or LAYER_LIST in self.header
 
     @property
     def excluded(self) -> list[str]:
@@ -117,7 +133,7 @@ class Quantization:
         given = (self.fields.get("weight_block_size"), *blocks)
         return next((block for block in given if isinstance(block, list)), [])
 
-    @property
+    @cached_property
     def rotates_activations(self) -> bool:
         """compressed-tensors' rotations that are not folded into weights apply at run time."""
         transforms = repr(self.fields.get("transform_config"))

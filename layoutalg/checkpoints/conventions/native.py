@@ -73,11 +73,11 @@ def _make_entry(name: str, description: Any, tensors: dict[str, Stored]) -> Entr
     names = [f"{name}.{buffer}" for buffer in _BUFFERS]
     parts = tuple(tensors[part] for part in names if part in tensors)
     if missing := [part for part in names if part not in tensors]:
-        return Entry.for_damage(name, parts, NAME, f"its tensor {missing[0]!r} is missing")
+        return Entry.for_damage(name, parts, f"its tensor {missing[0]!r} is missing")
     try:
         fields = parse_description(description)
     except (KeyError, TypeError, ValueError) as error:
-        return Entry.for_damage(name, parts, NAME, f"its description is damaged: {error!r}")
+        return Entry.for_damage(name, parts, f"its description is damaged: {error!r}")
     read = partial(_read, fields, parts)
     return Entry(name, fields["scheme_name"], fields["shape"], parts, read, NAME, True)
 

@@ -30,19 +30,20 @@ _ALSO_COPIED = (
 )  # fmt: skip
 """A user's own files may have such names too, so they are copied and never removed."""
 
-_COPIED_BELOW = ("additional_chat_templates/*.jinja", "[0-9]_Pooling/config.json")
+_COPIED_BELOW = ("additional_chat_templates/*.jinja", "[1-9]_[A-Z]*/*")
+"""The second is sentence-transformers' later modules, such as `2_Dense`, with their own weights."""
 _MOST_IN_A_FOLDER = 50
 
 NOT_READ = "weights that are no part of the model as it loads"
 
 
 def is_weights(name: str) -> bool:
-    return name.endswith((*READABLE, *PICKLES)) and not name.startswith(".")
+    return name.endswith((*READABLE, *PICKLES)) and not (name[0] == "." or is_side_file(name))
 
 
 def is_side_file(name: str) -> bool:
     """`name` is relative to the model's folder."""
-    if name.startswith(".") or name.endswith(("/", *READABLE, *PICKLES)):
+    if name.startswith(".") or name.endswith("/" if "/" in name else (*READABLE, *PICKLES)):
         return False
     patterns = _COPIED_BELOW if "/" in name else (*_READ_BY_NAME, *_ALSO_COPIED)
     return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,7 +1,7 @@
 """Tensors as a file holds them, and the entries that a checkpoint makes of them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,8 +41,7 @@ class Stored(NamedTuple):
         return held.view(self.dtype).reshape(self.shape)
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One name of a checkpoint, as the files' headers describe it."""
 
     name: str
@@ -55,27 +54,22 @@ class Entry:
     """Set if `read` gives a `QuantizedTensor`."""
     is_quantized: bool = False
     """Whether it is stored as codes, in any format."""
-    problem: str | None = None
-    """Why a lookup raises."""
-    is_damaged: bool = False
-    """Whether that problem makes `load` itself raise."""
-    is_transposed: bool = False
-    """Whether it is a `[k, n]` weight, with blocks along k."""
     layouts: Callable[[], tuple[Layout, Layout]] | None = None
     """Gives the file's layouts of the codes and scales. None if `read` keeps those layouts."""
+    is_transposed: bool = False
+    """Whether it is a `[k, n]` weight, with blocks along k."""
+    problem: str | None = None
+    is_damaged: bool = False
+    """Why a lookup raises, and whether `load` itself does."""
 
     @classmethod
-    def for_array(cls, part: Stored) -> "Entry":
-        return cls(part.name, part.type_name, part.shape, (part,), part.array)
+    def for_damage(cls, name: str, parts: tuple[Stored, ...], problem: str) -> "Entry":
+        nothing = partial(np.empty, 0)
+        return cls(name, "?", (), parts, nothing, None, True, problem=problem, is_damaged=True)
 
-    @classmethod
-    def for_damage(
-        cls, name: str, parts: tuple[Stored, ...], convention: str, problem: str
-    ) -> "Entry":
-        def refuse() -> Tensor:
-            raise CheckpointError(problem)
-
-        return cls(name, "?", (), parts, refuse, convention, True, problem, is_damaged=True)
+    def check(self) -> None:
+        if self.problem:
+            raise CheckpointError(f"cannot read {self.name!r}: {self.problem}")
 
     @property
     def size(self) -> int:
@@ -99,3 +93,9 @@ class File(NamedTuple):
 def list_some(names: list[str]) -> str:
     """Name the first of these tensors in a message, and count the rest."""
     return f"{names[0]!r} and {len(names) - 1} more" if names[1:] else repr(names[0])
+
+
+def sort_by_reason(reasons: Mapping[str, str]) -> Iterable[tuple[str, list[str]]]:
+    return [
+        (why, [n for n in reasons if reasons[n] == why]) for why in dict.fromkeys(reasons.values())
+    ]

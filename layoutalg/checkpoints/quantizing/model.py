@@ -1,6 +1,7 @@
 """Quantizing a checkpoint, a weight at a time as it is written."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,17 +9,20 @@ from numpy.typing import NDArray
 
 from layoutalg.checkpoints.config.architectures import list_model_types
 from layoutalg.checkpoints.config.quantization import KEY, Quantization
-from layoutalg.checkpoints.conventions import compressed_tensors, gpt_oss, native
+from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.files.stored import Entry, Shape
 from layoutalg.checkpoints.quantizing.layers import Choice, choose_layers
 from layoutalg.checkpoints.quantizing.scales import TensorScales, naming_errors
 from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from layoutalg.checkpoints.write import dialects
+from layoutalg.checkpoints.write.dialects.base import NotHeld
 from layoutalg.checkpoints.write.encoding import invert_scale
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.quantizer import FLOAT_NAMES, quantize
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.scheme import MXFP4, NVFP4, Scheme
+
+_COMPRESSED = "compressed-tensors"
 
 
 class Plan(NamedTuple):
@@ -32,7 +36,7 @@ class Plan(NamedTuple):
     @property
     def divides(self) -> bool:
         """Whether the convention stores the reciprocals of the tensor scales."""
-        return self.convention == compressed_tensors.NAME and bool(self.scheme.tensor_scale)
+        return self.convention == _COMPRESSED and bool(self.scheme.tensor_scale)
 
 
 def plan_model(
@@ -65,22 +69,19 @@ def plan_weights(
     """By default, take the scheme and the convention that the most readers load."""
     types = list_model_types(config)
     if "gpt_oss" in types and not (convention or only) and scheme in (None, MXFP4):
-        convention = gpt_oss.NAME  # transformers reads its quantized experts from no other
-    scheme = scheme or (MXFP4 if convention == gpt_oss.NAME else NVFP4)
+        convention = "gpt-oss"  # transformers reads its quantized experts from no other
+    scheme = scheme or (MXFP4 if convention == "gpt-oss" else NVFP4)
     choice = choose_layers(shapes, config, scheme, skip=skip, only=only)
     chosen = {name: shapes[name] for name in choice.axes}
     convention = convention or dialects.default_convention(scheme, chosen, config)
     if dialect := dialects.find_dialect(convention):
         for name, shape in chosen.items():
-            if not dialects.can_hold(dialect, name, scheme, shape, types):
+            if not dialect.can_hold(name, scheme.name, shape, types):
                 del choice.axes[name]
                 choice.kept[name] = f"{convention} holds only {dialect.holds}"
         if not choice.axes:
-            raise CheckpointError(
-                f"{convention} holds only {dialect.holds}, and no layer of this model in {scheme}; "
-                + dialects.HOLDS_ALL
-            )
-    unit = convention == compressed_tensors.NAME
+            raise NotHeld(f"{convention} holds only {dialect.holds}, and no such layer is {scheme}")
+    unit = convention == _COMPRESSED
     scales = TensorScales(read, choice.axes, scheme, config, unit_experts=unit)
     return Plan(scheme, convention, choice, scales)
 
@@ -105,11 +106,13 @@ def quantize_lazily(
         q = q.T if q.ndim == 3 and q.axis == 1 else q
         return invert_scale(q) if plan.divides else q
 
-    shapes = {name: model._entries[name].shape for name in plan.choice.axes}
-    result = model._with_entries({
-        name: Entry(name, plan.scheme.name, shape, (), partial(read, name), native.NAME, True)
-        for name, shape in shapes.items()
-    })  # fmt: skip
+    result, kind = copy(model), plan.scheme.name
+    result._entries = model._entries | {
+        name: Entry(
+            name, kind, model._entries[name].shape, (), partial(read, name), native.NAME, True
+        )
+        for name in plan.choice.axes
+    }
     header = {key: value for key, value in model._quantization.header.items() if key != KEY}
     result._quantization = Quantization(model.config, {}, header)
     return result

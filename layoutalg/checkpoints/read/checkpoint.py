@@ -5,7 +5,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.checkpoints import conventions
-from layoutalg.checkpoints.config.quantization import Quantization
+from layoutalg.checkpoints.config.quantization import SIGNATURE, Quantization
 from layoutalg.checkpoints.files import hub, locating, safetensors_file
 from layoutalg.checkpoints.files.json_file import read_object
 from layoutalg.checkpoints.files.locating import Found, NotFound
@@ -21,8 +20,6 @@ from layoutalg.checkpoints.files.stored import Entry, File, Stored
 from layoutalg.checkpoints.read import matching, unclaimed
 from layoutalg.display import draw_value
 from layoutalg.errors import CheckpointError
-
-ROTATES = "the config's 'transform_config' rotates activations, which layoutalg cannot apply"
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -43,11 +40,10 @@ class Checkpoint(Mapping[str, Any]):
         header = {key: value for file in files for key, value in file.metadata.items()}
         own = read_object(found.folder / locating.MODELOPT_FILE)
         self._quantization = Quantization(self.config, own, header, self._tensors).undo_conversion()
-        entries = matching.match_tensors(files, self._tensors, self._quantization, convention)
-        entries = unclaimed.refuse_doubtful_weights(
-            entries, self._quantization, _list_unopened(found)
-        )
-        self._entries = {name: entries[name] for name in sorted(entries, key=_pad_numbers)}
+        named, unopened = convention or header.get(SIGNATURE), _list_unopened(found)
+        matched = matching.match_tensors(files, self._tensors, self._quantization, named)
+        entries = unclaimed.refuse_doubtful_weights(matched, self._quantization, unopened, named)
+        self._entries = {e.name: e for e in sorted(entries, key=_pad_numbers)}
 
     @property
     def convention(self) -> str | None:
@@ -66,8 +62,7 @@ class Checkpoint(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         entry = self._entries[name]
-        if entry.problem:
-            raise CheckpointError(f"cannot read {name!r}: {entry.problem}")
+        entry.check()
         try:
             return entry.read()
         except ValueError as error:
@@ -81,11 +76,6 @@ class Checkpoint(Mapping[str, Any]):
             while isinstance(owner, np.ndarray):
                 owner = owner.base
             owner.madvise(mmap.MADV_DONTNEED)
-
-    def _with_entries(self, entries: dict[str, Entry]) -> "Checkpoint":
-        changed = copy(self)
-        changed._entries = self._entries | entries
-        return changed
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -120,9 +110,7 @@ def load(
     checkpoint = open_checkpoint(path, convention, revision)
     for entry in checkpoint._entries.values():
         if entry.is_damaged:
-            raise CheckpointError(f"cannot read {entry.name!r}: {entry.problem}")
-    if checkpoint._quantization.rotates_activations:
-        raise CheckpointError(ROTATES)
+            entry.check()
     return checkpoint
 
 
@@ -199,6 +187,6 @@ def _list_unopened(found: Found) -> list[str]:
     return [name for name, file in promised.items() if is_a_shard and file not in here]
 
 
-def _pad_numbers(name: str) -> str:
+def _pad_numbers(entry: Entry) -> str:
     """Make layer 2 sort before layer 10."""
-    return re.sub("[0-9]+", lambda digits: digits[0].zfill(8), name)
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(8), entry.name)

@@ -4,23 +4,21 @@ from typing import Any
 
 import numpy as np
 
+from layoutalg.checkpoints.config.quantization import INPUT_SCALES
 from layoutalg.checkpoints.files import side_files
 from layoutalg.checkpoints.files.stored import Entry
-from layoutalg.checkpoints.read.checkpoint import ROTATES, Checkpoint
+from layoutalg.checkpoints.read.checkpoint import Checkpoint
 from layoutalg.quant.blocks import BOX_VALUES
 from layoutalg.quant.codecs import scale_values
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.strided.boxes import boxes
 
-INPUT_SCALES = ("input_scale", "input_global_scale")
-
 
 def inspect(checkpoint: Checkpoint) -> dict[str, Any]:
     """Report as JSON would. "ok" is false if a weight cannot be read or is not finite."""
-    faults = [ROTATES] if checkpoint._quantization.rotates_activations else []
     others = side_files.list_others(checkpoint._found) if checkpoint._found.is_whole else []
-    unread = [name for name in others if name.endswith(".safetensors") and name[0] != "."]
-    rows, is_ok = [], not faults
+    unread = [n for n in others if n.endswith(".safetensors") and side_files.is_weights(n)]
+    rows, is_ok = [], True
     for entry in checkpoint._entries.values():
         fault, oddity = _examine(entry)
         is_ok = is_ok and not fault
@@ -36,7 +34,7 @@ def inspect(checkpoint: Checkpoint) -> dict[str, Any]:
         "ok": is_ok,
         "convention": checkpoint.convention,
         "bytes": checkpoint.nbytes,
-        "anomalies": [*faults, *(f"{name!r} holds {side_files.NOT_READ}" for name in unread)],
+        "anomalies": [f"{name!r} holds {side_files.NOT_READ}" for name in unread],
         "tensors": rows,
     }
 

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from math import prod
 
 from layoutalg.checkpoints.config.quantization import Quantization
@@ -16,6 +15,7 @@ _CHANGES_THE_PRODUCT = {
     "a zero point": r"weight_zero_point$",
     "a permutation of the blocks": r"weight_g_idx$",
 }
+_ANY_CHANGE, _NOT_APPLIED = "|".join(_CHANGES_THE_PRODUCT.values()), "which layoutalg cannot apply"
 _OF_ACTIVATIONS = re.compile(
     r"(^|[_.])(input|output|act|activation)(_global|_per_tensor|_quantizer\._?)?_?"
     r"(scale(_ub)?|amax|zero_point)($|\.)|scale_input$|qscale_act$"
@@ -35,30 +35,38 @@ _NOT_CODES = re.compile("mask|ids?$|idx|index|indices|position|bias|token|table|
 
 
 def refuse_doubtful_weights(
-    entries: dict[str, Entry], quantization: Quantization, unopened: list[str]
-) -> dict[str, Entry]:
+    entries: dict[str, Entry], quantization: Quantization, unopened: list[str], named: str | None
+) -> Iterator[Entry]:
     """Give a problem to each weight whose stored numbers may not be its values.
 
-    `unopened` names the tensors in the model's other shards, if only one shard was opened.
+    `unopened` are the tensors in the model's other shards, if only one shard was opened. `named` is
+    a convention that the user or `save` has vouched for, so only a scale's name raises doubt.
     """
     others = {name: e.shape for name, e in entries.items() if not e.is_quantized}
     others |= dict.fromkeys(unopened, ())
-    beside = find_neighbours({name: entry.shape for name, entry in entries.items()}, others)
+    neighbours = find_neighbours({name: entry.shape for name, entry in entries.items()}, others)
     # Without a config, FP8 numbers may be a plain cast of the weights.
     has_scaled_fp8 = any(e.kind.startswith("float8") and e.is_quantized for e in entries.values())
-    fp8_needs_a_scale = bool(quantization.fields) and (has_scaled_fp8 or quantization.is_by("fp8"))
-    result = dict(entries)
+    fp8_needs_a_scale = quantization.method == "fp8" or bool(quantization.fields and has_scaled_fp8)
     for name, entry in entries.items():
-        if not (entry.problem or entry.convention == native.NAME):
-            result[name] = _judge(entry, beside.get(name, []), unopened, fp8_needs_a_scale)
-    return result
+        beside = neighbours.get(name, [])
+        if named and entry.convention == named:
+            beside = [n for n in beside if _is_a_scale(n) or re.search(_ANY_CHANGE, n)]
+        if quantization.rotates_activations and len(entry.shape) > 1:
+            problem = "the config's 'transform_config' rotates activations, " + _NOT_APPLIED
+            yield entry._replace(problem=problem, is_damaged=True)
+        elif entry.problem or entry.convention == native.NAME:
+            yield entry
+        else:
+            yield _judge(entry, beside, unopened, fp8_needs_a_scale)
 
 
 def _judge(weight: Entry, beside: list[str], unopened: list[str], fp8_needs_a_scale: bool) -> Entry:
     for what, pattern in _CHANGES_THE_PRODUCT.items():
         if weight.convention and (found := [name for name in beside if re.search(pattern, name)]):
-            problem = f"{found[0]!r} is {what}, which layoutalg cannot apply"
-            return replace(weight, problem=problem, is_damaged=True)
+            return weight._replace(
+                problem=f"{found[0]!r} is {what}, {_NOT_APPLIED}", is_damaged=True
+            )
     last = weight.name.rpartition(".")[2]
     is_integer = "int" in weight.kind or weight.kind.startswith(("F4", "F6"))
     is_fp8 = weight.kind.startswith("float8")
@@ -79,7 +87,7 @@ def _judge(weight: Entry, beside: list[str], unopened: list[str], fp8_needs_a_sc
     else:
         return weight
     problem += "; `stored` gives the file's own tensors"
-    return replace(weight, problem=problem, is_quantized=True)
+    return weight._replace(problem=problem, is_quantized=True)
 
 
 def find_neighbours(

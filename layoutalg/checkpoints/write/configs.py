@@ -3,50 +3,29 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
 
-from layoutalg.checkpoints.config import architectures, patterns
-from layoutalg.checkpoints.config.quantization import (
-    DYNAMIC,
-    FLOATS,
-    KEY,
-    Layer,
-    Quantization,
-    list_holders,
-    with_quantization,
-    without_quantization,
-)
-from layoutalg.checkpoints.conventions import compressed_tensors, native
-from layoutalg.checkpoints.conventions.dialect import Description, Dialect, name_fp8_kind
+from layoutalg.checkpoints.config import architectures, patterns, quantization
+from layoutalg.checkpoints.config.quantization import FLOATS, INPUT_SCALES, KEY, Layer, Quantization
+from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.files.json_file import object_at
 from layoutalg.checkpoints.files.locating import CONFIG, MODELOPT_FILE
 from layoutalg.checkpoints.files.stored import Entry, list_some
-from layoutalg.checkpoints.read.inspection import INPUT_SCALES, is_unusable_scale
-from layoutalg.checkpoints.write.dialects import HOLDS_ALL
+from layoutalg.checkpoints.read.inspection import is_unusable_scale
+from layoutalg.checkpoints.write.dialects import base
+from layoutalg.checkpoints.write.dialects.base import Dialect, Entries, Json, NotHeld
 from layoutalg.checkpoints.write.encoding import Encoder
-from layoutalg.errors import CheckpointError
-
-Entries = Mapping[str, Entry]
 
 
-def check_written(entries: Entries, encoder: Encoder) -> None:
-    """Refuse weights that cannot be read back."""
+def check_entries(entries: Entries, encoder: Encoder) -> None:
+    """Refuse weights that cannot be read back, and what a server would misread."""
     for entry in entries.values():
         if entry.problem and entry.name in encoder.weights:
-            raise CheckpointError(f"cannot save {entry.name!r}: {entry.problem}; {HOLDS_ALL}")
-
-
-def check_for_servers(entries: Entries, encoder: Encoder) -> None:
-    """Refuse what a server would misread."""
+            raise NotHeld(f"cannot save {entry.name!r}: {entry.problem}")
     if not (encoder.dialect and any(entry.convention for entry in entries.values())):
         return
     for entry in filter(is_unusable_scale, entries.values()):
         if encoder.old.find_inputs(entry.name.rpartition(".")[0], 4) != FLOATS:
-            raise CheckpointError(
-                f"cannot save {entry.name!r}: it is not a positive number, and a server would "
-                f"compute NaN; calibrate that layer; {HOLDS_ALL}"
-            )
+            raise NotHeld(f"{entry.name!r} would give NaN in a server, so calibrate that layer")
     for group in architectures.find_fused_groups(entries):
         members = [entries[name] for name in group]
         factors = [part.array() for e in members if e.kind == "nvfp4" for part in e.parts[2:]]
@@ -57,37 +36,37 @@ def check_for_servers(entries: Entries, encoder: Encoder) -> None:
         else:
             continue
         names = " and ".join(map(repr, group))
-        raise CheckpointError(f"servers run {names} as one matrix, and they {cause}; {HOLDS_ALL}")
+        raise NotHeld(f"servers run {names} as one matrix, and they {cause}")
 
 
 def make_configs(
-    config: dict[str, Any], entries: Entries, encoder: Encoder
-) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    """Return the config files by name, and a note on each thing that they lose or change."""
+    config: Json, entries: Entries, encoder: Encoder, losses: list[str]
+) -> dict[str, Json]:
+    """Return the config files by name. Add to `losses` each thing that they lose or change."""
     old, dialect = encoder.old, encoder.dialect
-    fields = object_at(old.config, KEY)
+    fields, bare = object_at(old.config, KEY), quantization.without_quantization(config)
     own = {MODELOPT_FILE: old.modelopt_file} if old.modelopt_file else {}
     if not encoder.weights:
         if not any(e.is_quantized or e.kind.startswith("float8") for e in entries.values()):
-            return {CONFIG: without_quantization(config)}, []
-        return {CONFIG: with_quantization(config, fields or object_at(config, KEY)), **own}, []
+            return {CONFIG: bare}
+        return {CONFIG: config | {KEY: fields} if fields else config, **own}
     if dialect is None:
         # transformers refuses a config with no quant_method. With one that it does not know, it
         # would fill the quantized layers with random weights.
         ours = {"convention": native.NAME, "note": "load it with refkernels.nn"}
-        ours_and_old = ours | {"converted_from": fields or ({} if old.in_folder else old.in_header)}
-        return {CONFIG: with_quantization(config, ours_and_old | own)}, []
+        theirs = {"converted_from": fields or ({} if old.in_folder else old.in_header)}
+        return {CONFIG: config | {KEY: ours | theirs | own}}
     if encoder.keeps_config:
-        return dialect.finish_configs(with_quantization(config, fields), entries, old)
-    fields, losses = _describe(entries, dialect, old, architectures.list_model_types(config))
-    config = with_quantization(without_quantization(config), fields)
-    files, notes = dialect.finish_configs(config, entries, None)
-    return files, losses + notes
+        config = quantization.with_quantization(config, fields)
+        return dialect.finish_configs(config, entries, old, losses)
+    types = architectures.list_model_types(config)
+    config = bare | {KEY: _describe(entries, dialect, old, types, losses)}
+    return dialect.finish_configs(config, entries, Quantization(config), losses)
 
 
 def _describe(
-    entries: Entries, dialect: Dialect, old: Quantization, types: set[str]
-) -> tuple[dict[str, Any], list[str]]:
+    entries: Entries, dialect: Dialect, old: Quantization, types: set[str], losses: list[str]
+) -> Json:
     """Make a new `quantization_config`. The old one adds what no tensor shows."""
     layers: dict[Layer, dict[str, None]] = defaultdict(dict)
     widened = []
@@ -97,10 +76,12 @@ def _describe(
         layers[layer][_name_module(entry)] = None
         if said not in (None, layer.inputs or FLOATS):
             widened.append(entry.name)
-    quantized = {holder for names in layers.values() for n in names for holder in list_holders(n)}
+    quantized = {
+        h for names in layers.values() for n in names for h in quantization.list_holders(n)
+    }
     floats, lost = _list_floats(entries, quantized, types), []
     excluded = old.excluded
-    if old.method != compressed_tensors.NAME:  # the other tools exclude all that a module holds
+    if old.method != "compressed-tensors":  # the other tools exclude all that a module holds
         excluded += [
             f"{name}.*" for name in excluded if patterns.is_a_name(name) and name not in floats
         ]
@@ -112,13 +93,13 @@ def _describe(
             lost.append(pattern)
     cache = old.cache if old.cache in dialect.caches else None
     by_layer = {layer: list(names) for layer, names in layers.items()}
-    fields = dialect.describe(Description(by_layer, sorted(floats), cache, entries, types))
+    fields = dialect.describe(base.Description(by_layer, sorted(floats), cache, entries, types))
 
     settings = "sparsity|transform" if cache else "sparsity|transform|kv_cache"
     others = {key: value for key, value in old.fields.items() if value and re.search(settings, key)}
     if old.method == dialect.method:
         fields, others = fields | others, {}
-    losses = [f"the new config leaves behind the source's setting {key!r}" for key in others]
+    losses += [f"the new config leaves behind the source's setting {key!r}" for key in others]
     if lost:
         losses.append(
             f"the new config leaves behind the exclusion {list_some(lost)}; each float layer in "
@@ -129,7 +110,7 @@ def _describe(
             f"the activations of {list_some(widened)} are no longer quantized as they were: their "
             f"scale is missing, or {dialect.name} has no such scheme"
         )
-    return fields, losses
+    return fields
 
 
 def _name_module(entry: Entry) -> str:
@@ -144,9 +125,9 @@ def _describe_layer(entry: Entry, entries: Entries, dialect: Dialect, said: str 
     if entry.convention and entry.is_transposed:
         weights += "-transposed"
     elif entry.kind == "float8_e4m3fn" and part_names == [f"{entry.name}_scale"]:
-        weights = name_fp8_kind(entry.shape, entry.parts[1].shape) or weights
+        weights = base.name_fp8_kind(entry.shape, entry.parts[1].shape) or weights
     starts = f"{_name_module(entry)}.", f"{entry.name}_"
-    choices: list[str | None] = [said] if said in DYNAMIC else []
+    choices: list[str | None] = [said] if said in quantization.DYNAMIC else []
     if said != FLOATS and any(start + end in entries for start in starts for end in INPUT_SCALES):
         choices.append("fp8" if said == "fp8" or weights != "nvfp4" else "nvfp4")
     else:
@@ -154,9 +135,9 @@ def _describe_layer(entry: Entry, entries: Entries, dialect: Dialect, said: str 
     for inputs in choices:
         if Layer(weights, inputs) in dialect.layers:
             return Layer(weights, inputs)
-    raise CheckpointError(
+    raise NotHeld(
         f"a new {dialect.name} config cannot describe {entry.name!r}, which has {weights} weights "
-        f"and {choices[0] or 'float'} inputs; {HOLDS_ALL}"
+        f"and {choices[0] or 'float'} inputs"
     )
 
 

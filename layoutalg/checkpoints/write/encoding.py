@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.caching import cached_property
+from layoutalg.checkpoints.config import quantization
 from layoutalg.checkpoints.config.architectures import STACKS_IN_COLUMNS
-from layoutalg.checkpoints.config.quantization import FLOATS, KEY, Quantization, name_method
-from layoutalg.checkpoints.conventions import comfy_kitchen, forms, modelopt, native
-from layoutalg.checkpoints.conventions.dialect import Dialect, Weight, name_fp8_kind
+from layoutalg.checkpoints.config.quantization import INPUT_SCALES, SIGNATURE, Quantization
+from layoutalg.checkpoints.conventions import native
 from layoutalg.checkpoints.files.safetensors_file import TYPE_NAMES
 from layoutalg.checkpoints.files.stored import Shape, Tensor, list_some
 from layoutalg.checkpoints.read.checkpoint import Checkpoint
-from layoutalg.checkpoints.read.inspection import INPUT_SCALES
-from layoutalg.checkpoints.read.matching import SIGNATURE
-from layoutalg.checkpoints.write.dialects import HOLDS_ALL, find_dialect
+from layoutalg.checkpoints.write.dialects import find_dialect
+from layoutalg.checkpoints.write.dialects.base import Dialect, NotHeld, Weight, name_fp8_kind
 from layoutalg.errors import CheckpointError
 from layoutalg.quant.codecs import SCALES
 from layoutalg.quant.placement import is_on_gpu, to_numpy
@@ -44,49 +43,45 @@ class Encoder:
         """`old` came with the tensors, and `types` are the model's."""
         self.convention, self.dialect = convention, find_dialect(convention)
         self.old, self._tensors, self._types = old, tensors, types
-        self._source = tensors if isinstance(tensors, Checkpoint) else None
+        self._entries = tensors._entries if isinstance(tensors, Checkpoint) else {}
+        self._found = {entry.convention for entry in self._entries.values() if entry.convention}
         self._changes: dict[str, list[str]] = defaultdict(list)
         self._descriptions: dict[str, dict[str, Any]] = {}
         self._names: set[str] = set()
         self.weights: set[str] = set()
         """The quantized weights so far."""
-        found = (self._source.convention or "") if self._source is not None else None
-        self._is_as_stored = found == convention
-        self.keeps_config = bool(
-            self.dialect
-            and name_method(old.in_folder) == self.dialect.method
-            and found is not None
-            and all(name.startswith((convention, native.NAME)) for name in found.split(" and "))
+        self.keeps_config = (
+            bool(self.dialect and quantization.name_method(old.in_folder) == self.dialect.method)
+            and bool(self._found)
+            and all(name.startswith((convention, native.NAME)) for name in self._found)
         )
         """Whether the source's own config describes what is written."""
 
     def encode(self, name: str) -> Arrays:
         if not isinstance(name, str) or name == "__metadata__":
             raise CheckpointError(f"{name!r} cannot be a tensor's name")
-        entry = self._source._entries[name] if self._source is not None else None
+        entry, arrays = self._entries.get(name), Arrays()
         parts = entry.parts if entry and entry.is_quantized else ()
-        arrays: Arrays = {}
         if entry and parts and entry.convention == self.convention and self.keeps_config:
+            entry.check()
             self.weights.add(name)
             arrays = {part.name: part.array() for part in parts}
-        elif entry and not entry.convention and entry.kind in TYPE_NAMES.values() and parts:
+        elif entry and parts and not entry.convention and entry.kind in TYPE_NAMES.values():
             for part in parts:  # a layer in another format stays in it
                 arrays |= self._encode_tensor(part.name, part.array())
         else:
             arrays = self._encode_tensor(name, self._tensors[name])
-        if clash := {name, *arrays} & self._names:
-            raise CheckpointError(
-                f"cannot save {name!r}: another tensor is stored as {min(clash)!r}"
-            )
+        if clash := min({name, *arrays} & self._names, default=None):
+            raise CheckpointError(f"cannot save {name!r}: another tensor is stored as {clash!r}")
         self._names |= {name, *arrays}
         return {key: np.asarray(array, order="C") for key, array in arrays.items()}
 
-    def make_header(self, held: set[str]) -> dict[str, str]:
+    def make_header(self, held: Container[str]) -> dict[str, str]:
         """Make the metadata of a file with these arrays. The source's keys stay while true."""
         stale = {native.NAME, SIGNATURE}
-        if not self._is_as_stored:  # torchao describes each weight under its name
-            stale |= {KEY, modelopt.LAYER_LIST}
-            stale |= {key for key in self.old.header if self._is_quantized(key)}
+        if self._found != {self.convention}:  # torchao describes each weight under its name
+            stale |= {quantization.KEY, quantization.LAYER_LIST}
+            stale |= {name for name, entry in self._entries.items() if entry.convention}
         header = {key: value for key, value in self.old.header.items() if key not in stale}
         if ours := {n: d for n, d in self._descriptions.items() if f"{n}.packed" in held}:
             header |= native.make_metadata(ours)
@@ -102,27 +97,23 @@ class Encoder:
         }
         return [said.pop(_INEXACT)] if _INEXACT in said else [], list(said.values())
 
-    def _is_quantized(self, name: str) -> bool:
-        if self._source is not None:
-            return name in self._source and self._source._entries[name].convention is not None
-        return isinstance(self._tensors.get(name), QuantizedTensor)
-
     def _look_ahead(self, name: str) -> tuple[str, Shape]:
         """Return a tensor's scheme or type, and its shape, whether or not its turn has come."""
-        if self._source is not None and name in self._source:
-            return self._source._entries[name].kind, self._source._entries[name].shape
+        if entry := self._entries.get(name):
+            return entry.kind, entry.shape
         tensor = self._tensors.get(name)
         kind = getattr(tensor, "scheme", None) or getattr(tensor, "dtype", "")
         return str(kind).removeprefix("torch."), tuple(getattr(tensor, "shape", ()))
 
     @cached_property
     def _gets_a_new_config(self) -> bool:
-        return not self.keeps_config and any(map(self._is_quantized, self._tensors))
+        kinds = (self._look_ahead(name)[0] for name in self._tensors)
+        return not self.keeps_config and any(kind in ("nvfp4", "mxfp4") for kind in kinds)
 
     def _encode_tensor(self, name: str, given: Any) -> Arrays:
         try:
             tensor = given.to("cpu") if isinstance(given, QuantizedTensor) else _to_array(given)
-            if name.endswith(comfy_kitchen.MARK):
+            if name.endswith(quantization.COMFY_MARK):
                 self._changes["left behind {names}: ComfyUI's mark of its own order"].append(name)
                 return {}
             if self.dialect:
@@ -138,14 +129,23 @@ class Encoder:
     def _encode_for(self, dialect: Dialect, name: str, tensor: Tensor) -> Arrays:
         # A stack that lies as its model's parameter does is first made [experts, n, k].
         in_columns = tensor.ndim == 3 and bool(self._types & STACKS_IN_COLUMNS)
+        lines: Tensor
         if isinstance(tensor, QuantizedTensor):
-            tensor = tensor.T if in_columns and tensor.axis == 1 else tensor
-            is_transposed = tensor.axis != tensor.ndim - 1
-            weight = Weight(name, tensor.scheme.name, tensor.shape, is_transposed, self._types)
+            tensor = lines = tensor.T if in_columns and tensor.axis == 1 else tensor
+            kind, is_transposed = tensor.scheme.name, tensor.axis != tensor.ndim - 1
         else:
-            weight = Weight(name, tensor.dtype.name, tensor.shape, in_columns, self._types)
+            lines = tensor.swapaxes(1, 2) if in_columns else tensor
+            kind, is_transposed = tensor.dtype.name, False
+        weight = Weight(name, kind, lines.shape, is_transposed, self._types)
         if (pieces := dialect.split(weight)) and self._gets_a_new_config:
-            return self._encode_pieces(dialect, weight, tensor, pieces)
+            starts = f"{name}_", name.removesuffix("weight")
+            if "float8" in kind or any(
+                a + b in self._tensors for a in starts for b in INPUT_SCALES
+            ):
+                raise NotHeld(f"{dialect.name} needs it split, and its other scales cannot be")
+            self._changes["split {names} into the layers that readers build"].append(name)
+            encoded = (self._encode_for(dialect, part, lines[at]) for part, at in pieces.items())
+            return {key: array for arrays in encoded for key, array in arrays.items()}
         if isinstance(tensor, QuantizedTensor):
             return self._encode_weight(dialect, weight, tensor)
         new, array = self._restate_scale(dialect, name, tensor)
@@ -153,55 +153,25 @@ class Encoder:
             self._changes["renamed {names}, to what {convention} calls them"].append(name)
         return {new: array}
 
-    def _encode_pieces(
-        self, dialect: Dialect, weight: Weight, tensor: Tensor, pieces: dict[str, Any]
-    ) -> Arrays:
-        starts = f"{weight.name}_", weight.name.removesuffix("weight")
-        has_inputs = any(start + end in self._tensors for start in starts for end in INPUT_SCALES)
-        if has_inputs or weight.scheme.startswith("float8"):
-            raise CheckpointError(
-                f"{dialect.name} needs it split, and its other scales cannot be; {HOLDS_ALL}"
-            )
-        self._changes["split {names} into the layers that readers build"].append(weight.name)
-        if weight.is_transposed and not isinstance(tensor, QuantizedTensor):
-            tensor = tensor.swapaxes(1, 2)
-        arrays: Arrays = {}
-        for name, index in pieces.items():
-            arrays |= self._encode_for(dialect, name, tensor[index])
-        return arrays
-
     def _encode_weight(self, dialect: Dialect, weight: Weight, q: QuantizedTensor) -> Arrays:
         self.weights.add(weight.name)
-        form = dialect.choose_form(weight)
+        form, tool, factors = dialect.choose_form(weight), dialect.name, np.unique(q.tensor_scale)
         if weight.is_transposed and not (form and form.is_transposed):
-            raise CheckpointError(
-                f"its blocks run along dim {q.axis}, and {dialect.name} needs an [n, k] weight; "
-                f"save its transpose; {HOLDS_ALL}"
-            )
+            raise NotHeld(f"{tool} needs its blocks along the last dim, so save its transpose")
         if form is None:
-            raise CheckpointError(
-                f"it is {q.ndim}-D {q.scheme}, and {dialect.name} holds {dialect.holds}; "
-                + HOLDS_ALL
-            )
+            raise NotHeld(f"it is {q.ndim}-D {q.scheme}, and {tool} holds {dialect.holds}")
         q = q.T if form.is_transposed else q
         if q.shape[-1] % q.scheme.block_size:
-            raise CheckpointError(
-                f"k={q.shape[-1]} is not whole blocks, and {dialect.name} cannot record padding; "
-                + HOLDS_ALL
-            )
-        factors = np.unique(q.tensor_scale)
+            raise NotHeld(f"k={q.shape[-1]} is not whole blocks, and {tool} cannot record padding")
         if factors.size == 1:
             q = replace(q, tensor_scale=factors.reshape(()))
         elif q.tensor_scale.shape[1:] != (1, 1):
-            raise CheckpointError(
-                f"it has {factors.size} different tensor scales, and {dialect.name} holds one; "
-                f"save its parts under names of their own; {HOLDS_ALL}"
-            )
+            raise NotHeld(f"it has {factors.size} different tensor scales, and {tool} holds one")
         if q.scheme.tensor_scale and q.divides != form.divides:
             q, before = invert_scale(q), q
             if not _have_same_values(q, before):
                 self._changes[_INEXACT].append(weight.name)
-        return forms.arrange_weight(form, weight.name, q.to_rows())
+        return form.arrange(weight.name, q.to_rows(), dialect.scalar)
 
     def _restate_scale(
         self, dialect: Dialect, name: str, array: NDArray[Any]
@@ -215,7 +185,7 @@ class Encoder:
         scalar = array.reshape(dialect.scalar) if array.size == 1 else array
         if last in INPUT_SCALES and kind == "nvfp4":
             inputs = self.old.find_inputs(module, 4)
-            if inputs == FLOATS:  # so nothing says what this scale means, and no reader uses it
+            if inputs == quantization.FLOATS:  # so no reader uses this scale
                 return name, array
             if inputs != "fp8" and last != dialect.input_scale:
                 return module + dot + dialect.input_scale, _take_reciprocal(scalar)
@@ -227,9 +197,10 @@ class Encoder:
             return f"{module}{dot}weight_scale", dialect.reshape_fp8_scale(wide, layer)
         if cache and self.old.cache == "FP8":
             attention, which = cache["attention"], cache["which"]
-            if f"{attention}{which}_proj.weight" in self._tensors:
-                return dialect.name_cache_scale(attention, which), scalar
-            return attention + last, scalar
+            has_its_layer = f"{attention}{which}_proj.weight" in self._tensors
+            return attention + (
+                dialect.cache_scale.format(which) if has_its_layer else last
+            ), scalar
         return name, array
 
 
@@ -248,14 +219,11 @@ def _to_array(tensor: Any) -> NDArray[Any]:
     return array
 
 
+@np.errstate(all="ignore")
 def _take_reciprocal(scale: Any) -> NDArray[np.float32]:
-    with np.errstate(divide="ignore", over="ignore", invalid="ignore"):
-        result = np.asarray(1 / np.asarray(scale, np.float32), np.float32)
+    result = np.asarray(1 / np.asarray(scale, np.float32), np.float32)
     if not (np.isfinite(result) & (result > 0)).all():
-        raise CheckpointError(
-            f"its scale {scale} has no float32 reciprocal that a server can use; a layer that "
-            f"calibration never reached has such a scale, and needs a real one; {HOLDS_ALL}"
-        )
+        raise NotHeld(f"its scale {scale} has no float32 reciprocal that a server can use")
     return result
 
 

@@ -3,18 +3,21 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from layoutalg.checkpoints.config.quantization import KEY, without_quantization
 from layoutalg.checkpoints.files import drafts, locating, side_files
 from layoutalg.checkpoints.files.json_file import read_object
-from layoutalg.checkpoints.files.locating import CONFIG, INDEX, WEIGHTS
-from layoutalg.checkpoints.read.checkpoint import Checkpoint
+from layoutalg.checkpoints.files.locating import CONFIG, INDEX, MODELOPT_FILE, WEIGHTS
+from layoutalg.checkpoints.files.stored import Entry
+from layoutalg.checkpoints.read.checkpoint import Checkpoint, open_checkpoint
 from layoutalg.errors import CheckpointError
 
 OUR_NAMES = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _OF_A_MODELS_CONFIG = {"model_type", "architectures", "_class_name", KEY}
+_ELSEWHERE = "choose another folder"
 
 
 class Exists(CheckpointError, FileExistsError):
@@ -55,30 +58,49 @@ def check_free(path: Path, overwrite: bool) -> None:
         raise Exists(path)
 
 
-def check_config(folder: Path, config: dict[str, Any], overwrite: bool) -> None:
-    """Refuse to lose the settings in a config.json that has no weights beside it."""
-    theirs = {} if list_weights(folder) else read_object(folder / CONFIG)
-    if all(config.get(key) == value for key, value in without_quantization(theirs).items()):
-        return
-    if not theirs.keys() & _OF_A_MODELS_CONFIG:
-        raise CheckpointError(
-            f"{str(folder / CONFIG)!r} is no model's config, and would be replaced; "
-            "choose another folder"
-        )
-    if not overwrite:
-        raise Exists(folder / CONFIG)
-
-
-def is_in_place(folder: Path, source: Checkpoint) -> bool:
-    """Say whether a folder's model is the source. Refuse if the source is only a part of it."""
+def list_stale(
+    folder: Path,
+    config: dict[str, Any],
+    overwrite: bool,
+    source: Checkpoint | None,
+    model: Checkpoint | None,
+) -> set[str]:
+    """List the files that a save removes. `model` is the source, if it brings its side files."""
     weights = list_weights(folder)
-    loaded = {name for name in weights if any(is_same(folder / name, f) for f in source.files)}
-    is_the_source = bool(loaded) or is_same(folder, source.folder)
-    if is_the_source and (lost := weights - loaded):
-        raise CheckpointError(
-            f"{str(folder / min(lost))!r} was not loaded, and saving to its folder would remove it"
-        )
-    return is_the_source
+    theirs = {} if weights else read_object(folder / CONFIG)
+    if any(config.get(key) != value for key, value in without_quantization(theirs).items()):
+        if not theirs.keys() & _OF_A_MODELS_CONFIG:
+            raise CheckpointError(f"{str(folder / CONFIG)!r} is no model's config; {_ELSEWHERE}")
+        if not overwrite:
+            raise Exists(folder / CONFIG)
+    files = [] if source is None else source.files
+    loaded = {name for name in weights if any(is_same(folder / name, file) for file in files)}
+    is_in_place = loaded or (source is not None and is_same(folder, source.folder))
+    if is_in_place and (lost := weights - loaded):
+        raise CheckpointError(f"{str(folder / min(lost))!r} was not loaded, and would be removed")
+    if weights and model is not None and not is_in_place:
+        weights |= side_files.list_own_files(folder)  # another model's tokenizer must not stay
+    return {*weights, CONFIG, INDEX, MODELOPT_FILE}
+
+
+def check_only_replaces(folder: Path, names: list[str], stale: set[str]) -> None:
+    for name in {*names} - stale:
+        if os.path.lexists(folder / name):
+            raise CheckpointError(f"{str(folder / name)!r} is no part of its model; {_ELSEWHERE}")
+
+
+def read_addition(source: Checkpoint, name: str) -> dict[str, Entry]:
+    """Read the entries of a file that the index omits, if they are floats that the model lacks.
+
+    Such a file holds a part that servers load apart, such as multi-token prediction.
+    """
+    is_a_copy = name.startswith((".", "consolidated")) or OUR_NAMES.fullmatch(name)
+    if name.endswith(".safetensors") and source._found.is_whole and not (is_a_copy or "/" in name):
+        with suppress(CheckpointError):
+            entries = open_checkpoint(source.folder / name)._entries
+            is_plain = not any(entry.is_quantized for entry in entries.values())
+            return entries if is_plain and not entries.keys() & {*source, *source._tensors} else {}
+    return {}
 
 
 def check_no_other_files(target: Path) -> None:
@@ -102,11 +124,11 @@ def check_apart(target: Path, source: Checkpoint) -> None:
     beside = [file for file in beside if not file.is_relative_to(target.resolve())]
     places = {hop.parent for file in (*source.files, *beside) for hop in _follow_links(file)}
     if any(is_same(target, holder) for place in places for holder in (place, *place.parents)):
-        raise CheckpointError(f"{str(target)!r} holds the source's files; choose another folder")
+        raise CheckpointError(f"{str(target)!r} holds the source's files; {_ELSEWHERE}")
     if is_one_file(target) and is_same(target.parent, source.folder) and _hides(target, source):
-        raise CheckpointError(
-            f"{str(target)!r} would hide the source, or be loaded with it; choose another folder"
-        )
+        raise CheckpointError(f"{str(target)!r} would hide the source, or be loaded with it")
+    if is_same(target, source.folder / target.name) and read_addition(source, target.name):
+        raise CheckpointError(f"{str(target)!r} is part of the source, and would be lost")
 
 
 def _hides(file: Path, source: Checkpoint) -> bool:

@@ -254,7 +254,7 @@ def test_any_lost_part_is_named(load, tool, lost):
         ({"a.weight_scale": np.ones((4, 3), E4M3)}, r"shape \(4, 3\), .* need \(4, 2\)"),
         ({"a.weight_scale": np.ones((2, 4), E4M3)}, r"shape \(2, 4\), .* need \(4, 2\)"),
         ({"a.weight_scale": np.ones((4, 2), "f4")}, "are float32, not float8_e4m3fn"),
-        ({"a.weight_scale_2": f32([1, 2, 3])}, r"tensor scale 'a.weight_scale_2' .* \(3,\)"),
+        ({"a.weight_scale_2": f32([1, 2, 3])}, r"tensor scale is float32 of shape \(3,\)"),
         ({"a.weight": np.ones((4, 12), "u1")}, "not lines of whole 16-value blocks"),
         ({"a.weight": np.ones((), "u1")}, "not lines of whole 16-value blocks"),
         ({"a.pre_quant_scale": np.ones(32, BF16)}, r"'a.pre_quant_scale' is a pre-scale"),

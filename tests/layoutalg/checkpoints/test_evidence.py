@@ -274,3 +274,15 @@ def test_a_lost_fp8_scale_is_missed(tmp_path):
     assert (found["a.weight"] == 2).all()
     with pytest.raises(la.CheckpointError, match="no scale is beside it"):
         found["b.weight"]
+
+
+def test_a_saved_or_named_weight_may_have_neighbours_that_are_no_scales(tmp_path):
+    w, gain = Weight(4, 32), {"a.gain": f32([1, 2, 3, 4])}
+    source = write_model(tmp_path / "m", w.modelopt("a") | gain, **SIGNS["config"])
+    with pytest.raises(la.CheckpointError, match=r"'a\.gain' beside it"):
+        la.save(tmp_path / "out", la.load(source))  # which would vouch for it
+    la.save(tmp_path / "out", la.load(source, "modelopt"))
+    assert (la.load(tmp_path / "out")["a.weight"].dequantize() == w.values(0.3)).all()
+    write_model(source, w.modelopt("a") | {"a.gain_scale": f32(2)})
+    with pytest.raises(la.CheckpointError, match=r"'a\.gain_scale' beside it"):
+        la.load(source, "modelopt")["a.weight"]

@@ -65,6 +65,12 @@ def test_a_router_stays_floats_unless_it_is_named(name):
     assert not choose(shapes, only=[name, "gate_proj"]).kept
 
 
+@pytest.mark.parametrize("name", ["decoder.mask_tokens", "m.queries_features", "model.query"])
+def test_an_embedding_under_an_unusual_name_stays_floats(name):
+    shapes = dict.fromkeys((f"{name}.weight", "attention.query.weight"), (16, 32))
+    assert choose(shapes).kept == {f"{name}.weight": "an embedding"}
+
+
 def test_a_weight_is_kept_if_it_could_not_be_read_back(tmp_path):
     tensors = {"a.weight": floats(4, 16), "a.scale": f32(2), "b.weight": floats(4, 16)}
     found, said = quantize(tmp_path, tensors)

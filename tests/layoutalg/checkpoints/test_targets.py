@@ -218,3 +218,10 @@ def test_a_config_with_no_weights_is_completed_and_not_lost(tmp_path):
         la.save(tmp_path, FLOATS, config={"model_type": "bert"})
     la.save(tmp_path, FLOATS)
     assert la.load(tmp_path).config["hidden_size"] == 8
+
+
+def test_the_later_modules_of_a_sentence_transformer_are_copied(tmp_path):
+    source = write_model(tmp_path / "m", FLOATS, modules__json="[]")
+    write_model(source / "2_Dense", {"linear.weight": floats(4, 16)})
+    assert "left" not in succeed("quantize", source, tmp_path / "out").stdout
+    assert contents(tmp_path / "out" / "2_Dense") == contents(source / "2_Dense")

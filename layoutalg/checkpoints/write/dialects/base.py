@@ -5,35 +5,43 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from layoutalg.checkpoints.config import patterns
 from layoutalg.checkpoints.config.quantization import Layer, Quantization
-from layoutalg.checkpoints.conventions.forms import Form
 from layoutalg.checkpoints.files.stored import Entry, Shape
+from layoutalg.checkpoints.forms import Form
+from layoutalg.errors import CheckpointError
 
 FP8_BLOCK = 128
+Entries = Mapping[str, Entry]
+Json = dict[str, Any]
+
+
+class NotHeld(CheckpointError):
+    """A convention cannot hold something. The message ends with the way out."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; the convention 'layoutalg' holds any tensor"
 
 
 class Weight(NamedTuple):
-    """A quantized weight that is to be written."""
+    """A tensor to write, and its model's types. A transposed one has k before its last dim."""
 
     name: str
     scheme: str
     shape: Shape
     is_transposed: bool
-    """Whether its blocks run along the dim before the last."""
     types: set[str]
-    """The types of its model."""
 
 
 class Description(NamedTuple):
-    """A model's quantization, in no tool's words."""
+    """A written model's quantization, in no tool's words."""
 
     layers: dict[Layer, list[str]]
     """The quantized modules."""
     floats: list[str]
     """The other modules, by names or patterns."""
     cache: str | None
-    entries: Mapping[str, Entry]
-    """The tensors as they were written."""
+    entries: Entries
     types: set[str]
 
 
@@ -42,22 +50,22 @@ class Dialect:
 
     name: str
     method: str
-    """The `quant_method` of its config."""
+    """The `quant_method` of the config."""
     holds: str
-    """The weights that it has forms for, in words for an error."""
+    """The weights that have a form, in words for an error."""
     layers: Collection[Layer]
-    """The layers that its config can describe."""
     caches: Collection[str] = ()
-    """The formats of the key-value cache that its config can describe."""
-    input_scale = "input_scale"
-    """Its name for the scale of an NVFP4 layer's inputs. Scales of other names are reciprocals."""
+    """The layers, and the formats of the key-value cache, that the config can describe."""
+    input_scale, cache_scale = "input_scale", "{0}_scale"
+    """The names of the scales of an NVFP4 layer's inputs, and of the cached "k" or "v"."""
     scalar: Shape = ()
-    """The shape in which it stores one number."""
+    """The shape in which one number is stored."""
+    translate_exclusion = staticmethod(patterns.to_wildcards)
 
     def choose_form(self, weight: Weight) -> Form | None:
         raise NotImplementedError
 
-    def describe(self, model: Description) -> dict[str, Any]:
+    def describe(self, model: Description) -> Json:
         """Make the `quantization_config`."""
         raise NotImplementedError
 
@@ -65,31 +73,33 @@ class Dialect:
         """Name and index the pieces in which readers expect a tensor. Most stay whole."""
         return {}
 
-    def translate_exclusion(self, pattern: str) -> str | None:
-        """Spell a name, a wildcard or a regular expression for the config, if that can be done."""
-        return None
-
     def reshape_fp8_scale(self, scale: NDArray[Any], kind: str) -> NDArray[Any]:
         """Give an FP8 weight's scale this tool's shape. `kind` is from `name_fp8_kind`."""
         return scale.reshape(self.scalar if kind == "fp8" else (len(scale), -1))
 
-    def name_cache_scale(self, attention: str, which: str) -> str:
-        """Name the scale of the cached keys or values. `which` is "k" or "v"."""
-        return f"{attention}{which}_scale"
-
     def finish_configs(
-        self, config: dict[str, Any], entries: Mapping[str, Entry], kept: Quantization | None
-    ) -> tuple[dict[str, dict[str, Any]], list[str]]:
-        """Return the config files by name, and notes on them.
+        self, config: Json, entries: Entries, said: Quantization, notes: list[str]
+    ) -> dict[str, Json]:
+        """Return the config files by name, and add to `notes`. `said` describes the weights."""
+        return {"config.json": config}
 
-        `config` has the `quantization_config`, which is the source's own if that is `kept`.
-        """
-        return {"config.json": config}, []
+    def can_hold(self, name: str, scheme: str, shape: Shape, types: set[str]) -> bool:
+        """Say whether there is a form for a weight, whole or in pieces."""
+        weight = Weight(name, scheme, shape, False, types)
+        piece = weight._replace(shape=shape[-2:]) if self.split(weight) else weight
+        return self.choose_form(piece) is not None
 
 
-def describe_numbers(bits: int, dynamic: bool | str = False, /, **more: Any) -> dict[str, Any]:
+def describe_numbers(bits: int, dynamic: bool | str = False, /, **more: Any) -> Json:
     """Describe weights or activations, as both ModelOpt's and compressed-tensors' groups do."""
     return {"dynamic": dynamic, "num_bits": bits, "type": "float", **more}
+
+
+FP8_NUMBERS = {
+    "fp8-channel": describe_numbers(8, strategy="channel"),
+    "fp8-token": describe_numbers(8, True, strategy="token"),
+    "fp8-block": describe_numbers(8, strategy="block", block_structure=[FP8_BLOCK, FP8_BLOCK]),
+}
 
 
 def name_fp8_kind(weight: Shape, scale: Shape) -> str | None:

@@ -6,7 +6,6 @@ path ignores tensor scales, drops floats, and takes one format for all of its we
 """
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ import numpy as np
 from layoutalg.checkpoints.config import architectures
 from layoutalg.checkpoints.config.architectures import LLAMA_4, ONE_EXPERT
 from layoutalg.checkpoints.config.quantization import KEY
-from layoutalg.checkpoints.conventions.dialect import Description, Weight
 from layoutalg.checkpoints.files.json_file import object_at
 from layoutalg.checkpoints.files.stored import Entry
+from layoutalg.checkpoints.write.dialects.base import Description, Entries, Json, Weight
 from layoutalg.quant.quantizer import FLOAT_NAMES
 
 _QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
@@ -52,8 +51,8 @@ def split(weight: Weight) -> dict[str, Any]:
     is_a_stack = len(weight.shape) == 3 and module.endswith("experts") and last in _SPLIT_STACKS
     # Only Llama 4 is built with separate experts, and so needs its floats split too.
     takers = LLAMA_4 if weight.scheme in FLOAT_NAMES else _TAKE_SPLIT_STACKS
-    if is_a_stack and weight.types & takers:
-        experts, n = weight.shape[0], weight.shape[2 if weight.is_transposed else 1]
+    if is_a_stack and weight.types & takers and not weight.is_transposed:
+        experts, n = weight.shape[:2]
         return {
             f"{module}.{expert}.{layer}.weight": (expert, lines)
             for expert in range(experts)
@@ -72,7 +71,7 @@ def _share_lines(n: int, names: list[str]) -> dict[str, slice]:
     return {} if rest else {name: slice(i * size, (i + 1) * size) for i, name in enumerate(names)}
 
 
-def add_ways_round(fields: dict[str, Any], model: Description, fp8_group: dict[str, Any]) -> None:
+def add_ways_round(fields: Json, model: Description, fp8_group: Json) -> None:
     """Add to a new `quantization_config` what transformers needs, or else the refusal."""
     experts = {e.name.removesuffix(".weight") for e in _find_experts(model.entries, model.types)}
     groups = list(zip(model.layers.items(), fields["config_groups"].values(), strict=True))
@@ -101,11 +100,9 @@ def add_ways_round(fields: dict[str, Any], model: Description, fp8_group: dict[s
         fields |= _REFUSAL
 
 
-def guard_experts(
-    config: dict[str, Any], entries: Mapping[str, Entry]
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the config, changed so that NVFP4 experts are not misread, and notes on it."""
-    notes, types = [], architectures.list_model_types(config)
+def guard_experts(config: Json, entries: Entries, notes: list[str]) -> Json:
+    """Return the config, changed so that NVFP4 experts are not misread, and add to `notes`."""
+    types = architectures.list_model_types(config)
     experts = [e.parts for e in _find_experts(entries, types) if e.kind == "nvfp4"]
     if any((tensor_scale.array() != 1).any() for *_, tensor_scale in experts):
         config = config | {KEY: object_at(config, KEY) | _REFUSAL}
@@ -119,10 +116,10 @@ def guard_experts(
             "plain transformers would misread this model, so the config makes it refuse; "
             "load it with vLLM or refkernels.nn"
         )
-    return config, notes
+    return config
 
 
-def _find_experts(entries: Mapping[str, Entry], types: set[str]) -> list[Entry]:
+def _find_experts(entries: Entries, types: set[str]) -> list[Entry]:
     """Find the matrices that transformers joins into stacks."""
     names = [] if types & LLAMA_4 else filter(ONE_EXPERT.fullmatch, entries)
     return [entries[name] for name in names if name.endswith(".weight")]
