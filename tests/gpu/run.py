@@ -107,7 +107,9 @@ def collected(marks, word=""):
     command = [*PYTEST, "--collect-only", "-q", "-m", marks, *files]
     text = captured(command, time.monotonic() + COLLECTION_SECONDS)[1]
     causes = re.findall(r"(?ms)^_+ ERROR collecting (\S+) _+$.*?^E +([^\n]*)", text)
-    return re.findall(r"(?m)^tests/\S+\.py::.*", text), [f"{a} is left out: {b}" for a, b in causes]
+    ids = re.findall(r"(?m)^tests/\S+\.py::.*", text)
+    broken = [f"{file} is left out: {cause}" for file, cause in causes]
+    return ids, broken if ids or broken else text.splitlines()[-3:]
 
 
 def tests(folder, deadline, limit):
@@ -184,8 +186,8 @@ def bench(folder, deadline, limit):
 
 
 def shortened(lines):
-    more = len(lines) - LISTED_FAILURES
-    return [line[:400] for line in lines[:LISTED_FAILURES]] + [f"and {more} more"] * (more > 0)
+    listed, more = [line[:400] for line in lines[:LISTED_FAILURES]], len(lines) - LISTED_FAILURES
+    return [*listed, f"and {more} more"] if more > 0 else listed
 
 
 PARTS = {
