@@ -2,20 +2,10 @@
 
 #include <immintrin.h>
 
-typedef float Floats __attribute__((vector_size(32)));
-typedef int32_t Ints __attribute__((vector_size(32)));
+#define MM(name) _mm256_##name
 typedef __m256i Words;
 
-#define HOLD(vector) __asm__ volatile("" : "+x"(vector))
-
-INLINE Floats load(const float *from) { return _mm256_loadu_ps(from); }
-INLINE void store(float *to, Floats values) { _mm256_storeu_ps(to, values); }
-INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Ints round_to_ints(Floats values) { return (Ints)_mm256_cvtps_epi32(values); }
 INLINE bool any(Ints mask) { return _mm256_movemask_epi8((Words)mask); }
-INLINE Words load_words(const void *from) { return _mm256_loadu_si256(from); }
-INLINE Words splat_word(int32_t word) { return _mm256_set1_epi32(word); }
 INLINE Words splat_pair(uint64_t pair) { return _mm256_set1_epi64x(pair); }
 INLINE Words repeat(const void *table) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128(table));
@@ -35,17 +25,8 @@ INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
   return _mm256_blend_epi32(repeat(from[0] + offset), repeat(from[1] + offset), 0xF0);
 }
 
-INLINE Words low_lanes(Words a, Words b) { return _mm256_unpacklo_epi64(a, b); }
-INLINE Words high_lanes(Words a, Words b) { return _mm256_unpackhi_epi64(a, b); }
-INLINE Words even_lanes(Words a, Words b) {
-  return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0x88);
-}
-INLINE Words odd_lanes(Words a, Words b) {
-  return (Words)_mm256_shuffle_ps((Floats)a, (Floats)b, 0xDD);
-}
-
 INLINE Floats in_line_order(Floats sums) {
-  return _mm256_permutevar8x32_ps(sums, load_words(LANE_OF_LINE));
+  return _mm256_permutevar8x32_ps(sums, (Words)load(LANE_OF_LINE));
 }
 
 // Two byte lookups give 32 codes as bfloat16. The compiler shares them among a word's eight calls.
@@ -61,11 +42,6 @@ INLINE Floats decode(Words words, int code) {
   return (Floats)_mm256_slli_epi32(pairs, 16);
 }
 
-INLINE Words decode_bytes(Words words, int nibble) {
-  const Words codes = _mm256_srli_epi16(words, 4 * nibble) & _mm256_set1_epi8(15);
-  return _mm256_shuffle_epi8(repeat(CODE_BYTES), codes);
-}
-
 INLINE Words load_scale_bytes(const uint8_t *from) {
   return _mm256_broadcastq_epi64(_mm_loadl_epi64((void *)from));
 }
@@ -75,16 +51,8 @@ INLINE Floats decode_scales(Words bytes, const void *places) {
     const __m128i high = _mm_shuffle_epi8(_mm256_castsi256_si128(bytes), _mm_loadu_si128(places));
     return _mm256_cvtph_ps(_mm_srli_epi16(high, 1));
   }
-  const Words high = _mm256_shuffle_epi8(bytes, load_words(places));
+  const Words high = _mm256_shuffle_epi8(bytes, (Words)load(places));
   return (Floats)_mm256_max_epi32(_mm256_srli_epi32(high, 1), _mm256_set1_epi32(1 << 22));
-}
-
-INLINE Words add_products(Words sum, Words w, Words x) {
-  return _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
-}
-
-INLINE Ints widen(Words sum, int times) {
-  return (Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(times));
 }
 
 INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {

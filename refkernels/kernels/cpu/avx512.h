@@ -1,25 +1,13 @@
-// Vector operations for AVX-512, with or without VNNI. avx2.h and neon.h define the same names.
+// Vector operations for AVX-512. x86.h has the rest, and avx2.h and neon.h define the same names.
 
 #include <immintrin.h>
 
-typedef float Floats __attribute__((vector_size(64)));
-typedef int32_t Ints __attribute__((vector_size(64)));
+#define MM(name) _mm512_##name
 typedef __m512i Words;  // each lane holds eight codes, the first in its lowest bits, or four bytes
 
-// Keep a vector in a register. GCC would otherwise load it again for each use.
-#define HOLD(vector) __asm__ volatile("" : "+v"(vector))
-
-INLINE Floats load(const float *from) { return _mm512_loadu_ps(from); }
-INLINE void store(float *to, Floats values) { _mm512_storeu_ps(to, values); }
-INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Ints round_to_ints(Floats values) { return (Ints)_mm512_cvtps_epi32(values); }
 INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((Words)mask, (Words)mask); }
-INLINE Words load_words(const void *from) { return _mm512_loadu_si512(from); }
-INLINE Words splat_word(int32_t word) { return _mm512_set1_epi32(word); }
 INLINE Words splat_pair(uint64_t pair) { return _mm512_set1_epi64(pair); }
 INLINE Words repeat(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
-
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 
 INLINE Floats load_bfloats(const void *from) {
@@ -40,29 +28,13 @@ INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
   return quads;
 }
 
-// In each quad: two lanes of a, and then the same two of b.
-INLINE Words low_lanes(Words a, Words b) { return _mm512_unpacklo_epi64(a, b); }
-INLINE Words high_lanes(Words a, Words b) { return _mm512_unpackhi_epi64(a, b); }
-INLINE Words even_lanes(Words a, Words b) {
-  return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0x88);
-}
-INLINE Words odd_lanes(Words a, Words b) {
-  return (Words)_mm512_shuffle_ps((Floats)a, (Floats)b, 0xDD);
-}
-
 INLINE Floats in_line_order(Floats sums) {
-  return _mm512_permutexvar_ps(load_words(LANE_OF_LINE), sums);
+  return _mm512_permutexvar_ps((Words)load(LANE_OF_LINE), sums);
 }
 
 // The value of each lane's code number `code`. The lookup reads only an index's low four bits.
 INLINE Floats decode(Words words, int code) {
   return _mm512_permutexvar_ps(_mm512_srli_epi32(words, 4 * code), load(CODE_VALUES));
-}
-
-// The codes in the low or the high nibbles, as bytes.
-INLINE Words decode_bytes(Words words, int nibble) {
-  const Words codes = _mm512_srli_epi16(words, 4 * nibble) & _mm512_set1_epi8(15);
-  return _mm512_shuffle_epi8(repeat(CODE_BYTES), codes);
 }
 
 // The scale bytes of a vector's lines, in every quad.
@@ -77,24 +49,9 @@ INLINE Floats decode_scales(Words bytes, const void *places) {
     const __m256i high = _mm256_shuffle_epi8(half, _mm256_loadu_si256(places));
     return _mm512_cvtph_ps(_mm256_srli_epi16(high, 1));
   }
-  const Words high = _mm512_shuffle_epi8(bytes, load_words(places));
+  const Words high = _mm512_shuffle_epi8(bytes, (Words)load(places));
   return (Floats)_mm512_max_epi32(_mm512_srli_epi32(high, 1), _mm512_set1_epi32(1 << 22));
 }
-
-// `add_products` adds the products of a lane's four unsigned bytes of w and four signed bytes of x
-// to a partial sum, which starts as zeros. `widen` gives up to four of those as int32, times 1 or
-// 256. Without VNNI a partial sum is two int16, which hold eight products of 24 x 128 each.
-#if HAS_DOT_PRODUCT
-INLINE Words add_products(Words sum, Words w, Words x) { return _mm512_dpbusd_epi32(sum, w, x); }
-INLINE Ints widen(Words sum, int times) { return (Ints)sum * times; }
-#else
-INLINE Words add_products(Words sum, Words w, Words x) {
-  return _mm512_add_epi16(sum, _mm512_maddubs_epi16(w, x));
-}
-INLINE Ints widen(Words sum, int times) {
-  return (Ints)_mm512_madd_epi16(sum, _mm512_set1_epi16(times));
-}
-#endif
 
 // Add the sum of each of four vectors' lanes to four floats.
 INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {

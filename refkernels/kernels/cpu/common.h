@@ -1,4 +1,4 @@
-// What every file of the CPU kernels uses. The prelude follows, then one header of vectors.
+// Macros, and the vector operations that C can say for any processor. The prelude comes first.
 
 #include <float.h>
 #include <math.h>
@@ -29,3 +29,20 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+INLINE Floats load(const void *from) { return *(const Unaligned *)from; }
+INLINE void store(void *to, Floats values) { *(Unaligned *)to = values; }
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+INLINE Bits splat_bits(uint32_t bits) { return bits + (Bits){0}; }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7FFFFFFF); }
+
+INLINE Floats choose(Ints mask, Floats a, Floats b) {
+  return (Floats)(((Ints)a & mask) | ((Ints)b & ~mask));
+}

@@ -1,11 +1,6 @@
 // A few rows of x by the weights, which go from memory through registers once. A lane sums the 16
 // products of a step, and then multiplies by the scale.
 
-// A piece of x is a step, as it is.
-static void arrange_few_rows(char *to, int64_t stride, const float *x) {
-  for (int k = 0; k < RUN; k += STEP, to += stride) memcpy(to, x + k, STEP * sizeof *x);
-}
-
 // Add one step's products to `totals`, for `across` of the panel's vectors from `first` on.
 INLINE void add_float_step(Floats totals[][VECTORS], const Panel *w, const float *x, const int rows,
                            int first, const int across) {
@@ -32,9 +27,9 @@ INLINE void add_float_step(Floats totals[][VECTORS], const Panel *w, const float
   }
 }
 
-// More than four rows have registers for only one vector's sums at a time.
+// More than four rows have registers for only two vectors' sums at a time.
 INLINE void few_rows_of(float *sums, Panel w, const float *x, const int rows) {
-  const int across = rows <= 4 ? VECTORS : 1;
+  const int across = rows <= 4 ? VECTORS : 2;
   Floats totals[FEW_ROWS_MOST_ROWS][VECTORS];
   clear_tile(totals, rows);
   for (; w.depth > 0; next_step(&w), x += few_rows_x_at(rows, 0, 0)) {
@@ -51,5 +46,4 @@ static void multiply_few_rows(float *sums, const Panel *w, const void *x, int64_
     if (rows == fixed) few_rows_of(sums, *w, x, fixed);
 }
 
-static const Kernel few_rows = {arrange_few_rows, STEP, STEP * sizeof(float), multiply_few_rows,
-                                SPAN};
+static const Kernel few_rows = {NULL, STEP, STEP * sizeof(float), multiply_few_rows, SPAN};

@@ -3,11 +3,6 @@
 
 enum { STREAMS = 4, CHUNK = CACHE_LINE / 2, PREFETCH_VALUES = 512 };
 
-// A piece of x is a run, as it is.
-static void arrange_halves(char *to, int64_t stride, const float *x) {
-  memcpy(to, x, RUN * sizeof *x);
-}
-
 // Multiply whole chunks of four lines by `rows` of the `all_rows` that are arranged.
 INLINE void multiply_streams(float *out, const Panel w, int64_t first, const float *x,
                              int64_t all_rows, const int rows, const int type) {
@@ -57,4 +52,4 @@ static void multiply_halves(float *sums, const Panel *w, const void *arranged, i
   multiply_chunks(sums, &padded, x + halves_x_at(done / RUN * rows, done % RUN), rows);
 }
 
-static const Kernel halves = {arrange_halves, RUN, RUN * sizeof(float), multiply_halves, SPAN};
+static const Kernel halves = {NULL, RUN, RUN * sizeof(float), multiply_halves, SPAN};

@@ -8,8 +8,8 @@ class InstructionSet(NamedTuple):
     """The x86 sizes were chosen by measuring, and NEON's by counting its registers."""
 
     name: str
-    header: str
-    """The file that defines its vector operations."""
+    headers: tuple[str, ...]
+    """The files that define its vector operations."""
     features: tuple[str, ...]
     """What a processor needs for it, as NumPy names that."""
     options: tuple[str, ...]
@@ -33,7 +33,7 @@ class InstructionSet(NamedTuple):
 
 _AVX2 = InstructionSet(
     "avx2",
-    "avx2.h",
+    ("avx2.h", "x86.h"),
     ("AVX2", "FMA3", "F16C"),
     # GCC's default tuning parks pointers in vector registers.
     ("-mavx2", "-mfma", "-mf16c", "-mtune=haswell"),
@@ -45,7 +45,7 @@ _AVX2 = InstructionSet(
 )
 _AVX512 = InstructionSet(
     "avx512",
-    "avx512.h",
+    ("avx512.h", "x86.h"),
     (*_AVX2.features, "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL"),
     (*_AVX2.options, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
     lanes=16,
@@ -62,7 +62,7 @@ _VNNI = _AVX512._replace(
 )
 _NEON = InstructionSet(
     "neon",
-    "neon.h",
+    ("neon.h",),
     ("ASIMD",),
     (),
     lanes=4,

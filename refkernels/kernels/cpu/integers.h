@@ -21,17 +21,19 @@ INLINE ByteStep decode_byte_step(const Panel *w) {
   return decoded;
 }
 
-// Each line's dot product with one step of x's bytes, times 1 or 256.
-INLINE void dot_step(Ints dots[VECTORS], const ByteStep *w, const int32_t *x, int times) {
-  Words sums[VECTORS] = {0};
-  UNROLL for (int i = 0; i < STEP_WORDS; i++) {
-    const Words xs = splat_word(x[i]);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      sums[v] = add_products(sums[v], w->bytes[v][i], xs);
-      HOLD(sums[v]);
-    }
+// Add each line's dot product with one step of x's bytes to `dots`, which may wrap around.
+INLINE void add_dots(Bits dots[VECTORS], const ByteStep *w, const int32_t *x) {
+  Words sums[VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = (Words)(HAS_DOT_PRODUCT ? dots[v] : (Bits){0});
+  UNROLL for (int i = 0; i < STEP_WORDS; i++) UNROLL for (int v = 0; v < VECTORS; v++) {
+    sums[v] = add_products(sums[v], w->bytes[v][i], (Words)splat_bits(x[i]));
+    HOLD(sums[v]);
   }
-  UNROLL for (int v = 0; v < VECTORS; v++) dots[v] = widen(sums[v], times);
+#if HAS_DOT_PRODUCT
+  UNROLL for (int v = 0; v < VECTORS; v++) dots[v] = (Bits)sums[v];
+#else
+  UNROLL for (int v = 0; v < VECTORS; v++) dots[v] += widen(sums[v]);
+#endif
 }
 
 // Turn LANES steps of x so that a lane is a step, which leaves no work across lanes. They are

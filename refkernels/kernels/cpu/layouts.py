@@ -45,7 +45,7 @@ _E4M3_UNIT = 2**17
 def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
     """Start a prelude with what all kernels share: the sizes, the weights and the sums."""
     out = Scope(device=False)
-    out.text('#line 1 "prelude"')
+    out.text('#line 1 "prelude"\n#include <stdint.h>')
     for names in (TYPES, ORDERS):
         out.constants(**{name.upper(): number for number, name in enumerate(names)})
     out.constants(LANES=isa.lanes, VECTORS=isa.vectors, PANEL_LINES=isa.lanes * isa.vectors)

@@ -3,11 +3,6 @@
 
 enum { DEPTH = MANY_ROWS_DEPTH, UNROLLED = 4 };  // values of k in a panel, and in a loop's turn
 
-// A piece of x is as deep as a panel.
-static void arrange_many_rows(char *to, int64_t stride, const float *x) {
-  for (int k = 0; k < RUN; k += DEPTH, to += stride) memcpy(to, x + k, DEPTH * sizeof *x);
-}
-
 APART void decode_panel(float *decoded, Panel w) {
   for (; w.depth > 0; next_step(&w), decoded += decoded_at(STEP, 0)) {
     UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -59,5 +54,4 @@ static void multiply_many_rows(float *sums, const Panel *w, const void *arranged
   }
 }
 
-static const Kernel many_rows = {arrange_many_rows, DEPTH, DEPTH * sizeof(float),
-                                 multiply_many_rows, DEPTH};
+static const Kernel many_rows = {NULL, DEPTH, DEPTH * sizeof(float), multiply_many_rows, DEPTH};

@@ -70,6 +70,11 @@ INLINE int64_t arranged_bytes(const Kernel *kernel, int64_t values) {
   return values / kernel->piece * kernel->piece_bytes;
 }
 
+INLINE void copy_pieces(char *to, int64_t stride, const float *x, int64_t piece) {
+  for (const float *end = x + RUN; x < end; x += piece, to += stride)
+    for (int64_t i = 0; i < piece; i += LANES) store((float *)to + i, load(x + i));
+}
+
 static void arrange_row(void *context, int64_t row, int64_t thread) {
   const Call *call = context;
   const Job *job = call->given.job;
@@ -78,13 +83,13 @@ static void arrange_row(void *context, int64_t row, int64_t thread) {
   const Kernel *kernel = group->kernel;
   const char *from = call->given.x + row_start(&job->x, group->matrix, call->pass->rows[row]);
   char *to = arranged_for(call, group) + (row - group->first) * kernel->piece_bytes;
-  const int64_t run_bytes = group->rows * arranged_bytes(kernel, RUN);
-  for (int64_t start = 0; start < job->k; start += RUN, to += run_bytes) {
+  const int64_t stride = group->rows * kernel->piece_bytes, pieces = RUN / kernel->piece;
+  for (int64_t start = 0; start < job->k; start += RUN, to += pieces * stride) {
     const int64_t count = least(RUN, job->k - start);
     ALIGNED float run[RUN];
     read_floats(run, &job->x, from, start, count);
     if (count < RUN) memset(run + count, 0, (RUN - count) * sizeof *run);
-    kernel->arrange(to, group->rows * kernel->piece_bytes, run);
+    kernel->arrange ? kernel->arrange(to, stride, run) : copy_pieces(to, stride, run, kernel->piece);
   }
 }
 

@@ -1,22 +1,15 @@
-// Vector operations for NEON on 64-bit Arm, with or without its dot products. avx512.h says what
-// each one does.
+// Vector operations for NEON on 64-bit Arm, with or without its dot products. avx512.h and x86.h say
+// what each one does.
 
 #include <arm_neon.h>
 
-typedef float32x4_t Floats;
-typedef int32x4_t Ints;
 typedef uint8x16_t Words;
 
 #define HOLD(vector) (void)(vector)
 
-INLINE Floats load(const float *from) { return vld1q_f32(from); }
-INLINE void store(float *to, Floats values) { vst1q_f32(to, values); }
-INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Ints round_to_ints(Floats values) { return vcvtnq_s32_f32(values); }
 INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
-INLINE Words load_words(const void *from) { return vld1q_u8(from); }
-INLINE Words splat_word(int32_t word) { return (Words)vdupq_n_s32(word); }
 INLINE Words splat_pair(uint64_t pair) { return (Words)vdupq_n_u64(pair); }
 
 INLINE Floats load_halves(const void *from) {
@@ -32,7 +25,7 @@ INLINE void store_halves(void *to, Floats values) {
 }
 
 INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
-  return load_words(from[0] + offset);
+  return (Words)load(from[0] + offset);
 }
 
 INLINE Words low_lanes(Words a, Words b) { return (Words)vzip1q_s64((int64x2_t)a, (int64x2_t)b); }
@@ -45,25 +38,25 @@ INLINE Floats in_line_order(Floats sums) { return sums; }  // one quad holds its
 // Two byte lookups give 16 codes as bfloat16. The compiler shares them among a word's eight calls.
 INLINE Floats decode(Words words, int code) {
   const Words codes = code & 1 ? vshrq_n_u8(words, 4) : vandq_u8(words, vdupq_n_u8(15));
-  const Words low = vqtbl1q_u8(load_words(CODE_LOW_BYTES), codes);
-  const Words high = vqtbl1q_u8(load_words(CODE_HIGH_BYTES), codes);
+  const Words low = vqtbl1q_u8((Words)load(CODE_LOW_BYTES), codes);
+  const Words high = vqtbl1q_u8((Words)load(CODE_HIGH_BYTES), codes);
   const uint16x8_t pairs = (uint16x8_t)(code & 2 ? vtrn2q_u8(low, high) : vtrn1q_u8(low, high));
   return (Floats)(code & 4 ? vtrn2q_u16(vdupq_n_u16(0), pairs) : vtrn1q_u16(vdupq_n_u16(0), pairs));
 }
 
 INLINE Words decode_bytes(Words words, int nibble) {
   const Words codes = nibble ? vshrq_n_u8(words, 4) : vandq_u8(words, vdupq_n_u8(15));
-  return vqtbl1q_u8(load_words(CODE_BYTES), codes);
+  return vqtbl1q_u8((Words)load(CODE_BYTES), codes);
 }
 
 INLINE Words load_scale_bytes(const uint8_t *from) {
   int32_t bytes;
   memcpy(&bytes, from, sizeof bytes);
-  return splat_word(bytes);
+  return (Words)splat_bits(bytes);
 }
 
 INLINE Floats decode_scales(Words bytes, const void *places) {
-  const Words high = vqtbl1q_u8(bytes, load_words(places));
+  const Words high = vqtbl1q_u8(bytes, (Words)load(places));
   if (E4M3_SCALES)
     return vcvt_f32_f16(vreinterpret_f16_u16(vshr_n_u16(vget_low_u16((uint16x8_t)high), 1)));
   return (Floats)vmaxq_u32(vshrq_n_u32((uint32x4_t)high, 1), vdupq_n_u32(1 << 22));
@@ -73,7 +66,6 @@ INLINE Floats decode_scales(Words bytes, const void *places) {
 INLINE Words add_products(Words sum, Words w, Words x) {
   return (Words)vdotq_s32((Ints)sum, (int8x16_t)w, (int8x16_t)x);
 }
-INLINE Ints widen(Words sum, int times) { return (Ints)sum * times; }
 #endif
 
 INLINE void add_totals(float *to, Floats a, Floats b, Floats c, Floats d) {

@@ -45,16 +45,6 @@ typedef struct {
 
 _Static_assert(TASK_LINES <= RUN, "floats are read and written at most a RUN at once");
 
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-
-INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
-INLINE Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7FFFFFFF); }
-
-INLINE Floats choose(Ints mask, Floats a, Floats b) {
-  return (Floats)(((Ints)a & mask) | ((Ints)b & ~mask));
-}
-
 // Rounds to nearest, ties to even. A NaN must not be rounded up into another number.
 INLINE void store_bfloats(void *to, Floats values) {
   const Bits bits = (Bits)values, is_nan = (Bits)(values != values);
@@ -90,7 +80,7 @@ static void read_floats(float *to, const Operand *operand, const char *row, uint
     memset(gathered + count * size, 0, (round_up(count, LANES) - count) * size);
   }
   for (int64_t i = 0; i < count; i += LANES, from += LANES * size) {
-    if (type == FLOAT32) store(to + i, load((const float *)from));
+    if (type == FLOAT32) store(to + i, load(from));
     if (type == FLOAT16) store(to + i, load_halves(from));
     if (type == BFLOAT16) store(to + i, load_bfloats(from));
   }
@@ -103,7 +93,7 @@ static void write_floats(const Operand *operand, char *row, uint32_t first, int6
   ALIGNED char rounded[4 * RUN];
   char *to = direct ? row + first * size : rounded;
   for (int64_t i = 0; i < count; i += LANES, to += LANES * size) {
-    if (type == FLOAT32) store((float *)to, load(from + i));
+    if (type == FLOAT32) store(to, load(from + i));
     if (type == FLOAT16) store_halves(to, load(from + i));
     if (type == BFLOAT16) store_bfloats(to, load(from + i));
   }

@@ -24,6 +24,7 @@ struct Panel {
   const uint8_t *codes, *scales;
   const uint8_t *next_codes, *next_scales;  // of a panel that is to be prefetched
   int64_t group_blocks;                     // from one group of interleaved lines to the next
+  int64_t half_bytes;                       // of one group's codes
   int64_t depth;                            // the values of k that are left
   bool second_step;                         // of a block that has two
   const Lines *lines;                       // for a kernel that reads them as they are stored
@@ -41,7 +42,7 @@ INLINE void load_step(Words words[2], const Panel *w, int v) {
   const uint8_t *from = w->codes + place_of(w, v * LANES) * BLOCK_BYTES;
   Words loaded[2 * BLOCK_STEPS];
   UNROLL for (int i = 0; i < 2 * BLOCK_STEPS; i++) {
-    loaded[i] = load_words(from + i * sizeof(Words));
+    loaded[i] = (Words)load(from + i * sizeof(Words));
     HOLD(loaded[i]);
   }
   UNROLL for (int i = 0; i < 2 * (BLOCK_STEPS - 1); i++) {
@@ -56,16 +57,18 @@ INLINE Floats load_scales(const Panel *w, int v) {
   return decode_scales(load_scale_bytes(w->scales + place_of(w, v * LANES)), SCALE_BYTES);
 }
 
-// Move on by a step, and prefetch as much. Each group of lines is a stream of its own, and several
-// streams get more from memory than one.
+// Move on by a step, and prefetch as much: two cache lines for each group of lines. Several streams
+// get more from memory than one, so a panel of a single group is prefetched in two halves.
 INLINE void next_step(Panel *w) {
-  enum { GROUP_BYTES = GROUP_LINES * STEP / 2 };
+  const bool in_halves = PANEL_LINES == GROUP_LINES;
   UNROLL for (int line = 0; line < PANEL_LINES; line += GROUP_LINES) {
-    UNROLL for (int i = 0; i < GROUP_BYTES; i += CACHE_LINE)
-      __builtin_prefetch(w->next_codes + place_of(w, line) * BLOCK_BYTES + i);
+    const uint8_t *codes = w->next_codes + place_of(w, line) * BLOCK_BYTES;
+    __builtin_prefetch(codes);
+    __builtin_prefetch(codes + (in_halves ? w->half_bytes : CACHE_LINE));
     __builtin_prefetch(w->next_scales + place_of(w, line));
   }
-  w->next_codes += GROUP_BYTES, w->next_scales += GROUP_BYTES / BLOCK_BYTES, w->depth -= STEP;
+  w->next_codes += in_halves ? CACHE_LINE : 2 * CACHE_LINE;
+  w->next_scales += GROUP_LINES / BLOCK_STEPS, w->depth -= STEP;
   if (BLOCK_STEPS == 2 && (w->second_step = !w->second_step)) return;
   w->codes += block_at(0, 1) * BLOCK_BYTES, w->scales += block_at(0, 1);
 }
@@ -129,8 +132,8 @@ INLINE int64_t copy_code_pairs(uint8_t *to, const uint8_t *const lines[], const 
     uint8_t *pair = to + block_at(line, 0) * BLOCK_BYTES;
     _Pragma("GCC unroll 4") for (int64_t i = 0; i < count / 2; i++) {
       const Words a = load_quads(even, at[2 * i]), b = load_quads(odd, at[2 * i]);
-      store((float *)pair, (Floats)low_lanes(a, b));
-      store((float *)(pair + block_at(0, 1) * BLOCK_BYTES), (Floats)high_lanes(a, b));
+      store(pair, (Floats)low_lanes(a, b));
+      store(pair + block_at(0, 1) * BLOCK_BYTES, (Floats)high_lanes(a, b));
       pair += block_at(0, 2) * BLOCK_BYTES;
     }
   }
@@ -197,6 +200,7 @@ INLINE Panel find_panel(const Lines *lines, Place here, Place next, int64_t swee
       .next_codes = lines->codes + ahead * BLOCK_BYTES,
       .next_scales = lines->scales + ahead,
       .group_blocks = blocks_before(lines, GROUP_LINES, 0),
+      .half_bytes = GROUP_LINES * depth / 4,
       .depth = depth,
       .lines = lines,
       .place = here,
@@ -210,6 +214,6 @@ static void read_weights(double values[STEP], const Lines *lines, int64_t line, 
                          offset(&codes->columns, k / BLOCK) + k % BLOCK / 2;
   const uint8_t stored = lines->scales[offset(&scales->rows, lines->first + line) +
                                        offset(&scales->columns, k / BLOCK)];
-  const double scale = decode_scales(splat_word(stored * 0x01010101u), SCALE_BYTES)[0];
+  const double scale = decode_scales((Words)splat_bits(stored * 0x01010101u), SCALE_BYTES)[0];
   for (int i = 0; i < STEP; i++) values[i] = CODE_VALUES[bytes[i / 2] >> i % 2 * 4 & 15] * scale;
 }

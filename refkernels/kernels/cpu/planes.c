@@ -74,15 +74,13 @@ static void arrange_planes(char *to, int64_t stride, const float *x) {
 
 INLINE void add_plane_step(Floats totals[VECTORS], const Panel *w, const PlaneStep *x) {
   const ByteStep bytes = decode_byte_step(w);
-  Bits sums[VECTORS];  // they may wrap on the way, and the whole fits int32
-  UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = (Bits)splat_word(x->correction);
-  UNROLL for (int plane = 0; plane < PLANES; plane++) {
-    Ints dots[VECTORS];
-    dot_step(dots, &bytes, x->planes[plane], plane == 1 ? 256 : 1);
-    UNROLL for (int v = 0; v < VECTORS; v++) sums[v] += (Bits)dots[v] << (plane == 2 ? 16 : 0);
+  Bits dots[VECTORS] = {0};  // they may wrap on the way, and the whole fits int32
+  UNROLL for (int plane = PLANES - 1; plane >= 0; plane--) {
+    UNROLL for (int v = 0; v < VECTORS; v++) dots[v] <<= 8;
+    add_dots(dots, &bytes, x->planes[plane]);
   }
   UNROLL for (int v = 0; v < VECTORS; v++) {
-    const Floats products = to_floats((Ints)sums[v]) * splat(x->factor);
+    const Floats products = to_floats((Ints)(dots[v] + x->correction)) * x->factor;
     totals[v] = multiply_add(products, load_scales(w, v), totals[v]);
   }
 }

@@ -102,7 +102,8 @@ def write_source(isa: InstructionSet, scheme: Scheme | None, kernels: tuple[Row,
     for row in kernels:
         row.state_layouts(prelude, isa, scheme)
     own = dict.fromkeys(name for row in kernels for name in (*row.needs, f"{row.name}.c"))
-    files = isa.header, "operands.h", "kernel.h", "packed.h" if scheme else "dense.h", *own
+    weights = "packed.h" if scheme else "dense.h"
+    files = "common.h", *isa.headers, "operands.h", "kernel.h", weights, *own
     addresses = ", ".join(f"&{row.name}" for row in kernels)
     most_rows = ", ".join(str(row.most_rows(isa)) for row in kernels)
     table = (
@@ -110,5 +111,5 @@ def write_source(isa: InstructionSet, scheme: Scheme | None, kernels: tuple[Row,
         f"static const Kernel *const KERNELS[] = {{{addresses}}};\n"
         f"static const int64_t MOST_ROWS[] = {{{most_rows}}};\n"
     )
-    parts = [shipped("cpu/common.h"), str(prelude), *(shipped(f"cpu/{name}") for name in files)]
+    parts = [str(prelude), *(shipped(f"cpu/{name}") for name in files)]
     return "".join([*parts, table, shipped("cpu/results.h"), shipped("cpu/multiply.c")])

@@ -77,7 +77,7 @@ def device(isa_name, cross_compile):
             pass
         elif isa.name == "vnni" and INSTRUCTION_SETS["avx512"].runs_here():
             patch.setattr(cpu.Cpu, "load", _load_without_vnni)
-        elif isa.header != "neon.h":
+        elif "neon.h" not in isa.headers:
             pytest.skip(f"this processor has no {isa.name}")
         elif shutil.which(CROSS_COMPILER) and shutil.which(QEMU):
             patch.setattr(cpu.Cpu, "load", lambda _, kernel: cross_compile(kernel.source, isa.name))
