@@ -40,12 +40,16 @@ INLINE void add_dots(Bits dots[VECTORS], const ByteStep *w, const int32_t *x) {
 // multiplied by what CODE_VALUES are beyond twice a code. Returns each step's largest magnitude,
 // which is NaN if any value is.
 INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
-  ALIGNED float turned[STEP][LANES];
-  for (int lane = 0; lane < LANES; lane++)
-    UNROLL for (int k = 0; k < STEP; k++) turned[k][lane] = x[lane * STEP + k];
+  Ints turned[2][STEP];
+  UNROLL for (int i = 0; i < STEP; i++) turned[0][i] = (Ints)load(x + i * LANES);
+  UNROLL for (int round = 0; round < 4; round++) UNROLL for (int i = 0; i < STEP / 2; i++) {
+    const Ints a = turned[round % 2][2 * i], b = turned[round % 2][2 * i + 1];
+    turned[1 - round % 2][i] = SHUFFLE(a, b, EVEN_LANES);  // each round sorts by one bit of k
+    turned[1 - round % 2][STEP / 2 + i] = SHUFFLE(a, b, ODD_LANES);
+  }
   Floats largest = {0};
-  for (int k = 0; k < STEP; k++) {
-    values[k] = load(turned[k]) * (float)BYTE_UNIT;
+  UNROLL for (int k = 0; k < STEP; k++) {
+    values[k] = (Floats)turned[0][k] * (float)BYTE_UNIT;
     const Floats size = magnitude(values[k]);
     largest = choose((Ints)size > (Ints)largest, size, largest);
   }

@@ -141,6 +141,8 @@ def state_bytes(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     """A word's low nibbles become the bytes of one word, and its high nibbles those of the next."""
     digits = Digits(word=_STEP // WORD, byte=4, nibble=2)
     _define(out, "k_of_byte", digits.index("word byte nibble", word="word nibble", byte="byte"))
+    for first, name in enumerate(("EVEN_LANES", "ODD_LANES")):
+        out.constant("int", name, ", ".join(map(str, range(first, 2 * isa.lanes, 2))))
 
 
 def state_halves(out: Scope, isa: InstructionSet, scheme: Any) -> None:
