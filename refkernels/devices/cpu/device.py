@@ -5,7 +5,6 @@ import struct
 import time
 import warnings
 from collections.abc import Callable
-from ctypes import c_bool, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -16,7 +15,7 @@ from refkernels.compile import cc
 from refkernels.devices.base import Device, Routed, host_address
 from refkernels.devices.cpu import floor
 from refkernels.devices.cpu.threads import POOL
-from refkernels.errors import CompileError
+from refkernels.errors import CompileError, MatmulError
 from refkernels.hardware import Processor
 from refkernels.kernels.cpu.choices import CpuKernel
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
@@ -39,7 +38,6 @@ class Cpu(Device):
         self._instructions = instructions or next(usable, "")
         self._failure = ""
         self._has_warned = False
-        self._libraries: dict[str, ctypes.CDLL] = {}
 
     @property
     def hardware(self) -> Processor:  # type: ignore[override]
@@ -64,16 +62,14 @@ class Cpu(Device):
         self, plan: Plan, a: Any, b: Any, bias: Any, out: Any, routed: Routed = None
     ) -> None:
         library = self._library_for(plan)
-        if library is None:
-            floor.multiply(plan._product, a, b, bias, out, routed)
-            return
-        kernel = plan.kernels[0]
         if routed:
-            _run_grouped(library, kernel, a, b, bias, out, routed)
-        elif kernel.transposed:
-            _run(library, kernel, b, a, bias, out, None)
+            _run_grouped(library, plan, a, b, bias, out, routed)
+        elif library is None:
+            floor.multiply(plan._product, a, b, bias, out)
+        elif plan.kernels[0].transposed:
+            _run(library, plan.kernels[0], b, a, bias, out, None)
         else:
-            _run(library, kernel, a, b, bias, out, None)
+            _run(library, plan.kernels[0], a, b, bias, out, None)
 
     def by_address(self, plan: Plan, w: Any) -> Launch | None:
         """`x @ w + bias` with no checks, or None if no compiled kernel serves.
@@ -85,40 +81,27 @@ class Cpu(Device):
             return None
         return _bind(library, plan.kernels[0], w, 0)
 
-    def load(self, kernel: CpuKernel) -> ctypes.CDLL | None:
-        """Compile a kernel or take it from the cache. After a failure, new plans take the floor."""
-        if not INSTRUCTION_SETS[kernel.arch].runs_here():
-            raise DeviceError(f"this processor has no {kernel.arch}; use device='cpu'")
-        if self._failure:
-            return None
-        try:
-            POOL.start()
-            library = self._libraries[kernel.source] = _library(kernel.source, kernel.arch)
-        except CompileError as error:
-            self._failure = str(error)
-            self._warn_once(self._failure)
-            return None
-        return library
-
     def _library_for(self, plan: Plan) -> ctypes.CDLL | None:
-        if plan.kernels:
-            return self._libraries.get(plan.kernels[0].source) or self.load(plan.kernels[0])
-        if plan._refusal:
-            self._warn_once(plan._refusal)
-        return None
-
-    def _warn_once(self, reason: str) -> None:
-        if not self._has_warned:
+        """The plan's compiled kernel. After a failure to compile, new plans take the floor."""
+        if plan.kernels and not self._failure:
+            try:
+                return load_library(plan.kernels[0].source, plan.kernels[0].arch)
+            except CompileError as error:
+                self._failure = str(error)
+        if (reason := self._failure or plan._refusal) and not self._has_warned:
             self._has_warned = True
             message = f"products on the CPU fall back to NumPy, which is far slower: {reason}"
             warnings.warn(message, stacklevel=2)
+        return None
 
 
 @cache
-def _library(source: str, instructions: str) -> ctypes.CDLL:
+def load_library(source: str, instructions: str) -> ctypes.CDLL:
+    if not INSTRUCTION_SETS[instructions].runs_here():
+        raise DeviceError(f"this processor has no {instructions}; use device='cpu'")
+    POOL.start()
     library = cc.load(source, INSTRUCTION_SETS[instructions].options)
-    library.multiply.restype, library.scratch_bytes.restype = c_bool, c_int64
-    library.scratch_bytes.argtypes = c_void_p, c_bool, c_int64
+    library.multiply.restype = ctypes.c_int64
     return library
 
 
@@ -133,9 +116,8 @@ def _bind(library: Any, kernel: CpuKernel, w: Any, ids: int) -> Launch:
     def launch(x: int, bias: int, y: int) -> None:
         threads = min(most_threads, POOL.usable_threads()) if most_threads > 1 else 1
         given = _pack_arguments(job, values, scales, tensor_scale, ids, share, x, bias, y, threads)
-        if not library.multiply(given):
-            size = library.scratch_bytes(job, ids != 0, threads)
-            raise MemoryError(f"the product needs {size:,} bytes of scratch memory")
+        if missing := library.multiply(given):
+            raise MemoryError(f"the product needs {missing:,} bytes of scratch memory")
 
     return launch
 
@@ -146,14 +128,22 @@ def _run(library: Any, kernel: CpuKernel, x: Any, w: Any, bias: Any, y: Any, ids
 
 
 def _run_grouped(
-    library: Any, kernel: CpuKernel, x: Any, q: Any, bias: Any, out: Any, routed: Any
+    library: Any, plan: Plan, x: Any, w: Any, bias: Any, out: Any, routed: Any
 ) -> None:
-    # The kernel indexes with the ids after it has checked them, so it gets a copy of its own.
-    ids, mix = np.array(floor.ids_of(routed, len(x)), order="C"), routed[2]
-    if mix is None:
-        _run(library, kernel, x, q, bias, out, ids)
-        return
-    unmixed = np.empty((*ids.shape, out.shape[-1]), np.float32)
-    _run(library, kernel, x, q, bias, unmixed, ids)
-    weights = np.where(ids.view(np.uint32) < q.shape[0], mix.astype(np.float32, copy=False), 0)
-    out[...] = np.einsum("ts,tsn->tn", weights, unmixed)
+    ids, offsets, mix = routed
+    if ids is None:
+        if (offsets[1:] < offsets[:-1]).any():
+            raise MatmulError(f"offsets must not decrease, and these do: {offsets}")
+        ids = np.searchsorted(offsets, np.arange(len(x)), "right")[:, None] - 1
+    ids = np.array(ids, np.int32, order="C")  # a copy, which cannot change once it is checked
+    unmixed = out
+    if mix is not None:
+        sums = np.float64 if np.float64 in (x.dtype, out.dtype, mix.dtype) else np.float32
+        unmixed = np.empty((*ids.shape, out.shape[-1]), sums)
+    if library is None:
+        floor.multiply_grouped(x, w.T, bias, unmixed, ids)
+    else:
+        _run(library, plan.kernels[0], x, w, bias, unmixed, ids)
+    if mix is not None:
+        weights = np.where(ids.view(np.uint32) < w.shape[0], mix.astype(unmixed.dtype), 0)
+        out[...] = np.einsum("ts,tsn->tn", weights, unmixed)

@@ -7,21 +7,15 @@ import numpy as np
 
 from layoutalg import QuantizedTensor
 from layoutalg.quant.tensor import decode_strips
-from refkernels.devices.base import Routed
-from refkernels.errors import MatmulError
 from refkernels.problem.product import Product
 from refkernels.problem.semirings import SEMIRINGS
 
 _STRIP_VALUES = 2**19
 
 
-def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any, routed: Routed) -> None:
-    if routed:
-        _multiply_grouped(a, b.T, bias, out, routed)
-        return
+def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any) -> None:
     arrays = [x for x in (a, b, out) if isinstance(x, np.ndarray)]
     sums = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
-
     ring, streamed = SEMIRINGS[product.semiring], product.streamed
 
     def dense(x: Any) -> Any:
@@ -32,10 +26,8 @@ def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any, routed: Rout
         target[...] = ring.fold(total, target.astype(sums)) if product.accumulate else total
 
     if named := product.contraction:
-        target, total = (
-            named.y.by_axis(out),
-            ring.product(named.a.array(dense(a)), named.b.array(dense(b))),
-        )
+        target = named.y.by_axis(out)
+        total = ring.product(named.a.array(dense(a)), named.b.array(dense(b)))
         write(target, total.reshape(target.shape), ...)
         return
     if streamed is None:
@@ -55,36 +47,21 @@ def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any, routed: Rout
             write(out[(*rows, lines)], ring.product(x[(*rows, slice(None))], strip.T), lines)
 
 
-def ids_of(routed: tuple[Any, Any, Any], tokens: int) -> Any:
-    """`[tokens, top_k]`, whether ids or offsets were given."""
-    experts, offsets, _ = routed
-    if experts is not None:
-        return experts
-    if (offsets[1:] < offsets[:-1]).any():
-        raise MatmulError(f"offsets must not decrease, and these do: {offsets}")
-    return (np.searchsorted(offsets, np.arange(tokens), "right") - 1).astype(np.int32)[:, None]
-
-
-def _multiply_grouped(
-    x: Any, q: QuantizedTensor, bias: Any, out: Any, routed: tuple[Any, Any, Any]
-) -> None:
-    ids, mix = ids_of(routed, len(x)), routed[2]
-    wide = any(array is not None and array.dtype == np.float64 for array in (x, out, mix))
-    sums = np.float64 if wide else np.float32
+def multiply_grouped(x: Any, q: QuantizedTensor, bias: Any, out: Any, ids: Any) -> None:
+    """Each slot's product, unmixed. Sorted rows have one slot each, and no dim for it."""
+    sums = np.float64 if np.float64 in (x.dtype, out.dtype) else np.float32
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*ids.shape, q.shape[2]))
-    y, known = np.zeros((*ids.shape, q.shape[1]), sums), (ids >= 0) & (ids < q.shape[0])
-    for expert in np.unique(ids[known]).tolist():
+    y = out if out.ndim == 3 else out[:, None]
+    y[...] = 0
+    for expert in np.unique(ids[(ids >= 0) & (ids < q.shape[0])]).tolist():
         tokens, slots = np.nonzero(ids == expert)
         taken = rows[tokens, slots].astype(sums)
-        for lines, strip in _decoded(q, expert):
+        for lines, strip in _decode_strips(q, expert):
             added = 0 if bias is None else bias[expert, lines].astype(sums)
             y[tokens, slots, lines] = taken @ strip.T + added
-    if mix is not None:
-        y = (y * np.where(known, mix.astype(sums), 0)[..., None]).sum(1)
-    out[...] = y.reshape(out.shape)
 
 
-def _decoded(q: QuantizedTensor, expert: int) -> Iterable[tuple[slice, Any]]:
+def _decode_strips(q: QuantizedTensor, expert: int) -> Iterable[tuple[slice, Any]]:
     """One expert in strips of lines, or whole if its blocks run across them."""
     if q.axis == 2:
         return decode_strips(q, (expert,), _STRIP_VALUES)

@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
-from ctypes import c_int, c_void_p
+from ctypes import c_void_p
 from math import ceil
 from pathlib import Path
 
@@ -25,24 +26,21 @@ class Pool:
     def __init__(self) -> None:
         self._library: ctypes.CDLL | None = None
         self._parallel: int | None = None
-        self._count_threads: Callable[[], int] | None = None
+        self._count_threads: Callable[[], int] = _count_processors
         self._process = os.getpid()
 
     def start(self) -> None:
         if self._library is None:
             library = cc.load(shipped("cpu/threads.c"))
             self.share = ctypes.cast(library.share, c_void_p).value or 0
-            # This call keeps the GIL, so that no thread changes the environment as it is read.
-            self._count_processors = ctypes.PYFUNCTYPE(c_int)(("usable_threads", library))
             self._quota = read_quota()
             self._library = library
             self._borrow()
 
     def usable_threads(self) -> int:
-        count: int = (self._count_threads or self._count_processors)()
-        return min(count, self._quota)
+        return min(self._count_threads(), self._quota)
 
-    def use_threads_of(self, path: str, count_threads: Callable[[], int] | None = None) -> None:
+    def use_threads_of(self, path: str, count_threads: Callable[[], int]) -> None:
         """Run on the OpenMP threads of a loaded library, if it has any, and on as many as it does.
 
         OpenMP's own count will not do. Each thread has its own, and PyTorch sets a thread's only
@@ -63,6 +61,13 @@ class Pool:
             flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
             return bool(int(flags) & _FORKED_WITHOUT_EXEC)
         return self._process != os.getpid()
+
+
+def _count_processors() -> int:
+    """The processors that the caller may run on, and no more than `OMP_NUM_THREADS`."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(allowed, int(asked) or allowed) if asked.isdecimal() else allowed
 
 
 def read_quota(root: Path = Path("/")) -> int:

@@ -21,10 +21,6 @@ INLINE void store_halves(void *to, Floats values) {
   _mm_storeu_si128(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
-  return _mm256_blend_epi32(repeat(from[0] + offset), repeat(from[1] + offset), 0xF0);
-}
-
 INLINE Floats in_line_order(Floats sums) {
   return _mm256_permutevar8x32_ps(sums, (Words)load(LANE_OF_LINE));
 }

@@ -18,16 +18,7 @@ INLINE void store_halves(void *to, Floats values) {
   _mm256_storeu_si256(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// A quad is four lanes, or 128 bits. Load each quad from `offset` bytes past its own address.
-INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
-  Words quads = repeat(from[0] + offset);
-  UNROLL for (int i = 1; i < 4; i++) {
-    const __m128i quad = _mm_loadu_si128((const void *)(from[i] + offset));
-    quads = _mm512_mask_broadcast_i32x4(quads, 15 << 4 * i, quad);
-  }
-  return quads;
-}
-
+// Move each line's sum from the lane that `load_step` gave it to the lane of its number.
 INLINE Floats in_line_order(Floats sums) {
   return _mm512_permutexvar_ps((Words)load(LANE_OF_LINE), sums);
 }
@@ -37,7 +28,7 @@ INLINE Floats decode(Words words, int code) {
   return _mm512_permutexvar_ps(_mm512_srli_epi32(words, 4 * code), load(CODE_VALUES));
 }
 
-// The scale bytes of a vector's lines, in every quad.
+// The scale bytes of a vector's lines, in every 128 bits.
 INLINE Words load_scale_bytes(const uint8_t *from) { return repeat(from); }
 
 // Each lane's scale, from the byte that `places` moves to the top of its 16 or 32 bits. One bit

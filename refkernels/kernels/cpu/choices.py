@@ -75,6 +75,7 @@ class CpuKernels(Routine[Processor]):
         notes = [f"{row.name}.c: {row.summary}" for row in chosen]
         if scheme and order != "interleaved":
             notes.append("the weights are not in the CPU's own order, which repack gives")
+        most_rows = [row.most_rows(isa) if row in chosen else 0 for row in kernels]
         rows = problem.matrices * problem.m
         work = problem.n * problem.k * (rows + _DECODING * min(rows, prod(problem.stack)))
         kernel = CpuKernel(
@@ -82,7 +83,7 @@ class CpuKernels(Routine[Processor]):
             isa.name,
             write_source(isa, scheme, kernels),
             notes=tuple(notes),
-            job=write_job(problem, order, [*map(kernels.index, chosen)], chosen[-1].most_rows(isa)),
+            job=write_job(problem, order, most_rows),
             threads=min(max(work // _WORK_A_THREAD, 1), 256),
             transposed=problem.w.values.buffer == "a",
             rounds_x=kernels[0].activations is not None,
@@ -128,14 +129,10 @@ def _check_weights(w: Factor) -> None:
 def _choose_kernels(
     kernels: tuple[Row, ...], isa: InstructionSet, problem: Problem, strategy: Strategy, order: str
 ) -> list[Row]:
-    """The kernels that may run, each for more rows than the one before it."""
+    """The kernels that may run. An expert that gets few rows takes an earlier one."""
     usable = [row for row in kernels if order in row.orders]
     named = [row for row in usable if strategy in row.strategies]
     if not named:
         raise Declined("it has no kernel for these weights")
     last = next((row for row in named if problem.m <= row.most_rows(isa)), named[-1])
-    chosen: list[Row] = []
-    for row in usable[: usable.index(last)] if problem.routing else ():  # for an expert's few rows
-        if not chosen or row.most_rows(isa) > chosen[-1].most_rows(isa):
-            chosen.append(row)
-    return [*chosen, last]
+    return usable[: usable.index(last) + 1] if problem.routing else [last]

@@ -14,12 +14,12 @@ INLINE void multiply_streams(float *out, const Panel w, int64_t first, const flo
   for (int64_t k = 0; k + CHUNK <= w.depth; k += CHUNK) {
     int64_t ahead = k + distance;
     if (ahead >= w.depth) ahead += STREAMS * w.line_stride - w.depth;  // on to the next four lines
-    UNROLL for (int line = 0; line < STREAMS; line++) __builtin_prefetch(lines[line] + ahead);
+    UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(lines[s] + ahead);
     const float *xs = x + halves_x_at((uint64_t)k / RUN * all_rows, (uint64_t)k % RUN);
-    UNROLL for (int i = 0; i < CHUNK; i += LANES) UNROLL for (int line = 0; line < STREAMS; line++) {
-      const Floats values = (type == FLOAT16 ? load_halves : load_bfloats)(lines[line] + k + i);
+    UNROLL for (int i = 0; i < CHUNK; i += LANES) UNROLL for (int s = 0; s < STREAMS; s++) {
+      const Floats values = (type == FLOAT16 ? load_halves : load_bfloats)(lines[s] + k + i);
       UNROLL for (int row = 0; row < rows; row++)
-        sums[row][line] = multiply_add(values, load(xs + halves_x_at(row, i)), sums[row][line]);
+        sums[row][s] = multiply_add(values, load(xs + halves_x_at(row, i)), sums[row][s]);
     }
   }
   UNROLL for (int row = 0; row < rows; row++)

@@ -14,20 +14,14 @@ from refkernels.kernels.cpu.layouts import MAX_FRAGMENTS, ORDERS, TYPES
 from refkernels.problem import Factor, Operand, Problem
 
 
-def write_job(problem: Problem, order: str, kernels: list[int], group_rows: int) -> np.ndarray:
-    """The fields of the C struct, which are all 64 bits wide."""
+def write_job(problem: Problem, order: str, most_rows: list[int]) -> np.ndarray:
+    """The fields of the C struct, which are all 64 bits wide. `most_rows` is for each kernel."""
     w = problem.w
     if any(part and part.batch.shape != problem.stack for part in (w.values, w.scales)):
         raise Declined("the weights are padded along a batch dim")
     block = w.scheme.block_size if w.scheme else 1
     sizes = prod(problem.stack), problem.m, problem.n, problem.k, w.values.layout.shape[1]
-    choices = (
-        ORDERS.index(order),
-        sum(1 << i for i in kernels),
-        group_rows,
-        w.divides,
-        problem.accumulate,
-    )
+    choices = ORDERS.index(order), w.divides, problem.accumulate, max(most_rows), *most_rows
     unread = problem.y  # stands in for an operand that the product lacks
     operands = (
         _describe(problem.x.values),

@@ -52,9 +52,8 @@ def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
     out.constants(HAS_DOT_PRODUCT=isa.has_dot_product, MAX_FRAGMENTS=MAX_FRAGMENTS)
     out.constants(WORD=WORD, STEP=_STEP, RUN=_RUN, TASK_LINES=_TASK_LINES, PASS_ROWS=PASS_ROWS)
     digits = Digits(row=PASS_ROWS, vector=isa.vectors, lane=isa.lanes)
-    _define(
-        out, "sum_at", digits.index("row vector lane", row="row", line="vector lane"), isa.lanes
-    )
+    sums = digits.index("row vector lane", row="row", line="vector lane")
+    _define(out, "sum_at", sums, isa.lanes)
 
     # The header of vectors names every table, so float weights get NVFP4's, which go unused.
     packed = scheme or Scheme.named("nvfp4")
@@ -124,9 +123,9 @@ def state_along_k(out: Scope, isa: InstructionSet, scheme: Any) -> None:
 
 def state_few_rows(out: Scope, isa: InstructionSet, scheme: Any) -> None:
     digits = Digits(row=isa.few_rows, word=_STEP // WORD, code=WORD)
-    _define(
-        out, "few_rows_x_at", digits.index("row word code", row="row", word="word", code="code")
-    )
+    out.constants(FEW_ROWS_MOST_ROWS=isa.few_rows)
+    x = digits.index("row word code", row="row", word="word", code="code")
+    _define(out, "few_rows_x_at", x)
 
 
 def state_many_rows(out: Scope, isa: InstructionSet, scheme: Any) -> None:

@@ -5,9 +5,9 @@
 // What a plan fixes. job.py fills it in.
 typedef struct {
   int64_t matrices, m, n, k, pitch, order;
-  int64_t kernels;     // a bit for each of KERNELS. A group takes the first that has room for it
-  int64_t group_rows;  // the most in one group
   int64_t divides, accumulate;
+  int64_t group_rows;               // the most in one group
+  int64_t most_rows[KERNEL_COUNT];  // a group takes the first of KERNELS that has room for it
   Operand x, values, scales, tensor_scale, bias, y;
 } Job;
 
@@ -39,20 +39,13 @@ typedef struct {
   uint32_t rows[PASS_ROWS];
 } Pass;
 
-// Where each part of a call's scratch memory starts, and their size. None depends on n.
-typedef struct {
-  int64_t pass, sorted;
-  int64_t arranged, row_bytes;   // x, a group after another, and the room that a row has there
-  int64_t sums, totals, copies;  // of the first thread; each next one's lie `thread_bytes` further
-  int64_t thread_bytes, bytes;
-} Scratch;
-
 typedef struct {
   Arguments given;
   Weights weights;
-  Scratch at;
-  char *scratch;
   Pass *pass;
+  char *arranged;    // x, one group after another
+  char *per_thread;  // `sum_count` sums, as many totals, and room for copied lines
+  int64_t row_bytes, thread_bytes, sum_count;
 } Call;
 
 enum {
@@ -62,7 +55,7 @@ enum {
 };
 
 INLINE char *arranged_for(const Call *call, const Group *group) {
-  return call->scratch + call->at.arranged + group->first * call->at.row_bytes;
+  return call->arranged + group->first * call->row_bytes;
 }
 
 // The bytes that this many values of a row take when they are arranged.
@@ -89,7 +82,10 @@ static void arrange_row(void *context, int64_t row, int64_t thread) {
     ALIGNED float run[RUN];
     read_floats(run, &job->x, from, start, count);
     if (count < RUN) memset(run + count, 0, (RUN - count) * sizeof *run);
-    kernel->arrange ? kernel->arrange(to, stride, run) : copy_pieces(to, stride, run, kernel->piece);
+    if (kernel->arrange)
+      kernel->arrange(to, stride, run);
+    else
+      copy_pieces(to, stride, run, kernel->piece);
   }
 }
 
@@ -117,7 +113,8 @@ static void multiply_sweep(float *sums, float *totals, const Lines *lines, int64
       const Place here = {line, start, line - first};
       Place next = {line + PANEL_LINES, start};
       if (next.line == end) next = start + depth < k ? (Place){first, start + depth} : (Place){end};
-      if (start % SPAN == 0 && !kernel->reads_as_stored) prepare_span(lines, line, here.slot, start);
+      if (start % SPAN == 0 && !kernel->reads_as_stored)
+        prepare_span(lines, line, here.slot, start);
       const Panel panel = find_panel(lines, here, next, sweep, depth);
       kernel->multiply(sums + here.slot * rows, &panel, x, rows);
     }
@@ -163,9 +160,9 @@ static void multiply_lines(void *context, int64_t task, int64_t thread) {
   const int64_t tasks_a_group = ceil_div(n, task_lines);
   const Group *group = call->pass->groups + task / tasks_a_group;
   const int64_t first = task % tasks_a_group * task_lines, count = least(task_lines, n - first);
-  char *own = call->scratch + thread * call->at.thread_bytes;
-  float *sums = (float *)(own + call->at.sums), *totals = (float *)(own + call->at.totals);
-  uint8_t *room = (uint8_t *)own + call->at.copies;
+  float *sums = (float *)(call->per_thread + thread * call->thread_bytes);
+  float *totals = sums + call->sum_count;
+  uint8_t *room = (uint8_t *)(totals + call->sum_count);
   Lines lines;
   take_lines(&lines, &call->weights, group->matrix, first, count, room);
   const int64_t x_bytes = group->rows * arranged_bytes(group->kernel, call->weights.k);
@@ -197,7 +194,7 @@ static void add_rows(Call *call, int64_t matrix, const uint32_t *listed, int64_t
     const int64_t groups = ceil_div(count - done, job->group_rows);
     const int64_t rows = ceil_div(count - done, groups);
     int64_t kernel = 0;
-    while (!(job->kernels >> kernel & 1) || rows > MOST_ROWS[kernel]) kernel++;
+    while (rows > job->most_rows[kernel]) kernel++;
     if (pass->row_count + rows > PASS_ROWS) run_pass(call);
     pass->groups[pass->group_count++] = (Group){matrix, pass->row_count, rows, KERNELS[kernel]};
     for (int64_t i = 0; i < rows; i++, done++)
@@ -214,9 +211,8 @@ static void write_zeros(const Call *call, int64_t row) {
 }
 
 // Queue each expert's rows, by a counting sort. A row whose id is out of range gets zeros.
-static void add_routed_rows(Call *call) {
+static void add_routed_rows(Call *call, uint32_t *sorted) {
   const uint32_t *ids = call->given.ids;
-  uint32_t *sorted = (uint32_t *)(call->scratch + call->at.sorted);
   const int64_t m = call->given.job->m, experts = call->given.job->matrices;
   uint32_t *next = memset(sorted + m, 0, (experts + 1) * sizeof *next);
   for (int64_t row = 0; row < m; row++)
@@ -232,51 +228,34 @@ static void add_routed_rows(Call *call) {
     add_rows(call, e, sorted + start, next[e] - start);
 }
 
-static int64_t reserve(Scratch *scratch, int64_t bytes) {
-  const int64_t start = scratch->bytes;
-  scratch->bytes += round_up(bytes, CACHE_LINE);
-  return start;
-}
-
-static Scratch scratch_for(const Job *job, bool routed, int64_t threads) {
-  const int64_t rows = least(PASS_ROWS, routed ? job->m : job->m * job->matrices);
-  Scratch at = {0};
-  at.pass = reserve(&at, sizeof(Pass));
-  at.sorted = reserve(&at, routed ? (job->m + job->matrices + 1) * sizeof(uint32_t) : 0);
-  for (int64_t i = 0; job->kernels >> i; i++)
-    at.row_bytes = most(at.row_bytes, arranged_bytes(KERNELS[i], round_up(job->k, RUN)));
-  at.arranged = reserve(&at, rows * at.row_bytes);
-  at.sums = reserve(&at, rows * TASK_LINES * sizeof(float));
-  at.totals = reserve(&at, job->k > LONGEST_SUM ? rows * TASK_LINES * sizeof(float) : 0);
-  at.copies = reserve(&at, room_for_lines(job->pitch));
-  at.thread_bytes = at.bytes - at.sums;
-  at.bytes += (threads - 1) * at.thread_bytes + CACHE_LINE;  // and room to align it all
-  return at;
-}
-
-int64_t scratch_bytes(const Job *job, bool routed, int64_t threads) {
-  return scratch_for(job, routed, threads).bytes;
-}
-
-// Returns false if there is no memory for the scratch.
-bool multiply(const void *arguments) {
-  Call call;
+// Returns 0, or the bytes of scratch memory that could not be had. They do not depend on n.
+int64_t multiply(const void *arguments) {
+  Pass pass;
+  pass.group_count = pass.row_count = 0;
+  Call call = {.pass = &pass};
   const Arguments *given = memcpy(&call.given, arguments, sizeof call.given);
   const Job *job = given->job;
-  call.at = scratch_for(job, given->ids, given->threads);
-  char *allocated = malloc(call.at.bytes);
-  if (!allocated) return false;
-  call.scratch = allocated + -(uintptr_t)allocated % CACHE_LINE;
-  call.pass = (Pass *)(call.scratch + call.at.pass);
-  call.pass->group_count = call.pass->row_count = 0;
   call.weights = (Weights){given->values, given->scales, &job->values, &job->scales,
                            job->n,        job->k,        job->pitch,   job->order};
 
+  const int64_t rows = least(PASS_ROWS, given->ids ? job->m : job->m * job->matrices);
+  for (int i = 0; i < KERNEL_COUNT; i++)
+    call.row_bytes = most(call.row_bytes, arranged_bytes(KERNELS[i], round_up(job->k, RUN)));
+  call.sum_count = rows * TASK_LINES;
+  call.thread_bytes = 2 * call.sum_count * sizeof(float) + room_for_lines(job->pitch);
+  const int64_t x_bytes = rows * call.row_bytes, work_bytes = given->threads * call.thread_bytes;
+  const int64_t sorted_bytes = given->ids ? (job->m + job->matrices + 1) * sizeof(uint32_t) : 0;
+  const int64_t bytes = CACHE_LINE + work_bytes + x_bytes + sorted_bytes;
+  char *scratch = malloc(bytes);
+  if (!scratch) return bytes;
+  call.per_thread = scratch + -(uintptr_t)scratch % CACHE_LINE;
+  call.arranged = call.per_thread + work_bytes;
+
   if (given->ids)
-    add_routed_rows(&call);
+    add_routed_rows(&call, (uint32_t *)(call.arranged + x_bytes));
   else
     for (int64_t i = 0; i < job->matrices; i++) add_rows(&call, i, NULL, job->m);
-  if (call.pass->row_count) run_pass(&call);
-  free(allocated);
-  return true;
+  if (pass.row_count) run_pass(&call);
+  free(scratch);
+  return 0;
 }

@@ -1,5 +1,5 @@
-// Vector operations for NEON on 64-bit Arm, with or without its dot products. avx512.h and x86.h say
-// what each one does.
+// Vector operations for NEON on 64-bit Arm, with or without its dot products. avx512.h and x86.h
+// say what each one does.
 
 #include <arm_neon.h>
 
@@ -22,10 +22,6 @@ INLINE Floats load_bfloats(const void *from) {
 
 INLINE void store_halves(void *to, Floats values) {
   vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(values)));
-}
-
-INLINE Words load_quads(const uint8_t *const from[], int64_t offset) {
-  return (Words)load(from[0] + offset);
 }
 
 INLINE Words low_lanes(Words a, Words b) { return (Words)vzip1q_s64((int64x2_t)a, (int64x2_t)b); }

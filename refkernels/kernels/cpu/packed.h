@@ -36,8 +36,8 @@ INLINE int64_t place_of(const Panel *w, unsigned line) {
   return line / GROUP_LINES * w->group_blocks + block_at(line % GROUP_LINES, 0);
 }
 
-// Load the step of the lines of vector `v`. A loaded quad holds whole blocks, so their words are
-// sorted into lanes.
+// Load the step of the lines of vector `v`. A loaded quad (128 bits) holds whole blocks, so their
+// words are sorted into lanes.
 INLINE void load_step(Words words[2], const Panel *w, int v) {
   const uint8_t *from = w->codes + place_of(w, v * LANES) * BLOCK_BYTES;
   Words loaded[2 * BLOCK_STEPS];
@@ -110,10 +110,10 @@ INLINE uint8_t *copied_scales(const Lines *lines, int64_t line, int64_t k) {
   return copied_codes(lines, TASK_LINES, 0) + blocks_before(lines, line, k % SPAN);
 }
 
-// Interleave blocks of `size` bytes one by one, from block `done` on.
-INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t at[], int64_t done,
+// Interleave blocks of `size` bytes one by one.
+INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
                         int64_t count, const int size) {
-  for (int64_t block = done; block < count; block++) {
+  for (int64_t block = 0; block < count; block++) {
     uint8_t *group = to + block_at(0, block) * size;
     const int64_t from = at[block];
     UNROLL for (int line = 0; line < GROUP_LINES; line++)
@@ -121,30 +121,10 @@ INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t
   }
 }
 
-// Interleave NVFP4's codes, where a quad is two blocks of a line. Returns the blocks that it took.
-INLINE int64_t copy_code_pairs(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
-                               int64_t count) {
-  enum { QUADS = LANES / 4 };
-  for (int line = 0; line < GROUP_LINES; line += 2 * QUADS) {
-    const uint8_t *even[QUADS], *odd[QUADS];
-    UNROLL for (int i = 0; i < QUADS; i++) even[i] = lines[line + 2 * i];
-    UNROLL for (int i = 0; i < QUADS; i++) odd[i] = lines[line + 2 * i + 1];
-    uint8_t *pair = to + block_at(line, 0) * BLOCK_BYTES;
-    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count / 2; i++) {
-      const Words a = load_quads(even, at[2 * i]), b = load_quads(odd, at[2 * i]);
-      store(pair, (Floats)low_lanes(a, b));
-      store(pair + block_at(0, 1) * BLOCK_BYTES, (Floats)high_lanes(a, b));
-      pair += block_at(0, 2) * BLOCK_BYTES;
-    }
-  }
-  return count / 2 * 2;
-}
-
-// Interleave scales that are in rows, 16 x 16 at a time. Returns the blocks that it took.
-INLINE int64_t copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
-                               int64_t count) {
+// Interleave scales that are in rows, 16 x 16 at a time. The last square may overlap another.
+INLINE void copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
+                            int64_t count) {
   typedef uint8_t Row __attribute__((vector_size(GROUP_LINES)));
-  if (count < 16) return 0;
   for (int64_t next = 0; next < count; next += 16) {
     const int64_t block = least(next, count - 16);
     Row rows[2][16];
@@ -158,7 +138,6 @@ INLINE int64_t copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const 
     uint8_t *square = to + block_at(0, block);
     UNROLL for (int i = 0; i < 16; i++) memcpy(square + block_at(0, i), &rows[0][i], sizeof(Row));
   }
-  return count;
 }
 
 // Make a span of one panel readable. `slot` is the line of the room at which a copy would start.
@@ -174,15 +153,15 @@ static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t
     uint8_t *to = copied_codes(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)
       starts[i] = lines->codes + lines->code_starts[line + group + i];
-    const bool pairs = w->order == IN_STRETCHES && BLOCK_BYTES == 8;
-    int64_t done = pairs ? copy_code_pairs(to, starts, codes_at, count) : 0;
-    copy_blocks(to, starts, codes_at, done, count, BLOCK_BYTES);
+    copy_blocks(to, starts, codes_at, count, BLOCK_BYTES);
 
     to = copied_scales(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)
       starts[i] = lines->scales + lines->scale_starts[line + group + i];
-    done = w->order == IN_STRETCHES ? copy_scale_rows(to, starts, scales_at, count) : 0;
-    copy_blocks(to, starts, scales_at, done, count, 1);
+    if (w->order == IN_STRETCHES && count >= 16)
+      copy_scale_rows(to, starts, scales_at, count);
+    else
+      copy_blocks(to, starts, scales_at, count, 1);
   }
 }
 

@@ -15,31 +15,29 @@ typedef struct {
   const float *added[2];  // the bias and what y held, or null
 } Row;
 
-typedef enum { FINITE, HAS_INFINITY, HAS_NAN } Finiteness;
-
-static Finiteness finiteness_of(const float *values, int64_t count) {
-  Finiteness worst = FINITE;
-  for (int64_t i = 0; i < count; i++)
-    if (!isfinite(values[i])) worst = most(worst, isnan(values[i]) ? HAS_NAN : HAS_INFINITY);
-  return worst;
+static double sum_magnitudes(const float *values, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; i++) sum += fabs(values[i]);
+  return sum;
 }
 
-// Compute again the results whose products are not finite. If x has an infinity, its finite steps
-// cannot matter, and if it has a NaN, the results are NaN already.
+// Compute again the results whose products are not finite. If x has a NaN, the results are NaN
+// already, and if it has an infinity, its finite steps cannot matter.
 APART void redo_in_float64(float *results, const float *products, const Row *row) {
   const int64_t k = row->lines->all->k;
-  ALIGNED float x[RUN];
-  Finiteness whole = FINITE;
-  for (int64_t start = 0; start < k; start += RUN) {
-    read_floats(x, row->x_layout, row->x, start, least(RUN, k - start));
-    whole = most(whole, finiteness_of(x, least(RUN, k - start)));
-    if (whole == HAS_NAN) return;
+  ALIGNED float x[STEP];
+  bool has_infinity = false;
+  for (int64_t start = 0; start < k; start += STEP) {
+    read_floats(x, row->x_layout, row->x, start, least(STEP, k - start));
+    const double size = sum_magnitudes(x, least(STEP, k - start));
+    if (isnan(size)) return;
+    if (isinf(size)) has_infinity = true;
   }
   double sums[TASK_LINES] = {0}, weights[STEP];
   for (int64_t start = 0; start < k; start += STEP) {
     const int64_t count = least(STEP, k - start);
     read_floats(x, row->x_layout, row->x, start, count);
-    if (finiteness_of(x, count) < whole) continue;
+    if (has_infinity && isfinite(sum_magnitudes(x, count))) continue;
     for (int64_t line = 0; line < row->count; line++) {
       if (isfinite(products[line])) continue;
       read_weights(weights, row->lines, line, start);

@@ -44,11 +44,10 @@ KERNELS = (
         "planes",
         "x as three planes of int8 wherever those hold it exactly",
         ("few_rows",),
-        lambda isa: (
-            1 if isa.has_dot_product or isa.name == "avx2" else 0
-        ),  # where floats are slower
+        lambda isa: 1 if isa.name in ("vnni", "avx2", "dotprod") else 0,  # where floats are slower
         layouts.state_bytes,
         needs=("integers.h", "few_rows.c"),
+        orders=("interleaved", "other_order"),
     ),
     Row(
         "few_rows",
@@ -98,18 +97,13 @@ def kernels_for(
 def write_source(isa: InstructionSet, scheme: Scheme | None, kernels: tuple[Row, ...]) -> str:
     """Sizes, strides and dtypes are arguments, so one source serves a whole model."""
     prelude = layouts.state_panels(isa, scheme)
-    prelude.constants(**{f"{row.name.upper()}_MOST_ROWS": row.most_rows(isa) for row in kernels})
+    prelude.constants(KERNEL_COUNT=len(kernels))
     for row in kernels:
         row.state_layouts(prelude, isa, scheme)
     own = dict.fromkeys(name for row in kernels for name in (*row.needs, f"{row.name}.c"))
     weights = "packed.h" if scheme else "dense.h"
     files = "common.h", *isa.headers, "operands.h", "kernel.h", weights, *own
     addresses = ", ".join(f"&{row.name}" for row in kernels)
-    most_rows = ", ".join(str(row.most_rows(isa)) for row in kernels)
-    table = (
-        '#line 1 "table"\n'
-        f"static const Kernel *const KERNELS[] = {{{addresses}}};\n"
-        f"static const int64_t MOST_ROWS[] = {{{most_rows}}};\n"
-    )
+    table = f'#line 1 "table"\nstatic const Kernel *const KERNELS[] = {{{addresses}}};\n'
     parts = [str(prelude), *(shipped(f"cpu/{name}") for name in files)]
     return "".join([*parts, table, shipped("cpu/results.h"), shipped("cpu/multiply.c")])

@@ -11,9 +11,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 enum {
   MAX_THREADS = 256,
@@ -179,21 +177,6 @@ void share(Task *run, void *context, int64_t tasks, int64_t threads) {
   else
     work_together(&work, threads - 1);
   pool.taken = false;
-}
-
-static int64_t processors(void) {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
-#endif
-  return sysconf(_SC_NPROCESSORS_ONLN);
-}
-
-// The processors that the caller may run on, and no more than OMP_NUM_THREADS.
-int usable_threads(void) {
-  const char *variable = getenv("OMP_NUM_THREADS");
-  const long asked = variable ? strtol(variable, NULL, 10) : 0;
-  return least(processors(), asked > 0 ? least(asked, MAX_THREADS) : MAX_THREADS);
 }
 
 void borrow_threads(Parallel *parallel) { borrowed = parallel; }

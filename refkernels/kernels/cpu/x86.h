@@ -6,7 +6,7 @@
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return MM(fmadd_ps)(a, b, c); }
 INLINE Ints round_to_ints(Floats values) { return (Ints)MM(cvtps_epi32)(values); }
 
-// In each quad: two lanes of a, and then the same two of b.
+// In each quad, which is four lanes: two lanes of a, and then the same two of b.
 INLINE Words low_lanes(Words a, Words b) { return MM(unpacklo_epi64)(a, b); }
 INLINE Words high_lanes(Words a, Words b) { return MM(unpackhi_epi64)(a, b); }
 INLINE Words even_lanes(Words a, Words b) {

@@ -19,6 +19,7 @@ import layoutalg as la
 from refkernels.compile import cache as disk
 from refkernels.compile import cc
 from refkernels.devices.cpu import device as cpu
+from refkernels.devices.cpu.device import load_library
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.kernels.steps import shipped
 
@@ -64,9 +65,8 @@ def cross_compile(tmp_path_factory):
     return program
 
 
-def _load_without_vnni(self, kernel):
-    cpu.POOL.start()
-    return cpu._library((HERE / "without_vnni.h").read_text() + kernel.source, "avx512")
+def _load_without_vnni(source, name):
+    return load_library((HERE / "without_vnni.h").read_text() + source, "avx512")
 
 
 @pytest.fixture
@@ -76,11 +76,11 @@ def device(isa_name, cross_compile):
         if isa.runs_here():
             pass
         elif isa.name == "vnni" and INSTRUCTION_SETS["avx512"].runs_here():
-            patch.setattr(cpu.Cpu, "load", _load_without_vnni)
+            patch.setattr(cpu, "load_library", _load_without_vnni)
         elif "neon.h" not in isa.headers:
             pytest.skip(f"this processor has no {isa.name}")
         elif shutil.which(CROSS_COMPILER) and shutil.which(QEMU):
-            patch.setattr(cpu.Cpu, "load", lambda _, kernel: cross_compile(kernel.source, isa.name))
+            patch.setattr(cpu, "load_library", cross_compile)
             patch.setattr(cpu, "_run", _run_under_qemu)
         else:
             missing = pytest.fail if os.environ.get("REQUIRE_QEMU") else pytest.skip

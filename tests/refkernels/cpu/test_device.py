@@ -10,6 +10,7 @@ import tempfile
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def fresh(monkeypatch, tmp_path):
     """A CPU device that has compiled and tuned nothing, with an empty cache."""
     monkeypatch.setenv("REFKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setitem(devices._HOSTED, "cpu", cpu.Cpu())
-    monkeypatch.setattr(cpu, "_library", cpu._library.__wrapped__)
+    monkeypatch.setattr(cpu, "load_library", cpu.load_library.__wrapped__)
     monkeypatch.setattr(calls, "_plans", {})
     return tmp_path
 
@@ -71,7 +72,7 @@ def is_right(y):
 
 def test_the_plan_names_a_kernel_that_suits_the_rows():
     w = rk.placeholder((14336, 4096), "nvfp4", tile=(128, 8))
-    plans = [rk.plan(rk.placeholder((m, 4096), F32), w.T) for m in (1, 3, 8, 512)]
+    plans = [rk.plan(rk.placeholder((m, 4096), F32), w.T) for m in (1, 3, 9, 512)]
     assert [plan.strategy for plan in plans] == ["few_rows", "few_rows", "many_rows", "many_rows"]
     assert "block_at(" in plans[0].kernels[0].source
 
@@ -360,14 +361,22 @@ def test_a_forked_child_starts_workers_that_follow_its_affinity(pool, monkeypatc
     assert (rk.linear(x, q) == expected).all()
 
 
-def test_scratch_grows_with_neither_n_nor_many_rows():
-    def scratch(m, n):
+def test_scratch_grows_with_neither_n_nor_many_rows_and_its_lack_is_an_error(pool, monkeypatch):
+    threads = 2**40  # for which no machine has the memory
+    monkeypatch.setattr(pool, "usable_threads", lambda: threads)
+
+    def ask_for_scratch(m, n):
         x, w = rk.placeholder((m, 4096), F32), rk.placeholder((n, 4096), "nvfp4")
         (kernel,) = rk.plan(x, w.T).kernels
-        return cpu.Cpu().load(kernel).scratch_bytes(kernel.job.ctypes.data, False, 2)
+        library = cpu.load_library(kernel.source, kernel.arch)
+        with pytest.raises(MemoryError, match="bytes of scratch memory") as caught:
+            cpu._bind(library, replace(kernel, threads=threads), Q, 0)(0, 0, 0)
+        return divmod(int(re.sub(r"\D", "", str(caught.value))), threads)
 
-    assert scratch(1, 64) == scratch(1, 2**20) < 2e6
-    assert scratch(512, 64) == scratch(2**20, 2**20) < 7e6
+    assert ask_for_scratch(1, 64) == ask_for_scratch(1, 2**20)
+    for_each_thread, shared = ask_for_scratch(512, 64)
+    assert (for_each_thread, shared) == ask_for_scratch(2**20, 2**20)
+    assert 2 * for_each_thread + shared < 7e6
 
 
 def test_an_arrays_address_is_numpys():

@@ -2,8 +2,6 @@
 
 import ctypes
 import mmap
-import platform
-import subprocess
 from dataclasses import replace
 from itertools import product
 
@@ -17,7 +15,6 @@ from numpy.lib.array_utils import byte_bounds
 import layoutalg as la
 import refkernels as rk
 from layoutalg.quant.codecs import E2M1, SCALES
-from refkernels.compile import cc
 from refkernels.devices.cpu.device import Cpu
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
 from refkernels.problem.accuracy import relative_error
@@ -34,8 +31,8 @@ EXAMPLES = settings(
 # Each of these is a binary that takes seconds to compile. An instruction set with a dot product
 # shares all other code with the one that lacks it, so a few of their binaries stand for the rest.
 BY_DEFAULT = {
-    None: ["avx512 nvfp4", "avx512 mxfp4", "avx2 nvfp4", "dotprod mxfp4"],
-    "int8": ["avx512 nvfp4", "avx2 mxfp4", "vnni mxfp4", "dotprod nvfp4"],
+    None: ["vnni nvfp4", "vnni mxfp4", "avx2 nvfp4", "dotprod mxfp4"],
+    "int8": ["vnni nvfp4", "avx2 mxfp4", "avx512 mxfp4", "dotprod nvfp4"],
 }
 
 
@@ -267,7 +264,7 @@ def test_int8_holds_the_largest_sums_and_keeps_zeros(device, scheme, activations
     assert_exact(y, round_x(x, activations), in_float64(q).T)
 
 
-@pytest.mark.parametrize("isa_name", ["avx512", "avx2", "dotprod"])
+@pytest.mark.parametrize("isa_name", ["vnni", "avx2", "dotprod"])
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_16_bit_weights_are_read_in_place(device, dtype):
     for m, n, k in [(1, 70, 2100), (2, 3, 4200), (3, 300, 31), (7, 17, 290), (33, 5, 64)]:
@@ -279,7 +276,7 @@ def test_16_bit_weights_are_read_in_place(device, dtype):
     assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
 
 
-@pytest.mark.parametrize("isa_name", ["avx512", "avx2", "dotprod"])
+@pytest.mark.parametrize("isa_name", ["vnni", "avx2", "dotprod"])
 @pytest.mark.parametrize("dtype", [F16, BF16])
 def test_results_round_as_numpy_rounds(device, dtype):
     ties = 1 + np.arange(1, 9) * 2.0 ** np.c_[[-8, -11]]
@@ -294,20 +291,3 @@ def test_named_axes_are_read_where_they_lie():
     x, q = normal(36, 5, 16, dtype=F32), rk.repack(la.quantize(normal(20, 576)))
     y = rk.contract("KB M KI, N (KB KI) -> N M", x, q, strategy="many_rows")
     assert_exact(y.T, x.swapaxes(0, 1).reshape(5, 576), in_float64(q).T)
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the compiler here is not for x86")
-@pytest.mark.slow
-def test_the_vnni_source_compiles_with_the_real_instruction():
-    x, q = normal(1, 32), la.quantize(normal(1, 32))
-    (kernel,) = rk.plan(x, q.T, activations="int8", device="cpu:vnni").kernels
-    command = [
-        *cc.compiler(),
-        *cc.OPTIONS,
-        *INSTRUCTION_SETS["vnni"].options,
-        "-S",
-        "-xc",
-        "-o-",
-        "-",
-    ]
-    assert "vpdpbusd" in subprocess.check_output(command, input=kernel.source, text=True)

@@ -26,5 +26,5 @@ int main(void) {
   }
   const Arguments arguments = {at[JOB], at[VALUES], at[SCALES], at[TENSOR_SCALE], at[IDS],
                                share,   at[X],      at[BIAS],   at[Y],            2};
-  return !(multiply(&arguments) && fwrite(start[Y], head[Y][0], 1, stdout));
+  return multiply(&arguments) || !fwrite(start[Y], head[Y][0], 1, stdout);
 }
