@@ -64,7 +64,7 @@ def report(n: int = 14336, k: int = 4096) -> None:
             f"{n} x {k} repacked NVFP4. Least ms of CPU time, and our speed as a multiple of the "
             "fastest peer's:",
             ["m", *_PEERS, "exact", "speed", "int8", "speed", "exact, not repacked", "reading"],
-            _run_apart(_ONE_THREAD | held, time_beside_peers, f"cpu:{name}", variable, n, k),
+            _run_apart(_ONE_THREAD | held, time_beside_peers, name, variable, n, k),
         )
     POOL.start()
     threads = POOL.usable_threads()
@@ -105,6 +105,10 @@ def _time_in_turn(
     return least
 
 
+def _compare(first: float, second: float) -> list[str]:
+    return [f"{1e3 * first:.2f}", f"{1e3 * second:.2f}", f"{first / second:.2f}"]
+
+
 def _normal(*shape: int) -> Any:
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
@@ -115,9 +119,9 @@ def _check(name: str, found: Any, expected: Any, allowed: float) -> None:
         raise ValueError(f"{name} gave a wrong product, with a relative error of {error:.1e}")
 
 
-def time_beside_peers(device: str, ggml_variable: str, n: int, k: int) -> Rows:
+def time_beside_peers(instructions: str, ggml_variable: str, n: int, k: int) -> Rows:
     """Each contender has weights of its own, so that none finds them in a cache."""
-    q = random_weights(n, k).to_rows()
+    q, device = random_weights(n, k).to_rows(), f"cpu:{instructions}"
     w, for_exact, for_int8 = q.dequantize(), repack(q), repack(q)
     stored = np.concatenate([q.packed.ravel(), q.scales.ravel()]).view(np.uint64)
     # Each is a function from x to a job, with the error that its own rounding explains.
@@ -127,7 +131,7 @@ def time_beside_peers(device: str, ggml_variable: str, n: int, k: int) -> Rows:
         "not repacked": (lambda x: partial(linear, x, q, device=device), 1e-5),
         "dense NumPy": (lambda x: partial(np.matmul, x, w.T), 1e-5),
     }
-    if library := ggml.load(ggml_variable):
+    if library := ggml.load(ggml_variable, instructions):
         contenders["llama.cpp Q4_0"] = ggml.Q4Weights(library, w).prepare, 0.2
     if find_spec("torch"):
         contenders["PyTorch int4"] = _pack_for_pytorch(w), 0.2
@@ -151,7 +155,7 @@ def time_beside_peers(device: str, ggml_variable: str, n: int, k: int) -> Rows:
 def _pack_for_pytorch(w: Any) -> Callable[[Any], Job]:
     """Quantize for the operator that torchao's int4 weights call on a CPU.
 
-    It gets x as bfloat16, since its path for float32 is 50 times slower.
+    That operator gets x as bfloat16, since its path for float32 is 50 times slower.
     """
     import torch
 
@@ -178,9 +182,7 @@ def time_threads(n: int, k: int, threads: int) -> Rows:
     for activations in (None, "int8"):
         jobs = [partial(run, activations, count) for count in (1, threads)]
         jobs[1]()
-        one, many = _time_in_turn(jobs, 41)
-        times = f"{1e3 * one:.1f}", f"{1e3 * many:.1f}", f"{one / many:.2f}"
-        rows.append([activations or "exact", *times])
+        rows.append([activations or "exact", *_compare(*_time_in_turn(jobs, 41))])
     return rows
 
 
@@ -190,8 +192,8 @@ def time_head(n: int, k: int) -> Rows:
         x = _normal(m, k)
         job = partial(matmul, x, w.T)
         _check("the head", job()[:, -16:], x @ w[-16:].astype(np.float32).T, 1e-5)
-        ours, read = _time_in_turn([job, w.view(np.uint64).max], 9, time.process_time)
-        rows.append([str(m), f"{1e3 * ours:.1f}", f"{1e3 * read:.1f}", f"{ours / read:.2f}"])
+        times = _time_in_turn([job, w.view(np.uint64).max], 9, time.process_time)
+        rows.append([str(m), *_compare(*times)])
     return rows
 
 
@@ -199,11 +201,8 @@ def time_experts(models: Sequence[tuple[str, str, int, int, int, int]]) -> Rows:
     rows = []
     for name, scheme, experts, top_k, n, k in models:
         one = random_weights(n, k, scheme)
-        grouped, dense = _time_grouped_and_dense(la.stack([repack(one)] * experts), top_k)
-        sizes = [name, f"{top_k} of {experts}", f"{n} x {k} {scheme}"]
-        rows.append(
-            [*sizes, f"{1e3 * grouped:.2f}", f"{1e3 * dense:.2f}", f"{grouped / dense:.2f}"]
-        )
+        times = _time_grouped_and_dense(la.stack([repack(one)] * experts), top_k)
+        rows.append([name, f"{top_k} of {experts}", f"{n} x {k} {scheme}", *_compare(*times)])
     return rows
 
 

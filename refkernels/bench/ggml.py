@@ -25,6 +25,13 @@ Name its folder in {AVX2_VARIABLE}."""
 
 _FLOAT32, _Q4_0 = 0, 2
 _GRAPH_BYTES = 2**22
+_FEATURES = {
+    "vnni": "ggml_cpu_has_avx512_vnni",
+    "avx512": "ggml_cpu_has_avx512",
+    "avx2": "ggml_cpu_has_avx2",
+    "dotprod": "ggml_cpu_has_dotprod",
+    "neon": "ggml_cpu_has_neon",
+}
 
 
 class _Memory(ctypes.Structure):
@@ -61,8 +68,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def load(variable: str = VARIABLE) -> ctypes.CDLL | None:
-    """The library in the folder that the variable names, or None if it is not set."""
+def load(variable: str, instructions: str) -> ctypes.CDLL | None:
+    """The library in the folder that the variable names, or None if it is not set.
+
+    The comparison is fair only if ggml was built for the instruction set that our kernels use.
+    """
     folder = os.environ.get(variable)
     if not folder:
         return None
@@ -70,6 +80,9 @@ def load(variable: str = VARIABLE) -> ctypes.CDLL | None:
     if not found:
         raise FileNotFoundError(f"{variable} names {folder!r}, which holds no libggml-cpu")
     library = ctypes.CDLL(str(found[0].absolute()))
+    built_for = next((name for name, has in _FEATURES.items() if library[has]()), "no vectors")
+    if built_for != instructions:
+        raise ValueError(f"the ggml in {variable} was built for {built_for}, not {instructions}")
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"ggml_{name}")
         function.restype, function.argtypes = result, arguments
@@ -109,10 +122,8 @@ class Q4Weights:
         context = ggml.ggml_init(_Memory(memory.size, memory.ctypes.data, False))
         rows = ggml.ggml_new_tensor_2d(context, _FLOAT32, k, m)
         ctypes.memmove(ggml.ggml_get_data(rows), x.ctypes.data, x.nbytes)
-        product, graph = (
-            ggml.ggml_mul_mat(context, self._tensor, rows),
-            ggml.ggml_new_graph(context),
-        )
+        product = ggml.ggml_mul_mat(context, self._tensor, rows)
+        graph = ggml.ggml_new_graph(context)
         ggml.ggml_build_forward_expand(graph, product)
         plan = ggml.ggml_graph_plan(graph, 1, None)
         work = np.empty(plan.work_size, np.uint8)

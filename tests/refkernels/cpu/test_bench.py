@@ -2,14 +2,17 @@
 
 import os
 import re
+import subprocess
 
 import pytest
 
 from refkernels.bench import cpu_products, ggml
+from refkernels.compile import cc
 from refkernels.devices.cpu.device import Cpu
 
+pytestmark = pytest.mark.skipif(bool(Cpu().hardware.refusal), reason="no kernel runs here")
 
-@pytest.mark.skipif(bool(Cpu().hardware.refusal), reason="no kernel runs here")
+
 def test_every_table_has_figures_and_a_missing_peer_is_explained(monkeypatch, capsys):
     monkeypatch.delenv(ggml.VARIABLE, raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
@@ -32,4 +35,15 @@ def test_a_measurement_runs_apart_with_its_own_variables():
 def test_a_wrong_folder_for_the_peer_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv(ggml.VARIABLE, str(tmp_path))
     with pytest.raises(FileNotFoundError, match="holds no libggml-cpu"):
-        ggml.load()
+        ggml.load(ggml.VARIABLE, "avx2")
+
+
+def test_a_peer_that_was_built_for_other_instructions_is_refused(monkeypatch, tmp_path):
+    has = {"avx512_vnni": 0, "avx512": 1}
+    source = "".join(f"int ggml_cpu_has_{name}(void) {{ return {has[name]}; }}" for name in has)
+    command = [*cc.compiler(), "-shared", "-xc", "-", "-o", tmp_path / "libggml-cpu.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setenv(ggml.VARIABLE, str(tmp_path))
+    for ours in ("vnni", "avx2"):
+        with pytest.raises(ValueError, match=f"built for avx512, not {ours}"):
+            ggml.load(ggml.VARIABLE, ours)

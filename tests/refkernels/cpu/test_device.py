@@ -306,7 +306,7 @@ def test_a_child_forked_while_a_property_is_computed_does_not_hang(monkeypatch):
         forked.wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr("layoutalg.quant.tensor.permuted", wait_for_the_fork)
+        patch.setattr("layoutalg.quant.tensor.permute_dims", wait_for_the_fork)
         busy = threading.Thread(target=lambda: Q[:8].T)
         busy.start()
         entered.wait()
