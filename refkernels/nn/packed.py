@@ -8,7 +8,10 @@ An operation on one takes the first of these ways that serves. `products` has th
 4. Anything else is given the decoded floats. A view of those refuses to be written.
 """
 
+import mmap
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
@@ -25,6 +28,7 @@ from refkernels.operators import library, weights
 
 aten = torch.ops.aten
 BUFFERS = ("packed", "scales", "tensor_scale")
+_HUGE_PAGE = 2**21
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {}
 """By PyTorch function or operator. A handler returns NotImplemented to leave a call to the rest."""
@@ -130,8 +134,8 @@ class PackedWeight(Wrapper):
     statement: str
     rank: int
     """`ndim`, which as a plain attribute is several microseconds quicker to read."""
-    last_call: Any = None
-    """What `products.linear` keeps to repeat its last call on the CPU."""
+    last_call: tuple[Any, Any] = None, None
+    """The options of the last eager product on the CPU, and the `Multiplier` that ran it."""
     activations: str | None
     """"int8" lets a product by this weight round x to 8 bits."""
 
@@ -194,9 +198,9 @@ class PackedWeight(Wrapper):
         return wrap, (*self.operands(), self.dtype, self.activations, self._is_param)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        packed, scales, tensor_scale = (buffer.clone() for buffer in self.operands()[:3])
-        rest = self.dtype, self.activations, self._is_param
-        return wrap(packed, scales, tensor_scale, self.statement, *rest)
+        copied = _cast_or_move(self)
+        copied._is_param = self._is_param
+        return copied
 
     def __repr__(self) -> str:
         q = weights.read_statement(self.statement)
@@ -209,19 +213,11 @@ def wrap(
 ) -> Any:  # fmt: skip
     """The weight that shares these buffers. Pickles name this function and its arguments."""
     shape = weights.read_statement(statement).shape
-    return PackedWeight.make(
-        shape,
-        dtype,
-        packed.device,
-        packed=packed,
-        scales=scales,
-        tensor_scale=tensor_scale,
-        statement=statement,
-        activations=activations,
-        rank=len(shape),
-        _transposed_statement=weights.transpose_statement(statement),
-        _is_param=is_parameter,
-    )
+    weight = PackedWeight.make(shape, dtype, packed.device, statement=statement, rank=len(shape))
+    weight.packed, weight.scales, weight.tensor_scale = packed, scales, tensor_scale
+    weight.activations, weight._is_param = activations, is_parameter
+    weight._transposed_statement = weights.transpose_statement(statement)  # Dynamo cannot trace it
+    return weight
 
 
 torch.serialization.add_safe_globals([wrap])
@@ -235,8 +231,24 @@ def pack(q: QuantizedTensor, dtype: torch.dtype, device: Any, activations: str |
     if q.ndim == 3 and q.axis and factor.shape[:1] != q.shape[:1]:
         factor = factor.expand(q.shape[0], *factor.shape[1:] or (1, 1))  # each can be written alone
     with torch.inference_mode(False):
-        packed, scales, factor = (x.to(device, copy=True) for x in (packed, scales, factor))
+        packed, scales, factor = (_copy_to(x, device) for x in (packed, scales, factor))
         return wrap(packed, scales, factor, statement, dtype, activations, True)
+
+
+def _copy_to(buffer: Tensor, device: Any) -> Tensor:
+    """Copy a buffer. A large one gets Linux's huge pages, which PyTorch does not ask for.
+
+    A model's weights are all read for each token, and in small pages they would empty the TLB.
+    """
+    size = buffer.nbytes
+    is_real = type(buffer) is Tensor  # and not a compiler's stand-in
+    if not (is_real and str(device) == "cpu" and sys.platform == "linux" and size >= _HUGE_PAGE):
+        return buffer.to(device, copy=True)
+    room = mmap.mmap(-1, size + -size % _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel may be built without them
+        room.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE)
+    flat = torch.frombuffer(room, dtype=buffer.dtype, count=buffer.numel())
+    return flat.view(buffer.shape).detach().copy_(buffer)
 
 
 def _wrap_like(weight: Any, operands: Any, dtype: Any = None) -> Any:
@@ -287,7 +299,7 @@ def _cast_or_move(weight: Any, *, dtype: Any = None, device: Any = None, **_: An
     if {device.type, weight.device.type} == {"cpu", "cuda"}:
         operands = pack(weight.quantized(), dtype, device, None).operands()
     else:
-        operands = *(x.to(device, copy=True) for x in weight.operands()[:3]), weight.statement
+        operands = *(_copy_to(x, device) for x in weight.operands()[:3]), weight.statement
     return _wrap_like(weight, operands, dtype)
 
 
@@ -336,9 +348,8 @@ def _set_data(weight: Any, new: Any) -> Any:
     if type(new) is PackedWeight:
         with torch._C.DisableTorchFunctionSubclass():
             weight.data = new
-        cast(Any, vars(weight)).update(
-            vars(new) | {"_is_param": weight._is_param, "last_call": None}
-        )
+        own = {"_is_param": weight._is_param, "last_call": (None, None)}
+        cast(Any, vars(weight)).update(vars(new) | own)
     elif (new.shape, new.dtype, new.device) == (weight.shape, weight.dtype, weight.device):
         weight.copy_(new.detach())
     else:

@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 from refkernels.nn.packed import PackedWeight, Wrapper, aten, handles
-from refkernels.operators import eager, library
-from refkernels.operators.weights import read_statement
+from refkernels.operators import eager, library, weights
 
 _FEW_ROWS = 32
 """Up to here, our CPU kernel for 16-bit weights is faster than PyTorch's."""
@@ -20,21 +18,21 @@ def linear(
     x: Tensor, weight: Any, bias: Any = None, out_dtype: Any = None, *, transposed: bool = False
 ) -> Any:
     """`x @ weight.T + bias` in x's dtype. A `transposed` weight is `[k, n]`."""
-    how = out_dtype, transposed, weight.activations
-    last = None if is_compiling() else weight.last_call
-    if last and last[0] == how and (y := last[1](x, bias)) is not None:
-        return y
+    if eager.can_skip_dispatcher(x, bias):
+        how = out_dtype, transposed, weight.activations, weight.packed.data_ptr()
+        if (last := weight.last_call)[0] != how:
+            q = weights.borrow(*weight.operands(transposed=transposed))
+            options = out_dtype, None, None, weight.activations
+            last = weight.last_call = how, eager.Multiplier(q.T, options)
+        return last[1].run(x, bias)
     x = _autocast(x)
     if _is_transformed():
         floats = weight.clone().to(x.dtype)
         y = x @ (floats if transposed else floats.mT)
         return (y if bias is None else y + bias).to(out_dtype or x.dtype)
     operands = PackedWeight.operands(weight, transposed=transposed)  # Dynamo traces no method
-    arguments = x, *operands, bias, out_dtype, None, None, weight.activations
-    y = library.call(library.linear, *arguments)
-    if eager.can_skip_dispatcher(x, bias) and (repeat := eager.bind_linear(*arguments)):
-        weight.last_call = how, repeat
-    return y
+    options = out_dtype, None, None, weight.activations
+    return library.call(library.linear, x, *operands, bias, *options)
 
 
 def grouped_linear(
@@ -55,17 +53,16 @@ def find_owners(x: Tensor) -> Tensor:
     return torch.where(x.any(-1), owners[:, None], -1).reshape(-1, 1)
 
 
-def forward_of_floats(layer: Any, x: Tensor) -> Any:
+def forward_of_floats(layer: Any, input: Tensor) -> Any:
     """`torch.nn.Linear.forward`, with a few rows by a 16-bit weight on our CPU kernel."""
     weight, bias = layer.weight, layer.bias
     if (
-        eager.can_skip_dispatcher(x, bias)
-        and eager.can_skip_dispatcher(weight, None)
-        and x.dtype == weight.dtype in (torch.bfloat16, torch.float16)
-        and 0 < x.numel() <= _FEW_ROWS * weight.shape[1]
+        eager.can_skip_dispatcher(input, weight, bias)
+        and input.dtype == weight.dtype in (torch.bfloat16, torch.float16)
+        and 0 < input.numel() <= _FEW_ROWS * weight.shape[1]
     ):
-        return eager.linear_of_floats(x, weight, bias)
-    return F.linear(x, weight, bias)
+        return eager.find_multiplier(weight).run(input, bias)
+    return F.linear(input, weight, bias)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -130,6 +127,6 @@ def _batched(input: Any, mat2: Any, **others: Any) -> Any:
 
 @handles(aten.embedding.default)
 def _embedding(weight: Any, indices: Tensor, *_: Any) -> Any:
-    if not _is_packed(weight, 2, indices) or read_statement(weight.statement).axis != 1:
+    if not _is_packed(weight, 2, indices) or weights.read_statement(weight.statement).axis != 1:
         return NotImplemented
     return library.decode(*weight.operands(), weight.dtype, indices)

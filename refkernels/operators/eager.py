@@ -1,13 +1,13 @@
 """The operators' implementations: they pass tensors to `calls` as pointers."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import _C, Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -27,22 +27,70 @@ blueprints: dict[str, Strategy] = {}
 """The blueprints that calls have passed, under the text by which an operator gets them."""
 
 
-def can_skip_dispatcher(x: Tensor, bias: Tensor | None) -> bool:
+def can_skip_dispatcher(*operands: Tensor | None) -> bool:
     """Whether PyTorch's dispatcher would only pass a call on: nothing records or transforms it, and
     its tensors are plain memory on the CPU. The dispatcher costs as much as a small product."""
-    return not (
+    if (
         is_compiling()
         or _C._len_torch_dispatch_stack()
         or _C._are_functorch_transforms_active()
         or _C._is_any_autocast_enabled()
         or _C._is_tracing()
         or forward_ad._current_level >= 0
-        or type(x) not in _PLAIN
-        or not x.is_cpu
-        or x.is_neg()
-        or (x.requires_grad and _C.is_grad_enabled())
-        or (bias is not None and not can_skip_dispatcher(bias, None))
-    )
+    ):
+        return False
+    records = _C.is_grad_enabled()
+    for x in operands:
+        if x is not None and (
+            type(x) not in _PLAIN or not x.is_cpu or x.is_neg() or (records and x.requires_grad)
+        ):
+            return False
+    return True
+
+
+class Multiplier:
+    """`x @ w + bias` on the CPU, for one w. A call like the last goes straight to the C kernel.
+
+    A model makes hundreds of these calls for a token. The caller keeps w's memory alive.
+    """
+
+    def __init__(self, w: Any, options: tuple[Any, ...]) -> None:
+        self._w, self._options = w, _make_options(*options)
+        self._last: tuple[Any, ...] = (None,) * 4
+
+    def run(self, x: Tensor, bias: Tensor | None) -> Any:
+        x_address, bias_address = x.data_ptr(), 0 if bias is None else bias.data_ptr()
+        operands = (
+            x.shape, x.stride(), x.dtype, x_address & 3, bias_address & 3,
+            bias is None or (bias.shape, bias.stride(), bias.dtype),
+        )  # fmt: skip
+        if (last := self._last)[0] != operands:
+            last = self._last = operands, *self._bind(x, bias)
+        _, kernel, like, _ = last
+        if kernel is None:
+            return _run(x, x, self._w, bias, None, self._options, None)
+        y = torch.empty_like(like)
+        kernel(x_address, bias_address, y.data_ptr())
+        return y
+
+    def _bind(self, x: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+        """The compiled kernel or None, a tensor like the result, and the plan that they need."""
+        views = tensors.as_array(x), self._w, tensors.as_array(bias), None
+        plan, device = calls.looked_up(*views, self._options, None)
+        kernel = device.by_address(plan, self._w) if isinstance(device, Cpu) else None
+        return kernel, _make_like(plan.shape, plan.dtype), plan
+
+
+def find_multiplier(weight: Any, options: tuple[Any, ...] = ()) -> Multiplier:
+    """The multiplier by an `[n, k]` weight: a `QuantizedTensor`, or a tensor of floats."""
+    key = weight, options
+    if isinstance(weight, Tensor):
+        key = (weight.data_ptr(), weight.shape, weight.stride(), weight.dtype), options
+    if (found := calls.shortcuts.get(key)) is None:
+        if len(calls.shortcuts) >= _MAX_SHORTCUTS:
+            calls.shortcuts.clear()
+        found = calls.shortcuts[key] = Multiplier(_view(weight).T, options)
+    return found
 
 
 def linear(
@@ -51,45 +99,9 @@ def linear(
 ) -> Any:  # fmt: skip
     _refuse_forward_mode()
     q = weights.borrow(packed, scales, tensor_scale, statement)
-    return _run_linear(q, x, q.T, bias, options)
-
-
-def linear_of_floats(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    """`linear` by an `[n, k]` weight of floats on the CPU. It is not an operator."""
-    return _run_linear(_describe(weight), x, _view(weight).T, bias, ())
-
-
-def bind_linear(
-    x: Tensor, packed: Tensor, scales: Tensor, tensor_scale: Tensor, statement: str,
-    bias: Tensor | None, *options: Any,
-) -> Callable[[Tensor, Tensor | None], Tensor | None] | None:  # fmt: skip
-    """Make a function of x and the bias that repeats a call which has skipped the dispatcher.
-
-    The function returns None unless its tensors and PyTorch's modes are as they are now. Dynamo's
-    guard checks most of that at once. A model makes hundreds of these calls for a token.
-    """
-    q = weights.borrow(packed, scales, tensor_scale, statement)
-    if (shortcut := calls.shortcuts.get(_make_key(q, x, bias, options))) is None:
-        return None
-    given = [x] if bias is None else [x, bias]
-    matches = TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    has_bias, learns = bias is not None, any(tensor.requires_grad for tensor in given)
-    codes, offset = packed.data_ptr(), x.data_ptr() & 3
-
-    def repeat(x: Tensor, bias: Tensor | None) -> Tensor | None:
-        if not (matches(x, bias) if has_bias else bias is None and matches(x)):
-            return None
-        if _C._len_torch_dispatch_stack() or _C._is_tracing() or forward_ad._current_level >= 0:
-            return None
-        if learns and _C.is_grad_enabled():
-            return None
-        if packed.data_ptr() != codes or (address := x.data_ptr()) & 3 != offset:
-            return None
-        y = torch.empty_like(shortcut[1])
-        shortcut[0](address, 0 if bias is None else bias.data_ptr(), y.data_ptr())
-        return y
-
-    return repeat
+    if x.is_cpu and (bias is None or bias.is_cpu):
+        return find_multiplier(q, options).run(x, bias)
+    return _run(x, x, q.T, bias, None, _make_options(*options), None)
 
 
 def grouped_linear(
@@ -131,37 +143,18 @@ def _make_options(
     return out_dtype, False, strategy, device, ("x", "q"), SUM_PRODUCT, None, activations
 
 
-def _describe(x: Tensor) -> tuple[Any, ...]:
-    return x.data_ptr(), x.shape, x.stride(), x.dtype
+@lru_cache(maxsize=256)
+def _make_like(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    """A tensor with no memory to speak of, for `empty_like`, the quickest way to allocate.
 
-
-def _make_key(weight: Any, x: Tensor, bias: Tensor | None, options: Any) -> tuple[Any, ...]:
-    added = bias is None or _describe(bias)
-    return weight, options, x.shape, x.stride(), x.dtype, x.data_ptr() & 3, added
+    Layers share it. Small blocks that each kept would keep `malloc` from reusing its large ones.
+    """
+    return torch.empty((), dtype=TORCH_TYPES[dtype], device="cpu").expand(shape)
 
 
 def _refuse_forward_mode() -> None:
     if forward_ad._current_level >= 0:  # PyTorch would give the result a tangent of zero
         raise MatmulError("the operators have no forward-mode gradient; use reverse mode")
-
-
-def _run_linear(weight: Any, x: Tensor, w: Any, bias: Tensor | None, options: Any) -> Any:
-    """`x @ w + bias`, where `weight` is w's key. A repeated CPU call goes straight to C."""
-    key = x.is_cpu and _make_key(weight, x, bias, options)
-    if shortcut := calls.shortcuts.get(key):
-        y = torch.empty_like(shortcut[1])
-        shortcut[0](x.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr())
-        return y
-    options = _make_options(*options)
-    y = _run(x, x, w, bias, None, options, None)
-    if key:
-        plan, device = calls.looked_up(_view(x), w, _view(bias), None, options, None)
-        if isinstance(device, Cpu) and (kernel := device.by_address(plan, w)):
-            if len(calls.shortcuts) >= _MAX_SHORTCUTS:
-                calls.shortcuts.clear()
-            like = y.new_empty(()).expand(y.shape)  # `empty_like` is the quickest way to allocate
-            calls.shortcuts[key] = kernel, like, plan
-    return y
 
 
 def _run(like: Tensor, a: Any, b: Any, bias: Any, out: Any, options: Any, routed: Any) -> Any:

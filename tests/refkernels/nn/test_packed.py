@@ -191,6 +191,17 @@ def test_a_weight_stays_a_frozen_parameter_through_casts_and_copies(device):
         assert torch.equal(weight.cpu(), floats)
 
 
+def test_a_weight_of_several_huge_pages_is_copied_and_shared():
+    codes = np.random.default_rng(0).integers(0, 256, (1040, 2048), np.uint8)
+    q = la.QuantizedTensor.from_packed(codes, np.full((1040, 256), 56, np.uint8), 1.0)
+    layer, x = nn.Linear(q), torch.randint(-8, 8, (4096,)).float()
+    expected = rk.linear(x, q)
+    assert layer.weight.packed.nbytes == codes.nbytes > 2**21
+    for change in (copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), nn.Linear.share_memory):
+        assert_close(layer(x), expected)
+        assert_close(change(layer)(x), expected)
+
+
 def test_safetensors_refuses_a_packed_weight():
     with pytest.raises(ValueError, match="non contiguous"):
         safetensors.torch.save({"weight": make(16, 16)[0]})
