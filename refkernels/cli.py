@@ -122,7 +122,10 @@ def bench(
         Path | None, typer.Option(help="With --model, also time this file with llama-bench.")
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the GPU's timings to this file.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw them in this .png or .svg file.")] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(help="Draw the timings, or with no GPU the fill, in this .png or .svg file."),
+    ] = None,
 ) -> None:
     """Time the kernels beside their peers. With no GPU, count their work instead."""
     with one_line_errors(CompileError, ImportError):
@@ -154,9 +157,9 @@ def bench(
             if gpu_only:
                 return
         elif can_compile():
-            static.report()
-            if json or plot:
-                print("There are no timings to write, so --json and --plot are ignored.")
+            static.report(plot_path=plot)
+            if json:
+                print("There are no timings to write, so --json is ignored.")
         else:
             print("There is no GPU and no NVRTC here, so the kernels are left out.")
         cpu_products.report()

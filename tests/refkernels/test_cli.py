@@ -75,7 +75,7 @@ def test_a_mistake_gets_one_line(model):
     empty.mkdir()
     for arguments, cause in [
         ([model.with_name("gone.safetensors")], "there is no file"),
-        ([cut], "not a readable safetensors file"),
+        ([cut], "is truncated, or not a safetensors file"),
         ([empty], "no float matrix"),
         ([model, "--layer", "norm.weight"], "no float matrix 'norm.weight'"),
         (["--layer", "x"], "no model is given"),
