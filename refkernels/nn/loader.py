@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.integrations.accelerate import get_device
+from transformers.quantizers import register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 import layoutalg as la
 from layoutalg import CheckpointError, QuantizedTensor
@@ -36,8 +38,30 @@ class _Floats:
         return self._read()
 
 
-class Loader:
-    """One load of a checkpoint. The floats named in `unread` stay `Deferred` in the model."""
+class _Config(QuantizationConfigMixin):
+    """Carries a `Loader` through `from_pretrained`, which makes its quantizer from a config."""
+
+    def __init__(self, loader: Any = None) -> None:
+        self.quant_method, self.loader = quantizer.NAME, loader
+
+    def __deepcopy__(self, memo: Any) -> "_Config":
+        return _Config()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}  # the inherited one would copy the checkpoint
+
+
+@register_quantizer(quantizer.NAME)
+class _Handover(quantizer.Quantizer):
+    def __new__(cls, config: _Config, **_: Any) -> Any:
+        return config.loader
+
+
+class Loader(quantizer.Quantizer):
+    """One load of a checkpoint, as the quantizer that transformers calls meanwhile.
+
+    The floats named in `unread` stay `Deferred` in the model.
+    """
 
     def __init__(
         self,
@@ -46,9 +70,9 @@ class Loader:
         activations: str | None = None,
         unread: Collection[str] = (),
     ) -> None:
+        super().__init__(_Config(self), pre_quantized=False)
         self.schemes: dict[str, la.Scheme | None] = {}
         """By the name of each parameter that arrives deferred. It is None for floats."""
-        self.device_map: Any = None
         self._checkpoint, self._ranks, self._activations = checkpoint, ranks, activations
         self._sharding, self._unread = Sharding(), unread
         self._shapes: dict[str, Any] = {}
@@ -75,7 +99,7 @@ class Loader:
                 None,
                 config=config,
                 state_dict=self._sources,
-                quantization_config=quantizer.Config(self),
+                quantization_config=self.quantization_config,
                 **{"generation_config": generation} | options | ours,
             )
         except RuntimeError as error:  # transformers keeps only the text of a conversion's error
@@ -85,12 +109,15 @@ class Loader:
         self._sharding.wrap_layers(model)
         return (model, report) if options.get("output_loading_info") else model
 
-    def prepare(self, model: Any) -> None:
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        self._device_map = device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self._model, self._shapes = model, {n: x.shape for n, x in model.state_dict().items()}
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, _ACTIVATION_SCALES}
 
-    def match_names(self, steps: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, steps: list[Any], *_: Any, **__: Any) -> list[Any]:
         """Note which parameter each deferred tensor is renamed to, and return the steps."""
         model = self._model
         if any(map(experts.is_llama_4, model.modules())):  # quantizers store its experts one by one
@@ -109,9 +136,21 @@ class Loader:
             self._sharding.plan(model, self._ranks, self.schemes)
         return steps
 
-    def finishes(self, name: str) -> bool:
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """Whether this parameter must pass through `convert`."""
-        return name in self.schemes or name in self._sharding.cuts
+        return param_name in self.schemes or param_name in self._sharding.cuts
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        scheme = self.schemes.get(param_name)
+        return (scheme.bits + 1) / 8 if scheme else float(param.element_size())
+
+    def get_quantize_ops(self) -> Any:
+        return self
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """Leave an ordinary model, since transformers refuses to cast one that `is_quantized`."""
+        model.hf_quantizer, model.is_quantized = quantizer.Quantizer(None), False
+        del model.config.quantization_config
 
     def convert(self, tensors: dict[str, Any], *, model: Any, **_: Any) -> dict[str, Tensor]:
         """The last of transformers' steps for some parameters: read, cut and pack them."""
@@ -165,7 +204,7 @@ class Loader:
         if isinstance(values, QuantizedTensor):
             weight = pack(values, dtype, tensor.device, self._activations)
             # transformers offloads to the disk only what safetensors can hold under one name.
-            is_offloaded = self.device_map and get_device(self.device_map, name) == "disk"
+            is_offloaded = self._device_map and get_device(self._device_map, name) == "disk"
             return weight.contiguous() if is_offloaded else weight
         return values.to(tensor.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -194,11 +233,11 @@ def _read_config(checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, 
     """The config with the options that change it applied, and the other options."""
     if not checkpoint.config:
         raise CheckpointError(f"a model needs its config.json, and {checkpoint.folder} has none")
-    rest = dict(options)
+    rest: dict[str, Any] = options | {"trust_remote_code": False}
     dtype, config = rest.pop("dtype", None), rest.pop("config", None)
     if config is None:
         config, rest = transformers.AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=False, return_unused_kwargs=True, **rest
+            checkpoint.folder, return_unused_kwargs=True, **rest
         )
     config = deepcopy(config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):

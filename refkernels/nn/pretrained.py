@@ -103,7 +103,8 @@ def quantize(
             f"method={method!r}: give 'absmax' or 'search', or calibration batches for 'gptq'"
         )
     skip, only = ([x] if isinstance(x, str) else list(x) for x in (skip, only))
-    floats = _find_floats(model, with_embeddings=bool(only))
+    root = torch.nn.Sequential(model) if isinstance(model, torch.nn.Linear) else model
+    floats = _find_floats(root, with_embeddings=bool(only))
     config = model.config.to_dict() if _is_from_transformers(model) else {}
     shapes = {name: tuple(weight.shape) for name, weight in floats.items()}
     plan = plan_weights(shapes, lambda name: _read(floats[name]), config, scheme, None, skip, only)
@@ -124,7 +125,7 @@ def quantize(
         with Progress(console=console, transient=True, disable=hidden) as progress:
             task = progress.add_task("Quantizing", total=len(choice.axes))
             packer = gptq.Packer(
-                model, choice.axes, quantize_matrix, lambda _: progress.advance(task), activations
+                root, choice.axes, quantize_matrix, lambda _: progress.advance(task), activations
             )
             if calibration is not None:
                 packer.calibrate(calibration)
@@ -171,7 +172,7 @@ def _adapt(model: torch.nn.Module) -> None:
         model.register_load_state_dict_pre_hook(states.load_packed_weights)
     for module in model.modules():
         is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
-        if is_plain and not isinstance(module.weight, PackedWeight):
+        if is_plain and module.weight.is_cpu and not isinstance(module.weight, PackedWeight):
             module.forward = partial(products.forward_of_floats, module)
         elif _is_from_transformers(module):
             from refkernels.nn.quantizer import attach

@@ -1,4 +1,4 @@
-"""Our side of transformers' quantizer interface, by which it loads and saves packed weights."""
+"""Saving packed weights through transformers' quantizer interface. `loader` loads them."""
 
 import warnings
 from pathlib import Path
@@ -10,8 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-from transformers.quantizers import HfQuantizer, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.quantizers import HfQuantizer
 
 import layoutalg as la
 from layoutalg import CheckpointError, QuantizedTensor
@@ -25,46 +24,11 @@ NAME = "refkernels"
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts.run_experts)
 
 
-class Config(QuantizationConfigMixin):
-    """Carries a `pretrained.Loader` through transformers' `from_pretrained` to the quantizer."""
-
-    def __init__(self, loader: Any = None) -> None:
-        self.quant_method, self.loader = NAME, loader
-
-    def __deepcopy__(self, memo: Any) -> "Config":
-        return Config()
-
-
-@register_quantizer(NAME)
 class Quantizer(HfQuantizer):
-    """While a model loads it passes transformers' calls to the loader. Later it saves the model."""
+    """The `hf_quantizer` of a model with packed weights, which saves and dequantizes it."""
 
     is_trainable = is_compileable = True
     _conversions: Any = ()
-
-    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
-        self.quantization_config.loader.device_map = device_map
-
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        self.quantization_config.loader.prepare(model)
-
-    def update_weight_conversions(self, weight_conversions: Any, *_: Any, **__: Any) -> Any:
-        return self.quantization_config.loader.match_names(weight_conversions)
-
-    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return bool(self.quantization_config.loader.finishes(param_name))
-
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        scheme = self.quantization_config.loader.schemes.get(param_name)
-        return (scheme.bits + 1) / 8 if scheme else float(param.element_size())
-
-    def get_quantize_ops(self) -> Any:
-        return self.quantization_config.loader
-
-    def postprocess_model(self, model: Any, **_: Any) -> None:
-        """Leave an ordinary model, since transformers refuses to cast one that `is_quantized`."""
-        self.quantization_config, model.is_quantized = Config(), False
-        del model.config.quantization_config
 
     def is_serializable(self, **_: Any) -> bool:
         return True
@@ -115,7 +79,7 @@ class Quantizer(HfQuantizer):
 def attach(model: Any) -> None:
     """Make a transformers model run its packed experts on our kernels, and save through us."""
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
-        model.hf_quantizer = Quantizer(Config())
+        model.hf_quantizer = Quantizer(None)
     for module in model.modules():
         stacks = experts.find_stacks(module) if hasattr(module, "has_gate") else ()
         if any(isinstance(getattr(module, name), PackedWeight) for name in stacks):

@@ -1,5 +1,6 @@
 """Whole models: loading and saving them, and what PyTorch's ecosystem does with them."""
 
+import copy
 import io
 import json
 import pickle
@@ -136,6 +137,14 @@ def test_transformers_own_options_apply(packed):
         nn.from_pretrained(packed("Llama"), unheard_of=1)
 
 
+def test_a_models_custom_code_is_never_run(packed, tmp_path):
+    model = la.load(packed("Llama"))
+    custom = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    la.save(tmp_path, dict(model), "compressed-tensors", config=model.config | custom)
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    assert type(nn.from_pretrained(tmp_path, trust_remote_code=True)).__name__ == "LlamaForCausalLM"
+
+
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_a_small_adapter_is_trained_and_merged(packed, tmp_path, safe_merge):
     """Its change is a tenth of a step between codes, which rounding to nearest would undo."""
@@ -202,17 +211,21 @@ def test_a_whole_model_compiles_and_exports(device, packed, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_models_layer_runs_in_a_cuda_graph_after_a_move(device, packed):
-    mlp = nn.from_pretrained(packed("Qwen3Moe")).to(device).model.layers[0].mlp
-    assert mlp.experts.down_proj.quantized().tile == (128, 8)
-    x, graph = torch.randn(1, 3, 64, device=device).bfloat16(), torch.cuda.CUDAGraph()
+@pytest.mark.parametrize("kind", ["Llama", "Qwen3Moe"])
+def test_a_moved_model_runs_in_a_cuda_graph(device, packed, kind):
+    on_cpu = nn.from_pretrained(packed(kind), dtype="float32")
+    model = copy.deepcopy(on_cpu).to(device, torch.bfloat16)
+    assert {weight.quantized().tile for weight in list_packed(model).values()} == {(128, 8)}
+    assert distance(logits(model), logits(on_cpu)) < 0.2
+    tokens, graph = TOKENS.to(device), torch.cuda.CUDAGraph()
     with torch.no_grad():
-        mlp(x)
+        model(tokens, use_cache=False)
         with torch.cuda.graph(graph):
-            y = mlp(x)
-        x.normal_()
-        graph.replay()
-        assert torch.equal(y, mlp(x))
+            found = model(tokens, use_cache=False).logits
+    tokens += 20
+    graph.replay()
+    # While a graph is captured, transformers passes a mask, and so gets another attention kernel.
+    assert distance(found.float().cpu(), logits(model, TOKENS + 20)) < 0.2
 
 
 def test_a_config_with_no_architectures_gives_the_model_that_generates(tmp_path):

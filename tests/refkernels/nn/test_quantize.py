@@ -67,6 +67,7 @@ def test_any_module_is_quantized_and_skip_extends_to_a_fused_group():
         expected = model(ids)
         assert 0 < distance(nn.quantize(model, "mxfp4", method="search")(ids), expected) < 0.1
     assert len(list_packed(model)) == 3
+    assert list_packed(nn.quantize(torch.nn.Linear(32, 8))).keys() == {"weight"}
     with pytest.warns(UserWarning, match="extended --skip to .*k_proj"):
         model = nn.quantize(tiny.make("Llama"), skip="0.self_attn.q_proj")
     assert len(list_packed(model)) == 11
