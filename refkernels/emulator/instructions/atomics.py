@@ -72,6 +72,6 @@ DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(["atom", "red"], _atomic),
     **dict.fromkeys(["fence", "membar"], _fence),
     "fence.mbarrier_init": fixed(lambda m, mask: m.mbarriers.publish(m.threads(mask))),
-    "fence.proxy.async": fixed(lambda m, mask: m.clocks.proxy_fence(m.threads(mask), m.now)),
+    "fence.proxy.async": fixed(lambda m, mask: m.clocks.proxy_fence(m.threads(mask))),
     "fence.proxy.async.global": NO_EFFECT,  # bulk copies see global memory as other accesses do
 }

@@ -21,7 +21,7 @@ def _warp_barrier(form: Form) -> Action:
         threads = np.flatnonzero(partners)
         groups = threads // LANES << 32 | partners[threads]
         for group in distinct(groups):
-            m.clocks.meet(threads[groups == group], m.now)
+            m.clocks.meet(threads[groups == group])
 
     return make_exchange(form, form.reader("0", "u32"), meet)
 
@@ -56,7 +56,8 @@ def _block_barrier(form: Form) -> Action:
         leads = threads == leaders
         for thread, offer in zip(threads[leads].tolist(), mine[leads].tolist(), strict=True):
             wanted = offer >> 32 or (0 if kind == "arrive" else m.per_block)
-            arrival = Arrival(kind, wanted, m.pc if is_one_instruction else None)
+            place = m.pc, int(m.calls.paths[thread])
+            arrival = Arrival(kind, wanted, place if is_one_instruction else None)
             m.barriers.arrive_at_block(thread // LANES, offer % 2**32, arrival)
         if vote:
             m.barriers.votes[0, threads] = m.of(threads, vote(m))

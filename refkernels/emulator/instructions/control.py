@@ -1,6 +1,7 @@
 """Calls, returns and branches through a table. A `Jump` returns each thread's next step."""
 
 from collections.abc import Callable
+from itertools import compress
 
 import numpy as np
 
@@ -24,11 +25,16 @@ def split_call(form: Form) -> tuple[str, list[str]]:
 def _call(form: Form) -> Jump:
     callee, names = split_call(form)
     address, arguments = form.reader(callee, "s64"), [form.reader(name, "s64") for name in names]
-    addresses_of = place_symbols(form.program.symbols)
+    program, scope, caller = form.program, form.instruction.scope, form.instruction.function
+    on_stack = {*caller.frame, *compress(caller.parameters, caller.in_memory)}
+    in_memory = [scope[name] in on_stack for name in names]
+    if callee in program.functions and program.functions[callee].in_memory != in_memory:
+        raise form.unknown("it needs a .param for each .param, and a register for each .reg")
+    addresses_of = place_symbols(program.symbols)
     functions = {
         addresses_of[function.name]: function
-        for function in form.program.functions.values()
-        if len(function.parameters) == len(names) and function.name != form.program.name
+        for function in program.functions.values()
+        if function.in_memory == in_memory and function.name != program.name
     }
 
     def jump(m: Machine, calling: Array) -> Array:

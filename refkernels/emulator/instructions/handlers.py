@@ -1,15 +1,17 @@
 """Helpers that turn a function of arrays into an instruction."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array
-from refkernels.emulator.machine import Action
-from refkernels.emulator.ptx.operands import Form, Reader
+from refkernels.emulator.arrays import Array, Mask
+from refkernels.emulator.machine import Action, Machine
+from refkernels.emulator.ptx.operands import Form, Reader, Writer
 
 Decoder = Callable[[Form], Action]
+_Readers = tuple[Reader, ...]
 _SMALLEST_NORMAL = {"f16": 2.0**-14, "bf16": 2.0**-126, "f32": 2.0**-126, "f64": 2.0**-1022}
 
 
@@ -17,14 +19,21 @@ def apply(form: Form, function: Callable[..., Any], result: str, inputs: list[st
     """The first operand becomes the function of the others, which are read as these types."""
     write = form.writer(form.operands[0], result)
     reads = [reader(form, *pair) for pair in zip(form.operands[1:], inputs, strict=True)]
-    function = _add_flush(form, function, result)
-    if len(reads) == 1:
-        (a,) = reads
-        return lambda m, mask: write(m, mask, function(a(m)))
-    if len(reads) == 2:
-        a, b = reads
-        return lambda m, mask: write(m, mask, function(a(m), b(m)))
-    return lambda m, mask: write(m, mask, function(*[read(m) for read in reads]))
+    run = {1: _run_unary, 2: _run_binary}.get(len(reads), _run_any)
+    # A partial leaves the garbage collector fewer objects to visit than a closure does.
+    return partial(run, write, _add_flush(form, function, result), tuple(reads))
+
+
+def _run_unary(write: Writer, function: Any, reads: _Readers, m: Machine, mask: Mask) -> None:
+    write(m, mask, function(reads[0](m)))
+
+
+def _run_binary(write: Writer, function: Any, reads: _Readers, m: Machine, mask: Mask) -> None:
+    write(m, mask, function(reads[0](m), reads[1](m)))
+
+
+def _run_any(write: Writer, function: Any, reads: _Readers, m: Machine, mask: Mask) -> None:
+    write(m, mask, function(*[read(m) for read in reads]))
 
 
 def simple(function: Callable[..., Any], inputs: str, modifiers: str = "") -> Decoder:

@@ -56,10 +56,15 @@ def make_gate(form: Form) -> Callable[[Machine, Array], Array] | None:
 
 
 def _wait(form: Form) -> Action:
-    """The gate has held back every thread whose wait would fail."""
+    """The gate has held back each thread until its phase was complete, or its wait expired."""
     form.allow("try_wait test_wait parity relaxed acquire cta cluster shared shared::cta")
     write = form.writer(form.operands[0], "pred")
-    return lambda m, mask: write(m, mask, np.array([True]))
+
+    def run(m: Machine, mask: Mask) -> None:
+        write(m, mask, ~m.mbarriers.expired)
+        m.mbarriers.expired[m.threads(mask)] = False
+
+    return run
 
 
 def _initialize(form: Form) -> Action:
@@ -112,11 +117,9 @@ def _signal(form: Form) -> Action:
             if "arrive_drop" in words:
                 barrier.count -= arrivals
             if arrives:
-                given = m.clocks.given_by(group, m.now, "relaxed" in words)
+                given = m.clocks.given_by(group, "relaxed" in words)
                 np.maximum(barrier.gathered, given, out=barrier.gathered)
             barrier.update(group[0], arrivals, bytes_sign * int(numbers.sum()))
-            if barrier.count < 1:
-                raise Violation("undefined", group[0], "drops an mbarrier's last expected arrival")
             if "noComplete" in words and barrier.phase != phase:
                 raise Violation("undefined", group[0], "completes a phase with .noComplete")
         write_state(m, mask, states)

@@ -77,7 +77,7 @@ def _copy_and_release(form: Form) -> Action:
         warps = whole_warps(m, mask)
         leaders = warps[:, 0]
         for warp in warps:
-            m.clocks.meet(warp, m.now)
+            m.clocks.meet(warp)
         maps = _load_maps(m, "shared", leaders, uniform(m, warps, source(m), "source"))
         pieces = _split_maps(leaders, uniform(m, warps, target(m), "target"))
         transfers.store(m, "global", *pieces, maps.view("V16"))

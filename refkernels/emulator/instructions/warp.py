@@ -45,7 +45,7 @@ def find_partners(m: Machine, here: Array, members: Array) -> Array:
     partners = np.where(here, ballot(here) & members, 0)
     if (members != 2**LANES - 1).any():
         masks = np.broadcast_to(members, m.size)
-        outside = masks >> m.everyone % LANES & 1 == 0
+        outside = masks >> m.lanes & 1 == 0
         refuse("undefined", here & outside, m.everyone, "is not in its own mask, {:#x}", masks)
         if len(members) > 1:
             detail = "gives the mask {:#x}, and a lane in that mask gives another"
@@ -124,7 +124,7 @@ def _shuffle(form: Form) -> Action:
 
     def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
         threads = m.everyone
-        lane, n, segment = threads % LANES, amount(m) & 31, limits(m) >> 8 & 31
+        lane, n, segment = m.lanes, amount(m) & 31, limits(m) >> 8 & 31
         first = lane & segment
         bound = first | limits(m) & 31 & ~segment
         sources = {"idx": first | n & ~segment, "bfly": lane ^ n, "up": lane - n, "down": lane + n}
@@ -149,7 +149,7 @@ def _elect(form: Form) -> Action:
 
     def finish(m: Machine, mask: Mask, values: Array, partners: Array) -> None:
         write_lane(m, mask, leader := lowest_lane(partners))
-        write_chosen(m, mask, leader == m.everyone % LANES)
+        write_chosen(m, mask, leader == m.lanes)
 
     return make_exchange(form, form.reader("0", "u32"), finish)
 

@@ -97,7 +97,7 @@ def _wait(form: Form) -> Action:
     def wait(m: Machine, mask: Mask) -> None:
         m.wgmmas.wait(m.threads(mask), pending)
         for warp in whole_warps(m, mask):  # so that one lane can release a stage for its warp
-            m.clocks.meet(warp, m.now)
+            m.clocks.meet(warp)
 
     return wait
 

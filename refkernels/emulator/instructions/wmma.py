@@ -26,27 +26,36 @@ _REGISTERS = {"f16": 8, "bf16": 4, "f32": 8}
 class _Fragment(NamedTuple):
     name: str
     """Such as "a.row.f16". Accumulators are all "c.f32", whatever their order in memory."""
+    registers: int
     bits: np.dtype[np.unsignedinteger]
     elements: Array
     """The row-major index of the element in each slot, lane after lane."""
     slots: Array
     """A slot that holds each element."""
 
-    def registers(self, matrices: Array) -> Array:
-        """Matrices of bits as `[warp, lane and register]`."""
-        return matrices.reshape(len(matrices), -1).take(self.elements, axis=1).view(np.uint32)
+    def reader(self, form: Form, operand: str) -> _Reader:
+        """A function that reads some warps' registers, as `[warp, lane and register]`."""
+        if len(elements(operand)) != self.registers:
+            raise form.unknown(f"a fragment {self.name} has {self.registers} registers")
+        read = form.vector_reader(operand, "b32")
+        return lambda m, warps: read(m)[warps].reshape(len(warps), -1)
 
-    def matrices(self, registers: Array) -> Array:
+    def pack(self, matrices: Array) -> Array:
+        """Matrices of bits as `[thread, register]`."""
+        held = matrices.reshape(len(matrices), -1).take(self.elements, axis=1)
+        return held.view(np.uint32).reshape(-1, self.registers)
+
+    def unpack(self, registers: Array) -> Array:
         return registers.view(self.bits).take(self.slots, axis=1).reshape(-1, _SIDE, _SIDE)
 
 
 @cache
 def _fragment(matrix: str, order: str, type_: str) -> _Fragment:
     name = f"{matrix}.{order}.{type_}" if matrix in "ab" else f"c.{type_}"
-    size = TYPES[type_].itemsize
-    slots = LANES * _REGISTERS[type_] * 4 // size
+    count, bits = _REGISTERS[type_], np.dtype(f"u{TYPES[type_].itemsize}")
+    slots = LANES * count * 4 // bits.itemsize
     held = np.random.default_rng(zlib.crc32(name.encode())).permutation(slots)
-    return _Fragment(name, np.dtype(f"u{size}"), held % _SIDE**2, held.argsort()[: _SIDE**2])
+    return _Fragment(name, count, bits, held % _SIDE**2, held.argsort()[: _SIDE**2])
 
 
 def _check_loaded_as(m: Machine, fragment: _Fragment, warps: Array, registers: Array) -> None:
@@ -97,76 +106,43 @@ def _chunk_addresses(form: Form, operand: str) -> _Reader:
     return addresses
 
 
-def _check_fragment(form: Form, operand: str, type_: str) -> str:
-    if len(elements(operand)) != _REGISTERS[type_]:
-        raise form.unknown(f"a fragment of {type_} has {_REGISTERS[type_]} registers")
-    return operand
-
-
-def _reader(form: Form, operand: str, type_: str) -> _Reader:
-    read = form.vector_reader(_check_fragment(form, operand, type_), "b32")
-    return lambda m, warps: read(m)[warps].reshape(len(warps), -1)
-
-
-def _writer(form: Form, type_: str) -> Callable[[Machine, Mask, Array, Array], None]:
-    write = form.vector_writer(_check_fragment(form, form.operands[0], type_), "b32")
-
-    def deliver(m: Machine, mask: Mask, warps: Array, registers: Array) -> None:
-        write(m, mask, m.spread(warps.ravel(), registers.reshape(warps.size, -1)))
-
-    return deliver
-
-
 def _orders(form: Form) -> list[str]:
     return [word for word in form.modifiers if word in ("row", "col")]
 
 
-def _in_memory(form: Form) -> tuple[_Fragment, Array, tuple[int, ...]]:
-    """A load's or store's fragment, its passes, and the axes that put lines in row-major order."""
+def _move(form: Form) -> Action:
     form.allow("load store a b c d sync aligned row col m16n16k16 global shared shared::cta")
-    (type_,), (order,), matrix = form.types, _orders(form), form.modifiers[1]
+    (type_,), (order,), (direction, matrix) = form.types, _orders(form), form.modifiers[:2]
     if type_ not in (HALVES if matrix in "ab" else ["f32"]):
         raise form.unknown("it knows float16 and bfloat16 inputs with float32 sums")
-    axes = (0, 1, 2) if order == "row" else (0, 2, 1)
-    return _fragment(matrix, order, type_), _passes(type_, order), axes
+    registers, place = form.operands[:2] if direction == "load" else form.operands[1::-1]
+    fragment, passes = _fragment(matrix, order, type_), _passes(type_, order)
+    read, write = fragment.reader(form, registers), form.vector_writer(registers, "b32")
+    locate, space = _chunk_addresses(form, place), transfers.space_of(form)
+    to_rows = (0, 1, 2) if order == "row" else (0, 2, 1)
 
-
-def _load(form: Form) -> Action:
-    fragment, passes, axes = _in_memory(form)
-    locate, deliver = _chunk_addresses(form, form.operands[1]), _writer(form, form.types[0])
-    space = transfers.space_of(form)
-
-    def run(m: Machine, mask: Mask) -> None:
+    def load(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         addresses = locate(m, warps)
         data = np.empty(addresses.shape, f"V{_CHUNK}")
         for chunks in passes:
             loaded = transfers.load(m, space, warps.ravel(), addresses[:, chunks].ravel(), _CHUNK)
             data[:, chunks] = loaded.reshape(warps.shape)
-        lines = data.view(fragment.bits).reshape(-1, _SIDE, _SIDE)
-        registers = fragment.registers(lines.transpose(axes))
-        for held in registers:
-            m.fragments.setdefault(hash(held.tobytes()), set()).add(fragment.name)
-        deliver(m, mask, warps, registers)
+        held = fragment.pack(data.view(fragment.bits).reshape(-1, _SIDE, _SIDE).transpose(to_rows))
+        for of_warp in np.split(held, len(warps)):
+            m.fragments.setdefault(hash(of_warp.tobytes()), set()).add(fragment.name)
+        write(m, mask, m.spread(warps.ravel(), held))
 
-    return run
-
-
-def _store(form: Form) -> Action:
-    fragment, passes, axes = _in_memory(form)
-    locate, read = _chunk_addresses(form, form.operands[0]), _reader(form, form.operands[1], "f32")
-    space = transfers.space_of(form)
-
-    def run(m: Machine, mask: Mask) -> None:
+    def store(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
         addresses = locate(m, warps)
-        lines = fragment.matrices(read(m, warps)).transpose(axes)
+        lines = fragment.unpack(read(m, warps)).transpose(to_rows)
         data = lines.reshape(len(warps), -1).view(f"V{_CHUNK}")
         for chunks in passes:
             at = addresses[:, chunks].ravel()
             transfers.store(m, space, warps.ravel(), at, data[:, chunks].ravel())
 
-    return run
+    return load if direction == "load" else store
 
 
 def _multiply(form: Form) -> Action:
@@ -174,26 +150,24 @@ def _multiply(form: Form) -> Action:
     if form.types not in (["f32", "f32"], ["f32", "bf16", "bf16", "f32"]):
         raise form.unknown("it knows float16 and bfloat16 inputs with float32 sums")
     half = "bf16" if "bf16" in form.types else "f16"
-    _, a, b, c = form.operands
-    factors = [
-        (_fragment(matrix, order, half), _reader(form, operand, half))
-        for matrix, order, operand in zip("ab", _orders(form), (a, b), strict=True)
-    ]
-    sums, addend, deliver = _fragment("c", "", "f32"), _reader(form, c, "f32"), _writer(form, "f32")
+    a, b = (_fragment(*each, half) for each in zip("ab", _orders(form), strict=True))
+    sums, write = _fragment("c", "", "f32"), form.vector_writer(form.operands[0], "b32")
+    read_a, read_b = a.reader(form, form.operands[1]), b.reader(form, form.operands[2])
+    read_c = sums.reader(form, form.operands[3])
 
     def factor(m: Machine, warps: Array, fragment: _Fragment, read: _Reader) -> Array:
         registers = read(m, warps)
         _check_loaded_as(m, fragment, warps, registers)
-        return half_values(half).take(fragment.matrices(registers))
+        return half_values(half).take(fragment.unpack(registers))
 
     def run(m: Machine, mask: Mask) -> None:
         warps = whole_warps(m, mask)
-        left, right = (factor(m, warps, *each) for each in factors)
+        left, right = factor(m, warps, a, read_a), factor(m, warps, b, read_b)
         m.report.multiply_adds += len(warps) * _SIDE**3
-        total = left @ right + sums.matrices(addend(m, warps)).view(np.float32)
-        deliver(m, mask, warps, sums.registers(total.astype(np.float32)))
+        total = left @ right + sums.unpack(read_c(m, warps)).view(np.float32)
+        write(m, mask, m.spread(warps.ravel(), sums.pack(total.astype(np.float32))))
 
     return run
 
 
-DECODERS: dict[str, Decoder] = {"wmma.load": _load, "wmma.store": _store, "wmma.mma": _multiply}
+DECODERS: dict[str, Decoder] = {"wmma.load": _move, "wmma.store": _move, "wmma.mma": _multiply}

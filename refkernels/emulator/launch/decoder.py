@@ -150,5 +150,5 @@ def _find_decoder(form: Form) -> Decoder:
     while start and start not in _DECODERS:
         start = start.rpartition(".")[0]
     if not start:
-        raise form.unknown(f"it does not know {form.name}")
+        raise form.unknown("it does not know this instruction")
     return _DECODERS[start]

@@ -7,7 +7,9 @@ from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.instructions.warp import Exchange, find_partners
 from refkernels.emulator.launch.decoder import Code, Step
 from refkernels.emulator.machine import Machine
-from refkernels.emulator.sync.barriers import AT_CLUSTER, AT_WARP, POLLING, RUNNING
+from refkernels.emulator.sync.barriers import AT_CLUSTER, AT_MBARRIER, AT_WARP, POLLING, RUNNING
+
+_MOST_TIMEOUTS = 64
 
 
 def interpret(m: Machine, code: Code) -> None:
@@ -33,15 +35,24 @@ def _find_ready(m: Machine, code: Code) -> Array:
         _meet_across_branches(m, code)
         m.barriers.release()
         if not (waiting[m.alive] == RUNNING).any():
-            waiting[waiting == POLLING] = RUNNING
+            waiting[_wake_pollers(m, code)] = RUNNING
         ready = m.alive & (waiting == RUNNING)
-        if not ready.any():
-            raise _explain_deadlock(m, code)
     if m.now - m.progress.now > m.launch.max_steps:
         thread = int(ready.argmax())
         detail = f"is still running after max_steps={m.launch.max_steps} instructions"
         raise Violation("deadlock", thread, detail, int(m.pcs[thread]))
     return ready
+
+
+def _wake_pollers(m: Machine, code: Code) -> Array:
+    """When every thread waits, those that poll look again, or else waits on mbarriers give up."""
+    if (polling := m.barriers.waiting == POLLING).any():
+        return np.asarray(polling)
+    m.mbarriers.expired = m.barriers.waiting == AT_MBARRIER  # such a thread may have other work
+    m.mbarriers.timeouts += 1
+    if m.mbarriers.timeouts > _MOST_TIMEOUTS or not m.mbarriers.expired.any():
+        raise _explain_deadlock(m, code)
+    return np.asarray(m.mbarriers.expired)
 
 
 def _meet_across_branches(m: Machine, code: Code) -> None:
@@ -104,6 +115,8 @@ def _run_straight(m: Machine, code: Code, running: Array) -> None:
                     return
                 active = _apply_guard(m, step, running)
             if active is not None and step.action:
+                if step.uniform and step.members:
+                    m.calls.check_together(active)
                 if owner.registers:
                     owner.check_free(step.registers, step.is_move, active)
                 if step.needs_fence:

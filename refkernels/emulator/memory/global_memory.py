@@ -8,7 +8,6 @@ from numpy.lib.array_utils import byte_bounds
 
 from refkernels.emulator.arrays import Array, Part, distinct
 from refkernels.emulator.faults import Violation, refuse
-from refkernels.emulator.memory import SECTOR
 from refkernels.emulator.memory.addresses import SLOT_SHIFT, check_alignment, items, slot_start
 from refkernels.emulator.memory.atomic import Atomic
 from refkernels.emulator.memory.groups import Groups
@@ -16,6 +15,9 @@ from refkernels.emulator.memory.history import Access, History
 from refkernels.emulator.ptx.semantics import IN_FLIGHT, Semantics
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import Clocks
+
+_SECTOR = 32
+"""Global memory is read in units of this many bytes."""
 
 
 class Buffer:
@@ -79,7 +81,7 @@ class GlobalMemory:
                 self._clocks.signal(some, how, at, buffer.history.stored_at(at), writes=False)
             data[part] = items(buffer.bytes, width)[at - buffer.low]
             if buffer.slot < len(m.report.sectors_by_arg):
-                sectors = (some >> 5 << SLOT_SHIFT) + (at - (buffer.low & -16)) // SECTOR
+                sectors = (some >> 5 << SLOT_SHIFT) + (at - (buffer.low & -16)) // _SECTOR
                 sectors.sort()
                 count = 1 + np.count_nonzero(sectors[1:] != sectors[:-1])
                 m.report.sectors_by_arg[buffer.slot] += int(count)

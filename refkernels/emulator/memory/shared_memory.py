@@ -158,10 +158,10 @@ class SharedMemory:
         checks = (self._remote, clocks.has_seen), (self._remote_arrivals, clocks.has_passed)
         for accesses, knows in checks:
             for access in accesses:
-                owners = self._owners(access)
-                seen = knows(owners, access.threads, access.time)
+                owners, columns = self._owners(access), access.threads % self._m.per_cluster
+                seen = knows(owners, columns, access.time)
                 if not seen.all():  # the block's first thread may have left early, so ask them all
-                    each = knows(owners[:, None] + block, access.threads[:, None], access.time)
+                    each = knows(owners[:, None] + block, columns[:, None], access.time)
                     seen = np.asarray(each.any(axis=1))
                 if not seen.all():
                     detail = "accesses the shared memory of a block that may already have exited"

@@ -5,7 +5,7 @@ A function has one set of registers. A thread that enters it again saves those o
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.arrays import Array, ballot, distinct, find_alike
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.memory.addresses import WINDOWS, check_alignment, items
 from refkernels.emulator.ptx.parser import Function
@@ -52,9 +52,10 @@ class Calls:
         self._m, self._local = machine, local
         self._depths: dict[Function, Array] = {}
         self._returns: dict[tuple[Function, int], Array] = {}
-        """For each function and depth of its recursion: the instruction after, and the old top."""
+        """For each function and depth of its recursion: the next step, the old top and path."""
         self._kept: dict[tuple[Function, int], dict[str, Array]] = {}
-        self._top = np.zeros(machine.size, np.int64)
+        self._top, self.paths = np.zeros((2, machine.size), np.int64)
+        """The end of each thread's frames, and a hash of the calls that it is in."""
         if kernel.frame:
             self._push(kernel, np.ones(machine.size, bool), {})
 
@@ -66,12 +67,13 @@ class Calls:
             if depth == _MOST_DEPTH:
                 detail = f"overflows its stack, {depth} calls deep in {function.name}"
                 raise Violation("out-of-bounds", int(some.argmax()), detail)
-            returns = self._returns.setdefault(key, np.zeros((2, m.size), np.int64))
-            returns[0, some], returns[1, some] = m.pc + 1, self._top[some]
+            returns = self._returns.setdefault(key, np.zeros((3, m.size), np.int64))
+            returns[0, some], returns[1:, some] = m.pc + 1, (self._top[some], self.paths[some])
             if depth:
                 current = {name: m.registers[name] for name in function.registers}
                 _copy(current, self._kept.setdefault(key, current), some)
         depths += calling
+        self.paths[calling] = self.paths[calling] * 1_000_003 + m.pc + 1
         bits = m.launch.program.register_bits
         given = zip(function.parameters, arguments, strict=True)
         self._push(function, calling, {name: a.astype(RAW_TYPES[bits[name]]) for name, a in given})
@@ -81,10 +83,19 @@ class Calls:
         depths -= leaving
         for depth in distinct(depths[leaving]):
             some = leaving & (depths == depth)
-            targets[some], self._top[some] = self._returns[function, depth][:, some]
+            targets[some], self._top[some], self.paths[some] = self._returns[function, depth][
+                :, some
+            ]
             if depth:
                 _copy(self._kept[function, depth], self._m.registers, some)
         return targets
+
+    def check_together(self, active: Array) -> None:
+        """The lanes at an aligned instruction must have come there by the same calls."""
+        if self._depths:
+            apart = active & (ballot(active) & ~find_alike(self.paths) != 0)
+            detail = "must run this with its whole warp, but other lanes came by another call"
+            refuse("undefined", apart, self._m.everyone, detail)
 
     def _push(self, function: Function, some: Array, arguments: dict[str, Array]) -> None:
         base = self._top + -self._top % 16

@@ -6,17 +6,15 @@ has the type that was last written to it, and is replaced, never changed in plac
 
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from operator import is_
-from typing import Any
 
 import numpy as np
 
 from refkernels.emulator.arrays import Array, Mask
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.ptx.parser import Instruction, Program
-from refkernels.emulator.ptx.special_registers import CLOCKS, SPECIAL
-from refkernels.emulator.ptx.threads import Threads
+from refkernels.emulator.ptx.threads import CLOCKS, SPECIAL, Threads
 from refkernels.emulator.ptx.types import HALVES, RAW_TYPES, TYPES, half_values, immediate
 
 Reader = Callable[[Threads], Array]
@@ -71,59 +69,21 @@ class Form:
 
     def reader(self, operand: str, type_: str) -> Reader:
         """The operand's value for each thread. A pair of 16-bit floats gives two columns."""
-        dtype, half = TYPES[type_], type_.removesuffix("x2")
-        if type_ == "f32x2":
-            pair = self.reader(operand, "b64")
-            return lambda m: pair(m)[:, None].view(np.float32)
-        if half in HALVES:
-            bits, table = self.reader(operand, f"b{8 * dtype.itemsize}"), half_values(half)
-            if half == type_:
-                return lambda m: table.take(bits(m))
-            return lambda m: table.take(bits(m)[:, None].view(np.uint16))
-        if operand[0] in "-0123456789" or operand == "WARP_SZ":
-            constant = immediate(operand.replace("WARP_SZ", "32"), dtype)
-            return lambda m: constant
+        if operand[0] in "-0123456789" or operand in ("WARP_SZ", *CLOCKS):
+            return _make_reader(operand.replace("WARP_SZ", "32"), 0, type_)
         if operand[0] == "!":
             negated = self.reader(operand[1:], type_)
             return lambda m: ~negated(m)
         if "+" in operand:
             address = self.address(f"[{operand}]")
-            return lambda m: address(m).astype(dtype)
-        if operand in CLOCKS:
-            return lambda m: np.array([m.now]).astype(dtype)
-        name, raw = self._register(operand)
-        if raw.itemsize != dtype.itemsize:
-            sized = RAW_TYPES[8 * dtype.itemsize]
-            return lambda m: m.registers[name].view(raw).astype(sized).view(dtype)
-
-        def read(m: Threads) -> Array:
-            value = m.registers[name]
-            return value if value.dtype is dtype else value.view(dtype)
-
-        return read
+            return lambda m: address(m).astype(TYPES[type_])
+        return _make_reader(*self._register(operand), type_)
 
     def writer(self, operand: str, type_: str) -> Writer:
         """Writes the threads of a mask. A register wider than the type is extended by its sign."""
         if operand == "_":
             return lambda m, mask, value: None
-        (name, raw), dtype = self._register(operand), TYPES[type_]
-        half = np.float32 if type_ == "f32x2" else HALVES.get(type_.removesuffix("x2"))
-        if half:
-            bits = self.writer(operand, f"b{8 * dtype.itemsize}")
-            return lambda m, mask, v: bits(m, mask, v.astype(half, "C").reshape(-1).view(dtype))
-        if raw.itemsize != dtype.itemsize:
-            whole = self.writer(operand, f"b{8 * raw.itemsize}")
-            narrow = RAW_TYPES[8 * dtype.itemsize] if dtype.kind == "f" else dtype
-            return lambda m, mask, value: whole(m, mask, value.astype(dtype).view(narrow))
-
-        def write(m: Threads, mask: Mask, value: Array) -> None:
-            if value.dtype is not dtype:
-                value = value.astype(dtype)
-            if mask is not None:
-                value = np.where(mask, value, m.registers[name].view(dtype))
-            m.registers[name] = value
-
-        return write
+        return _make_writer(*self._register(operand), type_)
 
     def pair_of_writers(self, type_: str) -> tuple[Writer, Writer]:
         """The writers of a first operand `d|p`, whose predicate is optional."""
@@ -179,12 +139,65 @@ class Form:
             return lambda m: (read(m) + offset).astype(np.int64)
         return (lambda m: read(m) + offset) if number else read
 
-    def _register(self, operand: str) -> tuple[str, np.dtype[Any]]:
+    def _register(self, operand: str) -> tuple[str, int]:
         name = self.instruction.scope[operand]
-        bits = self.program.register_bits.get(name) or SPECIAL.get(name)
+        bits = self.program.register_bits.get(name) or SPECIAL.get(name, 0)
         if bits not in RAW_TYPES:
             raise self.unknown(f"it does not know {operand}")
-        return name, RAW_TYPES[bits]
+        return name, bits
+
+
+# Kernels name the same registers again and again. Sharing these closures spares the decoder, and
+# above all the garbage collector.
+@lru_cache(maxsize=2**15)
+def _make_reader(name: str, bits: int, type_: str) -> Reader:
+    """The reader of a register of `bits`, or with 0 bits of a constant or a clock."""
+    dtype, half = TYPES[type_], type_.removesuffix("x2")
+    width = 1 if type_ == "pred" else 8 * dtype.itemsize
+    if type_ == "f32x2":
+        pair = _make_reader(name, bits, "b64")
+        return lambda m: pair(m)[:, None].view(np.float32)
+    if half in HALVES:
+        codes, table = _make_reader(name, bits, f"b{width}"), half_values(half)
+        if half == type_:
+            return lambda m: table.take(codes(m))
+        return lambda m: table.take(codes(m)[:, None].view(np.uint16))
+    if name in CLOCKS:
+        return lambda m: np.array([m.now]).astype(dtype)
+    if not bits:
+        constant = immediate(name, dtype)
+        return lambda m: constant
+    if bits != width:
+        raw, sized = RAW_TYPES[bits], RAW_TYPES[width]
+        return lambda m: m.registers[name].view(raw).astype(sized).view(dtype)
+
+    def read(m: Threads) -> Array:
+        value = m.registers[name]
+        return value if value.dtype is dtype else value.view(dtype)
+
+    return read
+
+
+@lru_cache(maxsize=2**15)
+def _make_writer(name: str, bits: int, type_: str) -> Writer:
+    dtype = TYPES[type_]
+    width = 8 * dtype.itemsize
+    if half := np.float32 if type_ == "f32x2" else HALVES.get(type_.removesuffix("x2")):
+        codes = _make_writer(name, bits, f"b{width}")
+        return lambda m, mask, v: codes(m, mask, v.astype(half, "C").reshape(-1).view(dtype))
+    if max(bits, 8) != width:
+        whole = _make_writer(name, bits, f"b{max(bits, 8)}")
+        narrow = RAW_TYPES[width] if dtype.kind == "f" else dtype
+        return lambda m, mask, value: whole(m, mask, value.astype(dtype).view(narrow))
+
+    def write(m: Threads, mask: Mask, value: Array) -> None:
+        if value.dtype is not dtype:
+            value = value.astype(dtype)
+        if mask is not None:
+            value = np.where(mask, value, m.registers[name].view(dtype))
+        m.registers[name] = value
+
+    return write
 
 
 def elements(operand: str) -> list[str]:

@@ -1,7 +1,9 @@
 """PTX text to a list of instructions, with every name resolved to its own `{ }`."""
 
+import itertools
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import prod
 from pathlib import PurePath
@@ -19,7 +21,6 @@ _VARIABLE = re.compile(rf"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s+({_NAME})\s*((?
 _STATEMENT = re.compile(rf"\s*([{{}}]|\.loc\s[^\n]*|{_NAME}\s*:(?!:)|[^;]*;)")
 _INSTRUCTION = re.compile(rf"(?:@(!?{_NAME})\s+)?([\w.:]+)\s*(.*);", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,]+")
-_ADDRESS_TAKEN = re.compile(rf"mov\.[ub]64\s+%\w+,\s*({_NAME});")
 _REGISTERS = re.compile(r"(?s)\.reg\s*(?:\.v([24])\s*)?\.(?:pred|[a-z]+(\d+)(x2)?)\s+(.*)")
 _PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
 
@@ -27,8 +28,8 @@ _PLACE = re.compile(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)")
 class Scope(dict[str, str]):
     """Maps the names written in one `{ }` to unique names, and a vector register to `{x,y}`."""
 
-    def __init__(self, outer: "Scope | None" = None) -> None:
-        self.outer = outer
+    def __init__(self, number: int, outer: "Scope | None" = None) -> None:
+        self.number, self.outer = number, outer
 
     def __missing__(self, name: str) -> str:
         return name if self.outer is None else self.outer[name]
@@ -55,6 +56,8 @@ class Function:
     start: int = 0
     parameters: list[str] = field(default_factory=list)
     """The results and parameters. A `.param` one holds the address of the caller's copy."""
+    in_memory: list[bool] = field(default_factory=list)
+    """Whether each of those is a `.param`."""
     results: dict[int, str] = field(default_factory=dict)
     """The results that are registers, by their places among those."""
     frame: dict[str, int] = field(default_factory=dict)
@@ -89,15 +92,14 @@ class Program:
     labels: dict[str, int] = field(default_factory=dict)
     branch_tables: dict[str, list[str]] = field(default_factory=dict)
     register_bits: dict[str, int] = field(default_factory=dict)
+    scope_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def kernel(self) -> Function:
         return self.functions[self.name]
 
     def add_variable(self, variable: Variable) -> None:
-        variables = self.shared if variable.space == "shared" else self.variables
-        if variable not in variables:
-            variables.append(variable)
+        (self.shared if variable.space == "shared" else self.variables).append(variable)
         if variable.name not in self.symbols:
             self.symbols.append(variable.name)
 
@@ -145,8 +147,6 @@ def parse(ptx: str, name: str | None) -> Program:
         if key == name or found[1] == "func":
             texts[key] = text[found.end() : end].partition(".section")[0]
     for used in _find_used(name, texts, set()):
-        if child := set(entries).intersection(_ADDRESS_TAKEN.findall(texts[used])):
-            raise PtxError(f"{name} launches {min(child)}, and dynamic parallelism is not emulated")
         if used in heads:
             _Body(text, heads[used], program).read()
         else:
@@ -182,7 +182,7 @@ class _Body:
         files = re.findall(r'\.file\s+(\d+)\s+"([^"]*)"', text)
         self._files = {number: PurePath(path).name for number, path in files}
         self._callers: dict[tuple[str, ...], str] = {}
-        self._scope, self._label, self._source_line = Scope(), "", ""
+        self._scope, self._label, self._source_line = Scope(next(program.scope_numbers)), "", ""
         self._has_vectors = False
         if head[1] == "func":
             self._declare_parameters(head[2], are_results=True)
@@ -194,7 +194,7 @@ class _Body:
             statement, self._position = found[1], found.end()
             ptx_line += found[0].count("\n")
             if statement == "{":
-                self._scope = Scope(self._scope)
+                self._scope = Scope(next(self._program.scope_numbers), self._scope)
             elif statement == "}":
                 if self._scope.outer is None:
                     if self._function.name != self._program.name:
@@ -202,7 +202,7 @@ class _Body:
                     return
                 self._scope = self._scope.outer
             elif statement[0] == ".":
-                self._read_directive(statement)
+                self._read_directive(statement, ptx_line)
             elif statement[-1] == ":":
                 self._label = self._make_unique(statement[:-1].strip())
                 self._program.labels[self._label] = len(self._program.instructions)
@@ -225,7 +225,7 @@ class _Body:
             tally = "tally." + opcode.partition(".")[2]
             self._program.instructions.append(instruction._replace(opcode=tally))
 
-    def _read_directive(self, statement: str) -> None:
+    def _read_directive(self, statement: str, ptx_line: int) -> None:
         word = statement[1:].replace(".", " ").split(maxsplit=1)[0]
         if word == "loc":
             here, *inlined_at = _PLACE.findall(statement)
@@ -236,7 +236,10 @@ class _Body:
         elif word == "reg":
             self._declare(statement[:-1])
         elif word in ("shared", "global", "const"):
-            self._program.add_variable(_read_variable(statement[:-1]))
+            variable = _read_variable(statement[:-1])
+            if variable.name not in self._program.symbols:  # else it passed for the module's own
+                name = self._scope[variable.name] = f"{variable.name}@{self._position}"
+                self._program.add_variable(replace(variable, name=name))
         elif word in ("local", "param"):
             variable, function = _read_variable(statement[:-1]), self._function
             start = function.frame_size + -function.frame_size % variable.alignment
@@ -245,7 +248,7 @@ class _Body:
         elif word == "branchtargets":
             self._program.branch_tables[self._label] = re.findall(_NAME, statement)[1:]
         elif word not in ("pragma", "callprototype", "calltargets"):
-            raise PtxError(f"the emulator does not know the directive {statement!r}")
+            self._read_instruction(statement, ptx_line)  # the decoder lists all that is unknown
 
     def _declare(self, statement: str) -> list[str]:
         """Declare some registers, and return their unique names. A vector is its elements."""
@@ -266,13 +269,14 @@ class _Body:
     def _declare_parameters(self, text: str | None, are_results: bool) -> None:
         function = self._function
         for declaration in _split_list(text):
-            if ".reg" not in declaration:
-                function.parameters.append(self._add_register(_read_variable(declaration).name, 64))
-                continue
-            for name in self._declare(declaration):
-                if are_results:
-                    function.results[len(function.parameters)] = name
-                function.parameters.append(name)
+            if in_memory := ".reg" not in declaration:
+                names = [self._add_register(_read_variable(declaration).name, 64)]
+            else:
+                names = self._declare(declaration)
+            if are_results and not in_memory:
+                function.results |= enumerate(names, len(function.parameters))
+            function.parameters += names
+            function.in_memory += [in_memory] * len(names)
 
     def _expand_vector(self, found: re.Match[str]) -> str:
         name, axis = found.groups()
@@ -281,7 +285,7 @@ class _Body:
         return f"{name}${'xyzw'['xyzwrgba'.index(axis) % 4]}" if axis else self._scope[name]
 
     def _make_unique(self, name: str) -> str:
-        unique = self._scope[name] = f"{name}@{self._position}"
+        unique = self._scope[name] = f"{name}@{self._scope.number}"
         return unique
 
     def _add_register(self, name: str, bits: int) -> str:

@@ -40,4 +40,6 @@ def immediate(text: str, dtype: np.dtype[Any]) -> Array:
         return (bits.view(f"f{size}") if dtype.kind == "f" else bits).astype(dtype)
     if dtype.kind == "f":
         return np.array([float(text)], dtype)
+    if "." in text and dtype.kind == "u":  # stores and moves take a float as its bits
+        return np.array([float(text)], f"f{dtype.itemsize}").view(dtype)
     return np.array([int(text.rstrip("U"), 0) % 2**64], np.uint64).astype(dtype)

@@ -22,8 +22,8 @@ class Arrival(NamedTuple):
     """One of "sync", "arrive" and the reductions."""
     threads: int
     """How many threads the barrier waits for."""
-    pc: int | None
-    """The instruction, if the whole block must run that same one."""
+    place: tuple[int, int] | None
+    """The instruction and the calls that led there, if the whole block must agree on them."""
 
 
 class Barriers:
@@ -67,14 +67,14 @@ class Barriers:
             raise Violation("undefined", warp * LANES, f"uses barrier {number} {problem}")
         queue[warp] = arrival
         if arrival.kind == "arrive":
-            self._given[key] = self._clocks.given_by(_lanes_of([warp]), m.now)
+            self._given[key] = self._clocks.given_by(_lanes_of([warp]))
 
     def arrive_at_cluster(self, threads: Array, relaxed: bool) -> None:
         again = self._arrivals[threads] > self._waits[threads]
         refuse("undefined", again, threads, "arrives twice at its cluster's barrier")
         self._arrivals[threads] += 1
         for key, group in self._by_phase(threads, self._arrivals):
-            given = self._clocks.given_by(group, self._m.now, relaxed)
+            given = self._clocks.given_by(group, relaxed)
             self._phases[key] = np.maximum(self._phases.get(key, given), given)
 
     def release(self) -> None:
@@ -123,7 +123,7 @@ class Barriers:
         if len(gone_on) == len(kinds):
             return
         group = _lanes_of([warp for warp in warps if warp not in gone_on])
-        self._clocks.meet(group, m.now)
+        self._clocks.meet(group)
         for warp, clock in zip(gone_on, given, strict=True):
             self._clocks.take(group, clock)
             self._resets[warp, number] = int(group[0]), m.now
@@ -160,6 +160,6 @@ def _find_misuse(number: int, arrival: Arrival, first: Arrival) -> str:
         return f"for {arrival.threads} threads, while another warp uses it for {first.threads}"
     if arrival.kind != first.kind and {arrival.kind, first.kind} != {"sync", "arrive"}:
         return f"with .{arrival.kind}, while another warp uses it with .{first.kind}"
-    if arrival.pc != first.pc and None not in (arrival.pc, first.pc):
+    if arrival.place and first.place and arrival.place != first.place:
         return "at another instruction than the rest of its block, as in two __syncthreads"
     return ""

@@ -11,6 +11,7 @@ holds each column once for each of these parts:
 """
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -51,11 +52,8 @@ class Clocks:
     def blank(self) -> Array:
         return np.zeros(4 * self._columns, np.int32)
 
-    def has_seen(self, threads: Array, others: Array, times: Array | int) -> Array:
-        """Whether what `others` did at `times` is ordered before the next step of `threads`."""
-        return self.has_seen_column(threads, others % self._per_cluster, times)
-
-    def has_seen_column(self, threads: Array, columns: Array, times: Array | int) -> Array:
+    def has_seen(self, threads: Array, columns: Array, times: Array | int) -> Array:
+        """Whether what `columns` did at `times` is ordered before the next step of `threads`."""
         seen: Array = self._look_up(threads, columns) >= times
         if seen.all():
             return seen
@@ -94,7 +92,7 @@ class Clocks:
         self, threads: Array, others: Array, times: Array | int, blocks: Array
     ) -> Array:
         """`has_seen` for accesses to the shared memory of `blocks`. `others` are columns."""
-        seen = self.has_seen_column(threads, others, times)
+        seen = self.has_seen(threads, others, times)
         if not seen.all():
             own = others // self._per_block == blocks % self.machine.cluster
             seen |= own & (self._look_up(threads, self._own + others) >= times)
@@ -102,20 +100,22 @@ class Clocks:
 
     def has_passed(self, threads: Array, others: Array, times: Array | int) -> Array:
         """Whether `others` are known to have run that far, though their writes may not show yet."""
-        passed = self._look_up(threads, self._passed + others % self._per_cluster)
-        return np.asarray((passed >= times) | self.has_seen(threads, others, times))
+        columns = others % self._per_cluster
+        passed = self._look_up(threads, self._passed + columns) >= times
+        return np.asarray(passed | self.has_seen(threads, columns, times))
 
     def has_fenced(self, threads: Array, columns: Array, times: Array) -> Array:
         """Whether a proxy fence stands between those writes and the next step of `threads`."""
         return np.asarray(self._look_up(threads, self._fenced + columns) >= times)
 
-    def given_by(self, threads: Array, now: int, relaxed: bool = False) -> Array:
+    def given_by(self, threads: Array, relaxed: bool = False) -> Array:
         """The clock that an arrival gives: all that these threads of one cluster have seen or done.
 
         A relaxed arrival orders only the accesses that a fence has released.
         """
-        row: Array = self._rows[distinct(self._row_of[threads])].max(axis=0)
-        row[threads % self._per_cluster] = now
+        rows = (self._rows[i] for i in distinct(self._row_of[threads]))
+        row: Array = reduce(np.maximum, rows).copy()
+        row[threads % self._per_cluster] = self.machine.now
         if relaxed:
             seen, fenced, own, passed = row.reshape(4, -1)
             cluster = (int(threads[0]) + self.first) // self._per_cluster
@@ -129,9 +129,9 @@ class Clocks:
         for part, clock in self._by_clock(threads):
             self._assign(threads[part], np.maximum(clock, row, out=clock))
 
-    def meet(self, threads: Array, now: int) -> None:
+    def meet(self, threads: Array) -> None:
         """A barrier: each of these threads sees all that any of them has."""
-        self._assign(threads, self.given_by(threads, now))
+        self._assign(threads, self.given_by(threads))
 
     def fence(self, threads: Array, now: int, how: Semantics) -> None:
         for _, event in self._events(threads, now, how):
@@ -145,10 +145,10 @@ class Clocks:
             builds_on = None if since is None else since[part]
             self.signals.access(event, addresses[part], builds_on, writes)
 
-    def proxy_fence(self, threads: Array, now: int) -> None:
+    def proxy_fence(self, threads: Array) -> None:
         for part, clock in self._by_clock(threads):
             fenced = clock[self._fenced : self._own]
-            np.maximum(fenced, self.given_by(threads[part], now)[: self._columns], out=fenced)
+            np.maximum(fenced, self.given_by(threads[part])[: self._columns], out=fenced)
             self._assign(threads[part], clock)
 
     def _events(self, threads: Array, now: int, how: Semantics) -> Iterator[tuple[Array, Event]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refkernels.emulator.arrays import Array, distinct
+from refkernels.emulator.arrays import LANES, Array, distinct
 from refkernels.emulator.faults import Violation, refuse
 from refkernels.emulator.ptx.threads import Threads
 from refkernels.emulator.sync.clocks import MBARRIER_COLUMNS, Clocks
@@ -25,6 +25,8 @@ class Mbarrier:
     gathered: Array
     finished: Array
     """The clock that a wait takes when it passes: all that the last phase gathered."""
+    waited_at: Array
+    """For each warp of the cluster, the time of its last wait that passed."""
     owed_bytes: int = 0
     phase: int = 0
     observed: bool = True
@@ -62,6 +64,10 @@ class Mbarriers:
         self._live: dict[int, Mbarrier] = {}
         self._made = [0] * machine.blocks
         self._awaited = np.zeros((2, machine.size), np.int64)
+        self.expired = np.zeros(machine.size, bool)
+        """The threads whose wait gives up, unless its phase is complete after all."""
+        self.timeouts = 0
+        """How often waits have given up since one last passed."""
 
     def initialize(self, threads: Array, addresses: Array, counts: Array) -> None:
         m, keys, blank = self._m, self._keys(threads, addresses), self._clocks.blank
@@ -69,14 +75,21 @@ class Mbarriers:
             cluster = thread // m.per_cluster
             column = m.per_cluster + self._made[cluster] % MBARRIER_COLUMNS
             self._made[cluster] += 1
-            self._live[key] = Mbarrier(column, thread, m.now, count, count, blank(), blank())
+            clocks = blank(), blank(), np.zeros(m.per_cluster // LANES, np.int32)
+            self._live[key] = Mbarrier(column, thread, m.now, count, count, *clocks)
 
     def publish(self, threads: Array) -> None:
         for barrier in self._live.values():
             barrier.published |= barrier.made_by in threads
 
     def invalidate(self, threads: Array, addresses: Array) -> None:
-        list(self.at(threads, addresses))
+        """Any lane speaks for its warp, as in the destructor of `cuda::pipeline`."""
+        for barrier, group in self.at(threads, addresses):
+            for warp in np.flatnonzero(barrier.waited_at):
+                lanes, time = warp * LANES + np.arange(LANES), barrier.waited_at[warp]
+                done = np.asarray(self._clocks.has_passed(group[:, None], lanes, time).any(axis=1))
+                detail = "invalidates an mbarrier that another warp may still wait on"
+                refuse("race", ~done, group, detail)
         for key in distinct(self._keys(threads, addresses)):
             del self._live[key]
 
@@ -97,20 +110,25 @@ class Mbarriers:
             yield barrier, group
 
     def try_wait(self, active: Array, addresses: Array, awaited: Array, by_parity: bool) -> Array:
-        """The active threads whose phase is incomplete. `awaited` holds parities or states."""
+        """The active threads that must go on waiting. `awaited` holds parities or states."""
         threads, held = np.flatnonzero(active), active.copy()
         awaited = np.broadcast_to(awaited, len(active))
         for barrier, group in self.at(threads, addresses):
-            if not by_parity:
+            if by_parity:
+                parities = awaited[group]
+                refuse("undefined", parities >> 1 != 0, group, "waits for the parity {}", parities)
+            else:
                 stale = ~np.isin(barrier.state - awaited[group], (0, 1))
                 detail = "waits with a state that is not of this mbarrier's current or last phase"
                 refuse("undefined", stale, group, detail)
             ready = group[awaited[group] & 1 != barrier.phase & 1]
             if len(ready):
                 self._clocks.take(ready, barrier.finished)
-                held[ready], barrier.observed = False, True
+                held[ready] = self.expired[ready] = False
+                barrier.waited_at[ready % self._m.per_cluster // LANES] = self._m.now
+                barrier.observed, self.timeouts = True, 0
         self._awaited[:, threads] = self._keys(threads, addresses), awaited[threads] & 1
-        return held
+        return held & ~self.expired
 
     def have_passed(self, parked: Array) -> Array:
         """The parked threads whose phase is now complete."""

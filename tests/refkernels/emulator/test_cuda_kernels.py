@@ -14,8 +14,8 @@ RANDOM = np.random.default_rng(0)
 
 
 @cache
-def module():
-    return rk.emulator.RawModule(code=Path(__file__).with_name("everyday.cu").read_text())
+def module(file="everyday.cu"):
+    return rk.emulator.RawModule(code=Path(__file__).with_name(file).read_text())
 
 
 def kernel(name):
@@ -75,3 +75,12 @@ def test_barriers_among_threads_that_part(name, one_warp_at_a_time):
     x, out = RANDOM.integers(0, 99, 45, np.int32), np.zeros(1, np.int32)
     kernel(name)((1,), (100,), (x, len(x), out), one_warp_at_a_time=one_warp_at_a_time)
     assert out[0] == x.sum()
+
+
+@pytest.mark.parametrize("one_warp_at_a_time", [False, True])
+@pytest.mark.parametrize("name", ["block_reduce", "barrier", "pipeline"])
+def test_cudas_own_libraries_raise_no_fault(name, one_warp_at_a_time):
+    x, y = RANDOM.integers(0, 99, 128, np.int32), np.zeros(128, np.int32)
+    function = module("libraries.cu").get_function(name)
+    function((1,), (128,), (x, y), one_warp_at_a_time=one_warp_at_a_time)
+    assert (y == x.sum()).all()

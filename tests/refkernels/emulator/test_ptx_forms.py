@@ -53,6 +53,23 @@ def test_functions_with_register_parameters():
     assert np.array_equal(result(body, before=FUNCTIONS), np.where(T % 2, T.cumsum(), 6))
 
 
+def test_a_param_in_place_of_a_register_is_refused():
+    with pytest.raises(PtxError, match=r"a register for each \.reg"):
+        result(".param .u32 n; call (r0), triangle, (n);", before=FUNCTIONS)
+
+
+def test_decimal_constants_in_moves_stores_and_atomics():
+    body = """.reg .v2 .f32 v; mov.v2.f32 v, {0.0, 0.25}; st.f32 [out], 1.5;
+    red.add.f32 [out], 2.0; ld.f32 v.x, [out]; add.f32 r0, v.x, v.y;"""
+    assert (result(body).view(np.float32) == 3.75).all()
+
+
+def test_arrays_of_one_name_in_two_scopes_are_two_arrays():
+    body = "{ .shared .u32 a; st.shared.u32 [a], 1; mov.u32 r1, a; }"
+    body += "{ .shared .u32 a; st.shared.u32 [a], 2; } ld.shared.u32 r0, [r1];"
+    assert result(body, block=1)[0] == 1
+
+
 def test_variables_declared_inside_a_kernel():
     body = """.global .u32 table[3] = {5, 6, 7}; .const .u32 ten = 10;
     ld.global.u32 r0, [table+8]; ld.const.u32 r1, [ten]; add.u32 r0, r0, r1;"""
@@ -107,11 +124,13 @@ def test_after_a_subtraction_the_carry_flag_means_no_borrow(steps, expected):
 
 
 def test_one_error_names_every_unknown_instruction_once():
-    body = "pmevent 1; prmt.b32.f4e r0, t, t, t; pmevent 2; mov.u32 r0, %pm0; mov.u32 r0, %pm1;"
+    body = """pmevent 1; prmt.b32.f4e r0, t, t, t; pmevent 2; .tex .u64 image;
+    mov.u32 r0, %pm0; mov.u32 r0, %pm1;"""
     with pytest.raises(PtxError) as caught:
         run_ptx(body)
-    lines = str(caught.value).splitlines()
-    assert [line.split()[-1] for line in lines] == ["pmevent", "prmt", "%pm0", "%pm1"]
+    named = ["`pmevent 1`", "know .f4e on prmt", "`.tex ", "know %pm0", "know %pm1"]
+    for name, line in zip(named, str(caught.value).splitlines(), strict=True):
+        assert name in line
 
 
 def replace(field, value, type_="b32"):

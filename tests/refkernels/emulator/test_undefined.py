@@ -125,6 +125,19 @@ def test_barriers_of_a_block(case):
     check(case)
 
 
+@pytest.mark.parametrize(("split", "fault"), [("odd", "another call"), ("first", "another instr")])
+def test_one_barrier_that_is_reached_by_two_calls(split, fault):
+    functions = """.func aligned() { bar.sync 0; } .func outer() { call aligned; }
+    .func free() { barrier.sync 0; }"""
+    case = (
+        f"undefined.*{fault}",
+        branch(split, "call #;", "call #;") + "call outer;",
+        "outer",
+        "free",
+    )
+    check(case, before=functions)
+
+
 def test_a_barrier_counts_whole_warps_and_no_thread_that_has_exited():
     swap = (
         "st.shared.u32 [mine], t; # xor.b32 r0, mine, 8; ld.shared.u32 r0, [r0]; st.u32 [out], r0;"
@@ -287,11 +300,17 @@ COUNT = "mov.u32 r0, #;"
             ONE,
             TWO,
         ),
-        "a drop to zero": (
-            "undefined.*last expected",
-            "#" + mbarrier("arrive_drop _, [s]"),
-            ONE,
-            TWO,
+        "an arrival after the last drop": (
+            "race.*0 arrivals are all in",
+            ONE + mbarrier("arrive_drop d0, [s]") + mbarrier("try_wait p, [s], d0") + "#",
+            ARRIVAL,
+            "",
+        ),
+        "a parity of three": (
+            "undefined.*parity 3",
+            ONE + mbarrier("try_wait.parity p, [s], #"),
+            "3",
+            "1",
         ),
         "a phase that no wait saw": (
             "undefined.*before any wait",
@@ -319,6 +338,23 @@ COUNT = "mov.u32 r0, #;"
 )
 def test_mbarriers(case):
     check(case, block=1)
+
+
+def test_an_inval_while_others_may_still_wait():
+    wait = mbarrier("try_wait.parity p, [s], 1")
+    check(
+        ("race.*still wait", f"@zero {ONE} bar.sync 0; {wait} # @zero {INVAL}", "", "bar.sync 0;")
+    )
+
+
+def test_a_thread_may_peek_at_a_phase_that_it_completes_itself():
+    peek = (
+        mbarrier("test_wait.parity p, [s], 0") + "mad.lo.u32 r0, r0, 10, 1; @p add.u32 r0, r0, 1;"
+    )
+    assert run_ptx(f"{ONE} {peek} {ARRIVAL} {peek} st.u32 [out], r0;", block=1)[0] == 12
+    check(
+        ("deadlock.*never all come", f"{ONE} # AGAIN: {peek} @!p bra AGAIN;", "", ARRIVAL), block=1
+    )
 
 
 def test_a_wait_whose_guard_is_false_does_not_wait():
