@@ -89,7 +89,9 @@ class RawModule:
         module = read_module(self.ptx)
         variables = {name: v for name, v in module.variables.items() if v.space != "shared"}
         if name not in variables:
-            names = [key for key in variables if not key.startswith(("$", signature.PREFIX))]
+            names = [
+                key for key in variables if key[0] != "$" and not signature.OWN_NAMES.match(key)
+            ]
             raise PtxError(f"the code has no variable called {name}, only {names}")
         if name not in self._variables:
             symbols = place_symbols([*module.heads, *module.variables])
@@ -104,7 +106,8 @@ class RawModule:
             return program, signature.read_parameters(ptx, probe, program)
         if name not in (names := read_module(ptx).kernels):
             hint = 'declare it extern "C", or list it in the name_expressions of a RawModule'
-            raise PtxError(f"the code has no kernel called {name}, only {names}; {hint}")
+            known = [*self.name_expressions, *names]
+            raise PtxError(f"the code has no kernel called {name}, only {known}; {hint}")
         program = decode(ptx, name).program
         # One compilation probes all the kernels, unless a namespace hides one of them.
         for probed in (self._probed, tuple(n for n in names if not n.startswith("_Z")), (name,)):

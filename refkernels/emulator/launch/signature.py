@@ -1,5 +1,6 @@
 """Checks a RawKernel's arguments against its C++ parameters, as neither CuPy nor a GPU does."""
 
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ import numpy as np
 from refkernels.emulator.faults import PtxError
 from refkernels.emulator.ptx.parser import Program, read_module
 
-PREFIX = "refkernels_"
-"""Starts the names of the variables that a probe adds."""
+OWN_NAMES = re.compile(r"^refkernels_|^_ZN\d+rk_")
+"""Matches the variables that a probe adds."""
 _C_NAMES = {"b1": "bool", "f2": "half", "f4": "float", "f8": "double"}
 _C_NAMES |= {"i1": "char", "i2": "short", "i4": "int", "i8": "long long"}
 _C_NAMES |= {f"u{key[1]}": f"unsigned {name}" for key, name in _C_NAMES.items() if key[0] == "i"}
@@ -32,11 +33,11 @@ def write_probes(names: Sequence[str]) -> str:
 
 
 def read_mangled_name(ptx: str, probe: int) -> str:
-    return read_module(ptx).variables[f"{PREFIX}kernel_{probe}"].values[0]
+    return read_module(ptx).variables[f"refkernels_kernel_{probe}"].values[0]
 
 
 def read_parameters(ptx: str, probe: int, program: Program) -> list[Parameter]:
-    recorded = read_module(ptx).variables.get(f"{PREFIX}types_{probe}")
+    recorded = read_module(ptx).variables.get(f"refkernels_types_{probe}")
     if recorded is None:
         return [
             Parameter(p.size, f"f{p.size}" if p.type[0] == "f" else "", None)

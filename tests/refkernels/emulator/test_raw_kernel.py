@@ -180,7 +180,7 @@ def test_variables_keep_their_values_between_launches():
     with pytest.raises(KernelFault, match="byte 12 of 12 in the variable taps"):
         run((1,), (4,), (out,))
     assert run.get_global("launches").view(np.int32)[0] == 2
-    with pytest.raises(PtxError, match=r"no variable called tap, only .*'taps'"):
+    with pytest.raises(PtxError, match=r"no variable called tap, only (?!.*rk_).*'taps'"):
         run.get_global("tap")
 
 
