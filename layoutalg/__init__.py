@@ -12,9 +12,15 @@ from layoutalg.layout import Layout, assemble, fragments
 from layoutalg.notation.c import c_function
 from layoutalg.notation.cute import from_cute, to_cute
 from layoutalg.notation.triton import from_triton, to_triton
-from layoutalg.operations.composition import compose
+from layoutalg.operations.composition import (
+    blocked_product,
+    compose,
+    divide,
+    product,
+    raked_product,
+    tile_by,
+)
 from layoutalg.operations.inverses import complement, left_inverse, right_inverse
-from layoutalg.operations.tiling import blocked_product, divide, product, raked_product, tile_by
 from layoutalg.operations.views import broadcast, coalesce, merge, recast, reshape, split
 from layoutalg.proofs.properties import (
     coordinate_at,

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_ENUMERATED, Layout, require_plain
 from layoutalg.operations.views import merge
-from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled
+from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, check_value_bits
 
 __all__ = ["bank_conflicts", "find_swizzle", "sectors"]
 
@@ -102,8 +102,7 @@ def byte_addresses(
 ) -> tuple[NDArray[np.int64], int]:
     """Byte addresses as `[thread, instruction]`, and the bytes in each access."""
     bits = integer(value_bits, "value_bits", least=1)
-    if isinstance(stored, Swizzled) and stored.value_bits != bits:
-        raise LayoutError(f"the layout's values have {stored.value_bits} bits, not {bits}")
+    check_value_bits(stored, bits)
     in_one_dim = merge(stored)
     pattern = stored if threads is None else threads
     if not isinstance(pattern, Swizzled):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from layoutalg.display import draw_value
 from layoutalg.errors import LayoutError, integer, integers
+from layoutalg.strided.composition import index_strided
 from layoutalg.strided.fragments import MAX_ENUMERATED as MAX_ENUMERATED
 from layoutalg.strided.fragments import Dim as Dim
 from layoutalg.strided.fragments import Fragment as Fragment
@@ -21,7 +22,6 @@ from layoutalg.strided.fragments import extent_of as extent_of
 from layoutalg.strided.fragments import flat as flat
 from layoutalg.strided.fragments import merge_fragments as merge_fragments
 from layoutalg.strided.fragments import unravel as unravel
-from layoutalg.strided.indexing import index_strided
 
 MAX_LISTED = 2**28
 """The most elements that `Layout.offsets` lists: 2 GiB of int64."""

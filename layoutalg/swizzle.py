@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.addresses.links import Chain as Chain  # stored pickles look for it here
+from layoutalg.addresses.links import Chain as Chain
 from layoutalg.addresses.links import Link, hull, moves_nothing
 from layoutalg.addresses.links import Swizzle as Swizzle
-from layoutalg.addresses.reach import find_stray
+from layoutalg.addresses.search import find_stray
 from layoutalg.display import draw_value
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat, require_plain, wrap_parts
+
+Swizzle.__module__ = Chain.__module__ = __name__  # the path that pickles store
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -49,8 +51,7 @@ class Swizzled:
         value_bits: int,
     ) -> None:
         bits = integer(value_bits, "value_bits", least=1)
-        if isinstance(layout, Swizzled) and layout.value_bits != bits:
-            raise LayoutError(f"the layout's values have {layout.value_bits} bits, not {bits}")
+        check_value_bits(layout, bits)
         if isinstance(swizzle, Chain) and swizzle.unit_bits != bits:
             raise LayoutError(f"the chain counts values of {swizzle.unit_bits} bits, not {bits}")
         given = _list_links(swizzle) if isinstance(swizzle, Swizzle | Chain) else swizzle
@@ -113,6 +114,9 @@ class Swizzled:
 
 AnyLayout = Layout | Swizzled
 L = TypeVar("L", Layout, Swizzled, AnyLayout)
+"""The type of a result that is swizzled exactly when its operand is."""
+P = TypeVar("P", Layout, AnyLayout)
+"""The type of a result that is plain if its operands are."""
 
 
 def change_strided(layout: L, change: Callable[[Layout], Layout]) -> L:
@@ -154,6 +158,12 @@ def attach_links(strided: Layout, links: Sequence[Link], value_bits: int) -> Any
     if len(stated) == 1 and isinstance(stated[0], Swizzle):
         return _wrap_swizzled(strided, stated[0])
     return _wrap_swizzled(strided, Chain(stated, value_bits)) if stated else strided
+
+
+def check_value_bits(layout: AnyLayout, bits: int) -> None:
+    """Refuse a layout whose swizzle counts values of another size."""
+    if isinstance(layout, Swizzled) and layout.value_bits != bits:
+        raise LayoutError(f"the layout's values have {layout.value_bits} bits, not {bits}")
 
 
 def _list_links(swizzle: Swizzle | Chain) -> tuple[Link, ...]:

@@ -1,7 +1,6 @@
 """Counterexamples: each function gives coordinates at which a property fails, or else None."""
 
-from layoutalg.addresses.reach import all_injective, find_stray
-from layoutalg.addresses.search import Coordinate, Search
+from layoutalg.addresses.search import Coordinate, Search, all_injective, find_stray
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Dim, Layout, extent_of, merge_fragments  # noqa: F401 (the examples use Layout)
 from layoutalg.proofs import swizzled

@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 
 from layoutalg import witness
 from layoutalg.addresses.links import hull
-from layoutalg.addresses.reach import find_stray
+from layoutalg.addresses.search import find_stray
 from layoutalg.errors import LayoutError, integer
-from layoutalg.layout import Layout, bounds, merge_fragments, require_plain
-from layoutalg.operations.views import coalesce
+from layoutalg.layout import Layout, bounds, flat, merge_fragments, require_plain
+from layoutalg.operations.views import reshape
 from layoutalg.strided.boxes import boxes, coordinates
-from layoutalg.swizzle import AnyLayout, Swizzled, links_of, split_swizzle
+from layoutalg.swizzle import AnyLayout, Swizzled, check_value_bits, links_of, split_swizzle
 
 _BOX_VALUES = 2**15
 _CACHE_LINE = 64
 _PASS_BYTES = 2**18
 _MAX_PASSES = 64
-_MAX_DIMS = 32
 _MAX_ITEM_BYTES = 4096
+
+_Step = tuple[int, int, int]  # an extent, and its strides in the source and the target, in bits
+_Starts = tuple[int, int]  # the first value's bit in the source and the target
 
 
 def from_array(array: Any, *, within: Any = None) -> Layout:
@@ -136,11 +138,8 @@ def _check_relayout(
             f"value_bits={bits} does not suit {array.dtype}: it is {whole}, "
             "or 1, 2 or 4 for values packed in integers"
         )
-    for layout in (src, dst):
-        if isinstance(layout, Swizzled) and layout.value_bits != bits:
-            raise LayoutError(
-                f"a swizzled layout's values have {layout.value_bits} bits, not {bits}"
-            )
+    check_value_bits(src, bits)
+    check_value_bits(dst, bits)
     return bits
 
 
@@ -172,93 +171,67 @@ def span(layout: AnyLayout, name: str, room: int | None = None) -> int:
     return max(int(np.max(layout.offset(*coordinates(box)))) for box in parts) + 1
 
 
-def _common_fragments(src: Layout, dst: Layout) -> list[tuple[int, int, int]] | None:
-    """Both layouts as one list of `(extent, source stride, target stride)`, if their tiles nest."""
-    common = []
-    for one, other in zip(coalesce(src).dims, coalesce(dst).dims, strict=True):
-        left, right = list(one), list(other)
-        while left and right:
-            (m, from_stride), (n, to_stride) = left.pop(), right.pop()
-            extent = min(m, n)
-            if max(m, n) % extent:
-                return None
-            if extent > 1:
-                common.append((extent, from_stride, to_stride))
-            if m > extent:
-                left.append((m // extent, from_stride * extent))
-            if n > extent:
-                right.append((n // extent, to_stride * extent))
-    return common
+def _list_steps(src: AnyLayout, dst: AnyLayout, bits: int) -> list[_Step] | None:
+    """Both layouts over one list of extents, or None unless both are plain and their tiles nest."""
+    if isinstance(src, Swizzled) or isinstance(dst, Swizzled):
+        return None
+    try:
+        taken = flat(reshape(src, [extent for extent, _ in merge_fragments(flat(dst))]))
+    except LayoutError:
+        return None
+    put = flat(reshape(dst, [extent for extent, _ in taken]))
+    steps = [(e, f * bits, t * bits) for (e, f), (_, t) in zip(taken, put, strict=True) if e > 1]
+    return sorted(steps, key=lambda step: -abs(step[2]))
 
 
 def _copy_strided(
     source: NDArray[Any], target: NDArray[Any], src: AnyLayout, dst: AnyLayout, bits: int
 ) -> bool:
     """Copy as one strided assignment whose items are the runs that both layouts keep together."""
-    if isinstance(src, Swizzled) or isinstance(dst, Swizzled):
+    steps, run = _list_steps(src, dst, bits), bits
+    if steps is None:
         return False
-    common = _common_fragments(src, dst)
-    if common is None or len(common) > _MAX_DIMS:
-        return False
-    common.sort(key=lambda fragment: -abs(fragment[2]))
-    run = 1
-    while common and common[-1][1:] == (run, run) and run * bits < 8 * _MAX_ITEM_BYTES:
-        extent = common.pop()[0]
-        taken = (
-            gcd(extent, _MAX_ITEM_BYTES) if run * extent * bits > 8 * _MAX_ITEM_BYTES else extent
-        )
-        run *= taken
-        if taken < extent:
-            common.append((extent // taken, run, run))
-            break
-    if any(
-        count * bits % 8 for count in (run, src.base, dst.base, *(s for f in common for s in f[1:]))
-    ):
-        return _copy_inside_bytes(source, target, [*common, (run, 1, 1)], src.base, dst.base, bits)
-
-    def view(buffer: NDArray[Any], base: int, side: int) -> NDArray[Any]:
-        item = run * bits // 8
-        first = np.ndarray(
-            (),
-            f"u{item}" if item in (1, 2, 4, 8) else f"V{item}",
-            buffer.view(np.uint8),
-            base * bits // 8,
-        )
-        return as_strided(first, [f[0] for f in common], [f[side] * bits // 8 for f in common])
-
-    view(target, dst.base, 2)[...] = view(source, src.base, 1)
+    while steps and steps[-1][1:] == (run, run):
+        run *= steps.pop()[0]
+    starts = links_of(src)[0].base * bits, links_of(dst)[0].base * bits
+    if any(count % 8 for count in (run, *starts, *(s for step in steps for s in step[1:]))):
+        return _copy_inside_bytes(source, target, [*steps, (run // bits, bits, bits)], starts, bits)
+    size = run // 8
+    item = f"u{size}" if size in (1, 2, 4, 8) else f"V{size}" if size <= _MAX_ITEM_BYTES else "u1"
+    taken, put = _view_bytes(source, target, [*steps, (size, 8, 8)], starts)
+    put.view(item)[...] = taken.view(item)
     return True
 
 
 def _copy_inside_bytes(
-    source: NDArray[Any],
-    target: NDArray[Any],
-    common: list[tuple[int, int, int]],
-    from_base: int,
-    to_base: int,
-    bits: int,
+    source: NDArray[Any], target: NDArray[Any], steps: list[_Step], starts: _Starts, bits: int
 ) -> bool:
     """Copy values that change their place in a byte: one strided pass for each pair of places."""
-    per_byte, passes, whole = 8 // bits, [(from_base, to_base)], []
-    for extent, from_stride, to_stride in common:
-        period = min(per_byte // gcd(per_byte, from_stride, to_stride), extent)
+    passes, whole = [starts], []
+    for extent, from_stride, to_stride in steps:
+        period = min(8 // gcd(8, from_stride, to_stride), extent)
         if extent % period or len(passes) * period > _MAX_PASSES:
             return False
         passes = [
             (f + i * from_stride, t + i * to_stride) for f, t in passes for i in range(period)
         ]
         whole.append((extent // period, from_stride * period, to_stride * period))
-
-    def view(buffer: NDArray[Any], first: int, side: int) -> NDArray[np.uint8]:
-        start = buffer.view(np.uint8)[first // per_byte :]
-        return as_strided(start, [f[0] for f in whole], [f[side] // per_byte for f in whole])
-
-    for taken, put in passes:
-        values, written = view(source, taken, 1), view(target, put, 2)
-        for box in boxes(values.shape, _PASS_BYTES):
-            value = values[box] >> taken % per_byte * bits & (1 << bits) - 1
-            written[box] |= value << put % per_byte * bits
+    for from_bit, to_bit in passes:
+        taken, put = _view_bytes(source, target, whole, (from_bit, to_bit))
+        for box in boxes(taken.shape, _PASS_BYTES):
+            put[box] |= (taken[box] >> from_bit % 8 & (1 << bits) - 1) << to_bit % 8
     return True
+
+
+def _view_bytes(
+    source: NDArray[Any], target: NDArray[Any], steps: list[_Step], starts: _Starts
+) -> list[NDArray[Any]]:
+    """The bytes of each buffer that the steps go through."""
+    shape, *strides = zip(*steps, strict=True)
+    return [
+        as_strided(buffer.view(np.uint8)[start // 8 :], shape, [stride // 8 for stride in own])
+        for buffer, start, own in zip((source, target), starts, strides, strict=True)
+    ]
 
 
 def _copy_by_boxes(

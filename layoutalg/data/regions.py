@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from math import lcm
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.data.arrays import copy_values
 from layoutalg.layout import Layout, extent_of
-from layoutalg.strided.boxes import boxes
+from layoutalg.strided.boxes import boxes, coordinates
 
 _BOX_ITEMS = 2**14
 
@@ -21,6 +20,13 @@ class Region(NamedTuple):
     layout: Layout
     ranges: Sequence[range]
 
+    def narrow(self, box: Sequence[slice]) -> "Region":
+        """The part of the region in a box, which counts from the region's corner."""
+        return self._replace(ranges=[r[part] for r, part in zip(self.ranges, box, strict=True)])
+
+    def list_offsets(self) -> Any:
+        return self.layout.offset(*coordinates(self.ranges))
+
 
 def copy_region(source: Region, target: Region) -> None:
     """Copy between regions of one shape.
@@ -28,16 +34,19 @@ def copy_region(source: Region, target: Region) -> None:
     The part that is whole tiles of both layouts is one strided copy. The ragged edges around it are
     copied through their offsets, a box at a time.
     """
-    shape = [len(part) for part in source.ranges]
-    whole = [_count_whole_tiles(d, source, target) for d in range(len(shape))]
-    if all(whole):
-        src, dst = _slice_layout(source, whole), _slice_layout(target, whole)
+    whole = [slice(_count_whole_tiles(d, source, target)) for d in range(len(source.ranges))]
+    if all(part.stop for part in whole):
+        src, dst = (
+            r.layout[tuple(map(as_slice, r.narrow(whole).ranges))] for r in (source, target)
+        )
         copy_values(source.buffer, target.buffer, src, dst, 8 * source.buffer.itemsize)
-    for d in range(len(shape)):
-        edge = [*map(range, whole[:d]), range(whole[d], shape[d]), *map(range, shape[d + 1 :])]
-        for box in boxes([len(part) for part in edge], _BOX_ITEMS):
-            at = [part[inside] for part, inside in zip(edge, box, strict=True)]
-            target.buffer[_list_offsets(target, at)] = source.buffer[_list_offsets(source, at)]
+    for d, part in enumerate(whole):
+        edge = [*whole[:d], slice(part.stop, None), *(slice(None) for _ in whole[d + 1 :])]
+        taken, put = source.narrow(edge), target.narrow(edge)
+        for box in boxes([len(kept) for kept in taken.ranges], _BOX_ITEMS):
+            put.buffer[put.narrow(box).list_offsets()] = taken.buffer[
+                taken.narrow(box).list_offsets()
+            ]
 
 
 def as_slice(part: range) -> slice:
@@ -56,15 +65,3 @@ def _count_whole_tiles(d: int, *regions: Region) -> int:
             return 0
         period = lcm(period, tile)
     return len(part) - len(part) % period
-
-
-def _slice_layout(region: Region, shape: Sequence[int]) -> Layout:
-    """The layout of the region's first `shape` coordinates."""
-    kept = [part[:count] for part, count in zip(region.ranges, shape, strict=True)]
-    return region.layout[tuple(map(as_slice, kept))]
-
-
-def _list_offsets(region: Region, at: Sequence[range]) -> Any:
-    """The offsets of a box whose coordinates count from the region's corner."""
-    kept = [part[r.start : r.stop] for part, r in zip(region.ranges, at, strict=True)]
-    return region.layout.offset(*np.ix_(*(np.arange(r.start, r.stop, r.step) for r in kept)))

@@ -56,19 +56,8 @@ def c_function(
 
     For sizes that are known only at run time, give `layout` as a function of them. `sizes` maps
     each of its parameters to an example of at least one tile, and each becomes a further argument.
-    The formula that is found is checked against the function at hundreds of sizes.
-
-    >>> def gate_and_up(n, k):  # the rows of two halves alternate in memory
-    ...     return Layout([[(2, k), (n // 2, 2 * k)], [(k, 1)]])
-    >>> print(c_function(gate_and_up, "at", ["row", "col"], sizes={"n": 8, "k": 4}), end="")
-    __device__ inline long long at(unsigned row, unsigned col, unsigned n, unsigned k) {
-      return col * 1ll + (row / (n / 2) * 1ll + row % (n / 2) * 2ll) * k;
-    }
-
-    A dense layout with no tiles, or with a grid of tiles that span several dims, may stand for all
-    sizes itself. `sizes` then lists a name or None for each dim. A named dim keeps its tile, and
-    has as many tiles as the argument calls for, rounded up. Two halves that are stored apart can
-    look exactly like two tiles, so give those as a function.
+    One dense layout may replace the function: `sizes` then lists a name or None for each dim, and a
+    named dim keeps its tile and gains tiles. Halves can look like tiles, so they need a function.
     """
     size_names = [size for size in sizes or () if size is not None]
     _check_names(name, size_names)

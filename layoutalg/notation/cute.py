@@ -13,12 +13,9 @@ MAX_LENGTH = 10_000
 MAX_NESTING = 32
 
 _NUMBER = r"(?:_\s*)?(-?[0-9]{1,30})(?![0-9])"
-_TOKEN = re.compile(rf"\s*+(?:{_NUMBER}|([(),:o])|$)")
-_SWIZZLE = re.compile(
-    rf"\s*(?:Sw?\s*<\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*>|SW{_NUMBER * 3})\s*o"
-)
-_POINTER = re.compile(r"\s*smem_ptr\s*\[\s*([0-9]{1,4})b\s*]\s*\(\s*unset\s*\)\s*o")
-_BASE = re.compile(rf"\s*(?:counting_iter\s*\(\s*{_NUMBER}\s*\)|{_NUMBER})\s*o")
+_SWIZZLE = rf"(?:Sw?\s*<\s*{_NUMBER}\s*,\s*{_NUMBER}\s*,\s*{_NUMBER}\s*>|SW{_NUMBER * 3})\s*o"
+_POINTER = r"smem_ptr\s*\[\s*([0-9]{1,4})b\s*]\s*\(\s*unset\s*\)\s*o"
+_BASE = rf"(?:counting_iter\s*\(\s*{_NUMBER}\s*\)|{_NUMBER})\s*o"
 
 
 def from_cute(text: str, *, reverse: bool = False, value_bits: int | None = None) -> AnyLayout:
@@ -43,19 +40,19 @@ def from_cute(text: str, *, reverse: bool = False, value_bits: int | None = None
     terms: list[tuple[int, Layout | list[int]]] = []
     bits = value_bits
     while True:
-        (base,) = reader.match(_BASE) or [0]
-        if swizzle := reader.match(_SWIZZLE):
-            pointer = reader.match(_POINTER)
+        (base,) = reader.take_numbers(_BASE) or [0]
+        if swizzle := reader.take_numbers(_SWIZZLE):
+            pointer = reader.take_numbers(_POINTER)
             if pointer and bits not in (None, *pointer):
                 raise LayoutError(f"the text's values have {pointer[0]} bits, not {bits}")
             bits = pointer[0] if pointer else bits
             terms.insert(0, (base, swizzle + pointer))
             continue
-        dims = reader.dims()
+        dims = reader.read_dims()
         if not reader.take("o"):
             break
         terms.insert(0, (0, Layout(dims[::-1], base=base)))
-    reader.expect("")
+    reader.expect("$", "the end")
     layout: AnyLayout = Layout(dims[::-1] if reverse else dims, base=base)
     for base, term in terms:
         if isinstance(term, Layout):
@@ -107,56 +104,44 @@ class _Reader:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
 
-    def match(self, pattern: re.Pattern[str]) -> list[int]:
-        """The numbers of a prefix, if it is there."""
-        found = pattern.match(self._text, self._at)
-        if found is None:
-            return []
-        self._at = found.end()
-        return [int(number) for number in found.groups() if number]
+    def take(self, pattern: str) -> re.Match[str] | None:
+        """Pass over a regular expression, if it comes next."""
+        if found := re.compile(rf"\s*+{pattern}").match(self._text, self._at):
+            self._at = found.end()
+        return found
 
-    def take(self, symbol: str) -> bool:
-        """Pass over a symbol if it comes next. The end of the text is ""."""
-        found = _TOKEN.match(self._text, self._at)
-        if found is None or found[1] or (found[2] or "") != symbol:
-            return False
-        self._at = found.end()
-        return True
+    def take_numbers(self, pattern: str) -> list[int]:
+        found = self.take(pattern)
+        return [int(number) for number in found.groups() if number] if found else []
 
-    def expect(self, symbol: str) -> None:
-        if not self.take(symbol):
-            raise self._error(repr(symbol) if symbol else "the end")
+    def expect(self, pattern: str, wanted: str) -> None:
+        if not self.take(pattern):
+            rest = self._text[self._at :].strip()
+            found = repr(rest[:20]) if rest else "the end"
+            raise LayoutError(f"expected {wanted} at character {self._at + 1}, and found {found}")
 
-    def dims(self) -> list[list[Fragment]]:
+    def read_dims(self) -> list[list[Fragment]]:
         """`shape:stride`, with a dim for each mode."""
-        shape = self.tree(0)
-        self.expect(":")
-        strides = self.tree(0)
+        shape = self.read_tree(0)
+        self.expect(":", "':'")
+        strides = self.read_tree(0)
         if isinstance(shape, int):
             shape, strides = [shape], [strides]
         return [_flatten_mode(*mode)[::-1] or [(1, 0)] for mode in _pair_modes(shape, strides)]
 
-    def tree(self, depth: int) -> Any:
-        found = _TOKEN.match(self._text, self._at)
-        if found and found[1]:
-            self._at = found.end()
-            return int(found[1])
-        if not self.take("("):
-            raise self._error("'(' or an integer of at most 30 digits")
+    def read_tree(self, depth: int) -> Any:
+        if number := self.take_numbers(_NUMBER):
+            return number[0]
+        self.expect(r"\(", "'(' or an integer of at most 30 digits")
         if depth == MAX_NESTING:
             raise LayoutError(f"the text nests deeper than the limit of {MAX_NESTING}")
         items = []
-        while not self.take(")"):
-            items.append(self.tree(depth + 1))
+        while not self.take(r"\)"):
+            items.append(self.read_tree(depth + 1))
             if not self.take(","):
-                self.expect(")")
+                self.expect(r"\)", "')'")
                 break
         return items
-
-    def _error(self, wanted: str) -> LayoutError:
-        rest = self._text[self._at :].strip()
-        found = repr(rest[:20]) if rest else "the end"
-        return LayoutError(f"expected {wanted} at character {self._at + 1}, and found {found}")
 
 
 def _pair_modes(shape: Any, strides: Any) -> list[tuple[Any, Any]]:

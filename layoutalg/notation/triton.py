@@ -7,7 +7,7 @@ from typing import Any
 from layoutalg.addresses.linear import Linear, Span, linear_of
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, unravel
-from layoutalg.operations.linear import layout_of
+from layoutalg.operations.chains import layout_of
 from layoutalg.swizzle import AnyLayout, links_of, split_swizzle
 
 _LANE_BITS = 5

@@ -1,11 +1,14 @@
 """Operations on swizzled layouts that do more than rename coordinates.
 
 A swizzled layout is a strided one and then a chain of links. Composing joins two chains, and
-inverting runs one backwards. The result is then shortened as far as it will go.
+inverting runs one backwards. The result is then shortened as far as it will go, and over
+powers of two written afresh from its linear map on bits.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from math import lcm
 
 import numpy as np
@@ -23,11 +26,10 @@ from layoutalg.layout import (
     merge_fragments,
     wrap_parts,
 )
-from layoutalg.operations.linear import layout_of
 from layoutalg.operations.views import coalesce, merge, resize
 from layoutalg.proofs.properties import widest_vector
 from layoutalg.strided.composition import compose_strided
-from layoutalg.strided.fitting import fit_offsets
+from layoutalg.strided.fragments import fit_offsets
 from layoutalg.swizzle import (
     AnyLayout,
     Swizzle,
@@ -37,6 +39,9 @@ from layoutalg.swizzle import (
     links_of,
     split_swizzle,
 )
+
+Flip = tuple[int, int]
+"""A `(source, target)` pair of bits: the target is XORed with the source."""
 
 
 def reverse_links(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layout, list[Link]]:
@@ -86,7 +91,7 @@ def simplify_links(strided: Layout, links: Sequence[Link], value_bits: int) -> A
     return min(results, key=lambda r: (not only_swizzles(links_of(r)[1]), len(links_of(r)[1])))
 
 
-def same_offsets_unswizzled(a: AnyLayout) -> Layout:
+def unswizzle_offsets(a: AnyLayout) -> Layout:
     """A plain layout with the same offsets in some order, which is all that a complement sees."""
     strided, links = links_of(a)
     if not (links and a.size):
@@ -126,7 +131,7 @@ def _append_link(strided: Layout, kept: list[Link], link: Link) -> Layout:
     """Add a link to `kept`, or fold it into what comes before. Returns the new strided part."""
     if isinstance(link, Swizzle):
         last = kept[-1] if kept else None
-        if isinstance(last, Swizzle) and _fields_of(last) == _fields_of(link):
+        if isinstance(last, Swizzle) and replace(last, unit_bits=link.unit_bits) == link:
             kept.pop()
         elif not moves_nothing(link, hull(strided, kept)[1]):
             kept.append(link)
@@ -147,11 +152,61 @@ def _append_link(strided: Layout, kept: list[Link], link: Link) -> Layout:
     return strided
 
 
-def _fields_of(swizzle: Swizzle) -> tuple[int, int, int]:
-    return swizzle.bits, swizzle.base, swizzle.shift
-
-
 def _extend_line(line: Layout, size: int, *, multiple_of: int = 1) -> Layout:
     """A 1-D layout with its coarsest fragment continued to at least `size` elements."""
     step = lcm(extent_of(merge_fragments(flat(line))[1:]), multiple_of)
     return resize(line, [-(-max(size, line.size) // step) * step])
+
+
+def layout_of(linear: Linear, shape: Sequence[int], value_bits: int) -> AnyLayout:
+    """Write the map as a layout of this shape. The result is plain if any plain layout will do."""
+    columns, base = list(linear.columns), linear.constant
+    links: list[Link] = []
+    if not linear.is_additive:
+        (*columns, base), flips = _eliminate(linear)
+        links += swizzles_of(reversed(flips), value_bits)
+        if (spare := Linear(tuple(columns)).width - linear.width) > 0:
+            links.append(Layout([[(1 << spare, 0), (1 << linear.width, 1)]]))
+    fragments = ((2, (base ^ column) - base) for column in reversed(columns))
+    dims = [merge_fragments(islice(fragments, extent.bit_length() - 1)) for extent in shape]
+    return attach_links(Layout(dims, base=base), links, value_bits)
+
+
+def swizzles_of(flips: Iterable[Flip], value_bits: int) -> list[Swizzle]:
+    """Swizzles that make these flips in this order. Flips of neighbouring bits share one."""
+    groups: list[list[Flip]] = []
+    for source, target in flips:
+        home = None
+        for group in reversed(groups):
+            if any(source == t or target == s for s, t in group):
+                break  # the order of these two matters
+            (first, low), (last, high) = min(group), max(group)
+            if (source, target) in ((first - 1, low - 1), (last + 1, high + 1)):
+                home = group
+                break
+        if home is None:
+            groups.append(home := [])
+        home.append((source, target))
+    return [
+        Swizzle(len(group), min(min(group)), group[0][0] - group[0][1], unit_bits=value_bits)
+        for group in groups
+    ]
+
+
+def _eliminate(linear: Linear) -> tuple[list[int], list[Flip]]:
+    """Find flips that leave each column one bit. Returns the flipped columns and constant too.
+
+    A column that is an XOR of others gets a spare bit above the rest, which must then be dropped.
+    """
+    values, flips, taken, spare = [*linear.columns, linear.constant], [], 0, linear.width
+    for j in sorted(range(len(values) - 1), key=lambda j: (values[j].bit_count(), values[j])):
+        if values[j] == 0:
+            continue
+        if values[j] & ~taken == 0:
+            values[j], spare = values[j] | 1 << spare, spare + 1
+        source = (values[j] & ~taken).bit_length() - 1
+        taken |= 1 << source
+        targets = values[j] ^ 1 << source
+        flips += [(source, bit) for bit in range(targets.bit_length()) if targets >> bit & 1]
+        values = [value ^ targets if value >> source & 1 else value for value in values]
+    return values, flips

@@ -1,14 +1,13 @@
 """Complements and inverses. Each takes a layout as a function of its row-major flat index."""
 
 from collections.abc import Iterator
-from typing import overload
 
 import numpy as np
 
 from layoutalg import witness
 from layoutalg.addresses.linear import linear_of
 from layoutalg.addresses.links import Link, apply_links, hull
-from layoutalg.addresses.reach import find_stray
+from layoutalg.addresses.search import find_stray
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import (
     MAX_ENUMERATED,
@@ -20,12 +19,11 @@ from layoutalg.layout import (
     require_plain,
     wrap_parts,
 )
-from layoutalg.operations import chains
-from layoutalg.operations.linear import layout_of
+from layoutalg.operations.chains import layout_of, reverse_links, simplify_links, unswizzle_offsets
 from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import coordinate_at
-from layoutalg.strided.fitting import fit_offsets
-from layoutalg.swizzle import AnyLayout, Swizzle, Swizzled, links_of, split_swizzle
+from layoutalg.strided.fragments import fit_offsets
+from layoutalg.swizzle import AnyLayout, P, Swizzle, Swizzled, links_of, split_swizzle
 
 LEFT_INVERSE_BUDGET = 2000
 """The most lists of extents that `left_inverse` tries."""
@@ -43,7 +41,7 @@ def complement(a: AnyLayout, size: int = 1) -> Layout:
     Layout([[(3, 8), (2, 1)]])
     """
     if isinstance(a, Swizzled):
-        a = chains.same_offsets_unswizzled(a)
+        a = unswizzle_offsets(a)
     covered, low, finest_first = 1, require_plain(a).base, []
     for stride, extent, signed in sorted(
         [(abs(s), e, s) for e, s in flat(a) if e != 1 and (s or not e)]
@@ -64,11 +62,7 @@ def complement(a: AnyLayout, size: int = 1) -> Layout:
     return wrap_parts((tuple(reversed(finest_first)) or ((1, 0),),), -low)
 
 
-@overload
-def right_inverse(a: Layout) -> Layout: ...
-@overload
-def right_inverse(a: AnyLayout) -> AnyLayout: ...
-def right_inverse(a: AnyLayout) -> AnyLayout:
+def right_inverse(a: P) -> P:
     """The 1-D layout `r` with `a(r(i)) == i`.
 
     If `a` is injective, `r.size` is the first offset from 0 that `a` does not reach. Otherwise
@@ -78,7 +72,7 @@ def right_inverse(a: AnyLayout) -> AnyLayout:
     Layout([[(3, 1), (2, 3)]])
     """
     if isinstance(a, Swizzled) and a.size:
-        return _swizzled_right_inverse(a)
+        return _find_swizzled_right_inverse(a)
     a = split_swizzle(a)[0]
     low = bounds(a)[0]
     if a.size == 0 or low > 0:
@@ -104,11 +98,7 @@ def right_inverse(a: AnyLayout) -> AnyLayout:
     return Layout([merge_fragments(reversed(finest_first))], base=first)
 
 
-@overload
-def left_inverse(a: Layout) -> Layout: ...
-@overload
-def left_inverse(a: AnyLayout) -> AnyLayout: ...
-def left_inverse(a: AnyLayout) -> AnyLayout:
+def left_inverse(a: P) -> P:
     """A 1-D layout `r` with `r(a(i)) == i`. Its values in the gaps of `a` mean nothing.
 
     >>> left_inverse(Layout([[(2, 3), (2, 1)]]))
@@ -122,7 +112,7 @@ def left_inverse(a: AnyLayout) -> AnyLayout:
     if clash := witness.collision(a):
         raise LayoutError(f"{a} has no left inverse: {clash[0]} and {clash[1]} share an offset")
     if isinstance(a, Swizzled):
-        return _swizzled_left_inverse(a)
+        return _find_swizzled_left_inverse(a)
     rising, first = _list_rising_fragments(a)
     counts = [extent - 1 for _, extent, _ in rising]
     splits = _find_radices([stride for stride, _, _ in rising], counts, low)
@@ -143,20 +133,20 @@ def left_inverse(a: AnyLayout) -> AnyLayout:
     )
 
 
-def _swizzled_left_inverse(a: Swizzled) -> AnyLayout:
+def _find_swizzled_left_inverse(a: Swizzled) -> AnyLayout:
     if found := linear_of(*links_of(a)):
         inverse = found.left_inverse()
         return layout_of(inverse, [1 << len(inverse.columns)], a.value_bits)
     try:
-        undone = Swizzled(*chains.reverse_links(a, left_inverse), value_bits=a.value_bits)
+        undone = Swizzled(*reverse_links(a, left_inverse), value_bits=a.value_bits)
     except LayoutError as error:
         raise LayoutError(
             f"found no left inverse of {a}: underneath the swizzle, {error}"
         ) from None
-    return chains.simplify_links(*links_of(undone), a.value_bits)
+    return simplify_links(*links_of(undone), a.value_bits)
 
 
-def _swizzled_right_inverse(a: Swizzled) -> AnyLayout:
+def _find_swizzled_right_inverse(a: Swizzled) -> AnyLayout:
     if found := linear_of(*links_of(a)):
         inverse = found.right_inverse()
         if inverse is None:
@@ -178,11 +168,11 @@ def _swizzled_right_inverse(a: Swizzled) -> AnyLayout:
             size -= size % link.period
         else:
             size = right_inverse(link).size if size >= link.size else 0
-    offsets, back = chains.reverse_links(a, invert_part)
+    offsets, back = reverse_links(a, invert_part)
     size = _find_first_lost([*back, merge(strided), *links], size, offsets.size)
     if witness.collision(a) is None and coordinate_at(a, size) is not None:
         raise LayoutError(f"found no right inverse of {a} that reaches its offset {size}")
-    return chains.simplify_links(Layout([[(size, 1)]]), back, a.value_bits)
+    return simplify_links(Layout([[(size, 1)]]), back, a.value_bits)
 
 
 def _find_first_lost(links: list[Link], start: int, stop: int) -> int:

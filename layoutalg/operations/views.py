@@ -8,7 +8,8 @@ from layoutalg.addresses.links import Swizzle
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, extent_of, flat, merge_fragments, require_plain, wrap_parts
 from layoutalg.proofs.properties import widest_vector
-from layoutalg.swizzle import L, Swizzled, change_strided, links_of
+from layoutalg.strided.composition import compose_without_carries
+from layoutalg.swizzle import L, Swizzled, change_strided, check_value_bits, links_of
 
 
 def coalesce(layout: L) -> L:
@@ -35,22 +36,14 @@ def reshape(layout: L, shape: Sequence[int]) -> L:
         target = _resolve_shape(shape, inner.size)
         if inner.size == 0:
             return Layout.row_major(target)
-        # In the shortest statement, a dim can end only between fragments or at a divisor of one.
-        left, dims = [f for f in merge_fragments(flat(inner)) if f[0] > 1], []
-        for extent in reversed(target):
-            dim: list[tuple[int, int]] = []
-            while (need := extent // extent_of(dim)) > 1:
-                count, stride = left.pop()
-                if count % need and need % count:
-                    raise LayoutError(
-                        f"no layout exists for {inner} reshaped to {target}: "
-                        f"a dim of {extent} would cut a fragment of {count} unevenly"
-                    )
-                dim.insert(0, (min(count, need), stride))
-                if count > need:
-                    left.append((count // need, stride * need))
-            dims.append(dim or [(1, 0)])
-        return Layout(reversed(dims), base=inner.base)
+        outer, rows = merge_fragments(flat(inner)), Layout.row_major(target)
+        # Every index is read, so a carry proves that there is no layout.
+        if found := compose_without_carries(outer, inner.base, rows.dims, 0):
+            return wrap_parts(*found)
+        raise LayoutError(
+            f"no layout exists for {inner} reshaped to {target}: a dim would cut a fragment of "
+            f"{list(outer)} unevenly"
+        )
 
     return change_strided(layout, change)
 
@@ -124,9 +117,8 @@ def recast(layout: L, from_bits: int, to_bits: int, *, dim: int = -1) -> L:
     Layout([[(4, 4)], [(2, 1)]])
     """
     old, new = integer(from_bits, "from_bits", least=1), integer(to_bits, "to_bits", least=1)
+    check_value_bits(layout, old)
     if isinstance(layout, Swizzled):
-        if layout.value_bits != old:
-            raise LayoutError(f"the layout's values have {layout.value_bits} bits, not {old}")
         links = [x if isinstance(x, Swizzle) else recast(x, old, new) for x in links_of(layout)[1]]
         return Swizzled(recast(layout.layout, old, new, dim=dim), links, value_bits=new)
     d = witness.resolve_dim(require_plain(layout), dim)

@@ -8,8 +8,7 @@ from math import gcd
 
 from layoutalg import witness
 from layoutalg.addresses.links import only_swizzles, period_of
-from layoutalg.addresses.reach import find_holders
-from layoutalg.addresses.search import Coordinate
+from layoutalg.addresses.search import Coordinate, find_holders
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, bounds, flat, merge_fragments  # noqa: F401 (the examples use Layout)
 from layoutalg.swizzle import AnyLayout, Swizzle, links_of, split_swizzle

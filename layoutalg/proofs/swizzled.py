@@ -13,8 +13,7 @@ import numpy as np
 
 from layoutalg.addresses.linear import Span, linear_of
 from layoutalg.addresses.links import Link, Swizzle
-from layoutalg.addresses.reach import find_first, find_holders
-from layoutalg.addresses.search import Coordinate
+from layoutalg.addresses.search import Coordinate, find_first, find_holders
 from layoutalg.layout import Dim, Layout, extent_of, merge_fragments, unravel
 from layoutalg.swizzle import AnyLayout, links_of
 

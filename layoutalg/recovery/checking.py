@@ -6,16 +6,17 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from layoutalg.data.arrays import relayout, span
+from layoutalg.data.arrays import span
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import MAX_LISTED, Layout, unravel
-from layoutalg.recovery.packers import MAX_PACKED, call_packer, value_type
-from layoutalg.strided.boxes import boxes, coordinates
-from layoutalg.swizzle import AnyLayout, Swizzled, split_swizzle
+from layoutalg.recovery.packers import MAX_PACKED, Packer, find_values, pack_numbers
+from layoutalg.recovery.tables import find_difference
+from layoutalg.strided.boxes import Box, coordinates
+from layoutalg.swizzle import AnyLayout, Swizzled, check_value_bits, split_swizzle
 
 MAX_ONE_BY_ONE = 2**22
-_BOX_VALUES = 2**18
 
 
 class Disagreement(AssertionError):
@@ -35,7 +36,7 @@ def check(
     layout: AnyLayout,
     *,
     index: Callable[..., Any] | None = None,
-    packer: Callable[[Any], Any] | None = None,
+    packer: Packer | None = None,
     value_bits: int | None = None,
     vectorized: bool = False,
     shape: Sequence[int] | None = None,
@@ -69,37 +70,32 @@ def check(
         _check_index(layout, used, index, vectorized)
     elif packer is not None and 0 not in used:
         own = layout.value_bits if isinstance(layout, Swizzled) else 8
-        _check_packer(
-            layout, used, packer, own if value_bits is None else integer(value_bits, "value_bits")
-        )
+        bits = own if value_bits is None else integer(value_bits, "value_bits")
+        _check_packer(layout, used, packer, bits)
 
 
 def _check_index(
     layout: AnyLayout, shape: tuple[int, ...], index: Callable[..., Any], vectorized: bool
 ) -> None:
-    for box in boxes(shape, _BOX_VALUES):
-        expected = np.asarray(layout.offset(*coordinates(box)))
-        if vectorized:
-            result = index(*coordinates(box))
-            try:
-                given = np.broadcast_to(result, expected.shape).ravel()
-            except ValueError:
-                raise LayoutError(
-                    f"the function gives shape {np.shape(result)}, not {expected.shape}"
-                ) from None
-        else:
+    def call_index(box: Box) -> NDArray[Any]:
+        extents = tuple(part.stop - part.start for part in box)
+        if not vectorized:
             every = itertools.product(*(range(part.start, part.stop) for part in box))
-            given = np.fromiter((_attempt(index, at) for at in every), object, expected.size)
-        wrong = given != expected.ravel()
-        if wrong.any():
-            first = int(wrong.argmax())
-            inside = unravel(first, expected.shape)
-            at = tuple(part.start + i for part, i in zip(box, inside, strict=True))
-            (found,) = given[first : first + 1].tolist()
-            failure = found if isinstance(found, Exception) else None
-            does = f"{'raises' if failure else 'gives'} {found!r}"
-            detail = f"the layout has offset {expected.flat[first]} and the function {does}"
-            raise Disagreement(at, detail) from failure
+            return np.fromiter((_attempt(index, at) for at in every), object).reshape(extents)
+        given = index(*coordinates(box))
+        try:
+            return np.broadcast_to(given, extents)
+        except ValueError:
+            raise LayoutError(
+                f"the function gives shape {np.shape(given)}, not {extents}"
+            ) from None
+
+    if wrong := find_difference(layout, shape, call_index):
+        at, found = wrong
+        failure = found if isinstance(found, Exception) else None
+        does = f"{'raises' if failure else 'gives'} {found!r}"
+        detail = f"the layout has offset {layout.offset(*at)} and the function {does}"
+        raise Disagreement(at, detail) from failure
 
 
 def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
@@ -109,40 +105,23 @@ def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
         return error
 
 
-def _check_packer(
-    layout: AnyLayout, shape: tuple[int, ...], packer: Callable[[Any], Any], bits: int
-) -> None:
-    """Pack each value's own number, a digit at a time, and read back whose number is where."""
-    dtype, top = value_type(bits), (1 << bits) - 1
-    numbers = np.arange(1, prod(shape) + 1, dtype=np.uint32)
-
-    def pack_and_read(values: Any) -> Any:
-        stored = call_packer(packer, values.reshape(shape).copy())
-        highest = span(layout, "the layout") - 1
-        if highest >= (held := 8 * stored.nbytes // bits):
-            at = unravel(int((layout.offsets() >= held).argmax()), layout.shape)
-            raise Disagreement(
-                at,
-                f"the layout has offset {layout.offset(*at)} and the buffer ends at {held}",
-            )
-        rows = relayout(stored, layout, Layout.row_major(layout.shape), value_bits=bits)
-        if bits < 8:
-            rows = rows[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & top
-        return rows.ravel()[: layout.size].reshape(layout.shape)[tuple(map(slice, shape))].ravel()
-
-    found = np.zeros_like(numbers)
-    for shift in range(0, numbers.size.bit_length(), bits):
-        digits = (numbers >> shift).astype(dtype) & top
-        found |= pack_and_read(digits).astype(np.uint32) << shift
-    # Small numbers leave the high bits clear, so try their complements too.
-    inverted = ~numbers.astype(dtype) & top
-    wrong = (found != numbers) | (pack_and_read(inverted) != inverted)
-    if wrong.any():
-        first = int(wrong.argmax())
-        at, other = unravel(first, shape), int(found[first]) - 1
+def _check_packer(layout: AnyLayout, shape: tuple[int, ...], packer: Packer, bits: int) -> None:
+    """Pack each value's own number, and read back whose number is where."""
+    check_value_bits(layout, bits)
+    buffers = pack_numbers(packer, shape, bits)
+    room = 8 * buffers[0].nbytes // bits
+    if span(layout, "the layout") > room:
+        at = unravel(int((layout.offsets() >= room).argmax()), layout.shape)
+        detail = f"the layout has offset {layout.offset(*at)} and the buffer ends at {room}"
+        raise Disagreement(at, detail)
+    held = np.full(room, -1, np.int32)
+    for places, numbers in find_values(buffers, prod(shape), bits):
+        held[places] = numbers
+    rows = Layout.row_major(shape)
+    if wrong := find_difference(rows, shape, lambda box: held[layout.offset(*coordinates(box))]):
+        at, number = wrong
         offset = layout.offset(*at)
         byte, bit = divmod(offset * bits, 8)
         place = f"offset {offset}" + (f" (byte {byte}, from bit {bit})" if bits < 8 else "")
-        moved = 0 <= other < numbers.size and other != first
-        held = f"the value of {unravel(other, shape)}" if moved else "something else"
-        raise Disagreement(at, f"the layout has {place} and the packer put {held} there")
+        found = f"the value of {unravel(number, shape)}" if number >= 0 else "something else"
+        raise Disagreement(at, f"the layout has {place} and the packer put {found} there")

@@ -1,7 +1,4 @@
-"""`infer`: the layout that a packer follows, found by packing each value's own number.
-
-A packer is a function from an array of small integers to the buffer that stores them.
-"""
+"""`infer`: the layout that a packer follows, found by packing each value's own number."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
@@ -21,8 +18,11 @@ MAX_PACKED = 2**26
 """The most values that are sent through a packer."""
 _ITEMS_AT_ONCE = 2**15
 
+Packer = Callable[[Any], Any]
+"""A function from an array of small integers to the buffer that stores them."""
 
-def infer(packer: Callable[[Any], Any], shape: Sequence[int], *, value_bits: int) -> AnyLayout:
+
+def infer(packer: Packer, shape: Sequence[int], *, value_bits: int) -> AnyLayout:
     """The layout in which `packer` stores values of this shape, swizzled if need be.
 
     The packer is called as `strategies.check` calls it: it gets unsigned integers under
@@ -34,45 +34,48 @@ def infer(packer: Callable[[Any], Any], shape: Sequence[int], *, value_bits: int
     Layout([[(4, 32)], [(16, 2), (2, -1)]], base=1)
     """
     extents, bits = integers(shape, "an extent", least=0), integer(value_bits, "value_bits")
-    size, dtype = prod(extents), value_type(bits)
+    size = prod(extents)
     if size > MAX_PACKED:
         raise LayoutError(
             f"shape {extents} has more than {MAX_PACKED} elements; infer a smaller one"
         )
+    buffers = pack_numbers(packer, extents, bits)
+    table = _read_offsets(buffers, extents, bits) if size else np.zeros(extents, int)
+    return from_offsets(table, value_bits=bits)
+
+
+def pack_numbers(packer: Packer, shape: tuple[int, ...], bits: int) -> list[NDArray[Any]]:
+    """Pack each value's flat index, and return the buffers, which `find_values` reads.
+
+    A value has too few bits for its own number, so each call packs one digit of it. A last call
+    packs the first digit's complement, which tells values from padding and from constants.
+    """
+    if bits not in (1, 2, 4, 8, 16, 32, 64):
+        raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
+    size, dtype = prod(shape), np.dtype(f"u{max(bits // 8, 1)}")
     if size == 0:
-        return from_offsets(np.zeros(extents, int))
-    # A value has too few bits for its own number, so each call packs one digit of it. A last call
-    # packs the first digit's complement, which tells values from padding and from constants.
-    shifts = range(0, max(size - 1, 1).bit_length(), bits)
-    buffers = [
-        call_packer(packer, _list_digits(size, s, bits, dtype).reshape(extents)) for s in shifts
-    ]
-    inverted = _list_digits(size, 0, bits, dtype) ^ dtype.type((1 << bits) - 1)
-    buffers.append(call_packer(packer, inverted.reshape(extents)))
-    del inverted
+        return []
+    buffers = []
+    digits = [(shift, 0) for shift in range(0, max(size - 1, 1).bit_length(), bits)]
+    for shift, flipped in [*digits, (0, (1 << bits) - 1)]:
+        values = _list_digits(size, shift, bits, dtype) ^ dtype.type(flipped)
+        buffers.append(_call_packer(packer, values.reshape(shape)))
     if len(lengths := {buffer.nbytes for buffer in buffers}) > 1:
         raise LayoutError(
             f"the packer gave {min(lengths)} bytes for some values and {max(lengths)} for others"
         )
-    return from_offsets(_read_offsets(buffers, extents, bits), value_bits=bits)
+    return buffers
 
 
-def value_type(bits: int) -> np.dtype[Any]:
-    """The unsigned integers that a packer gets its values in."""
-    if bits not in (1, 2, 4, 8, 16, 32, 64):
-        raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
-    return np.dtype(f"u{max(bits // 8, 1)}")
-
-
-def call_packer(packer: Callable[[Any], Any], values: NDArray[Any]) -> NDArray[Any]:
+def _call_packer(packer: Packer, values: NDArray[Any]) -> NDArray[Any]:
     """Return a copy of the packer's buffer, flat and in the type of the values."""
     buffer = packer(values)
-    if not isinstance(buffer, np.ndarray | bytes | bytearray):
-        raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
     if isinstance(buffer, np.ndarray):
         check_buffer(buffer, "the packer's result")
-    raw = buffer.tobytes() if isinstance(buffer, np.ndarray) else bytes(buffer)
-    return np.frombuffer(raw, values.dtype, len(raw) // values.itemsize)
+        buffer = buffer.tobytes()
+    elif not isinstance(buffer, bytes | bytearray):
+        raise LayoutError(f"the packer must return an array or bytes, not {buffer!r:.60}")
+    return np.frombuffer(bytes(buffer), values.dtype, len(buffer) // values.itemsize)
 
 
 def _list_digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -85,7 +88,7 @@ def _read_offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int
     """The table of offsets: under each value's number, the place that holds it."""
     size, stored = prod(shape), 0
     table = np.full(size, -1, np.int32 if 8 * buffers[0].nbytes < bits << 31 else np.int64)
-    for places, numbers in _find_values(buffers, size, bits):
+    for places, numbers in find_values(buffers, size, bits):
         table[numbers] = places
         stored += len(places)
     if table.min() < 0:
@@ -95,7 +98,7 @@ def _read_offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int
         )
     if stored > size:
         twice = (
-            n for at, some in _find_values(buffers, size, bits) for n in some[table[some] != at]
+            n for at, some in find_values(buffers, size, bits) for n in some[table[some] != at]
         )
         raise LayoutError(
             f"the packer stores the value of {unravel(int(next(twice)), shape)} more than once, "
@@ -104,7 +107,7 @@ def _read_offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int
     return table.reshape(shape)
 
 
-def _find_values(
+def find_values(
     buffers: list[NDArray[Any]], size: int, bits: int
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     """Yield, in batches, the places that hold a value and the numbers of those values."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from layoutalg.addresses.links import MAX_BIT
 from layoutalg.layout import Layout, bounds, flat, wrap_parts
-from layoutalg.strided.fitting import divisors, guess_strides
+from layoutalg.strided.fragments import divisors, guess_strides
 from layoutalg.swizzle import AnyLayout, Swizzle, attach_links
 
 PAIR_BITS = 14

@@ -3,7 +3,7 @@
 Each way of guessing reads only a few entries. A guess counts once all the entries agree with it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -14,13 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 from layoutalg.addresses.linear import Linear
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import MAX_LISTED, Fragment, Layout, extent_of, flat, unravel, wrap_parts
-from layoutalg.operations.chains import simplify_links
+from layoutalg.operations.chains import layout_of, simplify_links, swizzles_of
 from layoutalg.operations.inverses import left_inverse
-from layoutalg.operations.linear import layout_of, swizzles_of
 from layoutalg.operations.views import reshape
 from layoutalg.recovery.sieve import Sieve
-from layoutalg.strided.boxes import boxes, coordinates
-from layoutalg.strided.fitting import guess_strides
+from layoutalg.strided.boxes import Box, boxes, coordinates
+from layoutalg.strided.fragments import guess_strides
 from layoutalg.swizzle import AnyLayout, Swizzled, attach_links, links_of
 
 _BOX_VALUES = 2**18
@@ -147,12 +146,20 @@ def _find_mismatch(guess: AnyLayout, offsets: NDArray[Any], doubted: list[int]) 
     for index in doubted:
         if guess.offset(*unravel(index, offsets.shape)) != int(offsets.flat[index]):
             return index
-    done = 0
-    for box in boxes(offsets.shape, _BOX_VALUES):
-        wrong = np.asarray(guess.offset(*coordinates(box)) != offsets[box])
-        if wrong.any():
-            return done + int(wrong.argmax())
-        done += wrong.size
+    wrong = find_difference(guess, offsets.shape, offsets.__getitem__)
+    return Layout.row_major(offsets.shape).offset(*wrong[0]) if wrong else None
+
+
+def find_difference(
+    layout: AnyLayout, shape: tuple[int, ...], read: Callable[[Box], Any]
+) -> tuple[tuple[int, ...], Any] | None:
+    """The first coordinate of `shape` at which `read` misses the offset, and what it gives."""
+    for box in boxes(shape, _BOX_VALUES):
+        given = np.asarray(read(box))
+        if (wrong := given != layout.offset(*coordinates(box))).any():
+            inside = unravel(int(wrong.argmax()), given.shape)
+            at = tuple(part.start + i for part, i in zip(box, inside, strict=True))
+            return at, given.item(inside)
     return None
 
 

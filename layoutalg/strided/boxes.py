@@ -28,6 +28,6 @@ def boxes(shape: Sequence[int], limit: int) -> Iterator[Box]:
             yield (*(slice(i, i + 1) for i in outer), part, *whole)
 
 
-def coordinates(box: Box) -> tuple[NDArray[np.int64], ...]:
+def coordinates(box: Sequence[slice | range]) -> tuple[NDArray[np.int64], ...]:
     """One array for each dim, which broadcast to every coordinate of the box."""
     return np.ix_(*(np.arange(part.start, part.stop, part.step) for part in box))

@@ -8,7 +8,7 @@ import pytest
 import layoutalg as la
 from layoutalg import witness
 from layoutalg.addresses.linear import Linear
-from layoutalg.operations.linear import layout_of
+from layoutalg.operations.chains import layout_of
 from tests.oracle import addresses, is_layout, table
 
 each_depth = pytest.mark.parametrize("count", [120, pytest.param(5000, marks=pytest.mark.slow)])

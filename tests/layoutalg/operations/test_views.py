@@ -114,7 +114,10 @@ def test_empty_views():
         (lambda: la.recast(la.from_cute("(4,4):(1,6)"), 4, 32, dim=0), "not whole, aligned runs"),
         (lambda: la.recast(MATRIX.T, 16, 32), "dim=0 is"),
         (lambda: la.reshape(MATRIX, (5, -1)), r"24 elements do not make shape \(5, -1\)"),
-        (lambda: la.reshape(MATRIX.T, (4, 6)), "cut a fragment of 4 unevenly"),
+        (
+            lambda: la.reshape(MATRIX.T, (4, 6)),
+            r"cut a fragment of \[\(6, 1\), \(4, 6\)\] unevenly",
+        ),
         (lambda: la.split(MATRIX, 2, (2, 3)), "has no dim 2"),
         (lambda: la.merge(MATRIX, 1, 0), "comes after"),
         (lambda: la.broadcast(MATRIX, (8, 6)), "does not broadcast"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import layoutalg as la
 from layoutalg.addresses.linear import Linear
-from layoutalg.operations.linear import layout_of
+from layoutalg.operations.chains import layout_of
 from layoutalg.strategies import check, layouts, swizzled
 from tests.layoutalg.drawn import fewer
 from tests.oracle import is_layout, table
