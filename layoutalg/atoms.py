@@ -33,13 +33,13 @@ __all__ = [
 
 
 def _mma_a(k: int) -> Layout:
-    """Lane 4g + t has rows g and g + 8, and register t of the four in each half of k."""
+    """The A atom: lane 4g + t has rows g and g + 8, and quarter t of each half of k."""
     packed = k // 8
     return Layout([[(8, k), (4, packed)], [(2, k // 2), (2, 8 * k), (packed, 1)]])
 
 
 def _mma_b(k: int) -> Layout:
-    """Lane 4g + t has column g, and the same k as in A."""
+    """The B atom: lane 4g + t has column g, and the same k as in A."""
     packed = k // 8
     return Layout([[(8, 1), (4, 8 * packed)], [(2, 4 * k), (packed, 8)]])
 

@@ -1,4 +1,4 @@
-"""How values show themselves. Pictures are built on values, so they load only when drawn."""
+"""Showing values and text. Pictures are built on values, so they load only when drawn."""
 
 import importlib
 from typing import Any

@@ -33,7 +33,7 @@ class Physical(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     tiling: tuple[int, ...]
-    """How many fragments each logical dim has."""
+    """The number of fragments in each logical dim."""
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)

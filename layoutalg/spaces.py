@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
 from layoutalg.errors import LayoutError, integer
 from layoutalg.layout import Layout, require_plain
+from layoutalg.storage import Pieces, read_pairs
 
 __all__ = ["Matrix", "Space", "as_matrix", "contracted", "merge", "output_matrix", "shared_depth"]
 
@@ -25,21 +26,13 @@ class Space:
     axes: tuple[str, ...]
     shape: tuple[int, ...]
 
-    def __init__(
-        self, pairs: Mapping[str, int] | Iterable[tuple[str, int]] = (), /, **extents: int
-    ) -> None:
-        listed = pairs.items() if isinstance(pairs, Mapping) else pairs
-        given = [*(listed if isinstance(listed, Iterable) else [listed]), *extents.items()]
-        if not all(
-            isinstance(p, tuple | list) and len(p) == 2 and isinstance(p[0], str) for p in given
-        ):
-            raise LayoutError(f"a space is a list of (axis name, extent) pairs, not {given!r}")
+    def __init__(self, pairs: Pieces = (), /, **extents: int) -> None:
+        given = read_pairs(pairs, "extent", least=0) + read_pairs(extents, "extent", least=0)
         axes = tuple(axis for axis, _ in given)
         if repeated := [axis for axis in axes if axes.count(axis) > 1]:
             raise LayoutError(f"axis {repeated[0]!r} occurs twice in {axes}")
-        shape = tuple(integer(extent, f"the extent of {axis!r}", least=0) for axis, extent in given)
         object.__setattr__(self, "axes", axes)
-        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "shape", tuple(extent for _, extent in given))
 
     @property
     def size(self) -> int:
@@ -141,9 +134,9 @@ def shared_depth(lhs: Space, rhs: Space, output: Space) -> Space:
 
 
 def output_matrix(output: Space, lhs: Space) -> Matrix:
-    """The columns are the last axis and those just before it that `lhs` lacks, but never the first.
+    """Read an output as a matrix, whose rows are the one axis before its columns.
 
-    The one axis before those is the rows.
+    The columns are the last axis and those just before it that `lhs` lacks, but never the first.
 
     >>> output_matrix(Space(B=2, M=8, NB=4, NI=16), Space(B=2, M=8, K=64)).columns
     Space({'NB': 4, 'NI': 16})

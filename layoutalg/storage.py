@@ -31,12 +31,12 @@ class Storage:
     order: tuple[str, ...]
 
     def __init__(self, pieces: Pieces, order: Iterable[str]) -> None:
-        object.__setattr__(self, "pieces", _read_pairs(pieces, "count", least=1))
+        object.__setattr__(self, "pieces", read_pairs(pieces, "count", least=1))
         object.__setattr__(self, "order", tuple(order))
 
     def physical(self, extents: Pieces) -> Layout:
         """The dense layout of a tensor with these `(axis, extent)` pairs as its logical dims."""
-        sizes = _read_pairs(extents, "extent", least=0)
+        sizes = read_pairs(extents, "extent", least=0)
         dims: dict[str, list[Fragment]] = {axis: [] for axis, _ in sizes}
         stride = 1
         for axis, count in self._list_pieces(sizes):
@@ -46,7 +46,7 @@ class Storage:
 
     def labels(self, extents: Pieces) -> tuple[str, ...]:
         """The axis of each physical dim of `physical(extents)`."""
-        sizes = _read_pairs(extents, "extent", least=0)
+        sizes = read_pairs(extents, "extent", least=0)
         return tuple(sizes[d][0] for d, _ in level_major(self.physical(sizes).physical.tiling))
 
     def windows(self, extents: Pieces) -> list[dict[str, int]]:
@@ -57,7 +57,7 @@ class Storage:
         """
         boxes: list[dict[str, int]] = []
         box: dict[str, int] = {}
-        for axis, count in self._list_pieces(_read_pairs(extents, "extent", least=0)):
+        for axis, count in self._list_pieces(read_pairs(extents, "extent", least=0)):
             if count == 1:
                 continue
             if axis in box and axis != next(reversed(box)):
@@ -77,7 +77,6 @@ class Storage:
         counts = {axis: [count for a, count in self.pieces if a == axis] for axis in axes}
         for axis, extent in sizes:
             check_whole_tiles(axis, extent, prod(counts[axis]))
-        for axis in axes:
             if len(counts[axis]) >= _MAX_FRAGMENTS:
                 raise LayoutError(
                     f"axis {axis!r} would have {len(counts[axis]) + 1} fragments, "
@@ -96,7 +95,7 @@ class StorageLevels:
     """
 
     def __init__(self, level: Pieces) -> None:
-        self._pieces = _read_pairs(level, "count", least=1)
+        self._pieces = read_pairs(level, "count", least=1)
 
     def tile(self, level: Pieces) -> StorageLevels:
         """These levels, with a coarser one around them."""
@@ -146,7 +145,7 @@ def serves(layout: Layout, axes: Sequence[str], read: Pieces) -> Verdict:
     >>> bool(serves(layout, "KN", {"N": 32})), serves(layout, "KN", {"N": 8})
     (True, Verdict(reason='overshoots'))
     """
-    wanted = _read_pairs(read, "count", least=1)
+    wanted = read_pairs(read, "count", least=1)
     entries = _sort_by_stride(layout, axes)
     for axis, _ in wanted:
         if axis not in list(axes):
@@ -230,8 +229,10 @@ def _find_chain_fault(chain: list[_Entry], read: tuple[Piece, ...]) -> str | Non
     return None
 
 
-def _read_pairs(given: Pieces, what: str, *, least: int) -> tuple[Piece, ...]:
-    pairs = list(given.items() if isinstance(given, Mapping) else given)
+def read_pairs(given: Pieces, what: str, *, least: int) -> tuple[Piece, ...]:
+    """Check a mapping or a list of `(axis name, number)` pairs, and return the pairs."""
+    listed = given.items() if isinstance(given, Mapping) else given
+    pairs = list(listed) if isinstance(listed, Iterable) else [listed]
     for pair in pairs:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise LayoutError(f"expected an (axis name, {what}) pair, not {pair!r}")

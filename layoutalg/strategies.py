@@ -46,7 +46,7 @@ _MAX_FACTORS = 3
 
 
 class _Placing(NamedTuple):
-    """How a fragment lies in memory."""
+    """A fragment's place in memory."""
 
     rank: int
     """Strides rise with the rank. Among equals, later fragments are finer, as if row-major."""
@@ -132,10 +132,8 @@ def restatements(draw: st.DrawFn, layout: Layout) -> Layout:
         for extent, stride in merge_fragments(dim):
             parts = _draw_factors(draw, extent)
             for i, part in enumerate(parts):
-                idle = part == 1
-                stated.append(
-                    (part, draw(st.integers(0, 30)) if idle else stride * prod(parts[i + 1 :]))
-                )
+                step = draw(st.integers(0, 30)) if part == 1 else stride * prod(parts[i + 1 :])
+                stated.append((part, step))
         dims.append(stated)
     return Layout(dims, base=layout.base)
 
@@ -190,15 +188,10 @@ def quantized_tensors(draw: st.DrawFn, shape: Sequence[int] | None = None) -> Qu
     if k % BLOCK:
         raise LayoutError(f"k={k} is not a multiple of the {BLOCK}-value block")
     factors = st.sampled_from([1.0, 2.0**-10]) | st.floats(2.0**-20, 16, width=32)
+    scale_bytes = st.just(0x38) | st.integers(0, E4M3_MAX_BYTE)
     q = QuantizedTensor.from_packed(
         draw(arrays(np.uint8, (*lines, k // 2))),
-        draw(
-            arrays(
-                np.uint8,
-                (*lines, k // BLOCK),
-                elements=st.just(0x38) | st.integers(0, E4M3_MAX_BYTE),
-            )
-        ),
+        draw(arrays(np.uint8, (*lines, k // BLOCK), elements=scale_bytes)),
         draw(factors | arrays(np.float32, tuple(lines), elements=factors)),
         divides=draw(st.booleans()),
     )

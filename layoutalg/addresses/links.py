@@ -100,7 +100,7 @@ def mask_of(swizzle: Swizzle) -> int:
 
 
 def moves_nothing(swizzle: Swizzle, highest: int) -> bool:
-    """Whether every address up to this one lies under the bits that the swizzle reads."""
+    """Whether every address up to `highest` lies under the bits that the swizzle reads."""
     mask = mask_of(swizzle)
     return mask == 0 or highest < mask & -mask
 

@@ -162,7 +162,7 @@ class _Fit:
 
 
 def _call_if_valid(function: Callable[..., AnyLayout], sizes: Sizes) -> AnyLayout | None:
-    """None at sizes that the function refuses, such as those that end in part of a tile."""
+    """The layout at these sizes, or None if the function refuses them."""
     try:
         return function(**sizes)
     except (ValueError, ArithmeticError, AssertionError):
@@ -170,7 +170,7 @@ def _call_if_valid(function: Callable[..., AnyLayout], sizes: Sizes) -> AnyLayou
 
 
 def _list_checked_sizes(examples: Sizes) -> Iterator[Sizes]:
-    """Each size alone, then all together. Code often treats powers of two as special cases."""
+    """Vary each size alone, then all together. Code often treats powers of two specially."""
     for name, example in examples.items():
         doubled = [example << i for i in range((_LARGEST_CHECKED // example).bit_length())]
         doubled += [1 << i for i in range(_LARGEST_CHECKED.bit_length())]

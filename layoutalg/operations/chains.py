@@ -32,6 +32,7 @@ from layoutalg.strided.composition import compose_strided
 from layoutalg.strided.fragments import fit_offsets
 from layoutalg.swizzle import (
     AnyLayout,
+    P,
     Swizzle,
     Swizzled,
     attach_links,
@@ -58,14 +59,14 @@ def reverse_links(a: Swizzled, invert: Callable[[Layout], Layout]) -> tuple[Layo
     return offsets, undone
 
 
-def add_layouts(high: Layout, low: AnyLayout) -> AnyLayout:
+def add_layouts(high: Layout, low: P) -> P:
     """The layout with `high`'s dims and then `low`'s, whose offset is the sum of theirs."""
-    strided, links = links_of(low)
-    if not (isinstance(low, Swizzled) and split_swizzle(low)[1] and high.size):
+    strided, links = links_of(low)[0], list(links_of(low)[1])
+    if isinstance(low, Layout) or not (split_swizzle(low)[1] and high.size):
         return Layout(high.dims + strided.dims, base=high.base + strided.base)
     # Carry high's index past the swizzles, in whole periods above all that they see.
     if isinstance(links[-1], Swizzle):
-        links = (*links, Layout([[(hull(strided, links)[1] + 1, 1)]]))
+        links.append(Layout([[(hull(strided, links)[1] + 1, 1)]]))
     above, room, lifted = high, 0, list[Link]()
     for link in reversed(links):
         if isinstance(link, Layout):
@@ -92,7 +93,7 @@ def simplify_links(strided: Layout, links: Sequence[Link], value_bits: int) -> A
 
 
 def unswizzle_offsets(a: AnyLayout) -> Layout:
-    """A plain layout with the same offsets in some order, which is all that a complement sees."""
+    """A plain layout with `a`'s offsets in some order, which is all that a complement needs."""
     strided, links = links_of(a)
     if not (links and a.size):
         return strided

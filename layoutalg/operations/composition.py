@@ -1,7 +1,7 @@
 """Composition, and what is built on it: cutting a layout into tiles, and repeating a tile."""
 
 from collections.abc import Callable, Sequence
-from typing import cast, overload
+from typing import overload
 
 from layoutalg.addresses.links import hull
 from layoutalg.addresses.search import find_stray
@@ -99,7 +99,7 @@ def product(a: P, b: P) -> P:
     >>> product(Layout([[(2, 2)]]), Layout([[(4, 1)]]))
     Layout([[(2, 4), (2, 1)], [(2, 2)]])
     """
-    return cast(P, coalesce(_place_copies(merge(a), merge(b))))
+    return coalesce(_place_copies(merge(a), merge(b)))
 
 
 def blocked_product(a: P, b: P) -> P:
@@ -126,7 +126,7 @@ def raked_product(a: P, b: P) -> P:
     return _join_dims(a, b, lambda own, copies: own + copies)
 
 
-def _place_copies(a: AnyLayout, b: AnyLayout) -> AnyLayout:
+def _place_copies(a: P, b: P) -> P:
     """Copies of `a` arranged as `b`. The dims are `b`'s, which choose a copy, and then `a`'s."""
     places = complement(a, a.size * max(hull(*links_of(b))[1] + 1, 0))
     shifts = compose(Layout(places.dims), b)
@@ -151,4 +151,4 @@ def _join_dims(a: P, b: P, join: Callable[[Dim, Dim], Dim]) -> P:
         dims = map(join, both.dims[b.ndim :], both.dims[: b.ndim])
         return Layout(map(merge_fragments, dims), base=both.base)
 
-    return cast(P, change_strided(_place_copies(a, b), change))
+    return change_strided(_place_copies(a, b), change)

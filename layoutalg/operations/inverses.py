@@ -1,6 +1,7 @@
 """Complements and inverses. Each takes a layout as a function of its row-major flat index."""
 
 from collections.abc import Iterator
+from itertools import islice, zip_longest
 
 import numpy as np
 
@@ -116,13 +117,13 @@ def left_inverse(a: P) -> P:
     rising, first = _list_rising_fragments(a)
     counts = [extent - 1 for _, extent, _ in rising]
     splits = _find_radices([stride for stride, _, _ in rising], counts, low)
-    for (radices, digits), _ in zip(splits, range(LEFT_INVERSE_BUDGET), strict=False):
+    for radices, digits in islice(splits, LEFT_INVERSE_BUDGET):
         # With no carries `r` is additive, so it only has to send each stride to its weight.
         strides = _solve(digits, [weight for _, _, weight in rising])
         if strides is not None:
             fragments: list[Fragment] = []
             rest = high
-            for radix, stride in zip([*radices, None], strides, strict=True):
+            for radix, stride in zip_longest(radices, strides):
                 fragments.insert(0, (radix or rest + 1, stride))
                 rest //= fragments[0][0]
             from_zero = Layout([merge_fragments(fragments)])

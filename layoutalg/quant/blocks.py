@@ -19,7 +19,7 @@ from layoutalg.errors import QuantizationError
 from layoutalg.layout import Layout
 from layoutalg.operations.views import broadcast, recast
 from layoutalg.proofs.properties import same_addresses
-from layoutalg.quant.codecs import VALUES, scale_values
+from layoutalg.quant.codecs import SCALES, VALUES, scale_values
 from layoutalg.scheme import NVFP4, Scheme
 from layoutalg.strided.boxes import Box, boxes, coordinates
 
@@ -27,7 +27,7 @@ BOX_VALUES = 2**19
 """Values handled at once: 2 MiB of float32, which stays in the processor's cache."""
 
 INTERLEAVED_LINES = 16
-"""One for each float32 of a CPU's widest vector."""
+"""Lines that lie side by side: one for each float32 of a CPU's widest vector."""
 
 _WORDS_PER_LOAD = 4  # tile order is stated for 16-byte loads; its addresses do not depend on this
 _BYTES = np.arange(256, dtype=np.uint8)[:, None]
@@ -61,7 +61,7 @@ def block_type(scheme: Scheme) -> np.dtype[Any]:
 
 
 def scale_type(scheme: Scheme) -> np.dtype[Any]:
-    return np.dtype(np.uint8 if scheme.value == "e2m1" else np.float32)
+    return np.dtype(np.uint8 if scheme.block_scale in SCALES else np.float32)
 
 
 class Order(NamedTuple):
@@ -83,23 +83,18 @@ class Order(NamedTuple):
             return recast(self.layout, 1, self.scheme.block_size)
         return Layout.row_major(grid)
 
-    def holding(self, codes: NDArray[Any], scales: NDArray[Any]) -> "Blocks":
+    def wrap_buffers(self, codes: NDArray[Any], scales: NDArray[Any]) -> "Blocks":
         """Wrap contiguous buffers that are in this order already."""
         packed = codes.reshape(-1).view(np.uint8).reshape(self.packed_shape)
-        if self.scheme.block_scale:
-            by_block = self.packed_shape[:-1]
-            scales = scales.reshape(
-                by_block if self.scales_follow_codes else self.scale_layout.shape
-            )
-        else:
-            scales = np.ones(1, np.float32)
+        grid = self.packed_shape[:-1] if self.scales_follow_codes else self.scale_layout.shape
+        scales = scales.reshape(grid) if self.scheme.block_scale else np.ones(1, np.float32)
         return Blocks(packed, self.layout, scales, self.scale_layout, self.scheme)
 
     def allocate(self) -> "Blocks":
         """New buffers of zeros in this order."""
         count = self.scale_layout.size if self.scheme.block_scale else 0
         codes = aligned_zeros(self.packed_shape, np.dtype(np.uint8))
-        return self.holding(codes, aligned_zeros((count,), scale_type(self.scheme)))
+        return self.wrap_buffers(codes, aligned_zeros((count,), scale_type(self.scheme)))
 
 
 @dataclass(frozen=True)
@@ -132,7 +127,8 @@ class Blocks:
     def values(self, box: Box, factor: Any, divides: bool, out: NDArray[np.float32]) -> None:
         """Write `code * step` for the box to `out`, which may end in a partial block."""
         items, scales = self.read(box)
-        size, table = items.size * self.scheme.block_size, self._values_of_byte
+        size = items.size * self.scheme.block_size
+        table = VALUES[self.scheme.value][_CODES_OF_BYTE[self.scheme.bits]]
         direct = out.flags.c_contiguous and out.size == size
         values = out if direct else np.empty(size, np.float32)
         packed = items.view(np.uint8).reshape(-1)
@@ -150,7 +146,7 @@ class Blocks:
         """The blocks with these coordinates, in `order`. An integer drops its dim."""
         if not order.layout.is_tiled:  # `read` gives rows order, and shares memory where it can
             ranges = [range(part, part + 1) if isinstance(part, int) else part for part in kept]
-            return order.holding(*self.read(tuple(map(as_slice, ranges))))
+            return order.wrap_buffers(*self.read(tuple(map(as_slice, ranges))))
         target = order.allocate()
         source = self[tuple(part if isinstance(part, int) else slice(None) for part in kept)]
         source.copy_to(target, [part for part in kept if isinstance(part, range)])
@@ -173,10 +169,6 @@ class Blocks:
     @property
     def _items(self) -> NDArray[Any]:
         return self.packed.reshape(-1).view(block_type(self.scheme))
-
-    @cached_property
-    def _values_of_byte(self) -> NDArray[np.float32]:
-        return np.asarray(VALUES[self.scheme.value][_CODES_OF_BYTE[self.scheme.bits]])
 
     @cached_property
     def _item_layout(self) -> Layout:

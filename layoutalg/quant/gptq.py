@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layoutalg.quant import recipes
+from layoutalg.quant.codecs import Floats
 from layoutalg.quant.hessian import Factors
-from layoutalg.quant.recipes import Floats
 from layoutalg.scheme import Scheme
 
 LINES = 1024
-"""Lines handled at once. A block of them under every scale stays in the processor's cache."""
+"""Lines handled at once: one block of each, under every scale, fits in the processor's cache."""
 
 _PANEL = 128  # inputs that take all the earlier errors in one matrix product; whole blocks
 
@@ -41,7 +41,7 @@ def adjust_weights(
                 scheme, wanted, factors.within[block], factors.costs[block], factor
             )
             steps = recipes.steps_of(scheme, chosen, factor)
-            errors[own] -= recipes.nearest(scheme, aimed / steps, np.empty_like(aimed)) * steps
+            errors[own] -= recipes.round_values(scheme, aimed / steps, np.empty_like(aimed)) * steps
             targets[factors.order[own]] = aimed
             scales[factors.order[start] // size] = chosen
     return np.ascontiguousarray(targets.T), np.stack([scales[b] for b in sorted(scales)], axis=1)
@@ -51,16 +51,15 @@ def _round_block(
     scheme: Scheme, wanted: Floats, within: Floats, costs: Floats, factor: np.float32
 ) -> tuple[Floats, NDArray[Any]]:
     """Round one block. Returns each weight as it was when rounded, and each line's best scale."""
-    tried = recipes.tried_scales(
-        scheme, recipes.scales_of_peaks(scheme, np.abs(wanted).max(axis=0), factor)
-    )
+    by_absmax = recipes.choose_scales(scheme, np.abs(wanted).max(axis=0), factor)
+    tried = recipes.list_tried_scales(scheme, by_absmax)
     steps = recipes.steps_of(scheme, tried, factor)
     # Counted in steps. A row holds its weights until their turn, and then what rounding left over.
     residues = (wanted[:, None] / steps).reshape(len(wanted), -1)
-    aimed, scratch = np.empty((2, steps.size), np.float32)
+    aimed = np.empty(steps.size, np.float32)
     for j, row in enumerate(residues):
         np.dot(within[j, : j + 1], residues[: j + 1], out=aimed)
-        np.subtract(aimed, recipes.nearest(scheme, aimed, row, scratch), out=row)
+        np.subtract(aimed, recipes.round_values(scheme, aimed, row), out=row)
     error = np.einsum("j,ji,ji->i", costs, residues, residues).reshape(steps.shape)
     best, line = (error * (steps / steps[0]) ** 2).argmin(axis=0), np.arange(steps.shape[1])
     left = residues.take(best * len(line) + line, axis=1) * steps[best, line]

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.errors import QuantizationError
-from layoutalg.quant.codecs import first_where
+from layoutalg.quant.codecs import Floats, first_where
 from layoutalg.quant.placement import DeviceError, is_on_gpu, to_numpy
-from layoutalg.quant.recipes import Floats
 
 _OF_THE_MEAN = 0.2  # of the damping, which also reaches dead inputs
 _LEAST_DAMPING = 1e-6
@@ -16,7 +15,7 @@ _ASYMMETRY = 0.02  # more than rounding to bfloat16 leaves
 
 
 class Factors(NamedTuple):
-    """How rounding one input's weights moves the others'. Inputs are numbered as in `order`."""
+    """The moves that rounding one input's weights causes. Inputs are numbered as in `order`."""
 
     order: NDArray[np.intp]
     """The inputs, padded to whole blocks, as they are rounded. A block's stay together."""
@@ -25,7 +24,7 @@ class Factors(NamedTuple):
     within: Floats
     """`[blocks, size, size]`: the same for its own block's residues, and 1 for itself."""
     costs: Floats
-    """`[blocks, size]`: what a squared residue adds to the error, against the block's largest."""
+    """`[blocks, size]`: the weight of a squared residue in the error. A block's largest is 1."""
 
 
 class Hessian:
@@ -110,7 +109,7 @@ def _compute_factors(matrix: Floats, size: int, damping: float) -> Factors:
     blocks = np.argsort(-by_block.max(axis=1), kind="stable")
     order = (blocks[:, None] * size + np.argsort(-by_block[blocks], kind="stable")).reshape(-1)
     backwards = order[::-1]
-    lower = _damped_cholesky(matrix[backwards][:, backwards].astype(np.float64), damping)
+    lower = _factorize_damped(matrix[backwards][:, backwards].astype(np.float64), damping)
     pivots = lower.diagonal().copy()
     lower /= pivots
     between = np.ascontiguousarray(lower[::-1, ::-1].T, np.float32)
@@ -124,7 +123,7 @@ def _compute_factors(matrix: Floats, size: int, damping: float) -> Factors:
     return Factors(order, between, within, costs.astype(np.float32))
 
 
-def _damped_cholesky(h: NDArray[np.float64], damping: float) -> NDArray[Any]:
+def _factorize_damped(h: NDArray[np.float64], damping: float) -> NDArray[Any]:
     """Factorize `h`, raising the damping if rounding has left it a little indefinite."""
     diagonal = h.diagonal().copy()
     added = diagonal + _OF_THE_MEAN * (diagonal.mean() or 1)

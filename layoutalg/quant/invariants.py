@@ -49,7 +49,7 @@ def check_shapes(shape: tuple[int, ...], axis: int, tensor_scale: Any) -> None:
 
 
 def check_layouts(held: Blocks, shape: tuple[int, ...], axis: int) -> None:
-    """The layouts are in the tensor's own dim order, with the blocks along `axis`."""
+    """Check layouts that are in the tensor's own dim order, with the blocks along `axis`."""
     layout, scale_layout, scheme = held.layout, held.scale_layout, held.scheme
     padded, block = layout.shape, scheme.block_size
     if len(padded) != len(shape) or any(p < n for p, n in zip(padded, shape, strict=True)):

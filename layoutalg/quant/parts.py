@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.errors import QuantizationError, integer
+from layoutalg.errors import QuantizationError
 from layoutalg.quant.blocks import block_ranges
-from layoutalg.quant.tensor import QuantizedTensor, copy_tensor_scale, with_buffers
+from layoutalg.quant.selection import resolve_axis
+from layoutalg.quant.tensor import QuantizedTensor, build_tensor, copy_tensor_scale
 
 
 def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedTensor:
@@ -21,8 +22,14 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
     (array([21., 42.], dtype=float32), (2, 1))
     """
     parts = _list_tensors(tensors, "concatenate")
-    axis = _check_join(parts, axis)
-    first = parts[0]
+    first, axis = parts[0], resolve_axis(axis, parts[0].shape)
+    _check_alike(parts, "concatenate", axis)
+    for i, q in enumerate(parts[:-1]):
+        if axis == q.axis and q.shape[axis] % q.scheme.block_size:
+            raise QuantizationError(
+                f"tensor {i} has k={q.shape[axis]}, which ends inside a "
+                f"{q.scheme.block_size}-value block; only the last one may"
+            )
     factor = _join_tensor_scales(parts, axis)
     shape = (*first.shape[:axis], sum(q.shape[axis] for q in parts), *first.shape[axis + 1 :])
     joined = first._order_for([shape[d] for d in first._axis_last]).allocate()
@@ -31,7 +38,7 @@ def concatenate(tensors: Iterable[QuantizedTensor], axis: int = 0) -> QuantizedT
         taken = block_ranges(q._inner_shape, q.scheme)
         q._blocks().copy_to(joined, taken, corner)
         corner[along] += len(taken[along])
-    return with_buffers(joined, shape, first.axis, copy_tensor_scale(factor), first.divides)
+    return build_tensor(joined, shape, first.axis, copy_tensor_scale(factor), first.divides)
 
 
 def stack(tensors: Iterable[QuantizedTensor]) -> QuantizedTensor:
@@ -47,35 +54,14 @@ def stack(tensors: Iterable[QuantizedTensor]) -> QuantizedTensor:
     """
     parts = _list_tensors(tensors, "stack")
     first = parts[0]
-    for i, q in enumerate(parts):
-        for what, own, wanted in (
-            ("shape", q.shape, first.shape),
-            ("scheme", q.scheme.name, first.scheme.name),
-            ("its blocks along axis", q.axis, first.axis),
-        ):
-            if own != wanted:
-                raise QuantizationError(
-                    f"cannot stack: tensor {i} has {what} {own}, and tensor 0 has {what} {wanted}"
-                )
-    _check_divides(parts)
+    _check_alike(parts, "stack")
     stacked = first._order_for((len(parts), *first._inner_shape)).allocate()
-    one = first._order_for(first._inner_shape)
     for i, q in enumerate(parts):
-        member = q._blocks()
-        if (member.layout, member.scale_layout) == (one.layout, one.scale_layout):
-            stacked.packed[i] = member.packed.reshape(one.packed_shape)
-            if q.scheme.block_scale:
-                stacked.scales[i] = member.scales.reshape(stacked.scales.shape[1:])
-        else:
-            member.copy_to(stacked[i], block_ranges(q._inner_shape, q.scheme))
-    factors = np.stack(np.broadcast_arrays(*map(_expand_tensor_scale, parts)))
-    return with_buffers(
-        stacked,
-        (len(parts), *first.shape),
-        first.axis + 1,
-        factors if first.scheme.tensor_scale else np.ones((), np.float32),
-        first.divides,
-    )
+        q._blocks().copy_to(stacked[i], block_ranges(q._inner_shape, q.scheme))
+    factor = np.ones((), np.float32)
+    if first.scheme.tensor_scale:
+        factor = np.stack(np.broadcast_arrays(*map(_expand_tensor_scale, parts)))
+    return build_tensor(stacked, (len(parts), *first.shape), first.axis + 1, factor, first.divides)
 
 
 def _list_tensors(tensors: Iterable[QuantizedTensor], caller: str) -> list[QuantizedTensor]:
@@ -86,42 +72,33 @@ def _list_tensors(tensors: Iterable[QuantizedTensor], caller: str) -> list[Quant
     return parts
 
 
-def _check_divides(parts: list[QuantizedTensor]) -> None:
+def _check_alike(parts: list[QuantizedTensor], caller: str, free: int | None = None) -> None:
+    """Refuse tensors that differ in more than their extent along the dim `free`."""
+    first = parts[0]
     for i, q in enumerate(parts):
-        if q.divides != parts[0].divides:
+        for what, own, wanted in (
+            ("shape", _mask_dim(q.shape, free), _mask_dim(first.shape, free)),
+            ("scheme", q.scheme.name, first.scheme.name),
+            ("its blocks along axis", q.axis, first.axis),
+        ):
+            if own != wanted:
+                raise QuantizationError(
+                    f"cannot {caller}: tensor {i} has {what} {own}, "
+                    f"and tensor 0 has {what} {wanted}"
+                )
+        if q.divides != first.divides:
             raise QuantizationError(
                 f"the tensor scale of only one of tensors 0 and {i} divides, and a reciprocal "
                 "would change its values; save both in one convention first"
             )
 
 
+def _mask_dim(shape: tuple[int, ...], free: int | None) -> str:
+    return f"({', '.join('any' if d == free else str(extent) for d, extent in enumerate(shape))})"
+
+
 def _expand_tensor_scale(q: QuantizedTensor) -> NDArray[np.float32]:
     return np.asarray(q.tensor_scale.reshape(q.tensor_scale.shape or (1,) * q.ndim))
-
-
-def _check_join(parts: list[QuantizedTensor], axis: int) -> int:
-    """Refuse tensors that do not join along `axis`, and return that axis counted from 0."""
-    first = parts[0]
-    if not -first.ndim <= integer(axis, "axis") < first.ndim:
-        raise QuantizationError(f"axis {axis} is not a dim of shape {first.shape}")
-    axis = int(axis % first.ndim)
-
-    def outline(q: QuantizedTensor) -> object:
-        return q.scheme, q.ndim, q.shape[:axis], q.shape[axis + 1 :]
-
-    for i, q in enumerate(parts):
-        if outline(q) != outline(first):
-            raise QuantizationError(
-                f"cannot join {first} and {q} along axis {axis}: "
-                "their schemes, blocks' axes and other extents must agree"
-            )
-        if axis == q.axis and i < len(parts) - 1 and q.shape[axis] % q.scheme.block_size:
-            raise QuantizationError(
-                f"tensor {i} has k={q.shape[axis]}, which ends inside a "
-                f"{q.scheme.block_size}-value block; only the last one may"
-            )
-    _check_divides(parts)
-    return axis
 
 
 def _join_tensor_scales(parts: list[QuantizedTensor], axis: int) -> NDArray[np.float32]:

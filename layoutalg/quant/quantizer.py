@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from layoutalg.data.arrays import aligned_zeros
-from layoutalg.errors import QuantizationError, integer
+from layoutalg.errors import QuantizationError
 from layoutalg.quant import gptq, recipes
 from layoutalg.quant.blocks import (
-    BOX_VALUES,
     block_boxes,
     block_type,
     in_blocks,
@@ -20,19 +19,19 @@ from layoutalg.quant.blocks import (
     in_values,
     scale_type,
 )
-from layoutalg.quant.codecs import first_where
+from layoutalg.quant.codecs import Floats, first_where
 from layoutalg.quant.hessian import Hessian
 from layoutalg.quant.placement import DeviceError, is_on_gpu, to_numpy
-from layoutalg.quant.recipes import Floats
-from layoutalg.quant.tensor import QuantizedTensor, with_buffers
+from layoutalg.quant.selection import resolve_axis
+from layoutalg.quant.tensor import QuantizedTensor, build_tensor
 from layoutalg.scheme import NVFP4, Scheme
 from layoutalg.strided.boxes import Box, boxes
 
 FLOAT_NAMES = ("float16", np.dtype(ml_dtypes.bfloat16).name, "float32", "float64")
 METHODS = ("absmax", "search", "gptq")
 
-_Piece = tuple[Box, Floats, NDArray[Any], Floats]
-"""A box of blocks, the values to round with a block in each row, their scales, and scratch."""
+_Piece = tuple[Box, Floats, NDArray[Any]]
+"""A box of blocks, the values to round with a block in each row, and their scales."""
 
 
 @np.errstate(over="ignore", invalid="ignore")  # values saturate, as under a given tensor scale
@@ -83,9 +82,8 @@ def quantize(
     values = to_numpy(w, "w")
     axis = check_axis(values, axis, pad, scheme)
     lines = np.moveaxis(values, axis, -1)
-    weights = (
-        None if importance is None else _normalize_importance(importance, lines.shape[-1], scheme)
-    )
+    k = lines.shape[-1]
+    weights = None if importance is None else _normalize_importance(importance, k, scheme)
     own = largest_magnitude(values, axis, scheme)
     if tensor_scale is None:
         largest = own if amax is None else _check_amax(amax, own, scheme)
@@ -101,30 +99,28 @@ def quantize(
         pieces = _scale_by_gptq(lines, scheme, factor, _list_hessians(hessian, lines.shape, axis))
     else:
         pieces = _scale_by_block(lines, scheme, factor, method, weights)
-    for box, blocks, chosen, scratch in pieces:
-        packed = recipes.pack_codes(scheme, blocks, chosen, factor, scratch)
+    for box, blocks, chosen in pieces:
+        packed = recipes.pack_codes(scheme, blocks, chosen, factor)
         codes[box] = packed.view(codes.dtype).reshape(codes[box].shape)
         scales[box] = chosen.reshape(codes[box].shape)
-    stored = in_rows(lines.shape, scheme).holding(codes, scales)
-    return with_buffers(stored, values.shape, axis, np.array(factor))
+    stored = in_rows(lines.shape, scheme).wrap_buffers(codes, scales)
+    return build_tensor(stored, values.shape, axis, np.array(factor))
 
 
 def _scale_by_block(
     lines: NDArray[Any], scheme: Scheme, factor: np.float32, method: str, weights: Floats | None
 ) -> Iterator[_Piece]:
-    padded = prod(in_blocks(lines.shape, scheme)) * scheme.block_size
-    scratch = np.empty((2, min(padded, BOX_VALUES)), np.float32)
     for box in block_boxes(lines.shape, scheme):
-        part = _load_blocks(lines, box, scheme, scratch[0])
+        part = _load_blocks(lines, box, scheme)
         blocks = part.reshape(-1, scheme.block_size)
-        chosen = recipes.absmax_scales(scheme, blocks, factor, scratch[1])
+        chosen = recipes.choose_scales(scheme, recipes.find_peaks(blocks), factor)
         if method == "search":
             by_value = weights
             if weights is not None:
                 by_line = np.broadcast_to(weights[in_values(box, scheme)[-1]], part.shape)
                 by_value = by_line.reshape(blocks.shape)
             chosen = recipes.search_scales(scheme, blocks, chosen, factor, by_value)
-        yield box, blocks, chosen, scratch[1]
+        yield box, blocks, chosen
 
 
 def _scale_by_gptq(
@@ -133,14 +129,14 @@ def _scale_by_gptq(
     *grid, blocks = in_blocks(lines.shape, scheme)
     shared, k = len(hessians) == 1, blocks * scheme.block_size
     count = min(gptq.LINES, prod(grid if shared else grid[1:]))
-    scratch, owner = np.empty(count * k, np.float32), None
+    owner = None
     for box in boxes((*grid, blocks), count * blocks):
         if (expert := 0 if shared else box[0].start) != owner:
             owner = expert
             factors = _check_hessian(hessians[owner], lines.shape[-1])._factorize(scheme.block_size)
-        part = _load_blocks(lines, box, scheme, scratch).reshape(-1, k)
+        part = _load_blocks(lines, box, scheme).reshape(-1, k)
         targets, chosen = gptq.adjust_weights(scheme, part, factors, factor)
-        yield box, targets.reshape(-1, scheme.block_size), chosen.reshape(-1), scratch
+        yield box, targets.reshape(-1, scheme.block_size), chosen.reshape(-1)
 
 
 def _list_hessians(given: Any, shape: tuple[int, ...], axis: int) -> list[Any]:
@@ -183,25 +179,21 @@ def check_axis(values: Any, axis: int, pad: bool, scheme: Scheme = NVFP4) -> int
             f"cannot quantize {values.dtype}: pass float32, float16, bfloat16 or float64, "
             "for example w.astype(numpy.float32)"
         )
-    if not -values.ndim <= integer(axis, "axis") < values.ndim:
-        raise QuantizationError(f"axis {axis} is not a dim of shape {values.shape}")
-    axis = int(axis % values.ndim)
+    axis = resolve_axis(axis, values.shape)
     k, block = values.shape[axis], scheme.block_size
     if k % block and scheme.block_scale and not pad:
         raise QuantizationError(
             f"k={k} is not a multiple of the {block}-value block; "
             f"pad to {k + -k % block} or pass pad=True"
         )
-    return int(axis)
+    return axis
 
 
 def largest_magnitude(values: NDArray[Any], axis: int, scheme: Scheme) -> np.float32:
     """The largest magnitude of the values. A value that is not finite in float32 is refused."""
     lines, largest = np.moveaxis(values, axis, -1), np.float32(0)
-    padded = prod(in_blocks(lines.shape, scheme)) * scheme.block_size
-    scratch = np.empty(min(padded, BOX_VALUES), np.float32)
     for box in block_boxes(lines.shape, scheme):
-        part = _load_blocks(lines, box, scheme, scratch)
+        part = _load_blocks(lines, box, scheme)
         peak = np.maximum(part.max(), -part.min())
         if not np.isfinite(peak):
             inside = first_where(~np.isfinite(part))
@@ -260,7 +252,7 @@ def _normalize_importance(importance: ArrayLike, k: int, scheme: Scheme) -> Floa
     return (by_block / np.where(peaks == 0, 1, peaks)).astype(np.float32).reshape(-1)
 
 
-def _load_blocks(lines: NDArray[Any], box: Box, scheme: Scheme, scratch: Floats) -> Floats:
+def _load_blocks(lines: NDArray[Any], box: Box, scheme: Scheme) -> Floats:
     """The box as contiguous float32, filled with zeros to whole blocks. Do not write to it."""
     part = lines[in_values(box, scheme)]
     k = part.shape[-1]
@@ -269,7 +261,7 @@ def _load_blocks(lines: NDArray[Any], box: Box, scheme: Scheme, scratch: Floats)
         return part
     if abs(part.strides[-1]) > part.itemsize:  # gather in memory order, and transpose in cache
         part = part.copy(order="K")
-    whole = scratch[: part.size // k * width].reshape(*part.shape[:-1], width)
+    whole = np.empty((*part.shape[:-1], width), np.float32)
     with np.errstate(over="ignore"):
         whole[..., :k] = part
     whole[..., k:] = 0

@@ -28,7 +28,7 @@ class ErrorReport:
     zeroed: float
     """The share that were not zero, and decode to zero."""
     code_counts: tuple[int, ...]
-    """How many values have each code."""
+    """The number of values that have each code."""
     code_values: tuple[float, ...]
     """The number that each code stands for."""
 

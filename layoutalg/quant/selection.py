@@ -1,12 +1,18 @@
-"""Reading the key of `q[key]`: which lines, blocks and tensor scales it selects."""
+"""Reading an axis, and the key of `q[key]`: the lines, blocks and tensor scales that it selects."""
 
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from layoutalg.errors import QuantizationError
+from layoutalg.errors import QuantizationError, integer
+
+
+def resolve_axis(axis: int, shape: tuple[int, ...]) -> int:
+    """The number of a dim, counted from 0."""
+    if not -len(shape) <= integer(axis, "axis") < len(shape):
+        raise QuantizationError(f"axis {axis} is not a dim of shape {shape}")
+    return int(axis) % len(shape)
 
 
 def expand_key(key: Any, shape: tuple[int, ...]) -> list[int | slice]:
@@ -27,7 +33,7 @@ def expand_key(key: Any, shape: tuple[int, ...]) -> list[int | slice]:
             )
         if not -extent <= k < extent:
             raise IndexError(f"index {k} is outside dim {d} of shape {shape}")
-        keys[d] = operator.index(k) % extent
+        keys[d] = int(k) % extent
     return keys
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -17,20 +16,11 @@ from layoutalg.display import draw_value
 from layoutalg.errors import QuantizationError, integer
 from layoutalg.layout import Layout
 from layoutalg.quant import blocks, invariants, selection
-from layoutalg.quant.blocks import (
-    INTERLEAVED_LINES,
-    Blocks,
-    Order,
-    block_boxes,
-    in_blocks,
-    in_values,
-)
-from layoutalg.quant.codecs import VALUES, scale_values
+from layoutalg.quant.blocks import Blocks, Order, block_boxes, in_blocks, in_values
+from layoutalg.quant.codecs import SCALE_TYPES, VALUES, scale_values
 from layoutalg.quant.placement import DeviceError, cupy_with_gpu, is_on_gpu, to_numpy
 from layoutalg.scheme import Scheme, along
 from layoutalg.strided.boxes import Box, boxes
-
-_SCALES_AS_FLOATS = {"ue4m3": ml_dtypes.float8_e4m3fn, "ue8m0": ml_dtypes.float8_e8m0fnu}
 
 
 def _no_matmul(a: Any, b: Any) -> NoReturn:
@@ -50,7 +40,7 @@ def multiply_with(matmul: Callable[[Any, Any], Any]) -> None:
 
 
 class Location(NamedTuple):
-    """Where one value is stored, and what is there. Places count through the flattened buffers."""
+    """One value's place and contents. Places count through the flattened buffers."""
 
     word: int
     byte: int
@@ -78,11 +68,11 @@ class QuantizedTensor:
     packed: Any
     """The uint8 buffer of codes, in NumPy or CuPy."""
     layout: Layout
-    """Where each value's code lies in the flattened `packed`, counted in codes."""
+    """The place of each value's code in the flattened `packed`, counted in codes."""
     scales: Any
     """The buffer of block scales: bytes, or float32 in the integer schemes."""
     scale_layout: Layout
-    """Where each block's scale lies in the flattened `scales`."""
+    """The place of each block's scale in the flattened `scales`."""
     tensor_scale: Any
     """A float32 array: one number, or one that broadcasts to `shape` and is 1 long on `axis`."""
     divides: bool = False
@@ -133,8 +123,8 @@ class QuantizedTensor:
         shape = (*codes.shape[:-1], codes.shape[-1] * 8 // scheme.bits)
         block_scales = np.asarray(to_numpy(scales, "scales"), order="C")
         grid = in_blocks(shape, scheme)
-        if block_scales.dtype.type is _SCALES_AS_FLOATS.get(scheme.block_scale or ""):
-            block_scales = block_scales.view(np.uint8)
+        if block_scales.dtype == SCALE_TYPES[scheme.block_scale].number_type:
+            block_scales = block_scales.view(blocks.scale_type(scheme))
         if scheme.block_scale is None and scales is not None:
             raise QuantizationError(f"{scheme} has no block scales; pass None for them")
         if scheme.block_scale and block_scales.shape != grid:
@@ -146,8 +136,8 @@ class QuantizedTensor:
             factor = np.array(to_numpy(tensor_scale, "tensor_scale"), np.float32)
         padding = (1,) * (len(shape) - factor.ndim)
         factor = factor.reshape(() if factor.size == 1 else factor.shape + padding)
-        stored = blocks.in_rows(shape, scheme).holding(codes, block_scales)
-        return with_buffers(stored, shape, len(shape) - 1, factor, divides)
+        stored = blocks.in_rows(shape, scheme).wrap_buffers(codes, block_scales)
+        return build_tensor(stored, shape, len(shape) - 1, factor, divides)
 
     @property
     def ndim(self) -> int:
@@ -225,7 +215,7 @@ class QuantizedTensor:
         return np.moveaxis(out, -1, self.axis)
 
     def locate(self, *coordinate: int) -> Location:
-        """Where one value and its scale are stored, and what they are."""
+        """Find one value's code and scale in the buffers."""
         stored = self._blocks()
         Layout.row_major(self.shape).offset(*coordinate)  # refuses the padding too
         *line, position = (integer(coordinate[d], "a coordinate") for d in self._axis_last)
@@ -256,7 +246,7 @@ class QuantizedTensor:
         order = self._order_for(inner_shape)
         stored = self._blocks().select([*(kept[d] for d in line_dims), run], order)
         factor = copy_tensor_scale(selection.select_tensor_scale(self.tensor_scale, keys))
-        return with_buffers(stored, shape, new_axis, factor, self.divides)
+        return build_tensor(stored, shape, new_axis, factor, self.divides)
 
     def __matmul__(self, other: Any) -> Any:
         """`refkernels.matmul(self, other)`, once `refkernels` is imported."""
@@ -290,7 +280,8 @@ class QuantizedTensor:
 
     @cached_property
     def _is_interleaved(self) -> bool:
-        if not self.scheme.block_scale or self.tile != (self.scheme.block_size, INTERLEAVED_LINES):
+        tile = self.scheme.block_size, blocks.INTERLEAVED_LINES
+        if not self.scheme.block_scale or self.tile != tile:
             return False
         order = blocks.in_interleaved_lines(self._inner_shape, self.scheme)
         return self.scale_layout.permute(*self._axis_last) == order.scale_layout
@@ -323,10 +314,10 @@ class QuantizedTensor:
     def _copy_in_order(self, order: Order) -> QuantizedTensor:
         source, moved = self._blocks(), order.allocate()
         source.copy_to(moved, blocks.block_ranges(self._inner_shape, self.scheme))
-        return with_buffers(moved, self.shape, self.axis, self.tensor_scale, self.divides)
+        return build_tensor(moved, self.shape, self.axis, self.tensor_scale, self.divides)
 
 
-def with_buffers(
+def build_tensor(
     stored: Blocks, shape: tuple[int, ...], axis: int, tensor_scale: Any, divides: bool = False
 ) -> QuantizedTensor:
     """Make a tensor from stored blocks. Their last dim becomes its `axis`."""

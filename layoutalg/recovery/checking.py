@@ -1,4 +1,4 @@
-"""Checks somebody's own index function or packer against a layout, at every coordinate."""
+"""Checking somebody's own index function or packer against a layout, at every coordinate."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -81,7 +81,7 @@ def _check_index(
         extents = tuple(part.stop - part.start for part in box)
         if not vectorized:
             every = itertools.product(*(range(part.start, part.stop) for part in box))
-            return np.fromiter((_attempt(index, at) for at in every), object).reshape(extents)
+            return np.fromiter((_call_or_catch(index, at) for at in every), object).reshape(extents)
         given = index(*coordinates(box))
         try:
             return np.broadcast_to(given, extents)
@@ -98,7 +98,7 @@ def _check_index(
         raise Disagreement(at, detail) from failure
 
 
-def _attempt(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
+def _call_or_catch(index: Callable[..., Any], at: tuple[int, ...]) -> Any:
     try:
         return index(*at)
     except Exception as error:

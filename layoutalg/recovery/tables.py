@@ -91,7 +91,7 @@ def _guess_layouts(offsets: NDArray[Any], doubted: list[int], bits: int) -> Iter
 
 
 def _guess_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
-    """Strides that follow an XOR of the coordinates, as in `row * pitch + (col ^ row % 8)`."""
+    """Guess strides after an XOR of the coordinates, as in `row * pitch + (col ^ row % 8)`."""
     shape = offsets.shape
     padded = Layout.row_major([1 << (extent - 1).bit_length() for extent in shape])
     steps = [dim[0][1] for dim in padded.dims]
@@ -127,7 +127,7 @@ def _guess_flipped_coordinates(offsets: NDArray[Any], bits: int) -> Iterator[Any
 
 
 def _guess_from_inverse(offsets: NDArray[Any], bits: int) -> Iterator[AnyLayout]:
-    """A swizzle that comes before the strides comes after them in the table's inverse."""
+    """Guess a swizzle before the strides, which comes after them in the table's inverse."""
     if offsets.min() != 0 or offsets.max() != offsets.size - 1:
         return
     inverse = np.zeros(offsets.size, np.int32)
@@ -164,7 +164,7 @@ def find_difference(
 
 
 def _explain_mismatch(offsets: NDArray[Any], index: int, nearest: AnyLayout) -> str:
-    """The guess is right before `index`, so two earlier entries say what belongs there."""
+    """Name the earlier entries that say what belongs at `index`, the first mismatch."""
     at, fragments = unravel(index, offsets.shape), flat(links_of(nearest)[0])
     units = (extent_of(fragments[i + 1 :]) for i in range(len(fragments)))
     unit = next(unit for unit in units if unit < index)
