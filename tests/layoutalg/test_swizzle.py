@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -89,3 +90,11 @@ def test_proofs_at_real_sizes():
 def test_refusals_say_why(call, message):
     with pytest.raises(la.LayoutError, match=message):
         call()
+
+
+def test_a_pickle_names_only_the_paths_that_stay():
+    swizzles = [la.atoms.SWIZZLE_32B, la.atoms.SWIZZLE_128B]
+    layout = la.Swizzled(la.Layout.row_major((8, 64)), swizzles, value_bits=16)
+    stored = pickle.dumps(layout, protocol=0)
+    assert set(re.findall(rb"layoutalg\S*", stored)) == {b"layoutalg.layout", b"layoutalg.swizzle"}
+    assert pickle.loads(stored) == layout

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layoutalg as la
-from layoutalg.quant.tensor import decode_strips
+from layoutalg.quant.tensor import decode_strips, interleave_lines
 from tests.memory import scratch_bytes
 
 W = np.random.default_rng(0).standard_normal((3, 10, 120))
@@ -21,7 +21,8 @@ def tensors(draw):
         shape = draw(st.sampled_from([(), (3, 1, 1), (3, 10, 1), (1, 10, 1)]))
         factors = np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape)
         q = replace(q, tensor_scale=factors, divides=draw(st.booleans()))
-    return q.to_tile_order((64, 4)) if draw(st.booleans()) else q
+    tile = draw(st.sampled_from([None, (64, 4), "interleaved"]))
+    return interleave_lines(q) if tile == "interleaved" else q.to_tile_order(tile) if tile else q
 
 
 @given(tensors(), st.data())
@@ -34,6 +35,7 @@ def test_a_part_has_the_values_of_that_part(q, data):
     part = q[tuple(key)]
     np.testing.assert_array_equal(part.dequantize(), q.dequantize()[tuple(key)], strict=True)
     assert part.tile == (q.tile if part.ndim > 1 else None)
+    assert part._is_interleaved == (q._is_interleaved and part.ndim > 1)
 
 
 @given(tensors(), st.integers(0, 2))
@@ -41,7 +43,7 @@ def test_parts_join_to_the_whole(q, axis):
     cut, before = (1, 7, 64)[axis], (slice(None),) * axis
     joined = la.concatenate([q[(*before, slice(cut))], q[(*before, slice(cut, None))]], axis - 3)
     np.testing.assert_array_equal(joined.dequantize(), q.dequantize(), strict=True)
-    assert joined.tile == q.tile
+    assert (joined.tile, joined._is_interleaved) == (q.tile, q._is_interleaved)
 
 
 def test_rows_and_experts_are_views():
