@@ -1,4 +1,4 @@
-"""Which thread holds which element of a tensor-core operand, and NVIDIA's fixed storage orders.
+"""The layouts of tensor-core operands over threads, and NVIDIA's fixed storage orders.
 
 An atom is a thread-value layout: its dims are `(thread, value)`, with values in register order, and
 its offset is the row-major index of an element of the operand. Composing an operand's layout with

@@ -40,7 +40,7 @@ class Space:
         return prod(self.shape)
 
     def only(self, axes: Iterable[str]) -> Space:
-        """These axes, in this order."""
+        """The space of only the given axes, in their given order."""
         return Space((axis, self[axis]) for axis in axes)
 
     def __getitem__(self, axis: str) -> int:

@@ -98,7 +98,7 @@ class StorageLevels:
         self._pieces = read_pairs(level, "count", least=1)
 
     def tile(self, level: Pieces) -> StorageLevels:
-        """These levels, with a coarser one around them."""
+        """Add a coarser level around the others."""
         return StorageLevels(self._pieces + StorageLevels(level)._pieces)
 
     def grid(self, order: Iterable[str]) -> Storage:

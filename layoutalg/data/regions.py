@@ -24,6 +24,9 @@ class Region(NamedTuple):
         """The part of the region in a box, which counts from the region's corner."""
         return self._replace(ranges=[r[part] for r, part in zip(self.ranges, box, strict=True)])
 
+    def slice_layout(self) -> Layout:
+        return self.layout[tuple(map(as_slice, self.ranges))]
+
     def list_offsets(self) -> Any:
         return self.layout.offset(*coordinates(self.ranges))
 
@@ -36,17 +39,14 @@ def copy_region(source: Region, target: Region) -> None:
     """
     whole = [slice(_count_whole_tiles(d, source, target)) for d in range(len(source.ranges))]
     if all(part.stop for part in whole):
-        src, dst = (
-            r.layout[tuple(map(as_slice, r.narrow(whole).ranges))] for r in (source, target)
-        )
+        src, dst = source.narrow(whole).slice_layout(), target.narrow(whole).slice_layout()
         copy_values(source.buffer, target.buffer, src, dst, 8 * source.buffer.itemsize)
     for d, part in enumerate(whole):
         edge = [*whole[:d], slice(part.stop, None), *(slice(None) for _ in whole[d + 1 :])]
         taken, put = source.narrow(edge), target.narrow(edge)
         for box in boxes([len(kept) for kept in taken.ranges], _BOX_ITEMS):
-            put.buffer[put.narrow(box).list_offsets()] = taken.buffer[
-                taken.narrow(box).list_offsets()
-            ]
+            items = source.buffer[taken.narrow(box).list_offsets()]
+            target.buffer[put.narrow(box).list_offsets()] = items
 
 
 def as_slice(part: range) -> slice:
@@ -57,7 +57,7 @@ def as_slice(part: range) -> slice:
 
 
 def _count_whole_tiles(d: int, *regions: Region) -> int:
-    """How many leading coordinates along dim `d` are whole tiles in every region."""
+    """Count the leading coordinates along dim `d` that are whole tiles in every region."""
     period = 1
     for region in regions:
         part, tile = region.ranges[d], extent_of(region.layout.dims[d][1:])

@@ -34,9 +34,9 @@ def compose(a: AnyLayout, b: AnyLayout) -> AnyLayout:
     >>> compose(Layout([[(4, 1)], [(6, 4)]]), Layout([[(4, 6)], [(3, 2)]]))
     Layout([[(4, 1)], [(3, 8)]])
     """
-    if isinstance(a, Swizzled) and not isinstance(b, Swizzled):
-        return change_strided(a, lambda inner: compose(inner, b))
     if not isinstance(b, Swizzled):
+        if isinstance(a, Swizzled):
+            return change_strided(a, lambda inner: compose(inner, b))
         inner = require_plain(b, "compose's second layout")
         return wrap_parts(*compose_strided(require_plain(a), inner))
     (outer, after), (inner, before) = links_of(a), links_of(b)
@@ -54,9 +54,10 @@ def divide(a: L, tiler: Layout) -> L: ...
 @overload
 def divide(a: AnyLayout, tiler: AnyLayout) -> AnyLayout: ...
 def divide(a: AnyLayout, tiler: AnyLayout) -> AnyLayout:
-    """Two dims, (which tile, place in the tile): `divide(a, t)(j, i) == a(t(i) + c(j))`.
+    """Cut `a` into copies of `tiler`. The two dims are which tile, and the place in it.
 
-    `c` is `complement(t, a.size)`, and the tiles must cover `a` exactly.
+    `divide(a, t)(j, i) == a(t(i) + c(j))`, where `c` is `complement(t, a.size)`. The tiles must
+    cover `a` exactly.
 
     >>> divide(Layout([[(12, 5)]]), Layout([[(3, 2)]]))
     Layout([[(2, 30), (2, 5)], [(3, 10)]])
@@ -92,9 +93,9 @@ def tile_by(layout: L, shape: Sequence[int]) -> L:
 
 
 def product(a: P, b: P) -> P:
-    """Two dims, (which copy, place in a): `product(a, b)(j, i) == a(i) + c(b(j)) - c(0)`.
+    """Repeat `a` in the places that `b` numbers. The dims are which copy, and the place in it.
 
-    `c` is the complement of `a`, so `b` numbers places for copies that do not overlap.
+    `product(a, b)(j, i) == a(i) + c(b(j)) - c(0)`, where `c` is the complement of `a`.
 
     >>> product(Layout([[(2, 2)]]), Layout([[(4, 1)]]))
     Layout([[(2, 4), (2, 1)], [(2, 2)]])

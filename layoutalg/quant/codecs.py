@@ -28,7 +28,7 @@ _EXPONENT = np.uint32(0x7F800000)
 _ONE = np.float32(1).view(np.uint32)
 _ROUNDER = np.uint32(22 << 23 | 1 << 22)  # added to a power of two's bits: times 1.5 * 2^22
 _PAST_THE_LARGEST = np.array([0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5], np.float32)[:, None]
-"""How far beyond the largest code a block's peak lies, under the float32 scales that are tried."""
+"""The distance from the largest code up to a block's peak, under each float32 scale tried."""
 
 
 class CodeType(NamedTuple):

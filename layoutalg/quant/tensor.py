@@ -287,7 +287,7 @@ class QuantizedTensor:
         return self.scale_layout.permute(*self._axis_last) == order.scale_layout
 
     def _order_for(self, inner_shape: Sequence[int]) -> Order:
-        """This tensor's kind of order (rows, tiles or interleaved) for another shape."""
+        """The order of the same kind (rows, tiles or interleaved) for another shape."""
         if not self.tile or len(inner_shape) < 2:
             return blocks.in_rows(inner_shape, self.scheme)
         if self._is_interleaved:
