@@ -1,4 +1,7 @@
-"""Runs the notebooks and saves their outputs, without what only a running kernel can show."""
+"""Runs the notebooks and saves their outputs, without what only a running kernel can show.
+
+`python notebooks/refresh.py` takes all of them, and with paths only those.
+"""
 
 import sys
 from pathlib import Path
@@ -10,13 +13,15 @@ from nbclient import NotebookClient
 def execute(path: Path) -> nbformat.NotebookNode:
     """The notebook with fresh outputs. An error in any cell raises."""
     notebook = nbformat.read(path, as_version=4)
-    NotebookClient(
-        notebook, record_timing=False, store_widget_state=False, coalesce_streams=True
-    ).execute()
+    NotebookClient(notebook, record_timing=False, coalesce_streams=True).execute()
     notebook.metadata.language_info = {"name": "python"}
+    notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+        for output in list(cell.get("outputs", [])):
+            data = output.get("data", {})
+            data.pop("application/vnd.jupyter.widget-view+json", None)
+            if data.get("text/plain") in ("Output()", ""):  # the remains of a progress bar
+                cell.outputs.remove(output)
     return notebook
 
 

@@ -1,5 +1,6 @@
 """The notebooks run, show what they were saved with, and bear a reader's changes."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from refkernels.compile.nvrtc import can_compile
 ROOT = Path(__file__).parent.parent
 NOTEBOOKS = {int(path.name[0]): path for path in sorted(ROOT.glob("notebooks/*.ipynb"))}
 DOWNLOADING = (5, 6)
+WIDEST = 850
 
 
 def code_cells(notebook):
@@ -24,6 +26,10 @@ def read_cells(number):
     if "emulator" in path.read_text("utf-8") and not can_compile():
         pytest.skip("NVRTC does not exist here")
     return code_cells(nbformat.read(path, as_version=4))
+
+
+def width_of(svg):
+    return int(re.search(r'viewBox="0 0 (\d+)', svg)[1])
 
 
 def shown_by(cell):
@@ -46,8 +52,9 @@ def shown_by(cell):
 def test_a_notebook_shows_what_was_saved(number, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     saved = read_cells(number)
+    remedy = f"to save it anew: python notebooks/refresh.py notebooks/{NOTEBOOKS[number].name}"
     for before, now in zip(saved, code_cells(execute(NOTEBOOKS[number])), strict=True):
-        assert shown_by(now) == shown_by(before), "run: python notebooks/refresh.py"
+        assert shown_by(now) == shown_by(before), remedy
 
 
 @pytest.mark.parametrize("number", NOTEBOOKS)
@@ -56,18 +63,22 @@ def test_a_notebook_is_saved_small_with_its_outputs(number):
     outputs = [output for cell in cells for output in cell.outputs]
     pictures = [o.data["image/svg+xml"] for o in outputs if "image/svg+xml" in o.get("data", {})]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    assert max(int(re.search(r'viewBox="0 0 (\d+)', svg)[1]) for svg in pictures) <= 850
+    assert max(map(width_of, pictures)) <= WIDEST
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
     assert NOTEBOOKS[number].stat().st_size < 150_000
 
 
 def run_changed(number, old, new):
-    """Run a notebook's code in this process, with one piece of its text replaced."""
-    code = "\n".join(cell.source for cell in read_cells(number))
-    assert code.count(old) == 1
+    """Run a notebook in this process with one piece of its text replaced, and draw its pictures."""
+    sources = [cell.source for cell in read_cells(number)]
+    assert "".join(sources).count(old) == 1
     names = {"__name__": "notebook"}
-    exec(code.replace(old, new), names)
-    return names
+    for source in sources:
+        *statements, last = ast.parse(source.replace(old, new)).body
+        exec(ast.unparse(statements), names)
+        shown = (eval if isinstance(last, ast.Expr) else exec)(ast.unparse(last), names)
+        if hasattr(shown, "_repr_svg_"):
+            assert width_of(shown._repr_svg_()) <= WIDEST
 
 
 @pytest.fixture

@@ -46,12 +46,12 @@ def explore(
             raise ValueError(f"the output is an .html file, and not {output.name!r}")
         if output.exists() and not overwrite:
             raise ValueError(f"{str(output)!r} exists; pass --overwrite to replace it")
-        given = Source(load(source, convention) if source else None, original and load(original))
-        scene = given.first(tensor or "")
+        given = Source(load(source, convention) if source else None, original)
+        scene = given.open_first(tensor or "")
         is_named = tile in ("none", "file", "stored")
         order = tile if is_named else _parse_numbers(tile, "--tile", "128x8, or none or file")
-        point = scene.point(_parse_numbers(at, "--at", "40,300"))
-        note = write_page(output, scene, point, scene.first_order(order), words)
+        point = scene.find_point(_parse_numbers(at, "--at", "40,300"))
+        note = write_page(output, scene, point, scene.choose_order(order), words)
         print(f"wrote {printable(output)}: {scene.title}", *filter(None, [note]), sep="\n")
 
 

@@ -34,6 +34,5 @@ def signed(share: float) -> str:
 
 def _between(stops: tuple[tuple[int, int, int], ...], share: float) -> str:
     at = round(min(max(share, 0), 1) * _LEVELS) / _LEVELS * (len(stops) - 1)
-    below = min(int(at), len(stops) - 2)
-    low, high = np.array(stops[below : below + 2])
-    return "#" + bytes(np.rint(low + (high - low) * (at - below)).astype(np.uint8)).hex()
+    parts = (np.interp(at, range(len(stops)), channel) for channel in zip(*stops, strict=True))
+    return "#" + bytes(map(round, parts)).hex()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from math import prod
 
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, extent_of, unravel
@@ -9,13 +10,16 @@ from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import same_addresses
 from layoutalg.swizzle import AnyLayout, Swizzled, change_strided, split_swizzle
 from layoutalg.viz.colours import FAINT, INK, ramp
-from layoutalg.viz.svg import LINE, Canvas, Picture, count_of, width_of
-from layoutalg.viz.window import TEXT, Window
+from layoutalg.viz.svg import HEAVY, LINE, Canvas, Pen, Picture, by, count_of, width_of
+from layoutalg.viz.window import TEXT, Window, find_tile
 
 _CELL_HEIGHT = 21
-_WIDTH = 740
+_ROOM = {1: (740, 108), 2: (350, 52)}
+"""The pixels of cells and the columns of text that a grid may take, alone or as one of two."""
 _DARKEST = 0.55
 """The share of the colour ramp on which dark text reads well."""
+
+Shades = dict[int, str]
 
 
 def grid(layout: AnyLayout, axes: Sequence[str] | None = None) -> Picture:
@@ -24,18 +28,7 @@ def grid(layout: AnyLayout, axes: Sequence[str] | None = None) -> Picture:
     Of a large layout it shows a corner, with a cell for each run of consecutive offsets. The dims
     before the last go down the side. `axes` names the dims.
     """
-    names = _names(layout, axes)
-    canvas = Canvas(f"A layout of shape {layout.shape}")
-    top = _draw_statement(canvas, 0, canvas.bottom + 6, layout, 108)
-    if not layout.size:
-        canvas.caption("It has no elements.")
-        return canvas.finish()
-    window = Window.of(_as_matrix(layout), _WIDTH)
-    _draw_grid(canvas, 0, top, layout, names, window, _shades(window), 108)
-    if window.shape != window.matrix.shape:
-        summary = window.summary(with_tiles=layout.ndim == 2)
-        canvas.minimap(window.matrix.shape, (0, 0), window.shape, summary)
-    return canvas.finish()
+    return _draw_layouts(f"A layout of shape {layout.shape}", [layout], [axes])
 
 
 def side_by_side(
@@ -44,29 +37,37 @@ def side_by_side(
     """Two statements of one memory. An offset has the same colour in both."""
     if axes is not None and len(axes) != 2:
         raise LayoutError("axes is a pair: the names of a's dims, and those of b's")
-    names = [_names(each, given) for each, given in zip((a, b), axes or (None, None), strict=True)]
-    if not (a.size and b.size):
-        raise LayoutError(f"one of the shapes {a.shape} and {b.shape} has nothing to draw")
-    same = same_addresses(a, b)
-    canvas = Canvas(
-        "Two statements, with "
-        + ("the same address at every coordinate" if same else "one colour for each address")
-    )
-    windows = [Window.of(_as_matrix(each), _WIDTH / 2 - 20) for each in (a, b)]
-    shades, columns, top = _shades(*windows), 52, canvas.bottom + 6
-    lefts = 0, max(windows[0].cells[1] * windows[0].cell_width + 50, width_of(" " * columns) + 24)
+    is_same = same_addresses(a, b)
+    claim = "the same address at every coordinate" if is_same else "one colour for each address"
+    return _draw_layouts(f"Two statements, with {claim}", [a, b], axes or [None, None])
+
+
+def _draw_layouts(
+    title: str, layouts: list[AnyLayout], axes: Sequence[Sequence[str] | None]
+) -> Picture:
+    """Draw each layout's statement over its grid, from left to right."""
+    canvas, (width, columns) = Canvas(title), _ROOM[len(layouts)]
+    names = list(map(_name_dims, layouts, axes))
+    # No space is left inside a pair, so that no line ends there.
+    statements = [re.sub(r"(?<=\d), (?=-?\d)", ",", repr(layout)) for layout in layouts]
+    first, pitch = canvas.bottom + 6, width_of(" " * columns) + 24
     top = max(
-        _draw_statement(canvas, x, top, each, columns)
-        for x, each in zip(lefts, (a, b), strict=True)
+        canvas.prose(i * pitch, first, text, columns, fill=INK, sans=False)
+        for i, text in enumerate(statements)
     )
-    for left, each, named, window in zip(lefts, (a, b), names, windows, strict=True):
-        bottom = _draw_grid(canvas, left, top, each, named, window, shades, columns + 8)
-        if window.shape != window.matrix.shape:
-            canvas.prose(left, bottom + 6, window.summary(with_tiles=each.ndim == 2), columns + 8)
+    if not all(layout.size for layout in layouts):
+        canvas.caption("There are no elements to draw.")
+        return canvas.finish()
+    matrices = list(map(_as_matrix, layouts))
+    windows = [Window.of(matrix, width, matrices) for matrix in matrices]
+    shades = _shade_offsets(windows)
+    for i, (layout, window) in enumerate(zip(layouts, windows, strict=True)):
+        below = _draw_cells(canvas, i * pitch, top + LINE + 4, layout, window, shades)
+        canvas.prose(i * pitch, below + 6, _write_legend(names[i], window), columns + 8)
     return canvas.finish()
 
 
-def _names(layout: AnyLayout, axes: Sequence[str] | None) -> list[str]:
+def _name_dims(layout: AnyLayout, axes: Sequence[str] | None) -> list[str]:
     ndim = split_swizzle(layout)[0].ndim
     names = [f"dim {d}" for d in range(ndim)] if axes is None else list(map(str, axes))
     if len(names) != ndim:
@@ -83,37 +84,35 @@ def _as_matrix(layout: AnyLayout) -> AnyLayout:
     return change_strided(layout, change) if isinstance(layout, Swizzled) else change(layout)
 
 
-def _shades(*windows: Window) -> dict[int, str]:
+def _shade_offsets(windows: list[Window]) -> Shades:
     """Shade each offset by its rank, so that a far jump does not flatten the rest."""
     shown = sorted({offset for window in windows for row in window.offsets for offset in row})
     return {offset: ramp(_DARKEST * i / max(len(shown) - 1, 1)) for i, offset in enumerate(shown)}
 
 
-def _draw_statement(canvas: Canvas, x: float, top: float, layout: AnyLayout, columns: int) -> float:
-    unbroken = re.sub(r"(?<=\d), (?=-?\d)", ",", repr(layout))  # a line never ends inside a pair
-    return canvas.prose(x, top, unbroken, columns, fill=INK, sans=False)
-
-
-def _draw_grid(
-    canvas: Canvas,
-    left: float,
-    top: float,
-    layout: AnyLayout,
-    names: list[str],
-    window: Window,
-    shades: dict[int, str],
-    text_columns: int,
-) -> float:
-    """Draw the cells under their legend, and return the lower edge."""
-    (rows, columns), (down, across), cell = window.cells, window.runs, window.cell_width
+def _write_legend(names: list[str], window: Window) -> str:
     legend = [f"Down: {', '.join(names[:-1])}."] if names[1:] else []
     legend += [f"Across: {name}." for name in names[-1:]]
-    if down * across > 1:
-        legend.append(f"A cell is {down * across} consecutive offsets.")
-    top = canvas.prose(left, top + 2, " ".join(legend), text_columns) + LINE
+    if prod(window.runs) > 1:
+        legend.append(f"A cell is {prod(window.runs)} consecutive offsets.")
+    if window.shape != window.matrix.shape:
+        legend.append(f"This is the first {by(window.shape)} of {by(window.matrix.shape)}.")
+        tiles, tile = [dim[0][0] for dim in window.dims], find_tile(window.matrix)
+        if max(tile) > 1 and len(names) == 2:
+            legend.append(f"The whole is {by(tiles)} tiles of {by(tile)}.")
+    return " ".join(legend)
+
+
+def _draw_cells(
+    canvas: Canvas, left: float, top: float, layout: AnyLayout, window: Window, shades: Shades
+) -> float:
+    """Draw the cells with their coordinates, and return the lower edge."""
+    (rows, columns), (down, across), cell = window.cells, window.runs, window.cell_width
     labels = [",".join(map(str, unravel(i * down, layout.shape[:-1]))) for i in range(rows)]
     left += max(width_of(label, 10) for label in labels) + 8
-    for j in range(0, columns if names else 0, int(width_of(columns * across, 10) // cell) + 1):
+    for j in range(
+        0, columns if layout.ndim else 0, int(width_of(columns * across, 10) // cell) + 1
+    ):
         canvas.label(left + (j + 0.5) * cell, top - 8, j * across)
     for i, row in enumerate(window.offsets):
         y = top + (i + 0.5) * _CELL_HEIGHT
@@ -123,17 +122,17 @@ def _draw_grid(
             canvas.text(left + (j + 0.5) * cell, y, offset, "middle", size=TEXT)
     width, height = columns * cell, rows * _CELL_HEIGHT
     for i in range(rows + 1):
-        canvas.line(left, top + i * _CELL_HEIGHT, width, 0, *_boundary(window, 0, i * down))
+        canvas.line(left, top + i * _CELL_HEIGHT, width, 0, _choose_pen(window, 0, i * down))
     for j in range(columns + 1):
-        canvas.line(left + j * cell, top, 0, height, *_boundary(window, 1, j * across))
+        canvas.line(left + j * cell, top, 0, height, _choose_pen(window, 1, j * across))
     return top + height
 
 
-def _boundary(window: Window, d: int, at: int) -> tuple[str, float]:
-    """The colour and the weight of the line before this coordinate."""
+def _choose_pen(window: Window, d: int, at: int) -> Pen:
+    """The pen for the line before this coordinate."""
     dim = window.dims[d]
     inner = {extent_of(dim[level:]) for level in range(1, len(dim))} - {1, extent_of(dim)}
     tiles = sorted(inner, reverse=True)
     if at % extent_of(dim) == 0 or (tiles and at % tiles[0] == 0):
-        return INK, 2.2
+        return HEAVY
     return (INK, 0.8) if tiles[1:] and at % tiles[1] == 0 else (FAINT, 0.5)

@@ -12,7 +12,7 @@ from layoutalg.quant.codecs import VALUES
 from layoutalg.quant.report import ErrorReport
 from layoutalg.quant.tensor import QuantizedTensor, permute_dims
 from layoutalg.viz.colours import BLUE, FAINT, MUTED, ORANGE, ramp
-from layoutalg.viz.packing import check_tensor
+from layoutalg.viz.packing import check_original, check_tensor
 from layoutalg.viz.svg import Canvas, Picture, by
 
 _SAMPLED_VALUES = 2**20
@@ -21,7 +21,7 @@ _BARS_HEIGHT = 110
 _BINS = 25
 
 
-def _sample(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
+def _sample_lines(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
     """Evenly spaced lines of a tensor whose blocks are last, and a sentence that says so."""
     key, room = [], max(_SAMPLED_VALUES // q.shape[-1], 1)
     for extent in q.shape[:-1]:
@@ -36,7 +36,7 @@ def _sample(q: QuantizedTensor) -> tuple[tuple[slice, ...], str]:
     return tuple(key), note if taken < prod(q.shape) else ""
 
 
-def _by_block(w: NDArray[Any], q: QuantizedTensor) -> tuple[NDArray[np.float64], ...]:
+def _sum_squares(w: NDArray[Any], q: QuantizedTensor) -> tuple[NDArray[np.float64], ...]:
     """Each block's squared error and squared norm."""
     exact, starts = w.astype(np.float64), np.arange(0, q.shape[-1], q.scheme.block_size)
     if not np.isfinite(exact).all():
@@ -44,25 +44,23 @@ def _by_block(w: NDArray[Any], q: QuantizedTensor) -> tuple[NDArray[np.float64],
     return tuple(np.add.reduceat(x * x, starts, axis=-1) for x in (q.dequantize() - exact, exact))
 
 
-def _relative(error: Any, norm: Any) -> Any:
+def relative_error(error: Any, norm: Any) -> Any:
     return np.sqrt(error / np.where(norm == 0, 1, norm))
 
 
 def error_map(w: Any, q: QuantizedTensor) -> Picture:
     """The relative error of each block in the first corner, and its spread over the tensor."""
-    if np.shape(w) != check_tensor(q).shape:
-        raise QuantizationError(f"w has shape {np.shape(w)}, and q has shape {q.shape}")
-    w = np.moveaxis(np.asarray(w), q.axis, -1)
+    w = np.moveaxis(check_original(w, check_tensor(q)), q.axis, -1)
     lines, block = permute_dims(q, q._axis_last), q.scheme.block_size
     corner = (*(0,) * (q.ndim - 2), slice(_MAP[0]), slice(_MAP[1] * block))[-q.ndim :]
-    shown = np.atleast_2d(_relative(*_by_block(w[corner], lines[corner])))
-    key, sampled = _sample(lines)
-    error, norm = _by_block(w[key], lines[key])
-    spread = _relative(error, norm).reshape(-1)
+    shown = np.atleast_2d(relative_error(*_sum_squares(w[corner], lines[corner])))
+    key, sampled = _sample_lines(lines)
+    error, norm = _sum_squares(w[key], lines[key])
+    spread = relative_error(error, norm).reshape(-1)
     most = next((top for top in (0.01, 0.05, 0.25, 0.5) if np.quantile(spread, 0.99) <= top), 1)
 
     canvas = Canvas(
-        f"{q.scheme} {by(q.shape)}: relative error {_relative(error.sum(), norm.sum()):.4f}"
+        f"{q.scheme} {by(q.shape)}: relative error {relative_error(error.sum(), norm.sum()):.4f}"
     )
     caption = f"Left, the error of each of the first {by(shown.shape)} blocks. "
     caption += "Right, how many blocks have each error, and its colour."
@@ -77,7 +75,7 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
         height, fill = _BARS_HEIGHT * count / counts.max(), ramp((i + 0.5) / _BINS)
         canvas.box(left + i * width, base - height, width - 1, height, MUTED)
         canvas.box(left + i * width, base + 3, width, 10, fill)
-    canvas.frame(left, base + 3, _BINS * width, 10, FAINT)
+    canvas.box(left, base + 3, _BINS * width, 10, "none", (FAINT, 1))
     peak = left + (int(counts.argmax()) + 0.5) * width
     canvas.label(peak, top - 10, f"{counts.max() / counts.sum():.0%}")
     for i in range(0, _BINS + 1, 5):
@@ -89,17 +87,17 @@ def error_map(w: Any, q: QuantizedTensor) -> Picture:
 def code_use(q: QuantizedTensor) -> Picture:
     """The share of values that have each code."""
     lines = permute_dims(check_tensor(q), q._axis_last)
-    key, sampled = _sample(lines)
+    key, sampled = _sample_lines(lines)
     counts = np.bincount(lines[key].codes().reshape(-1), minlength=2**q.scheme.bits)
     title = f"{q.scheme} {by(q.shape)}"
-    return _bars(title, sampled, counts.tolist(), VALUES[q.scheme.value].tolist())
+    return _draw_bars(title, sampled, counts.tolist(), VALUES[q.scheme.value].tolist())
 
 
 def report(found: ErrorReport) -> Picture:
-    return _bars(repr(found).capitalize(), "", found.code_counts, found.code_values)
+    return _draw_bars(repr(found).capitalize(), "", found.code_counts, found.code_values)
 
 
-def _bars(title: str, note: str, counts: Sequence[int], values: Sequence[float]) -> Picture:
+def _draw_bars(title: str, note: str, counts: Sequence[int], values: Sequence[float]) -> Picture:
     canvas = Canvas(title)
     top = canvas.caption("The share of values that have each code." + note, 100) + 22
     few, base, total = len(counts) <= 16, top + _BARS_HEIGHT, max(sum(counts), 1)
@@ -115,5 +113,5 @@ def _bars(title: str, note: str, counts: Sequence[int], values: Sequence[float])
             canvas.label(middle, base - height - 8, f"{count / total:.1%}")
         if few or (number % 32 == 0 and i):
             canvas.text(middle, base + 12, f"{number:g}", "middle", size=11)
-    canvas.line(0, base, 640, 0, MUTED)
+    canvas.line(0, base, 640, 0, (MUTED, 1))
     return canvas.finish()

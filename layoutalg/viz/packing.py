@@ -1,19 +1,20 @@
 """A quantized tensor's memory, down to its bits."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layoutalg.errors import QuantizationError, integer, integers
 from layoutalg.layout import Layout
 from layoutalg.proofs.properties import coordinate_at, same_addresses
 from layoutalg.quant.codecs import LARGEST, VALUES
-from layoutalg.quant.tensor import Location, QuantizedTensor
-from layoutalg.scheme import BLOCK
+from layoutalg.quant.placement import to_numpy
+from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.viz.colours import BLUE, EMPTY, FAINT, GROUPS, INK, MUTED, ORANGE, SCALE, signed
 from layoutalg.viz.layouts import grid
-from layoutalg.viz.svg import Canvas, Picture, by, count_of, width_of
+from layoutalg.viz.svg import HEAVY, THIN, Canvas, Picture, by, count_of, width_of
 
 _ROW_BYTES, _LANES = 16, 32
 _MAX_ROWS = 64
@@ -30,6 +31,17 @@ def check_tensor(q: Any) -> QuantizedTensor:
     if 0 in q.shape:
         raise QuantizationError(f"a tensor of shape {q.shape} has nothing to draw")
     return q
+
+
+def check_original(original: Any, q: QuantizedTensor) -> NDArray[Any]:
+    if isinstance(original, QuantizedTensor):
+        raise QuantizationError(f"the original is floats, and not {original}")
+    floats = to_numpy(original, "the original")
+    if floats.shape != q.shape or "float" not in floats.dtype.name:
+        raise QuantizationError(
+            f"the original must be floats of shape {q.shape}, not {floats.dtype} of {floats.shape}"
+        )
+    return floats
 
 
 def has_usual_order(q: QuantizedTensor) -> bool:
@@ -60,12 +72,13 @@ def tile(
     Each row is 16 bytes: its words, their nibbles, and each block's scale. It shows up to 32 rows,
     or `rows` of them, up to 64. In rows order it shows the 512 bytes around the value.
     """
-    scheme, marks = check_tensor(q).scheme, at is not None
-    at = integers(at, "a coordinate") if marks else (0,) * q.ndim
+    scheme = check_tensor(q).scheme
+    point = (0,) * q.ndim if at is None else integers(at, "a coordinate")
     tile_bytes = prod(q.tile) * scheme.bits // 8 if q.tile else _LANES * _ROW_BYTES
     if rows is not None and not 1 <= integer(rows, "rows") <= _MAX_ROWS:
         raise QuantizationError(f"rows must be from 1 to {_MAX_ROWS}, not {rows}")
-    span, byte = _ROW_BYTES * (rows or min(-(-tile_bytes // _ROW_BYTES), 32)), q.locate(*at).byte
+    span = _ROW_BYTES * (rows or min(-(-tile_bytes // _ROW_BYTES), 32))
+    byte, marked = q.locate(*point).byte, None if at is None else q.layout.offset(*point)
     start = byte - byte % tile_bytes % span
     limit = q.packed.size if rows else byte - byte % tile_bytes + tile_bytes
     end = min(start + span, limit, q.packed.size)
@@ -78,8 +91,9 @@ def tile(
         f"Each {'digit' if scheme.bits == 4 else 'pair of digits'} is a code, lowest bits first. "
         "Orange codes are negative, and blue ones positive."
     )
-    runs = {b: _corner_of_run(q, b) for b in range(start, end, BLOCK * scheme.bits // 8)}
-    firsts = [_name_corner(q, runs[b]) for b in range(start, end, _ROW_BYTES)]
+    starts = range(start, end, _ROW_BYTES)
+    corners = [_find_value(q, first) for first in starts]
+    firsts = [str(corner) if _is_inside(q, corner) else "padding" for corner in corners]
     names = max(width_of(f"{end:,}", 11), width_of("byte", 11)) + 10
     left = names + max(width_of(name, 11) for name in [*firsts, "first value"]) + 12
     top += 26
@@ -89,22 +103,17 @@ def tile(
     if is_one_load:
         canvas.label(left + 24, top - 10, "lane", "end")
         left += 36
-    for row, first in enumerate(range(start, end, _ROW_BYTES)):
-        x, y = left, top + row * _ROW
+    for row, first in enumerate(starts):
+        y = top + row * _ROW
         if is_one_load:
             canvas.label(left - 12, y + 8, first // _ROW_BYTES % _LANES, "end")
         canvas.label(names - 10, y + 8, f"{first:,}", "end")
         canvas.text(names, y + 8, firsts[row], size=11)
-        held = [b for b in runs if first <= b < first + _ROW_BYTES]
-        for b in held:
-            if marks and runs[b] == _start_of(q, at, BLOCK):
-                place, width = at[q.axis] % BLOCK, _NIBBLE * scheme.bits // 4
-                gaps = place * scheme.bits // 32 * _GAP
-                canvas.frame(x + place * width + gaps, y - 1, width, 18, INK, 2.2)
-            x = _draw_run(canvas, q, b, runs[b], x, y, (b - first) // 4 if row == 0 else None)
-            ends_block = (runs[b][q.axis] + BLOCK) % scheme.block_size == 0
-            if scheme.block_scale and (ends_block or b == held[-1]):
-                x = _draw_scale(canvas, q, runs[b], x, y, titled=row == 0)
+        words = range(first, min(first + _ROW_BYTES, end), 4)
+        titles = _draw_words(canvas, q, words, left, y, marked)
+        if row == 0:
+            for middle, title in titles.items():
+                canvas.label(middle, y - 10, title)
 
     bits = 8 * q.nbytes / prod(q.shape)
     summary = f"Bytes {start:,} to {end - 1:,} of {q.packed.size:,}"
@@ -120,73 +129,54 @@ def tile(
             else f"A line's own tensor scale, {least:.4g} to {most:.4g},"
         )
         summary += f" {each} {'divides' if q.divides else 'multiplies'}."
-    corners = np.array([(0, *corner)[-2:] for corner in runs.values()])
-    shown = np.ptp(corners, axis=0) + [
-        BLOCK if d == q.axis else 1 for d in (q.ndim - 2, q.ndim - 1)
-    ]
-    canvas.minimap((1, *q.layout.shape)[-2:], corners.min(0), shown, summary)
+    canvas.caption(summary, 100)
     return canvas.finish()
 
 
-def _corner_of_run(q: QuantizedTensor, byte: int) -> tuple[int, ...]:
-    """The coordinate of the first of the 16 codes from this byte on."""
-    return tuple(coordinate_at(q.layout, byte * 8 // q.scheme.bits) or ())
+def _find_value(q: QuantizedTensor, byte: int) -> list[int]:
+    """The coordinate of the first value in a byte. It may lie in the padding."""
+    return list(coordinate_at(q.layout, byte * 8 // q.scheme.bits) or ())
 
 
-def _start_of(q: QuantizedTensor, at: tuple[int, ...], run: int) -> tuple[int, ...]:
-    return tuple(i - i % run if d == q.axis else i for d, i in enumerate(at))
+def _is_inside(q: QuantizedTensor, coordinate: list[int]) -> bool:
+    return all(i < extent for i, extent in zip(coordinate, q.shape, strict=True))
 
 
-def _name_corner(q: QuantizedTensor, corner: tuple[int, ...]) -> str:
-    return str(list(corner)) if _is_inside(q, corner) else "padding"
+def _draw_words(
+    canvas: Canvas, q: QuantizedTensor, starts: range, x: float, y: float, marked: int | None
+) -> dict[float, str]:
+    """Draw the words that start at these bytes, and a scale after each block's last one.
 
-
-def _is_inside(q: QuantizedTensor, corner: tuple[int, ...]) -> bool:
-    return all(i < extent for i, extent in zip(corner, q.shape, strict=True))
-
-
-def _draw_run(
-    canvas: Canvas,
-    q: QuantizedTensor,
-    byte: int,
-    corner: tuple[int, ...],
-    x: float,
-    y: float,
-    word: int | None,
-) -> float:
-    """Sixteen codes in their words, which are numbered from `word` if it is given."""
-    bits, kind = q.scheme.bits, q.scheme.value
-    number = int.from_bytes(q.packed.reshape(-1)[byte : byte + 2 * bits].tobytes(), "little")
-    real = q.shape[q.axis] - corner[q.axis] if _is_inside(q, corner) else 0
-    per_word, width = 32 // bits, _NIBBLE * bits // 4
-    for first in range(0, BLOCK, per_word):
-        codes = [number >> bits * (first + i) & 2**bits - 1 for i in range(per_word)]
+    The code at the offset `marked` is outlined. Returns each column's title by its middle.
+    """
+    bits, kind, block = q.scheme.bits, q.scheme.value, q.scheme.block_size
+    per_word, width, titles = 32 // bits, _NIBBLE * bits // 4, {}
+    nudges = (0,) if bits == 4 else (-3.5, 3.5)
+    for word, byte in enumerate(starts):
+        number = int.from_bytes(q.packed.flat[byte : byte + 4].tobytes(), "little")
+        corner = _find_value(q, byte)
+        real = q.shape[q.axis] - corner[q.axis] if _is_inside(q, corner) else 0
+        codes = [number >> bits * i & 2**bits - 1 for i in range(per_word)]
         for i, code in enumerate(codes):
-            share = float(VALUES[kind][code]) / LARGEST[kind]
-            canvas.box(x + i * width, y, width, 16, signed(share) if first + i < real else EMPTY)
-        nudges = (0,) if bits == 4 else (-3.5, 3.5)
+            fill = signed(float(VALUES[kind][code]) / LARGEST[kind]) if i < real else EMPTY
+            edge = HEAVY if byte * 8 // bits + i == marked else None
+            canvas.box(x + i * width, y, width, 16, fill, edge)
         xs = [x + (i + 0.5) * width + nudge for i in range(per_word) for nudge in nudges]
         digits = "".join(f"{code:0{bits // 4}x}" for code in codes)
-        canvas.characters(xs, y + 8, digits, INK if first < real else MUTED, 11)
-        canvas.frame(x, y, per_word * width, 16, MUTED, 0.7)
-        if word is not None:
-            label = f"word {word + first // per_word}"
-            canvas.label(x + per_word * width / 2, y - 10, label)
+        canvas.characters(xs, y + 8, digits, INK if real else MUTED, 11)
+        canvas.box(x, y, per_word * width, 16, "none", THIN)
+        titles[x + per_word * width / 2] = f"word {word}"
         x += per_word * width + _GAP
-    return x
 
-
-def _draw_scale(
-    canvas: Canvas, q: QuantizedTensor, corner: tuple[int, ...], x: float, y: float, *, titled: bool
-) -> float:
-    corner = _start_of(q, corner, q.scheme.block_size)
-    inside = _is_inside(q, corner)
-    canvas.box(x, y, _SCALE_WIDTH, 16, SCALE if inside else EMPTY)
-    if inside:
-        canvas.text(x + 4, y + 8, f"× {q.locate(*corner).scale:.4g}", size=11)
-    if titled:
-        canvas.label(x + _SCALE_WIDTH / 2, y - 10, "block scale")
-    return x + _SCALE_WIDTH + 4 * _GAP
+        place = corner[q.axis] % block
+        if q.scheme.block_scale and (place + per_word == block or byte == starts[-1]):
+            corner[q.axis] -= place
+            canvas.box(x, y, _SCALE_WIDTH, 16, SCALE if _is_inside(q, corner) else EMPTY)
+            if _is_inside(q, corner):
+                canvas.text(x + 4, y + 8, f"× {q.locate(*corner).scale:.4g}", size=11)
+            titles[x + _SCALE_WIDTH / 2] = "block scale"
+            x += _SCALE_WIDTH + 4 * _GAP
+    return titles
 
 
 _FIELDS = {
@@ -198,12 +188,21 @@ _FIELDS = {
 }
 
 
+class _Term(NamedTuple):
+    """A number in a value's equation, with the sign before it and the bits that store it."""
+
+    sign: str
+    name: str
+    number: float
+    kind: str = ""
+    stored: Any = 0
+    fill: str = INK
+
+
 def value(q: QuantizedTensor, *coordinate: Any, original: Any = None) -> Picture:
     """One value, from its bits to its number. `original` has the floats that `q` came from."""
     coordinate = integers(coordinate[0] if len(coordinate) == 1 else coordinate, "a coordinate")
     place, scheme = check_tensor(q).locate(*coordinate), q.scheme
-    if original is not None and np.shape(original) != q.shape:
-        raise QuantizationError(f"the original has shape {np.shape(original)}, and q has {q.shape}")
     half = f", its {('low', 'high')[place.nibble]} nibble" if scheme.bits == 4 else ""
     canvas = Canvas(f"Value {list(coordinate)} of {scheme} {by(q.shape)}")
     where = f"The code is in word {place.word:,}: byte {place.byte:,}{half}."
@@ -213,81 +212,65 @@ def value(q: QuantizedTensor, *coordinate: Any, original: Any = None) -> Picture
 
     code = float(VALUES[scheme.value][place.code])
     factor = float(np.broadcast_to(q.tensor_scale, q.shape)[coordinate])
-    x = _term(canvas, 0, top, f"code {place.code:#x}", f"{code:g}", place.code, scheme.value)
+    exact = None if original is None else float(check_original(original, q)[coordinate])
+    terms = [_Term("", f"code {place.code:#x}", code, scheme.value, place.code)]
     if scheme.block_scale:
         stored = q.scales.flat[place.scale_index]
         name = "block scale" if scheme.block_scale == "f32" else f"block scale {stored:#04x}"
-        x = _sign(canvas, x, top, "×")
-        x = _term(canvas, x, top, name, f"{place.scale:.6g}", stored, scheme.block_scale)
+        terms.append(_Term("×", name, place.scale, scheme.block_scale, stored))
     if scheme.tensor_scale:
-        x = _sign(canvas, x, top, "÷" if q.divides else "×")
-        x = _term(canvas, x, top, "tensor scale", f"{factor:.6g}")
-    x = _sign(canvas, x, top, "=")
-    x = _term(canvas, x, top, "decoded", f"{place.value:.6g}", kind="", fill=BLUE)
-    exact = None if original is None else float(np.asarray(original)[coordinate])
+        terms.append(_Term("÷" if q.divides else "×", "tensor scale", factor, "f32"))
+    terms.append(_Term("=", "decoded", place.value, fill=BLUE))
     if exact is not None:
-        x = _sign(canvas, x, top, "≈")
-        _term(canvas, x, top, "original", f"{exact:.6g}", kind="", fill=ORANGE)
+        terms.append(_Term("≈", "original", exact, fill=ORANGE))
+    x = 0.0
+    for term in terms:
+        x = _draw_term(canvas, x, top, term)
     step = place.scale / factor if q.divides else place.scale * factor
-    _number_line(canvas, top + 132, q, place, step, exact)
+    _draw_number_line(canvas, top + 132, scheme.value, code, step, exact)
     return canvas.finish()
 
 
-def _sign(canvas: Canvas, x: float, top: float, sign: str) -> float:
-    canvas.text(x + 18, top + 68, sign, "middle", size=17)
-    return x + 36
-
-
-def _term(
-    canvas: Canvas,
-    x: float,
-    top: float,
-    name: str,
-    number: str,
-    stored: Any = 0,
-    kind: str = "f32",
-    fill: str = INK,
-) -> float:
-    """A name, over its bits if they are few, over the number. Returns its right edge."""
-    fields = _FIELDS.get(kind, ())
+def _draw_term(canvas: Canvas, x: float, top: float, term: _Term) -> float:
+    """Draw a name, over its bits if they are few, over the number. Returns the right edge."""
+    if term.sign:
+        canvas.text(x + 18, top + 68, term.sign, "middle", size=17)
+        x += 36
+    fields, number = _FIELDS.get(term.kind, ()), f"{term.number:.6g}"
     count = sum(bits for _, bits in fields)
     bit = _BIT + 7 if count == 4 else _BIT
-    width = max(count * bit, width_of(name), width_of(number, 15))
-    canvas.text(x + width / 2, top, name, "middle", fill=MUTED, sans=True)
-    left, digits = x + (width - count * bit) / 2, f"{int(stored) if fields else 0:0{count}b}"
-    for (label, bits), colour in zip(
-        fields, (GROUPS[1], GROUPS[0], GROUPS[2]) if fields[1:] else GROUPS, strict=False
-    ):
-        canvas.box(left, top + 12, bits * bit, 22, colour)
-        canvas.frame(left, top + 12, bits * bit, 22, MUTED, 0.7)
-        canvas.characters(
-            [left + (i + 0.5) * bit for i in range(bits)], top + 23, digits[:bits], INK, 13
+    width = max(count * bit, width_of(term.name), width_of(number, 15))
+    canvas.text(x + width / 2, top, term.name, "middle", fill=MUTED, sans=True)
+    left, digits = x + (width - count * bit) / 2, f"{int(term.stored):0{count}b}"
+    for (label, bits), colour in zip(fields, GROUPS, strict=False):
+        canvas.box(left, top + 12, bits * bit, 22, colour, THIN)
+        xs = [left + (i + 0.5) * bit for i in range(bits)]
+        canvas.characters(xs, top + 23, digits[:bits], INK, 13)
+        canvas.text(
+            left + bits * bit / 2, top + 44, label, "middle", size=10, fill=MUTED, sans=True
         )
-        middle = left + bits * bit / 2
-        canvas.text(middle, top + 44, label, "middle", size=10, fill=MUTED, sans=True)
         left, digits = left + bits * bit, digits[bits:]
-    if kind == "f32":
+    if term.kind == "f32":
         canvas.label(x + width / 2, top + 23, "float32")
-    canvas.text(x + width / 2, top + 68, number, "middle", size=15, bold=True, fill=fill)
+    canvas.text(x + width / 2, top + 68, number, "middle", size=15, bold=True, fill=term.fill)
     return x + width
 
 
-def _number_line(
-    canvas: Canvas, y: float, q: QuantizedTensor, place: Location, step: float, exact: float | None
+def _draw_number_line(
+    canvas: Canvas, y: float, kind: str, held: float, step: float, exact: float | None
 ) -> None:
-    """Draw the numbers that the block can hold, with the value and its original."""
-    kind, width = q.scheme.value, max(canvas.right, 560)
-    limit = LARGEST[kind]
+    """Draw the numbers that the block can hold, with the one `held` and its original."""
+    width, limit = max(canvas.right, 560), LARGEST[kind]
 
     def at(code: float) -> float:
         return width / 2 * (1 + min(max(code / limit / 1.15, -0.96), 0.96))
 
-    canvas.line(0, y, width, 0, FAINT)
+    canvas.line(0, y, width, 0, (FAINT, 1))
     for code in sorted({float(code) + 0 for code in VALUES[kind] if abs(code) <= limit}):
-        canvas.line(at(code), y - 4, 0, 8, MUTED, 0.7)
+        canvas.line(at(code), y - 4, 0, 8, THIN)
         if abs(code) == limit or code % (1 if limit < 8 else 32) == 0:
             canvas.label(at(code), y + 14, f"{code:g}")
-    canvas.box(at(float(VALUES[kind][place.code])) - 4, y - 4, 8, 8, BLUE)
+    canvas.box(at(held) - 4, y - 4, 8, 8, BLUE)
     caption = f"What this block can hold, in units of {step:.4g}. The square is the value"
     if exact is not None and step and np.isfinite(exact / step):
         canvas.text(at(exact / step), y - 13, "▼", "middle", fill=ORANGE)

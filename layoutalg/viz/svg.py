@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
+from typing import Any
 
 from layoutalg.display import printable
-from layoutalg.viz.colours import BLUE, EMPTY, FAINT, INK, MUTED, PAPER
+from layoutalg.viz.colours import FAINT, INK, MUTED, PAPER
 
 SIZE = 12
 LINE = 17
@@ -20,11 +21,14 @@ CHARACTER = 0.61
 WIDEST = 830
 """The pixels that fit a notebook's output of 850. A wider drawing is scaled down to this."""
 
+Pen = tuple[str, float]
+"""The colour and the width of a line."""
+THIN, HEAVY = (MUTED, 0.7), (INK, 2.2)
+
 _MARGIN = 14
 _MONO = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _SANS = "system-ui,Helvetica,Arial,sans-serif"
 _MAX_LINES = 4
-_MINIMAP = 120
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,24 +57,21 @@ class Canvas:
     def __init__(self, title: str) -> None:
         self.title, self.right, self.bottom = printable(title), 0.0, 0.0
         self._boxes: dict[str, list[str]] = defaultdict(list)
-        self._lines: dict[tuple[str, float], list[str]] = defaultdict(list)
+        self._lines: dict[Pen, list[str]] = defaultdict(list)
         self._texts: dict[str, list[str]] = defaultdict(list)
         self.prose(0, 0, title, 80, size=14, bold=True, fill=INK)
 
-    def box(self, x: float, y: float, width: float, height: float, fill: str) -> None:
-        self._boxes[fill].append(_rectangle(x, y, width, height))
+    def box(
+        self, x: float, y: float, width: float, height: float, fill: str, edge: Pen | None = None
+    ) -> None:
+        outline = f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}z"
+        self._boxes[fill].append(outline)
+        if edge:
+            self._lines[edge].append(outline)
         self._reach(x + width, y + height)
 
-    def frame(
-        self, x: float, y: float, width: float, height: float, stroke: str = INK, weight: float = 1
-    ) -> None:
-        self._lines[stroke, weight].append(_rectangle(x, y, width, height))
-        self._reach(x + width, y + height)
-
-    def line(
-        self, x: float, y: float, dx: float, dy: float, stroke: str = INK, weight: float = 1
-    ) -> None:
-        self._lines[stroke, weight].append(f"M{_n(x)} {_n(y)}l{_n(dx)} {_n(dy)}")
+    def line(self, x: float, y: float, dx: float, dy: float, pen: Pen) -> None:
+        self._lines[pen].append(f"M{_n(x)} {_n(y)}l{_n(dx)} {_n(dy)}")
         self._reach(x + max(dx, 0), y + max(dy, 0))
 
     def text(
@@ -85,7 +86,7 @@ class Canvas:
         bold: bool = False,
         sans: bool = False,
     ) -> None:
-        """`y` is the middle of the line."""
+        """Draw one line of text, whose middle is at the height `y`."""
         shown = printable(content)
         style = f'font-family="{_SANS if sans else _MONO}" fill="{fill}" text-anchor="{anchor}"'
         self._write(_n(x), y, shown, size, f'{style} font-weight="bold"' if bold else style)
@@ -100,49 +101,21 @@ class Canvas:
         style = f'font-family="{_MONO}" fill="{fill}" text-anchor="middle"'
         self._write(" ".join(map(_n, xs)), y, content, size, style)
 
-    def prose(
-        self,
-        x: float,
-        top: float,
-        content: str,
-        columns: int = 110,
-        *,
-        size: float = SIZE,
-        fill: str = MUTED,
-        bold: bool = False,
-        sans: bool = True,
-    ) -> float:
-        """A wrapped paragraph. Returns its lower edge."""
+    def prose(self, x: float, top: float, content: str, columns: int = 110, **style: Any) -> float:
+        """Draw a wrapped paragraph with the options of `text`, and return its lower edge."""
         lines = textwrap.wrap(
             printable(content)[:2000], columns, max_lines=_MAX_LINES, placeholder=" …"
         )
         for i, line in enumerate(lines):
-            self.text(x, top + (i + 0.5) * LINE, line, size=size, fill=fill, bold=bold, sans=sans)
+            self.text(x, top + (i + 0.5) * LINE, line, **{"fill": MUTED, "sans": True, **style})
         return top + len(lines) * LINE
 
     def caption(self, content: str, columns: int = 110) -> float:
-        """A paragraph under all that is drawn so far. Returns its lower edge."""
+        """Draw a paragraph under all that is drawn so far, and return its lower edge."""
         return self.prose(0, self.bottom + 6, content, columns)
 
     def label(self, x: float, y: float, content: object, anchor: str = "middle") -> None:
         self.text(x, y, content, anchor, size=10, fill=MUTED)
-
-    def minimap(
-        self, whole: Sequence[int], corner: Sequence[int], shown: Sequence[int], summary: str
-    ) -> None:
-        """Under all that is drawn: the whole matrix as a small box, with that part marked in it."""
-        top, longest = self.bottom + 14, max(3 * whole[0], whole[1])
-        height, width = (max(_MINIMAP * (extent / longest), 8) for extent in whole)
-        self.box(0, top, width, height, EMPTY)
-        self.frame(0, top, width, height, MUTED)
-
-        def part(d: int, length: float) -> tuple[float, float]:
-            size = max(length * (shown[d] / whole[d]), 4)
-            return min(length * (corner[d] / whole[d]), length - size), size
-
-        (y, down), (x, across) = part(0, height), part(1, width)
-        self.box(x, top + y, across, down, BLUE)
-        self.prose(width + 12, top - 3, summary, 100)
 
     def finish(self) -> Picture:
         width, height = round(self.right) + 2 * _MARGIN, round(self.bottom) + 2 * _MARGIN
@@ -187,7 +160,3 @@ def by(shape: Sequence[int]) -> str:
 
 def _n(number: float) -> str:
     return f"{round(number, 1):g}"
-
-
-def _rectangle(x: float, y: float, width: float, height: float) -> str:
-    return f"M{_n(x)} {_n(y)}h{_n(width)}v{_n(height)}h{_n(-width)}z"

@@ -8,8 +8,8 @@ from layoutalg import access, atoms
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, fragments, merge_fragments, require_plain
 from layoutalg.swizzle import AnyLayout, Chain, Swizzle, Swizzled
-from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, MUTED, WHITE
-from layoutalg.viz.svg import LINE, Canvas, Picture, by, count_of, width_of
+from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, WHITE
+from layoutalg.viz.svg import LINE, THIN, Canvas, Picture, by, count_of, width_of
 
 _MAX_VALUES, _SHOWN = 2**16, (32, 12)
 _BANKS, _BANK, _BANK_ROW = 32, 11, 14
@@ -58,14 +58,13 @@ def fragment(atom: Layout, shape: tuple[int, int] | None = None, *, thread: int 
     left = width_of(rows, 10) + 8
     for i, j in np.ndindex(cells):
         held, x, y = holders.get((i, j), []), left + j * width, top + i * height
-        picked = any(t == thread for t, _ in held)
-        canvas.box(
-            x, y, width, height, INK if picked else GROUPS[held[0][0] % 4] if held else WHITE
-        )
-        canvas.frame(x, y, width, height, WHITE if held else FAINT)
+        is_picked = any(t == thread for t, _ in held)
         if held:
-            ink = WHITE if picked else INK
+            fill, ink = (INK, WHITE) if is_picked else (GROUPS[held[0][0] % 4], INK)
+            canvas.box(x, y, width, height, fill, (WHITE, 1))
             canvas.text(x + width / 2, y + height / 2, label(held), "middle", size=11, fill=ink)
+        else:
+            canvas.box(x, y, width, height, WHITE, (FAINT, 1))
         if i == 0:
             canvas.label(x + width / 2, top - 9, _span(j, across))
         if j == 0:
@@ -135,9 +134,8 @@ def banks(
     served = f"The {together} lanes of one shade" if together < 32 else "All lanes"
     none = " No single swizzle removes these conflicts." if swizzle is None else ""
     top = canvas.caption(
-        f"Each row is 32 banks of 4 bytes, and each box the first lane that wants those bytes. "
-        f"{served} are served together, and two of "
-        f"them in one bank cost another pass.{none}",
+        "Each row is 32 banks of 4 bytes, and each box the first lane that wants those bytes. "
+        f"{served} are served together, and two of them in one bank cost another pass.{none}",
         120,
     )
     left = 0.0
@@ -160,17 +158,16 @@ def _draw_banks(
     canvas.label(left - 6, top - 8, "byte", "end")
     for bank in range(0, _BANKS, 4):
         canvas.label(left + bank * _BANK + 2, top - 8, bank, "start")
-        canvas.line(left + bank * _BANK, top, 0, len(rows) * _BANK_ROW, FAINT, 0.5)
+        canvas.line(left + bank * _BANK, top, 0, len(rows) * _BANK_ROW, (FAINT, 0.5))
     for i, row in enumerate(rows):
         canvas.label(left - 6, top + (i + 0.5) * _BANK_ROW, row * 128, "end")
-        canvas.line(left, top + i * _BANK_ROW, _BANKS * _BANK, 0, EMPTY, 0.5)
-    canvas.frame(left, top, _BANKS * _BANK, len(rows) * _BANK_ROW, FAINT)
+        canvas.line(left, top + i * _BANK_ROW, _BANKS * _BANK, 0, (EMPTY, 0.5))
+    canvas.box(left, top, _BANKS * _BANK, len(rows) * _BANK_ROW, "none", (FAINT, 1))
     words, together = max(width // 4, 1), min(128 // width, 32)
     size = 10 if words > 1 else 8.5
     first_lanes = {address // 4: lane for lane, address in reversed(list(enumerate(addresses)))}
     for word, lane in first_lanes.items():
         x, y = left + word % _BANKS * _BANK, top + rows.index(word // _BANKS) * _BANK_ROW
-        canvas.box(x, y, words * _BANK, _BANK_ROW, GROUPS[lane // together])
-        canvas.frame(x, y, words * _BANK, _BANK_ROW, MUTED, 0.7)
+        canvas.box(x, y, words * _BANK, _BANK_ROW, GROUPS[lane // together], THIN)
         canvas.text(x + words * _BANK / 2, y + _BANK_ROW / 2, lane, "middle", size=size)
     return left + _BANKS * _BANK

@@ -1,13 +1,14 @@
 """Chooses the corner of a layout that a picture has room for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
 from layoutalg.caching import cached_property
-from layoutalg.layout import Dim, extent_of, merge_fragments
+from layoutalg.layout import Dim, extent_of
 from layoutalg.proofs.properties import widest_vector
 from layoutalg.swizzle import AnyLayout, split_swizzle
-from layoutalg.viz.svg import by, width_of
+from layoutalg.viz.svg import width_of
 
 TEXT = 11
 _ALL_ROWS, _SOME_ROWS = 32, 16
@@ -25,12 +26,13 @@ class Window:
     cell_width: float
 
     @classmethod
-    def of(cls, matrix: AnyLayout, width: float) -> "Window":
-        """The widest window that fits. Longer numbers leave room for fewer."""
-        rows = _fit(matrix, 0, _ALL_ROWS if matrix.shape[0] <= _ALL_ROWS else _SOME_ROWS)
-        for digits in count(2):
+    def of(cls, matrix: AnyLayout, width: float, beside: Sequence[AnyLayout]) -> "Window":
+        """The widest window that fits, if possible with whole tiles of the matrices `beside` it."""
+        down, across = map(max, zip(*map(find_tile, [matrix, *beside]), strict=True))
+        rows = _fit(matrix, 0, down, _ALL_ROWS if matrix.shape[0] <= _ALL_ROWS else _SOME_ROWS)
+        for digits in count(2):  # longer numbers leave room for fewer
             cell = width_of("0" * digits, TEXT) + 9
-            run, cells = _fit(matrix, 1, max(int(width // cell), 1))
+            run, cells = _fit(matrix, 1, across, max(int(width // cell), 1))
             window = cls(matrix, (rows[0], run), (rows[1], cells), cell)
             if all(len(str(offset)) <= digits for row in window.offsets for offset in row):
                 break
@@ -49,29 +51,14 @@ class Window:
         rows, columns = (range(0, n, run) for n, run in zip(self.shape, self.runs, strict=True))
         return [[self.matrix.offset(i, j) for j in columns] for i in rows]
 
-    def summary(self, *, with_tiles: bool) -> str:
-        """Describe the part of the matrix that is left out."""
-        text = f"The first {by(self.shape)} of {by(self.matrix.shape)}."
-        tile = [extent_of(dim[1:]) for dim in self.dims]
-        if max(tile) > 1 and with_tiles:
-            tiles, steps = zip(*(dim[0] for dim in self.dims), strict=True)
-            text += f" There are {by(tiles)} tiles of {by(tile)}. The next tile"
-        elif all(len(merge_fragments(dim)) == 1 for dim in self.dims):
-            steps = tuple(merge_fragments(dim)[0][1] for dim in self.dims)
-            text += " A step"
-        else:
-            return text
-        if self.matrix.shape[0] == 1:
-            return text.rpartition(". ")[0] + "."
-        if split_swizzle(self.matrix)[1]:
-            text += ", before the swizzle,"
-        return f"{text} down is {steps[0]:+,}, and across {steps[1]:+,}."
+
+def find_tile(matrix: AnyLayout) -> list[int]:
+    return [extent_of(dim[1:]) for dim in split_swizzle(matrix)[0].dims]
 
 
-def _fit(matrix: AnyLayout, d: int, most: int) -> tuple[int, int]:
+def _fit(matrix: AnyLayout, d: int, tile: int, most: int) -> tuple[int, int]:
     """A cell's run along a dim, and the cells: for all of it, or else two tiles, or else one."""
-    extent, tile = matrix.shape[d], extent_of(split_swizzle(matrix)[0].dims[d][1:])
-    widest = widest_vector(matrix, dim=d)
+    extent, widest = matrix.shape[d], widest_vector(matrix, dim=d)
     runs = [run for run in range(1, min(widest, _LONGEST_RUN) + 1) if widest % run == 0]
     options = [run for run in runs if extent <= most * run and run <= _RUN_TO_SHOW_ALL]
     for wanted in (min(2 * tile, extent), tile):
@@ -79,4 +66,4 @@ def _fit(matrix: AnyLayout, d: int, most: int) -> tuple[int, int]:
     run = options[0] if options else runs[-1]
     cells = min(extent // run, most)
     whole_tiles = cells * run // tile
-    return run, whole_tiles * tile // run if whole_tiles > 1 else cells
+    return run, whole_tiles * tile // run if whole_tiles > 1 and cells * run < extent else cells

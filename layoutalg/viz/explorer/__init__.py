@@ -21,9 +21,9 @@ def explore(
 ) -> Any:
     """A notebook widget: point at a weight to see where it lies, or at memory to see its weights.
 
-    `tensor` has 4-bit codes, or is floats to quantize, or is a checkpoint, of which `name` picks
-    the tensor. The default is a random matrix. The widget opens on the weight `at`, in the order
-    `tile`: `(k, lines)`, "none" for rows order, "file" for the checkpoint's, or the tensor's own.
+    `tensor` has 4-bit codes, or is floats to quantize, or is a checkpoint or its path, of which
+    `name` picks the tensor. The default is a random matrix. The widget opens on the weight `at`, in
+    the order `tile`: `(k, lines)`, "none" for rows, "file" for the checkpoint's, or else its own.
 
     With the `original` floats, or a checkpoint of them, it also shows the errors. With a `plan`
     from `refkernels.plan`, it follows each weight into that plan's kernel.

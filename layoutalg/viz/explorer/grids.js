@@ -9,14 +9,18 @@ class Grid {
     this.name = name;
     this.svg = make("svg", { "aria-hidden": true });
     this.texts = make("div", { class: "texts", "aria-hidden": true });
-    this.marks = ["kin", "twin", "pointed"].map((each) => make("path", { class: each }));
+    this.marks = make("svg", { "aria-hidden": true, class: "marks" });
     this.cursor = make("div", { class: "cursor" });
-    this.frame = make("div", { class: `grid ${name}`, tabindex: 0, role: "application", "aria-label": `${title} ${help}` }, this.svg, this.cursor, this.texts);
+    this.frame = make("div", { class: `grid ${name}`, tabindex: 0, role: "application", "aria-label": `${title} ${help}` }, this.svg, this.marks, this.cursor, this.texts);
     this.node = make("section", {}, make("p", { class: "hint" }, make("b", {}, title), ` ${help}`), this.frame);
     this.frame.addEventListener("pointermove", (event) => event.pointerType !== "touch" && listener.point(this.#under(event)));
     this.frame.addEventListener("pointerleave", () => listener.point(null));
     this.frame.addEventListener("click", (event) => this.#under(event) && listener.select(this.#under(event)));
     this.frame.addEventListener("keydown", (event) => listener.key(event));
+  }
+
+  #corner(row, column) {
+    return [this.margin + column * this.cell, HEADER + row * ROW_HEIGHT];
   }
 
   #under({ clientX, clientY }) {
@@ -32,28 +36,17 @@ class Grid {
     this.cell = clamp(Math.floor((2 * room) / this.columns) / 2, LEAST_CELL, MOST_CELL);
   }
 
-  // Whether this view, which is a list of whatever it depends on, is not the one last drawn.
-  isStale(...view) {
-    const before = this.view;
-    this.view = [this.columns, this.cell, ...view];
-    return this.view.some((each, i) => each !== before?.[i]);
-  }
-
   // Faint lines stand every `ruled` columns. `edge` says where a strong one parts a cell from the one
   // before it or above it. Digits stand close together in groups of `grouped`.
   draw(cells, { rows, colour, rowLabel, columnLabel, ruled, edge, grouped }) {
     const { margin, cell } = this, fills = new Map(), columns = cells[0].length;
     let edges = "";
-    cells.forEach((row, i) => {
-      const y = HEADER + i * ROW_HEIGHT;
-      for (const [fill, start, length] of runs(row.map(colour))) {
-        fills.set(fill, (fills.get(fill) ?? "") + box(margin + start * cell, y, length * cell, ROW_HEIGHT));
-      }
-      for (const [isEdge, start, length] of runs(row.map((at, j) => i > 0 && edge(cells[i - 1][j], at, false)))) {
-        if (isEdge) edges += `M${margin + start * cell} ${y}h${length * cell}`;
-      }
-      row.forEach((at, j) => j > 0 && edge(row[j - 1], at, true) && (edges += `M${margin + j * cell} ${y}v${ROW_HEIGHT}`));
-    });
+    cells.forEach((row, i) => row.forEach((at, j) => {
+      const [x, y] = this.#corner(i, j), fill = colour(at);
+      fills.set(fill, (fills.get(fill) ?? "") + box(x, y, cell, ROW_HEIGHT));
+      if (i > 0 && edge(cells[i - 1][j], at, false)) edges += `M${x} ${y}h${cell}`;
+      if (j > 0 && edge(row[j - 1], at, true)) edges += `M${x} ${y}v${ROW_HEIGHT}`;
+    }));
     const every = (step) => range(Math.ceil(columns / step)).map((j) => j * step);
     const rules = every(ruled).map((j) => `M${margin + j * cell} ${HEADER}v${cells.filter((row) => j < row.length).length * ROW_HEIGHT}`);
     const digits = cells.map((row) => row.map((at, j) => (HEX[at.code] ?? "·") + (grouped > 1 && j % grouped === grouped - 1 ? " " : "")).join(""));
@@ -61,8 +54,8 @@ class Grid {
     this.cells = cells;
     this.frame.style.height = `${HEADER + rows * ROW_HEIGHT + 2}px`;
     this.svg.replaceChildren(
-      ...[...fills].map(([fill, d]) => make("path", { fill, d })), make("path", { d: rules.join(""), class: "rules" }),
-      make("path", { d: edges, class: "edges" }), ...this.marks);
+      ...[...fills].map(([fill, d]) => make("path", { fill, d })),
+      make("path", { d: rules.join(""), class: "rules" }), make("path", { d: edges, class: "edges" }));
     this.texts.replaceChildren(
       ...every(16).map((j) => make("div", { class: "label", style: `top: 1px; left: ${margin + j * cell}px` }, columnLabel(cells[0][j], j))),
       make("div", { class: "label", style: `width: ${margin - 6}px; text-align: right` }, cells.map((row) => rowLabel(row[0])).join("\n")),
@@ -72,30 +65,25 @@ class Grid {
 
   // Shades the load that holds `shown`, outlines its byte, and puts the cursor on `selected`.
   mark(shown, selected) {
-    const outlines = ["", "", ""];
+    const outlines = { load: "", byte: "", pointed: "" };
     let cursor = null;
     this.cells.forEach((row, i) => row.forEach(({ offset, run }, j) => {
       if (offset !== selected && run !== shown.run) return;
-      const [x, y] = [this.margin + j * this.cell, HEADER + i * ROW_HEIGHT];
+      const [x, y] = this.#corner(i, j);
       if (offset === selected) cursor = `left: ${x}px; top: ${y}px; width: ${this.cell}px; height: ${ROW_HEIGHT}px`;
-      [run === shown.run, quotient(offset, 2) === shown.byte, offset === shown.offset && offset !== selected].forEach(
-        (is, m) => is && (outlines[m] += box(x, y, this.cell, ROW_HEIGHT)));
+      const outline = box(x, y, this.cell, ROW_HEIGHT);
+      if (run === shown.run) outlines.load += outline;
+      if (quotient(offset, 2) === shown.byte) outlines.byte += outline;
+      if (offset === shown.offset && offset !== selected) outlines.pointed += outline;
     }));
     this.cursor.style = cursor ?? "display: none";
-    this.marks.forEach((mark, m) => mark.setAttribute("d", outlines[m]));
+    this.marks.replaceChildren(...Object.entries(outlines).map(([name, d]) => make("path", { class: `mark-${name}`, d })));
   }
-}
-
-// Each run of equal items, as [item, start, length].
-function runs(items) {
-  const found = [];
-  items.forEach((item, i) => (i > 0 && item === items[i - 1] ? found.at(-1)[2]++ : found.push([item, i, 1])));
-  return found;
 }
 
 // The tile that a nibble is in, as [down, across]. An order with no tiles is all one.
 const tileOf = ({ tile }, { line, k }) => (tile ? [quotient(line, tile[1]), quotient(k, tile[0])] : [0, 0]);
-const inOtherTiles = (order, a, b) => String(tileOf(order, a)) !== String(tileOf(order, b));
+const inOtherTiles = (order, a, b) => tileOf(order, a).some((tile, d) => tile !== tileOf(order, b)[d]);
 
 function colourer({ scene: { colours }, order }, colouring) {
   return (at) => {
@@ -112,7 +100,7 @@ function colourKey({ scene: { colours, numbers }, order }, colouring) {
   const swatch = (colour, text = "") => make("i", { style: `background: ${colour}` }, text);
   const [meaning, swatches] = {
     tile: order.tile
-      ? [`Each patch is a tile of ${order.tile.join(" × ")}, and neighbours differ:`, colours.tile.map((colour) => swatch(colour))]
+      ? [`Each patch is a tile of ${order.tile[0]} along k by ${order.tile[1]} down, and neighbours differ:`, colours.tile.map((colour) => swatch(colour))]
       : ["This order has no tiles, so all weights are alike:", [swatch(colours.tile[0])]],
     lane: ["The lane that loads the weight:", colours.lane.map(swatch)],
     code: ["The code, and its number:", colours.code.map((colour, code) => swatch(colour, `${HEX[code]} = ${numbers[code]}`))],
@@ -122,12 +110,11 @@ function colourKey({ scene: { colours, numbers }, order }, colouring) {
   return [make("b", {}, "Colours."), make("span", {}, meaning), ...swatches];
 }
 
-// Draws the part of the matrix that holds `weight`. `edition` changes whenever pieces arrive.
-function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, edition }) {
+// Draws the part of the matrix that holds `weight`.
+function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring }) {
   const [n, length] = tensor.scene.shape;
   grid.fit(width, `line ${n - 1}`);
   const [top, left] = [roundDown(line, ROWS), roundDown(k, grid.columns)];
-  if (!grid.isStale(tensor, matrix, top, left, colouring, edition)) return;
   const cells = range(Math.min(ROWS, n - top)).map((i) => range(Math.min(grid.columns, length - left)).map(
     (j) => tensor.cell(tensor.offsetOf({ matrix, line: top + i, k: left + j }))));
   grid.draw(cells, {
@@ -139,11 +126,10 @@ function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, editi
 }
 
 // Draws the run of memory that holds `offset`.
-function drawMemory(grid, tensor, offset, { width, colouring, edition }) {
+function drawMemory(grid, tensor, offset, { width, colouring }) {
   const { size } = tensor.order;
   grid.fit(width, tensor.lastByte);
   const { columns } = grid, first = roundDown(offset, ROWS * columns);
-  if (!grid.isStale(tensor, first, colouring, edition)) return;
   const cells = range(Math.min(ROWS, Math.ceil((size - first) / columns))).map((i) => first + i * columns).map(
     (start) => range(Math.min(columns, size - start)).map((j) => tensor.cell(start + j)));
   grid.draw(cells, {

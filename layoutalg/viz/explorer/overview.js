@@ -19,14 +19,15 @@ class Overview {
     [this.shape, this.covered] = [scene.shape, counts.map((count, d) => count * scene.cell[d])];
     [this.place.style.top, this.place.style.left] = [weight.line, weight.k].map((i, d) => `${(100 * (i + 0.5)) / this.covered[d]}%`);
     if (piece && piece === this.piece && measure === this.measure) return;
-    [this.piece, this.measure, [this.canvas.height, this.canvas.width]] = [piece, measure, counts];
+    Object.assign(this, { piece, measure });
+    [this.canvas.height, this.canvas.width] = counts;
     if (piece) this.#paint(scene, counts, measure === "error");
     else this.legend.replaceChildren(`Its scales are missing: ${whyMissing()}.`);
   }
 
   // Scales span powers of two, so their colours follow the logarithm.
   #paint({ colours: { ramp }, cell }, [rows, columns], isError) {
-    const cells = rows * columns, numbers = range(cells).map((i) => this.piece.getFloat32(4 * (i + cells * isError), true));
+    const first = isError ? rows * columns : 0, numbers = range(rows * columns).map((i) => this.piece.getFloat32(4 * (first + i), true));
     const level = isError ? (number) => number : Math.log2, usable = numbers.filter((number) => Number.isFinite(level(number)));
     const [least, most] = [Math.min, Math.max].map((pick) => usable.reduce((a, b) => pick(a, b), usable[0] ?? 0));
     const channels = ramp.map((hex) => [1, 3, 5].map((i) => parseInt(hex.slice(i, i + 2), 16)).concat(255));

@@ -11,8 +11,7 @@ from itertools import product
 from math import prod
 from pathlib import Path
 
-import numpy as np
-
+from layoutalg.layout import Layout, unravel
 from layoutalg.viz.explorer.orders import Key, check_words
 from layoutalg.viz.explorer.scene import Scene
 
@@ -39,8 +38,8 @@ def write_page(
     path: str | os.PathLike[str], scene: Scene, point: Sequence[int], key: Key, words_per_load: int
 ) -> str:
     """Write the page, and return a sentence on the weights that it leaves out, if any."""
-    held = _around(scene, point, MOST_WEIGHTS)
-    note = _note(scene, held)
+    held = _choose_patches(scene, point, MOST_WEIGHTS)
+    note = _describe_held(scene, held)
     state = {
         "scene": scene.encode(key) | {"note": note},
         "point": point,
@@ -64,31 +63,31 @@ def write_page(
 """
     # The script comes first, so that the page is drawn while the browser still reads the pieces.
     pieces = [
-        b'<p id="%b">%b</p>\n' % (name.encode(), b64encode(scene.piece(name)))
-        for name in _pieces(scene, point, held)
+        b'<p id="%b">%b</p>\n' % (name.encode(), b64encode(scene.read_piece(name)))
+        for name in _name_pieces(scene, point, held)
     ]
     with Path(path).open("wb") as file:
         file.writelines([head.encode(), *pieces, b"</div>\n</html>\n"])
     return note
 
 
-def _pieces(scene: Scene, point: Sequence[int], held: Held) -> Iterator[str]:
+def _name_pieces(scene: Scene, point: Sequence[int], held: Held) -> Iterator[str]:
     yield from (f"overview-{matrix}" for matrix in held[0])
     yield from ("codes-{}-{}-{}".format(*patch) for patch in product(*held))
     if scene.original is not None:
-        near = _around(scene, point, MOST_ORIGINALS)
+        near = _choose_patches(scene, point, MOST_ORIGINALS)
         yield from ("original-{}-{}-{}".format(*patch) for patch in product(*near))
 
 
-def _extents(scene: Scene) -> tuple[int, ...]:
+def _count_patches(scene: Scene) -> tuple[int, ...]:
     down, across = (-(-n // size) for n, size in zip(scene.q.shape[-2:], scene.patch, strict=True))
     return scene.matrices, down, across
 
 
-def _around(scene: Scene, point: Sequence[int], weights: int) -> Held:
+def _choose_patches(scene: Scene, point: Sequence[int], weights: int) -> Held:
     """Patches of about that many weights: whole matrices if they fit, or else whole lines."""
-    extents, (*stack, line, k) = _extents(scene), point
-    matrix = int(np.ravel_multi_index(stack, scene.q.shape[:-2])) if stack else 0
+    extents, (*stack, line, k) = _count_patches(scene), point
+    matrix = Layout.row_major(scene.q.shape[:-2]).offset(*stack)
     middle = matrix, line // scene.patch[0], k // scene.patch[1]
     room = weights * prod(extents) // prod(scene.q.shape)
     room, held = min(room, _MOST_MATRICES * prod(extents[1:])), []
@@ -100,27 +99,15 @@ def _around(scene: Scene, point: Sequence[int], weights: int) -> Held:
     return tuple(reversed(held))
 
 
-def _note(scene: Scene, held: Held) -> str:
-    stack = ("expert", "experts") if scene.q.ndim == 3 else ("matrix", "matrices")
-    named = zip(
-        (stack, ("line", "lines"), ("k", "k")),
-        (1, *scene.patch),
-        (scene.matrices, *scene.q.shape[-2:]),
-        held,
-        strict=True,
-    )
-    parts = [
-        _name_span(nouns, part.start * size, min(part.stop * size, extent) - 1)
-        for nouns, size, extent, part in named
-        if len(part) * size < extent
-    ]
-    if not parts:
+def _describe_held(scene: Scene, held: Held) -> str:
+    if tuple(map(len, held)) == _count_patches(scene):
         return ""
+    (matrices, down, across), (height, width) = held, scene.patch
+    *stack, lines, k = scene.q.shape
+    first = [*unravel(matrices[0], stack), down[0] * height, across[0] * width]
+    last = [*unravel(matrices[-1], stack), min(down.stop * height, lines) - 1]
+    last.append(min(across.stop * width, k) - 1)
     return (
-        f"This page holds the values of {', '.join(parts)}, and the addresses of all. For another "
-        "part, write it again with `--at` or the widget's `at` set to a weight there."
+        f"This page holds the values of the weights {first} to {last}, and the addresses of all. "
+        "For another part, write it again with `--at` or the widget's `at` set to a weight there."
     )
-
-
-def _name_span(nouns: tuple[str, str], first: int, last: int) -> str:
-    return f"{nouns[0]} {first}" if first == last else f"{nouns[1]} {first} to {last}"

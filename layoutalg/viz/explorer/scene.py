@@ -10,13 +10,15 @@ import numpy as np
 from layoutalg.checkpoints.files.stored import Entry
 from layoutalg.display import printable
 from layoutalg.errors import QuantizationError, integers
+from layoutalg.layout import unravel
 from layoutalg.quant.codecs import LARGEST, SCALES, VALUES
+from layoutalg.quant.placement import to_numpy
 from layoutalg.quant.quantizer import quantize
 from layoutalg.quant.tensor import QuantizedTensor, permute_dims
 from layoutalg.viz.colours import FAINT, LANES, PAPER, SCALE, ramp, signed
-from layoutalg.viz.explorer.kernel_path import KernelPath
 from layoutalg.viz.explorer.orders import TILES, Key, Orders, parse_key
-from layoutalg.viz.packing import check_tensor
+from layoutalg.viz.losses import relative_error
+from layoutalg.viz.packing import check_original, check_tensor
 from layoutalg.viz.svg import by
 
 _PATCH_K = 4096
@@ -30,18 +32,18 @@ class Scene:
     """A stack of matrices `[line, k]`. A point is the stack's coordinates, a line and a k."""
 
     def __init__(
-        self, tensor: Any, name: str, original: Any, entry: Entry | None, path: KernelPath | None
+        self, tensor: Any, name: str, original: Any, entry: Entry | None, path: Any
     ) -> None:
-        floats = None if isinstance(tensor, QuantizedTensor) else np.asarray(tensor)
+        floats = None if isinstance(tensor, QuantizedTensor) else to_numpy(tensor, "the tensor")
         q = check_tensor(tensor if floats is None else quantize(floats, pad=True))
         if q.scheme.bits != 4 or q.ndim < 2:
             raise QuantizationError(f"the explorer shows a matrix of 4-bit codes, and not {q}")
-        original = floats if original is None else _check_original(original, q)
+        original = floats if original is None else check_original(original, q)
         self.name, self.given, self._is_from_floats = name, q, floats is not None
         self.q = permute_dims(q, q._axis_last)
         self.original = None if original is None else original.transpose(q._axis_last)
         self.orders, self.id = Orders(self.q, entry), next(_scenes)
-        self.path = path if path and path.shape == self.q.shape[-2:] else None
+        self.path = path if path and path["shape"] == self.q.shape[-2:] else None
         kind = f"{q.scheme} {by(self.q.shape)}"
         if floats is not None:
             kind += f", quantized here from {floats.dtype}"
@@ -54,16 +56,16 @@ class Scene:
         self._cell = -(-n // _OVERVIEW_CELLS[0]), -(-k // (_OVERVIEW_CELLS[1] * block)) * block
         """The lines and k of a cell of the overview."""
 
-    def point(self, at: Sequence[int] | None) -> list[int]:
+    def find_point(self, at: Sequence[int] | None) -> list[int]:
         """The point of a coordinate that is in the order of the given tensor's dims."""
         coordinate = (0,) * self.q.ndim if at is None else integers(at, "a coordinate")
         self.given.locate(*coordinate)  # refuses one outside the tensor
         return [coordinate[d] for d in self.given._axis_last]
 
-    def coordinate(self, point: Sequence[int]) -> tuple[int, ...]:
+    def find_coordinate(self, point: Sequence[int]) -> tuple[int, ...]:
         return tuple(point[self.given._axis_last.index(d)] for d in range(self.q.ndim))
 
-    def first_order(self, asked: Sequence[int] | str | None) -> Key:
+    def choose_order(self, asked: Sequence[int] | str | None) -> Key:
         if asked is not None:
             return parse_key(asked)
         return TILES[0] if self._is_from_floats else self.orders.own
@@ -97,28 +99,28 @@ class Scene:
                 "absent": PAPER,
             },
             "orders": list(map(self.orders.encode, dict.fromkeys([*self.orders.usual, key]))),
-            "path": self.path and self.path.data,
+            "path": self.path,
         }
 
-    def piece(self, name: str) -> bytes:
+    def read_piece(self, name: str) -> bytes:
         """The bytes of "overview-M", or of the patch "codes-M-I-J" or "original-M-I-J".
 
         M counts the matrices, and I and J a matrix's patches. Floats are little-endian float32.
         """
         kind, matrix, *place = name.split("-")
-        stack = tuple(map(int, np.unravel_index(int(matrix), self.q.shape[:-2])))
+        stack = unravel(int(matrix), self.q.shape[:-2])
         if kind == "overview":
-            return self._overview(stack)
+            return self._read_overview(stack)
         lines, k = (
             slice(int(i) * size, min((int(i) + 1) * size, extent))
             for i, size, extent in zip(place, self.patch, self.q.shape[-2:], strict=True)
         )
         if kind == "original" and self.original is not None:
-            return _floats(self.original[(*stack, lines, k)])
+            return _encode_floats(self.original[(*stack, lines, k)])
         box = self._box(stack, lines, k)
         codes, scales = self.q._blocks().read(box)
         factors = np.broadcast_to(self.q._factor(box), (*scales.shape[:-1], 1))
-        return _floats(factors) + codes.tobytes() + scales.tobytes()
+        return _encode_floats(factors) + codes.tobytes() + scales.tobytes()
 
     def _box(self, stack: tuple[int, ...], lines: slice, k: slice) -> tuple[slice, ...]:
         block = self.q.scheme.block_size
@@ -128,7 +130,7 @@ class Scene:
             slice(k.start // block, -(-k.stop // block)),
         )
 
-    def _overview(self, stack: tuple[int, ...]) -> bytes:
+    def _read_overview(self, stack: tuple[int, ...]) -> bytes:
         """Each cell's largest scale, tensor scale included, and then each cell's relative error."""
         q, stored, (n, k) = self.q, self.q._blocks(), self.q.shape[-2:]
         starts, largest, errors = np.arange(0, k, self._cell[1]), [], []
@@ -147,21 +149,10 @@ class Scene:
                         np.add.reduceat(np.einsum("ij,ij->j", x, x, dtype=np.float64), starts)
                         for x in (found - exact, exact)
                     )
-                    errors.append(np.sqrt(error / np.where(norm == 0, 1, norm)))
-        return _floats(np.array(largest + errors))
+                    errors.append(relative_error(error, norm))
+        return _encode_floats(np.array(largest + errors))
 
 
-def _floats(array: Any) -> bytes:
+def _encode_floats(array: Any) -> bytes:
     with np.errstate(over="ignore"):
         return np.asarray(array).astype("<f4").tobytes()
-
-
-def _check_original(original: Any, q: QuantizedTensor) -> Any:
-    if isinstance(original, QuantizedTensor):
-        raise QuantizationError(f"the original is floats, and not {original}")
-    floats = np.asarray(original)
-    if floats.shape != q.shape or "float" not in floats.dtype.name:
-        raise QuantizationError(
-            f"the original must be floats of shape {q.shape}, not {floats.dtype} of {floats.shape}"
-        )
-    return floats

@@ -35,12 +35,12 @@ class Explorer(AnyWidget):
         tile: Sequence[int] | str | None,
         words_per_load: int,
     ) -> None:
-        self._source, self._scene = source, source.first(name)
-        first = self._scene.first_order(tile)
+        self._source, self._scene = source, source.open_first(name)
+        first = self._scene.choose_order(tile)
         super().__init__(
             scene=self._scene.encode(first),
             names=source.names,
-            point=self._scene.point(at),
+            point=self._scene.find_point(at),
             tile=first,
             words_per_load=check_words(words_per_load),
         )
@@ -49,11 +49,11 @@ class Explorer(AnyWidget):
     @property
     def at(self) -> tuple[int, ...]:
         """The selected weight's coordinate."""
-        return self._scene.coordinate(self.point)
+        return self._scene.find_coordinate(self.point)
 
     @at.setter
     def at(self, coordinate: Sequence[int]) -> None:
-        self.point = self._scene.point(coordinate)
+        self.point = self._scene.find_point(coordinate)
 
     @property
     def name(self) -> str:
@@ -62,11 +62,11 @@ class Explorer(AnyWidget):
 
     @name.setter
     def name(self, name: str) -> None:
-        scene = self._source.scene(name)
-        key = self.tile if self.tile in scene.orders.usual else scene.first_order(None)
+        scene = self._source.open(name)
+        key = self.tile if self.tile in scene.orders.usual else scene.choose_order(None)
         self._scene, data = scene, scene.encode(key)
         with self.hold_sync():
-            self.scene, self.point, self.tile = data, scene.point(None), key
+            self.scene, self.point, self.tile = data, scene.find_point(None), key
 
     @property
     def statement(self) -> Layout:
@@ -84,7 +84,7 @@ class Explorer(AnyWidget):
             if "choose" in request:
                 self.name = request["choose"]
             elif request["scene"] == self._scene.id:
-                pieces = [self._scene.piece(name) for name in request["pieces"]]
+                pieces = [self._scene.read_piece(name) for name in request["pieces"]]
         except (ValueError, OSError) as error:
             request = request | {"error": str(error)}
         self.send(request, pieces)

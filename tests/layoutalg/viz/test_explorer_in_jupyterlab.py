@@ -30,7 +30,12 @@ class Notebook(Visitor):
         self.page.click(".jp-Cell .cm-content")
         self.press("Control+Enter")
         self.wait_for_values()
+        self.wait_for_no_message()
         self.scroll_to(0)
+
+    def wait_for_no_message(self):
+        """On a slow machine, the widget says for a while that Python does not answer."""
+        self.page.wait_for_selector(".status:empty", state="attached")
 
     def wait_for_values(self):
         self.wait_for("[data-field=product]", "code ")
@@ -144,13 +149,17 @@ def test_the_widget_and_python_follow_each_other(user):
 
 def test_a_busy_kernel_is_waited_for(user):
     kernel = f"{NOTEBOOK}.sessionContext.session.kernel"
-    user.page.evaluate(f"void {kernel}.requestExecute({{code: 'import time; time.sleep(600)'}})")
+    user.page.evaluate(
+        f"""new Promise((started) => ({kernel}.requestExecute({{
+            code: "import time; print(flush=True); time.sleep(600)",
+        }}).onIOPub = ({{ header }}) => header.msg_type === "stream" && started()))"""
+    )
     user.enter("weight", "40, 5000")
     user.wait_for(".status", "wait if it is busy")
     user.page.evaluate(f"{kernel}.interrupt()")
     user.wait_for_values()
     user.assert_shows(WIDE, (40, 5000))
-    assert user.text(".status") == ""
+    user.wait_for_no_message()
 
 
 def test_after_a_restart_the_widget_says_to_run_its_cell_again(user):
@@ -166,4 +175,3 @@ def test_after_a_restart_the_widget_says_to_run_its_cell_again(user):
     user.wait_until_seen(".status")
     user.run_cell()
     user.assert_shows(WIDE, (0, 0))
-    assert user.text(".status") == ""

@@ -48,7 +48,7 @@ def test_past_its_size_a_page_says_what_it_holds(user, tmp_path, monkeypatch):
     viz.explore(q, at=(1, 20, 5000), original=w).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
     user.assert_shows(q, (1, 20, 5000))
-    assert "values of expert 1, lines 16 to 31, and the addresses" in user.text(".note")
+    assert "weights [1, 16, 0] to [1, 31, 8191], and the addresses" in user.text(".note")
     user.enter("expert", 0)
     found = user.fields()
     assert (found["at"], found["byte"]) == ("[0, 20, 5000]", str(q.locate(0, 20, 5000).byte))
@@ -178,7 +178,7 @@ def test_the_files_own_order(user, tmp_path, written, shape):
 def test_the_files_order_of_a_weight_whose_blocks_run_down_its_columns(user, tmp_path):
     q = la.quantize(W[:32, :96], "mxfp4", axis=0)
     la.save(tmp_path / "m", {"c_fc.weight": q}, "compressed-tensors", config={"model_type": "gpt2"})
-    viz.explore(la.load(tmp_path / "m"), tile="file", at=(21, 75)).save(tmp_path / "a.html")
+    viz.explore(tmp_path / "m", tile="file", at=(21, 75)).save(tmp_path / "a.html")
     user.open(tmp_path / "a.html")
     found, raw = user.fields(), (tmp_path / "m" / "model.safetensors").read_bytes()
     assert (found["at"], found["offset"]) == ("[75, 21]", str(21 * 96 + 75))

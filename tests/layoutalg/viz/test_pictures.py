@@ -76,6 +76,11 @@ def test_an_address_has_one_colour_in_both_statements():
     assert [boxes.count("M") for boxes in fills] == [2] * 12
 
 
+def test_two_orders_of_a_wide_matrix_show_the_same_corner():
+    q = la.quantize(np.resize(W, (16, 512)))
+    assert said(viz.side_by_side(q.layout, q.to_tile_order().layout)).count("16 × 256 of") == 2
+
+
 def test_a_chain_of_swizzles_is_drawn():
     once = la.Swizzled(la.Layout.row_major((32, 64)), la.atoms.SWIZZLE_128B, value_bits=16)
     twice = la.Swizzled(once, la.Swizzle(1, 5, 4, unit_bits=8), value_bits=16)
@@ -199,6 +204,15 @@ def test_every_scheme_and_shape_agrees_with_the_error_report(scheme, shape):
     assert scheme in viz.tile(q, last).title
 
 
+def test_the_original_may_be_a_torch_parameter():
+    torch = pytest.importorskip("torch")
+    w = torch.nn.Parameter(torch.tensor(W, dtype=torch.bfloat16))
+    q = la.quantize(w, pad=True)
+    assert f"{la.error_report(w, q).relative_error:.4f}" in viz.error_map(w, q).title
+    assert f"{w[3, 4].item():.6g}" in texts(viz.value(q, 3, 4, original=w))
+    assert "quantized here from bfloat16" in repr(viz.explore(w))
+
+
 def test_a_real_matrix_draws_small():
     w = np.broadcast_to(np.random.default_rng(0).standard_normal(14336, np.float32), (4096, 14336))
     q = la.concatenate([la.quantize(w[:512])] * 8).to_tile_order()
@@ -275,8 +289,8 @@ def test_text_stands_out_on_every_fill_and_the_ramp_needs_no_hue():
         (lambda: viz.tile(W), "expected a QuantizedTensor"),
         (lambda: viz.tile(Q, (20, 0)), "outside dim 0"),
         (lambda: viz.tile(Q, rows=1000), "from 1 to 64"),
-        (lambda: viz.value(Q, 0, 0, original=W.T), "the original has shape"),
-        (lambda: viz.error_map(W.T, Q), "w has shape"),
+        (lambda: viz.value(Q, 0, 0, original=W.T), "the original must be floats of shape"),
+        (lambda: viz.error_map(W.T, Q), "the original must be floats of shape"),
         (lambda: viz.fragment(TILED), "give the shape"),
         (lambda: viz.fragment(TILED, (4, 4)), "not elements of a matrix"),
         (lambda: viz.fragment(la.Layout.row_major((512, 512)), (512, 512)), "at most 65536"),
