@@ -168,9 +168,17 @@ def operands(draw, shape, dtypes, quantized):
     return q.to_tile_order(tile) if tile and len(shape) > 1 else q
 
 
-@settings(max_examples=6, suppress_health_check=list(HealthCheck))
-@given(st.data())
-def test_any_product_under_any_strategy(card, data):
+@pytest.mark.parametrize("examples", [6, pytest.param(40, marks=pytest.mark.slow)])
+def test_any_product_under_any_strategy(card, examples):
+    @settings(max_examples=examples, suppress_health_check=list(HealthCheck))
+    @given(st.data())
+    def holds(data):
+        check_a_drawn_product(card, data)
+
+    holds()
+
+
+def check_a_drawn_product(card, data):
     m, n, k = (data.draw(st.integers(1, most)) for most in (70, 140, 200))
     batches = st.sampled_from([(), (), (), (1,), (3,), (2, 1), (2, 3)])
     a_shape = data.draw(st.just((k,)) | batches.map(lambda batch: (*batch, m, k)))
