@@ -84,8 +84,12 @@ class Form:
     def name_parts(self, weight: str) -> list[str]:
         """Name the codes, the scales, and the tensor scale if there is one."""
         module, dot, last = weight.rpartition(".")
-        templates = filter(None, (self.codes, self.scales, self.tensor_scale))
-        return [template.format(module=module + dot, weight=last) for template in templates]
+        return [module + dot + end for end in _name_in_module(self, last)]
+
+    def fits(self, codes: Stored, scales: Stored) -> bool:
+        """Say whether these have the types and shapes of one weight's codes and block scales."""
+        fitted = _fit(self, (codes.type_name, codes.shape), (scales.type_name, scales.shape))
+        return not isinstance(fitted, str)
 
     def make_entry(self, weight: str, tensors: Mapping[str, Stored]) -> Entry:
         """Check a weight's tensors against the form, from the header alone."""
@@ -139,6 +143,12 @@ def find_weights(template: str, names: Iterable[str]) -> list[str]:
     suffix, pattern = template.rpartition("}")[2], re.compile(spelt, re.DOTALL)
     matches = (pattern.fullmatch(name) for name in names if name.endswith(suffix))
     return ["".join((*match.groups(""), "weight")[:2]) for match in matches if match]
+
+
+@lru_cache(maxsize=1024)
+def _name_in_module(form: Form, weight: str) -> list[str]:
+    templates = filter(None, (form.codes, form.scales, form.tensor_scale))
+    return [template.format(module="", weight=weight) for template in templates]
 
 
 _Outline = tuple[str, Shape]

@@ -22,7 +22,9 @@ class TensorScales:
     """A fused group shares one tensor scale, because servers run it as one matrix.
 
     With `unit_experts`, NVFP4 experts take the scale 1 if that costs little, because transformers
-    ignores their tensor scales. `axes` is from `choose_layers`, and `read` gives a weight's floats.
+    ignores their tensor scales. The other layers then take powers of two. transformers decodes to
+    bfloat16, which is exact only for those, and its rounding would send tokens to other experts.
+    `axes` is from `choose_layers`, and `read` gives a weight's floats.
     """
 
     def __init__(
@@ -38,7 +40,7 @@ class TensorScales:
         groups = architectures.find_fused_groups(axes) if scheme.tensor_scale else []
         self._group_of = {name: group for group in groups for name in group}
         self._scales: dict[str, float] = {}
-        self.notes: list[str] = []
+        self._has_unit_experts, self.notes = False, list[str]()
         # transformers builds Llama 4's experts as plain layers, and reads the other models' stacks
         # in columns from no NVFP4 file.
         is_joined = not architectures.list_model_types(config) & architectures.STACKS_IN_COLUMNS
@@ -48,8 +50,11 @@ class TensorScales:
 
     def get(self, name: str) -> float | None:
         """Return the scale, which multiplies, or None if the weight may take its own."""
-        if name not in self._scales and (group := self._group_of.get(name)):
+        if name not in self._scales and (self._has_unit_experts or name in self._group_of):
+            group = self._group_of.get(name, [name])
             scale = recipes.tensor_scale(self._scheme, max(map(self._find_peak, group)))
+            if self._has_unit_experts:
+                scale = np.exp2(np.ceil(np.log2(scale)))
             self._scales |= dict.fromkeys(group, float(scale))
         return self._scales.get(name)
 
@@ -70,6 +75,7 @@ class TensorScales:
                 )
                 return
         if layers:
+            self._has_unit_experts = True
             self._scales = {name: 1.0 for names in layers for name in names}
             self.notes.append(
                 "the experts have a tensor scale of 1, which transformers needs; "

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from layoutalg.checkpoints.config.quantization import Quantization
 from layoutalg.checkpoints.conventions import FORMS, native
@@ -16,7 +17,7 @@ def match_tensors(
     files: list[File], tensors: dict[str, Stored], quantization: Quantization, named: str | None
 ) -> dict[str, Entry]:
     """Make the entries. `named` is the convention to take wherever its names and types fit."""
-    left, entries = dict(tensors), dict[str, Entry]()
+    left, entries, header = dict(tensors), dict[str, Entry](), quantization.header
 
     def claim(found: list[Entry]) -> None:
         for entry in found:
@@ -26,11 +27,15 @@ def match_tensors(
                 left.pop(part.name, None)
 
     claim(native.find_entries(files, tensors))
-    for readings in _list_readings(left, quantization.header):
-        claim(_choose_reading(readings, quantization, named))
+    for readings in _list_readings(left, header):
+        convention, problem = _choose_reading(readings, quantization, named)
+        found = [_make_entry(form, name, left, header) for name, form, _ in readings[convention]]
+        if problem:
+            found = [Entry.for_damage(e.name, e.parts, e.problem or problem) for e in found]
+        claim(found)
     for form in FORMS:
-        amiss = (name for name in _find_incomplete(form, left) if name not in entries)
-        claim([e for name in amiss if (e := _make_entry(form, name, left, quantization.header))])
+        amiss = [name for name in _find_incomplete(form, left) if name not in entries]
+        claim([form.make_entry(n, left) for n in amiss if not _is_another_type(n, header)])
     claim(list(eight_bit.find_layers(left, quantization)))
     decoders = {name: entry for file in files for name, entry in file.decoders.items()}
     claim(
@@ -39,28 +44,32 @@ def match_tensors(
     return entries
 
 
-Readings = dict[str, list[tuple[Form, Entry]]]
-"""Some weights, as each of several conventions would read them."""
+class _Reading(NamedTuple):
+    """A weight, as one convention would read it."""
+
+    weight: str
+    form: Form
+    fits: bool
 
 
-def _list_readings(tensors: dict[str, Stored], header: dict[str, str]) -> list[Readings]:
+def _list_readings(
+    tensors: dict[str, Stored], header: dict[str, str]
+) -> list[dict[str, list[_Reading]]]:
     """Sort the weights into sets that the same conventions could have written."""
     by_type = defaultdict(list)
     for name, part in tensors.items():
         by_type[part.type_name].append(name)
-    claims: dict[tuple[str, str], dict[str, tuple[Form, Entry]]] = defaultdict(dict)
+    claims: dict[tuple[str, str], dict[str, _Reading]] = defaultdict(dict)
     for form in FORMS:
         for weight in find_weights(form.scales, by_type[form.scale_type]):
             # An FP8 or an integer layer may have the same names, so the types count too.
-            codes = tensors.get(form.name_parts(weight)[0])
-            if codes and codes.type_name == form.codes_type:
-                entry, rivals = (
-                    _make_entry(form, weight, tensors, header),
-                    claims[weight, codes.name],
-                )
-                if entry and not (entry.problem and (form.must_fit or form.convention in rivals)):
-                    rivals[form.convention] = form, entry
-    sets: dict[tuple[str, ...], Readings] = defaultdict(lambda: defaultdict(list))
+            codes, scales, *_ = map(tensors.get, form.name_parts(weight))
+            if codes and scales and codes.type_name == form.codes_type:
+                fits, rivals = form.fits(codes, scales), claims[weight, codes.name]
+                is_damage = not (form.must_fit or form.convention in rivals)
+                if (fits or is_damage) and not _is_another_type(weight, header):
+                    rivals[form.convention] = _Reading(weight, form, fits)
+    sets: dict[tuple[str, ...], dict[str, list[_Reading]]] = defaultdict(lambda: defaultdict(list))
     for rivals in claims.values():
         for convention, reading in rivals.items():
             sets[tuple(rivals)][convention].append(reading)
@@ -68,40 +77,44 @@ def _list_readings(tensors: dict[str, Stored], header: dict[str, str]) -> list[R
 
 
 def _choose_reading(
-    readings: Readings, quantization: Quantization, named: str | None
-) -> list[Entry]:
-    """Take the named reading, or else the only one that the shapes and the marks allow."""
-    entries = {name: [entry for _, entry in reading] for name, reading in readings.items()}
-    if named is not None and named in entries:
-        return entries[named]
-    faults = {name: sum(entry.is_damaged for entry in each) for name, each in entries.items()}
-    fitting = [name for name in faults if faults[name] == min(faults.values())]
+    readings: dict[str, list[_Reading]], quantization: Quantization, named: str | None
+) -> tuple[str, str | None]:
+    """Take the named convention, or else the only one that the shapes and the marks allow.
+
+    If there is no such convention, the second result is the problem.
+    """
+    if named is not None and named in readings:
+        return named, None
+    counts = {name: sum(reading.fits for reading in each) for name, each in readings.items()}
+    fitting = [name for name in counts if counts[name] == max(counts.values())]
     marked = sorted(quantization.list_marks() & readings.keys())
     best = [name for name in fitting if name in marked] or fitting
     if "modelopt" in best and marked and not quantization.may_be_swizzled:
         best = [name for name in best if name != "modelopt-swizzled"]
-    forms = [readings[name][0][0] for name in best]
+    forms = [readings[name][0].form for name in best]
     if marked and best[0] not in marked:
         cause = f"the file is marked as {marked[0]}, whose shapes it does not have"
     elif len({(form.code_order, form.scale_orders, form.divides) for form in forms}) > 1:
         cause = "the file does not record the order of its codes and scales"
     else:
-        return entries[best[0]]
+        return best[0], None
     names = " or ".join(sorted(map(repr, best)))
-    problem = f"{cause}; name the convention {names}, with convention= or --from"
-    return [e._replace(problem=e.problem or problem, is_damaged=True) for e in entries[best[0]]]
+    return best[0], f"{cause}; name the convention {names}, with convention= or --from"
+
+
+def _is_another_type(weight: str, header: dict[str, str]) -> bool:
+    """torchao gives its integer and 6-bit tensors the same names, and their types in the header."""
+    said = header.get(weight, "")
+    is_fp4 = '"NVFP4Tensor"' in said or ('"MXTensor"' in said and "e2m1" in said)
+    return '"_tensor_data_names"' in said and not is_fp4
 
 
 def _make_entry(
     form: Form, weight: str, tensors: dict[str, Stored], header: dict[str, str]
-) -> Entry | None:
-    """torchao's header shows its integer and 6-bit types, and whether a tensor scale belongs."""
-    said, entry = header.get(weight, ""), form.make_entry(weight, tensors)
-    if not (names := re.search(r'"_tensor_data_names":[^\]]*', said)):
-        return entry
-    if '"NVFP4Tensor"' not in said and not ('"MXTensor"' in said and "e2m1" in said):
-        return None
-    if "per_tensor_scale" in names[0] and not (entry.problem or entry.parts[2:]):
+) -> Entry:
+    """torchao's tensor scale is optional, so only its header shows that one has been lost."""
+    entry, said = form.make_entry(weight, tensors), header.get(weight, "")
+    if len(entry.parts) == 2 and re.search(r'"_tensor_data_names":[^\]]*per_tensor_scale', said):
         problem = f"its tensor {form.name_parts(weight)[-1]!r} is missing"
         return Entry.for_damage(weight, entry.parts, problem)
     return entry

@@ -183,14 +183,13 @@ def save_floats(folder, task, kind, dtype="bfloat16", **options):
     return auto, folder
 
 
-def check_both_loaders(tmp_path, auto, source, *options, ours=True):
+def check_both_loaders(tmp_path, auto, source, *options):
     folder = quantized(tmp_path / "out", *options, source=source)
     reference = write_decoded(source, folder, tmp_path / "reference")
     decoded = assert_same_logits(auto, folder, reference).state_dict()
     for name, exact in auto.from_pretrained(source).state_dict().items():  # nothing changed places
         assert (decoded[name].float() - exact.float()).norm() <= 0.2 * exact.float().norm(), name
-    if ours:
-        assert_our_loader_agrees(auto, folder, reference)
+    assert_our_loader_agrees(auto, folder, reference)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -200,7 +199,7 @@ def check_both_loaders(tmp_path, auto, source, *options, ours=True):
 def test_the_defaults_give_the_logits_of_the_decoded_weights(tmp_path, task, kind, dtype):
     stacked = {"save_original_format": False} if kind == "qwen3_5_moe_text" else {}
     auto, source = save_floats(tmp_path / "floats", task, kind, dtype, **stacked)
-    check_both_loaders(tmp_path, auto, source, ours=dtype == "bfloat16")
+    check_both_loaders(tmp_path, auto, source)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import layoutalg as la
 from layoutalg.checkpoints.config.architectures import FUSED
 from layoutalg.checkpoints.quantizing.layers import choose_layers
-from tests.layoutalg.checkpoints.files import Weight, f32, floats, succeed, write_model
+from tests.layoutalg.checkpoints.files import BF16, Weight, f32, floats, succeed, write_model
 
 CT = "compressed-tensors"
 ATTENTION = [f"h.0.attn.{x}_proj.weight" for x in "qkvo"]
@@ -100,6 +100,16 @@ def test_experts_take_a_tensor_scale_of_one_or_transformers_refuses_them(tmp_pat
     weight = tensors[EXPERTS[0]]
     own, taken = (la.error_report(weight, q) for q in (la.quantize(weight), found[EXPERTS[0]]))
     assert taken.relative_error <= 1.1 * own.relative_error
+
+
+def test_a_mixture_decodes_to_bfloat16_exactly_and_at_no_cost(tmp_path):
+    weight = floats(128, 128, size=0.02)
+    found, _ = quantize(tmp_path, dict.fromkeys(ATTENTION + EXPERTS, weight))
+    own = la.error_report(weight, la.quantize(weight)).relative_error
+    for name in ATTENTION:
+        values = found[name].dequantize()
+        assert (values.astype(BF16) == values).all()
+        assert la.error_report(weight, found[name]).relative_error < 1.02 * own
 
 
 def test_small_block_scales_are_not_left_to_float16(tmp_path):
