@@ -84,8 +84,8 @@ def linear(
     """`x @ q.T + bias` for an `[n, k]` weight, rounded once.
 
     `activations="int8"` allows rounding x to 8 bits, with a factor for each 16 values. On the CPU
-    that is up to twice as fast, at a relative error of about 0.5%. A device with no such kernel
-    gives the exact product. The other options are `matmul`'s.
+    that is about twice as fast from four rows on, at a relative error of about 0.5%. A device with
+    no such kernel gives the exact product. The other options are `matmul`'s.
     """
     if not isinstance(q, QuantizedTensor) or len(q.shape) != 2:
         raise MatmulError(
@@ -160,7 +160,7 @@ def plan(
     strategy: Strategy | None = None,
     device: str | None = None,
 ) -> Plan:
-    """What `matmul` would do with these arguments. Nothing is compiled, timed or run.
+    """The plan that `matmul` would follow. Nothing is compiled, timed or run.
 
     Operands may be `placeholder`s, and `device` may name a card, such as "H100". The plan of
     `linear(x, q, bias)` is `plan(x, q.T, bias=bias)`, `grouped_linear`'s adds its `experts`, `mix`

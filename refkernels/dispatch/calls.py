@@ -17,13 +17,13 @@ from refkernels.hardware import CARDS
 from refkernels.kernels import registry
 from refkernels.kernels.cpu.choices import CpuKernel
 from refkernels.planning.plan import Plan, is_empty, make_plan
-from refkernels.problem.grouping import checked_grouped_product
+from refkernels.problem.grouping import check_grouped_product
 from refkernels.problem.product import (
     Dense,
     Grouping,
     Product,
     Quantized,
-    checked_product,
+    check_product,
     float_type,
 )
 from refkernels.problem.semirings import SUM_PRODUCT
@@ -37,7 +37,7 @@ class Options(NamedTuple):
     strategy: Any
     device: Any
     names: tuple[str, str]
-    """What errors call the two operands."""
+    """The two operands' names in error messages."""
     semiring: Any = SUM_PRODUCT
     pattern: Any = None
     activations: Any = None
@@ -45,7 +45,7 @@ class Options(NamedTuple):
 
 _plans: dict[Any, tuple[Plan, Device]] = {}
 shortcuts: dict[Any, Any] = {}
-"""What callers have made of those plans, which is forgotten with them."""
+"""Launchers built from cached plans. They are dropped when the plans are."""
 _kinds: dict[Any, int] = {}
 _kind_of: WeakKeyDictionary[QuantizedTensor, int] = WeakKeyDictionary()
 _next_kind = count()
@@ -75,19 +75,13 @@ def looked_up(
 ) -> tuple[Plan, Device]:
     key: Any
     try:
-        key = (
-            operand_key(a),
-            operand_key(b),
-            operand_key(bias),
-            operand_key(out),
-            options,
-            routed and (*map(operand_key, routed),),
-        )
+        arrays = operand_key(a), operand_key(b), operand_key(bias), operand_key(out)
+        key = arrays, options, routed and (*map(operand_key, routed),)
         found = _plans.get(key)
     except (TypeError, AttributeError):  # not an operand or an option of ours, which is named below
         key = found = None
     if found is None or not found[1].is_current():
-        found = _planned(a, b, bias, out, Options(*options), routed)
+        found = _plan_call(a, b, bias, out, Options(*options), routed)
         if len(_plans) >= _MAX_PLANS:
             forget_plans()
         _plans[key or object()] = found
@@ -95,15 +89,19 @@ def looked_up(
 
 
 def plan(a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Any) -> Plan:
-    """Runs nothing, so operands may be placeholders, and the device may be a card's name."""
+    """Nothing runs, so operands may be placeholders, and the device may be a card's name."""
     a, b, bias, out = map(tensors.as_array, (a, b, bias, out))
     routed = routed and tuple(map(tensors.as_array, routed))
-    operands = _operands(a, b, bias, out, options, routed, planning=True)
+    operands = _check_operands(a, b, bias, out, options, routed, planning=True)
     if isinstance(options.device, str) and options.device in CARDS:
-        product = _product(a, b, bias, out, options, routed, devices.resolve(None, operands))
-        return make_plan(product, options.device, CARDS[options.device], _pinned(options.strategy))
+        product = _build_product(a, b, bias, out, options, routed, devices.resolve(None, operands))
+        return make_plan(
+            product, options.device, CARDS[options.device], _find_pinned(options.strategy)
+        )
     device = devices.resolve(options.device, operands)
-    return _choose(_product(a, b, bias, out, options, routed, device), device, options.strategy)
+    return _choose_plan(
+        _build_product(a, b, bias, out, options, routed, device), device, options.strategy
+    )
 
 
 def forget_plans() -> None:
@@ -112,7 +110,7 @@ def forget_plans() -> None:
 
 
 def operand_key(x: Any) -> Any:
-    """All that a plan depends on."""
+    """Everything about an operand that a plan depends on."""
     if x is None:
         return None
     if isinstance(x, np.ndarray):
@@ -128,10 +126,10 @@ def operand_key(x: Any) -> Any:
     return kind
 
 
-def _operands(
+def _check_operands(
     a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, planning: bool = False
 ) -> dict[str, Any]:
-    """Those that hold data, by name."""
+    """The operands that hold data, by name."""
     given = dict(zip(options.names, (a, b), strict=True))
     others = zip(("bias", "out", *Grouping._fields), (bias, out, *(routed or ())), strict=False)
     given |= {name: x for name, x in others if x is not None}
@@ -145,8 +143,8 @@ def _operands(
         ):
             operands[name] = x
         elif not (planning and isinstance(x, Dense | Quantized if is_factor else Dense)):
-            kinds = "NumPy or CuPy array" + ", or a QuantizedTensor" * is_factor
-            raise MatmulError(f"{name} must be a {kinds}, not {what(x)}")
+            other = ", or a QuantizedTensor" if is_factor else ""
+            raise MatmulError(f"{name} must be a NumPy or CuPy array{other}, not {what(x)}")
     return operands
 
 
@@ -156,7 +154,7 @@ def what(value: Any) -> str:
     return repr(value) if isinstance(value, QuantizedTensor) else f"a {type(value).__name__}"
 
 
-def _product(
+def _build_product(
     a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed, device: Device
 ) -> Product:
     given = tensors.as_dtype(options.out_dtype)
@@ -164,10 +162,10 @@ def _product(
     left, right, added, target = map(device.describe, (a, b, bias, out))
     if routed:
         grouping = Grouping(*map(device.describe, routed))
-        product = checked_grouped_product(left, right, added, target, dtype, grouping)
+        product = check_grouped_product(left, right, added, target, dtype, grouping)
     else:
         rest = bool(options.accumulate), options.names, options.semiring, options.pattern
-        product = checked_product(left, right, added, target, dtype, *rest)
+        product = check_product(left, right, added, target, dtype, *rest)
     return replace(product, activations=check_activations(options.activations))
 
 
@@ -177,26 +175,26 @@ def check_activations(activations: Any) -> str | None:
     raise MatmulError(f"activations is None, for the exact product, or 'int8', not {activations!r}")
 
 
-def _pinned(strategy: Any) -> Any:
+def _find_pinned(strategy: Any) -> Any:
     """The strategy that must run, or None if the choice is ours."""
     if strategy is None or (isinstance(strategy, str) and strategy == "autotune"):
         return None
     return registry.find(strategy)[1]
 
 
-def _choose(product: Product, device: Device, strategy: Any) -> Plan:
-    pinned = _pinned(strategy)
+def _choose_plan(product: Product, device: Device, strategy: Any) -> Plan:
+    pinned = _find_pinned(strategy)
     winner = None if pinned or is_empty(product) else autotune.remembered(product, device)
     return make_plan(product, device.name, device.hardware, pinned, winner)
 
 
-def _planned(
+def _plan_call(
     a: Any, b: Any, bias: Any, out: Any, options: Options, routed: Routed
 ) -> tuple[Plan, Device]:
-    device = devices.resolve(options.device, _operands(a, b, bias, out, options, routed))
-    product = _product(a, b, bias, out, options, routed, device)
-    plan = _choose(product, device, options.strategy)
-    tunes = options.strategy is not None and _pinned(options.strategy) is None
+    device = devices.resolve(options.device, _check_operands(a, b, bias, out, options, routed))
+    product = _build_product(a, b, bias, out, options, routed, device)
+    plan = _choose_plan(product, device, options.strategy)
+    tunes = options.strategy is not None and _find_pinned(options.strategy) is None
     if tunes and _has_choices(plan) and not autotune.remembered(product, device):
         winner = autotune.tune(product, device, a, b, bias, routed)
         forget_plans()  # calls that choose for themselves now take the winner too
@@ -215,12 +213,9 @@ def _check_out(
 ) -> None:
     if isinstance(out, np.ndarray) and not out.flags.writeable:
         raise MatmulError("out is read-only")
-    if device.overlaps(
-        out, _arrays(a) + _arrays(b) + _arrays(bias) + sum(map(_arrays, routed), ())
-    ):
-        named = zip(
-            (*plan._product.names, "bias", *Grouping._fields), (a, b, bias, *routed), strict=False
-        )
+    inputs = a, b, bias, *routed
+    if device.overlaps(out, sum(map(_arrays, inputs), ())):
+        named = zip((*plan._product.names, "bias", *Grouping._fields), inputs, strict=False)
         name = next(name for name, x in named if device.overlaps(out, _arrays(x)))
         raise MatmulError(f"out shares memory with {name}, which would change while it is read")
 

@@ -20,7 +20,7 @@ class Blueprint:
 
 
 Strategy = str | Blueprint
-"""What `strategy=` takes: a name leaves every choice to its routine."""
+"""The value of `strategy=`. A name leaves every choice to its routine."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Route(NamedTuple):
     """One way to carry out a product."""
 
     strategy: Strategy
-    """What to ask for to get this route again."""
+    """The strategy that gives this route again."""
     steps: tuple[Program | Gemm, ...]
     scratch: tuple[Operand, ...] = ()
     """Dense buffers that the steps need beside the operands."""
     title: str = ""
-    """What a plan calls it, if `strategy` does not say enough."""
+    """The route's name in a printed plan, if `strategy` does not say enough."""
     copies_floats: bool = False
-    """Whether it copies a float operand that another route would read in place."""
+    """Whether the route copies a float operand that another would read in place."""
     speedup: float = 1
     """How much faster its instruction multiplies than the card's for 16-bit floats."""
 
@@ -89,7 +89,7 @@ class Routine(ABC, Generic[Machine]):
             raise Declined("it takes no routed experts")
 
     def candidates(self, problem: Problem, hardware: Machine) -> Iterable[Strategy]:
-        """What autotune should time beside the names in the planner's table."""
+        """The strategies that autotune should time beside the names in the planner's table."""
         return ()
 
     @abstractmethod

@@ -24,7 +24,7 @@ from refkernels.problem.semirings import SUM_PRODUCT
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """What `matmul` would do. Print it to see the choice and its reasons."""
+    """The kernels that `matmul` would run. Printing a plan shows the choice and its reasons."""
 
     device: str
     _product: Product
@@ -35,7 +35,7 @@ class Plan:
 
     @property
     def strategy(self) -> Strategy | None:
-        """What to pass as `strategy=` to get this plan again. None where no kernel runs."""
+        """The `strategy=` that gives this plan again. None where no kernel runs."""
         return self._route.strategy if self._route else None
 
     @cached_property
@@ -81,9 +81,8 @@ class Plan:
         return f"<div><p><b>{title}</b></p><ul>{''.join(items)}</ul></div>"
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self._product} on {self.device}", *self._reasons]).replace(
-            "\n", "\n  "
-        )
+        text = "\n".join([f"{self._product} on {self.device}", *self._reasons])
+        return text.replace("\n", "\n  ")
 
 
 def make_plan(
@@ -108,7 +107,9 @@ def make_plan(
     declined, refusal = [], ""
     for candidate in tried:
         try:
-            route = _route(problem, hardware, candidate)
+            if isinstance(hardware, Hardware) and hardware.capability < 75:
+                raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
+            route = registry.route(problem, hardware, candidate)
             if not strategy and _copies_floats(product, route):
                 raise Declined("it would copy an operand")
         except Declined as reason:
@@ -116,17 +117,12 @@ def make_plan(
             if isinstance(hardware, Processor) and str(reason) == hardware.refusal:
                 refusal = hardware.refusal
             continue
-        why = (
-            "as asked"
-            if strategy
-            else "autotune's winner"
-            if candidate is remembered
-            else f"the first of the {table} table that serves it"
-        )
-        title = route.title or route.strategy
+        why = f"the first of the {table} table that serves it"
+        if strategy or candidate is remembered:
+            why = "as asked" if strategy else "autotune's winner"
         if transposed and route.steps:
             why += "; run as the transposed product"
-        reasons = [f"{title}: {why}", *declined]
+        reasons = [f"{route.title or route.strategy}: {why}", *declined]
         reasons += map(str, route.steps or _by_numpy(product))
         if isinstance(hardware, Hardware):
             reasons.append(_roofline(product, problem, route, hardware))
@@ -136,8 +132,11 @@ def make_plan(
 
 def candidates(product: Product, device: str, hardware: Hardware | Processor) -> Iterator[Plan]:
     """Every plan worth timing, the default first."""
-    seen = set()
-    for strategy in worth_timing(lower(product)[0], hardware):
+    problem, seen = lower(product)[0], set()
+    strategies: list[Strategy] = [*table_for(problem, hardware).names[:-1]]  # not the last resort
+    for routine in registry.routines_for(hardware):
+        strategies += routine.candidates(problem, hardware)
+    for strategy in strategies:
         with suppress(MatmulError):
             plan = make_plan(product, device, hardware, strategy)
             if plan.strategy not in seen and not _copies_floats(product, plan._route):
@@ -145,15 +144,8 @@ def candidates(product: Product, device: str, hardware: Hardware | Processor) ->
                 yield plan
 
 
-def worth_timing(problem: Problem, hardware: Hardware | Processor) -> Iterator[Strategy]:
-    """The table's names but for its last resort, and then each routine's own candidates."""
-    yield from table_for(problem, hardware).names[:-1]
-    for routine in registry.routines_for(hardware):
-        yield from routine.candidates(problem, hardware)
-
-
 def _copies_floats(product: Product, route: Route | None) -> bool:
-    """Which `contract` does only when a strategy is asked for."""
+    """`contract` copies a float operand only when a strategy is asked for."""
     return bool(product.contraction and route and route.copies_floats)
 
 
@@ -163,12 +155,6 @@ def is_empty(product: Product) -> bool:
 
 def roofline_seconds(moved_bytes: float, flops: float, hardware: Hardware) -> float:
     return max(moved_bytes / hardware.bytes_per_second, flops / hardware.flops)
-
-
-def _route(problem: Problem, hardware: Hardware | Processor, strategy: Strategy) -> Route:
-    if isinstance(hardware, Hardware) and hardware.capability < 75:
-        raise Declined(f"the kernels need sm_75 or later, and this card is {hardware.arch}")
-    return registry.route(problem, hardware, strategy)
 
 
 def _roofline(product: Product, problem: Problem, route: Route, hardware: Hardware) -> str:

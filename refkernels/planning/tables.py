@@ -1,4 +1,4 @@
-"""Which strategies to try for a problem, in order. The thresholds are estimates, not measured."""
+"""The strategies to try for a problem, in order. The GPU's thresholds are estimates."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""What is asked: operands without their data, and the rules that make them a product."""
+"""Operands without their data, and the rules that make them a product."""
 
 from refkernels.problem.operands import (
     BITS,

@@ -38,11 +38,11 @@ class Reading:
         space, matrix = self.space, self.matrix
         try:
             for d, group in reversed(list(enumerate(self.groups))):
-                parts = [part for part in matrix[1:] if _fused(part, group) != part]
+                parts = [part for part in matrix[1:] if _fuse_axes(part, group) != part]
                 if parts and all(space[a] == parts[0][a] for a in group):
                     # Its axes stay together, so the dim stays whole, however it is tiled.
-                    space = _fused(space, group)
-                    matrix = Matrix(matrix.batch, *(_fused(part, group) for part in matrix[1:]))
+                    space = _fuse_axes(space, group)
+                    matrix = Matrix(matrix.batch, *(_fuse_axes(part, group) for part in matrix[1:]))
                 elif group[1:]:
                     stored = split(stored, d, (-1, *space.only(group[1:]).shape))
             return matrix.restate(stored, space)
@@ -69,8 +69,8 @@ class Reading:
         )
 
 
-def _fused(space: Space, group: tuple[str, ...]) -> Space:
-    """With one axis in place of the group's, if it has several that lie together in order."""
+def _fuse_axes(space: Space, group: tuple[str, ...]) -> Space:
+    """The space with one axis in place of a group whose axes lie together in order."""
     at = space.axes.index(group[0]) if group[0] in space else 0
     if not group[1:] or space.axes[at : at + len(group)] != group:
         return space
@@ -90,11 +90,13 @@ class Contraction(NamedTuple):
         return self.a.matrix.columns.size
 
 
-def read(pattern: Any, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Contraction:
-    left, right, result = _parsed(pattern)
+def read_pattern(pattern: Any, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Contraction:
+    left, right, result = _parse_pattern(pattern)
     try:
-        known = spaces.merge(_named(left, a_shape, "a"), _named(right, b_shape, "b"))
-        a, b = _space(left, a_shape, known), _space(right, b_shape, known)
+        known = spaces.merge(
+            _find_whole_axes(left, a_shape, "a"), _find_whole_axes(right, b_shape, "b")
+        )
+        a, b = _find_space(left, a_shape, known), _find_space(right, b_shape, known)
         y = spaces.merge(a, b).only(axis for group in result for axis in group)
         depth = spaces.shared_depth(a, b, y)
     except LayoutError as error:
@@ -114,7 +116,7 @@ def read(pattern: Any, a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Co
     )
 
 
-def _parsed(pattern: Any) -> list[Groups]:
+def _parse_pattern(pattern: Any) -> list[Groups]:
     form = isinstance(pattern, str) and re.fullmatch(r"([^,>]*),([^,>]*)->([^,>]*)", pattern)
     if not form or not all(map(_TENSOR.fullmatch, form.groups())):
         raise MatmulError(
@@ -135,7 +137,7 @@ def _parsed(pattern: Any) -> list[Groups]:
     return tensors
 
 
-def _named(groups: Groups, shape: tuple[int, ...], name: str) -> Space:
+def _find_whole_axes(groups: Groups, shape: tuple[int, ...], name: str) -> Space:
     """The axes that are whole dims."""
     if len(groups) != len(shape):
         raise LayoutError(
@@ -144,7 +146,7 @@ def _named(groups: Groups, shape: tuple[int, ...], name: str) -> Space:
     return Space((group[0], n) for group, n in zip(groups, shape, strict=True) if not group[1:])
 
 
-def _space(groups: Groups, shape: tuple[int, ...], known: Space) -> Space:
+def _find_space(groups: Groups, shape: tuple[int, ...], known: Space) -> Space:
     """All but one axis of a group must have their extents from elsewhere."""
     pairs = []
     for group, extent in zip(groups, shape, strict=True):

@@ -16,7 +16,7 @@ from refkernels.problem.product import (
 )
 
 
-def checked_grouped_product(
+def check_grouped_product(
     x: Dense | Quantized,
     w: Dense | Quantized,
     bias: Dense | None,

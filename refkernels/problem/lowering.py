@@ -21,7 +21,7 @@ def lower(product: Product) -> tuple[Problem, bool]:
 
     The kernels want the quantized operand, or else the longer side, along the output's columns.
     """
-    problem, transposed = (_grouped if product.grouping else _batched)(product)
+    problem, transposed = (_lower_grouped if product.grouping else _lower_batched)(product)
     if max(problem.m, problem.n, problem.k, prod(problem.stack)) > MAX_EXTENT:
         raise MatmulError(
             f"{product} is too large: m, n, k and the batch are each at most {MAX_EXTENT}"
@@ -29,7 +29,7 @@ def lower(product: Product) -> tuple[Problem, bool]:
     return replace(problem, activations=product.activations), transposed
 
 
-def _batched(product: Product) -> tuple[Problem, bool]:
+def _lower_batched(product: Product) -> tuple[Problem, bool]:
     a, b, contraction = product.a, product.b, product.contraction
     if contraction:
         batch = contraction.y.matrix.batch.shape
@@ -72,7 +72,7 @@ def _batched(product: Product) -> tuple[Problem, bool]:
     return problem, transposed
 
 
-def _grouped(product: Product) -> tuple[Problem, bool]:
+def _lower_grouped(product: Product) -> tuple[Problem, bool]:
     """The rows are the (token, slot) pairs. Its other buffers are "ids" and "mix"."""
     x, bias, out = cast(Dense, product.a), product.bias, product.out
     ids, offsets, mix = cast(Grouping, product.grouping)

@@ -91,7 +91,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Routing:
-    """Which expert each row of a grouped problem meets.
+    """The expert that each row of a grouped problem meets.
 
     Such a row is a pair: number `token * top_k + slot`.
     """
@@ -156,7 +156,7 @@ def vector_width(operand: Operand, run: int) -> int:
 
 
 def varies(layout: Layout) -> bool:
-    """Whether it has more than one offset."""
+    """Whether the layout has more than one offset."""
     return any(extent > 1 and stride for dim in layout.dims for extent, stride in dim)
 
 

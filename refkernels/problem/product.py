@@ -15,7 +15,7 @@ from layoutalg.quant.blocks import in_rows, in_tiles
 from layoutalg.scheme import NVFP4, Scheme, is_named
 from layoutalg.tile_order import check_tile
 from refkernels.errors import MatmulError
-from refkernels.problem.contraction import Contraction, read
+from refkernels.problem.contraction import Contraction, read_pattern
 from refkernels.problem.operands import VECTOR_BYTES
 from refkernels.problem.semirings import SEMIRINGS, SUM_PRODUCT
 
@@ -33,7 +33,7 @@ class Dense(NamedTuple):
     @property
     def T(self) -> "Dense":
         """With the last two dims swapped."""
-        return self._replace(shape=_swapped(self.shape), strides=_swapped(self.strides))
+        return self._replace(shape=_swap_last(self.shape), strides=_swap_last(self.strides))
 
 
 class Quantized(NamedTuple):
@@ -51,22 +51,22 @@ class Quantized(NamedTuple):
     def T(self) -> "Quantized":
         """With the last two dims swapped."""
         return self._replace(
-            shape=_swapped(self.shape),
-            axis=_swapped(tuple(range(len(self.shape))))[self.axis],
+            shape=_swap_last(self.shape),
+            axis=_swap_last(tuple(range(len(self.shape))))[self.axis],
             layout=self.layout.T,
             scale_layout=self.scale_layout.T,
             tensor_scale=self.tensor_scale.T,
         )
 
 
-def _swapped(dims: tuple[int, ...]) -> tuple[int, ...]:
+def _swap_last(dims: tuple[int, ...]) -> tuple[int, ...]:
     return dims[:-2] + dims[-2:][::-1]
 
 
 def placeholder(
     shape: Sequence[int], dtype: Any, *, tile: Sequence[int] | None = None
 ) -> Dense | Quantized:
-    """An operand with no data, for `plan`. It has a `.T`.
+    """An operand with a `.T` and no data, for `plan`.
 
     `dtype` is a float type or int32 for a row-major array, or a scheme such as "nvfp4" for a tensor
     whose blocks run along the last dim, in tiles of `tile` or else in rows order.
@@ -150,14 +150,14 @@ class Product:
         if self.grouping:
             given = self.grouping._asdict().items()
             text += " by " + " and ".join(f"{name}{list(x.shape)}" for name, x in given if x)
-        return text + f" under {self.semiring}" * (self.semiring != SUM_PRODUCT)
+        return text if self.semiring == SUM_PRODUCT else f"{text} under {self.semiring}"
 
 
 def contracted_dim(operand: Any, *, left: bool) -> int:
     return max(len(operand.shape) - (1 if left else 2), 0)
 
 
-def checked_product(
+def check_product(
     a: Dense | Quantized,
     b: Dense | Quantized,
     bias: Dense | None,
@@ -173,7 +173,7 @@ def checked_product(
     if bias and (semiring != SUM_PRODUCT or pattern is not None):
         raise MatmulError("a bias belongs to linear, which takes no semiring and no pattern")
     check_floats(dict(zip((*names, "bias", "out"), (a, b, bias, out), strict=True)))
-    contraction = None if pattern is None else read(pattern, a.shape, b.shape)
+    contraction = None if pattern is None else read_pattern(pattern, a.shape, b.shape)
     shape = contraction.y.shape if contraction else _result_shape(a, b)
     if bias and bias.shape != shape[-1:]:
         raise MatmulError(f"the bias has shape {bias.shape}, and the output needs {shape[-1:]}")
@@ -199,7 +199,7 @@ def result_type(
     out_dtype: np.dtype[Any] | None,
     shape: tuple[int, ...],
 ) -> np.dtype[Any]:
-    """It also checks that `out` can hold a result of this shape."""
+    """Find the result's dtype, and check that `out` can hold a result of this shape."""
     if out:
         if out.shape != shape:
             raise MatmulError(f"out has shape {out.shape}, and the product has shape {shape}")
@@ -220,9 +220,10 @@ def _result_shape(a: Dense | Quantized, b: Dense | Quantized) -> tuple[int, ...]
     k, other = a.shape[-1], b.shape[contracted_dim(b, left=False)]
     if k != other:
         flipped = isinstance(b, Quantized) and b.shape[-1] == k
+        hint = "; for an [n, k] weight q, use matmul(x, q.T) or linear(x, q)" if flipped else ""
         raise MatmulError(
             f"cannot multiply shapes {a.shape} and {b.shape}: k is {k} on the left and {other} on "
-            f"the right{'; for an [n, k] weight q, use matmul(x, q.T) or linear(x, q)' * flipped}"
+            f"the right{hint}"
         )
     try:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

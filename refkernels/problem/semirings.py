@@ -1,4 +1,4 @@
-"""What a sum and a product can mean, and the same on the CPU."""
+"""The semirings, which redefine a product's sums, and their NumPy implementation."""
 
 from typing import Any, NamedTuple
 

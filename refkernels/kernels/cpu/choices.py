@@ -23,7 +23,7 @@ _WORK_A_THREAD = 400_000
 _TUNED_ROWS = 32
 """Past this, reading the weights again for every few rows cannot win."""
 _DECODING = 3
-"""What decoding a weight costs, in multiply-adds."""
+"""The cost of decoding a weight, in multiply-adds."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,7 +32,7 @@ class CpuKernel(Program):
 
     job: np.ndarray = field(repr=False)
     threads: int
-    """The most that the product has work for."""
+    """The most threads that the product has work for."""
     transposed: bool
     """Whether the weights are the left operand."""
     rounds_x: bool

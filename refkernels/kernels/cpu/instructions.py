@@ -11,7 +11,7 @@ class InstructionSet(NamedTuple):
     headers: tuple[str, ...]
     """The files that define its vector operations."""
     features: tuple[str, ...]
-    """What a processor needs for it, as NumPy names that."""
+    """The processor features that it needs, by NumPy's names."""
     options: tuple[str, ...]
     """The compiler's flags. They name each feature, so a binary runs wherever those exist."""
     lanes: int
@@ -22,7 +22,7 @@ class InstructionSet(NamedTuple):
     decoded_depth: int
     """The values of k for which a decoded panel takes half of the first-level cache."""
     code_offset: int | None
-    """What is added to twice a code to multiply it as a byte. None if bytes are not multiplied."""
+    """Added to twice a code, to multiply it as a byte. None if bytes are not multiplied."""
     has_dot_product: bool = False
     """Whether one instruction adds four products of bytes to an int32."""
 

@@ -35,7 +35,7 @@ def write_job(problem: Problem, order: str, most_rows: list[int]) -> np.ndarray:
 
 
 def find_order(w: Factor, lanes: int) -> str:
-    """Which of `ORDERS` packed weights are in.
+    """Find the one of `ORDERS` that packed weights are in.
 
     They are "in_stretches", as rows order and the usual tile order are, if each vector's worth of
     a line's codes lies together, and all of its scales do.

@@ -1,4 +1,4 @@
-"""Which lane holds which value in the CPU kernels, proved and written as their C prelude.
+"""The values that each lane holds in the CPU kernels, proved and written as their C prelude.
 
 | Digit  | Counts                                                             |
 |--------|--------------------------------------------------------------------|
