@@ -1,8 +1,7 @@
-// From one row's sums to y: the tensor scale, the bias, and float64 for sums that overflowed.
+// From one row's sums to y: the tensor scale, the bias, and float64 where float32 ran out of range.
 //
-// The kernels count in a unit so small that every weight is an integer, or for MXFP4 an integer
-// times its scale. So no product loses bits to underflow, and the only way for a sum to be wrong is
-// to overflow, which leaves it infinite or NaN.
+// A sum that overflowed is infinite or NaN. Underflow costs a product at most 2^-150, so it matters
+// only to a sum below k times 2^-130. Such sums are computed again too, unless they are zero.
 
 // One row of x and of y, on the lines of one task.
 typedef struct {
@@ -57,16 +56,18 @@ APART void redo_in_float64(float *results, const float *products, const Row *row
 // `sums` is the row's in the task's first panel, and the next panel's lie `stride` further.
 INLINE void find_results(float *results, const float *sums, int64_t stride, const Row *row) {
   ALIGNED float products[TASK_LINES];
-  Ints overflowed = {0};
+  const float smallest = most(row->lines->all->k / 16, 1) * FLT_MIN;
+  Ints is_lost = {0};
   for (uint64_t i = 0; i < (uint64_t)row->count; i += LANES) {
     const Floats sum = in_line_order(load(sums + i / PANEL_LINES * stride + i % PANEL_LINES));
     const Floats factor = load(row->factors + i);
     Floats result = (row->divides ? sum / factor : sum * factor) * (1.0f / SUM_UNIT);
+    result = choose((sum != 0) & (magnitude(sum) < smallest), splat(NAN), result);
     store(products + i, result);
-    overflowed |= ~(magnitude(result) < INFINITY);
+    is_lost |= ~(magnitude(result) < INFINITY);
     UNROLL for (int j = 0; j < 2; j++)
       if (row->added[j]) result += load(row->added[j] + i);
     store(results + i, result);
   }
-  if (any(overflowed)) redo_in_float64(results, products, row);
+  if (any(is_lost)) redo_in_float64(results, products, row);
 }

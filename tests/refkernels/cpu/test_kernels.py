@@ -238,8 +238,9 @@ def test_any_finite_x_gives_a_result_that_float32_holds(
 
 @for_each_binary(None)
 def test_rounding_errors_do_not_add_up_along_k(device, scheme, activations):
-    x = np.float32([[0.1], [1 / 3]]).repeat(2**15 + 48, 1)
-    q = la.quantize(np.ones((3, x.shape[1])), scheme, pad=True)
+    """The last row's products are subnormal, and their sum is not."""
+    x = np.float32([[0.1], [1 / 3], [2.0**-119 / 3]]).repeat(2**15 + 48, 1)
+    q = la.quantize(np.full((3, x.shape[1]), 2.0**-20), scheme, pad=True)
     for y in multiply_by_each_kernel(x, q, device=device):
         assert_exact(y, x, in_float64(q).T)
 
