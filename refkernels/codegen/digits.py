@@ -6,11 +6,11 @@ buffer; grouping them into dims says who accesses it. Both together are a layout
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from layoutalg import Layout, LayoutError, compose
+from layoutalg import Layout, LayoutError, compose, is_contiguous
 
 LANES = 32
 
@@ -131,6 +131,22 @@ class Buffer:
             for dim in dims.values()
         ]
         return Index(Layout(stated), tuple(dims))
+
+
+def coordinate_of(layout: Layout, shape: Sequence[int], dim: int) -> Layout:
+    """One coordinate of the elements that `layout` gives as flat indices into `shape`."""
+    return compose(Layout([[(extent, int(d == dim))] for d, extent in enumerate(shape)]), layout)
+
+
+def without_broadcasts(layout: Layout) -> Layout:
+    return Layout([[f for f in dim if f[1]] or [(1, 0)] for dim in layout.dims])
+
+
+def prove_cover(name: str, index: Index, shape: Sequence[int]) -> None:
+    """Prove that, broadcasts aside, `index` gives each flat index into `shape` once."""
+    moving = without_broadcasts(index.layout)
+    once = is_contiguous(moving) and moving.size == prod(shape)
+    prove(once, f"{name} does not cover each element of {tuple(shape)} once", index)
 
 
 def prove(holds: bool, complaint: str, index: Index) -> None:

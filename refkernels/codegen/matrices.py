@@ -1,5 +1,6 @@
 """Whole operands, described so that a thread can find any element. See `matrix.cuh`."""
 
+from collections.abc import Callable
 from math import prod
 
 from layoutalg import Layout
@@ -22,23 +23,31 @@ def batch_expression(operand: Operand, batch: tuple[int, ...], matrix: str) -> s
     return c_expression(operand.batch, batch_coordinates(batch, matrix), wide=True)
 
 
-def state_format(struct: Scope, factor: Factor) -> None:
-    """Define the constants that say what a matrix's bits mean."""
+def offset_at(operand: Operand, batch: tuple[int, ...], matrix: str) -> str:
+    """C for the item at `(p.i, p.j)` of matrix number `matrix`, with all strides compiled in."""
+    within = c_expression(operand.layout, ["p.i", "p.j"], wide=True)
+    return f"{batch_expression(operand, batch, matrix)} + {within}"
+
+
+def state_buffers(
+    struct: Scope, factor: Factor, parameter: str, offset: Callable[[Operand], str]
+) -> None:
+    """Define what a matrix's bits mean, and an element's offset in each of its buffers."""
     codes, scales = (factor.values.dtype, factor.scales.dtype) if factor.scales else ("e2m1", "f32")
     struct.members("Type", TYPE="float32" if factor.quantized else factor.values.dtype)
     struct.constants(QUANTIZED=factor.quantized, DIVIDES=factor.divides)
     struct.constants(HAS_TENSOR_SCALE=factor.tensor_scale is not None)
     struct.members("Code", CODE=codes)
     struct.members("Scale", SCALE=scales)
+    for part in ("values", "scales", "tensor_scale"):
+        operand = getattr(factor, part)
+        struct.define("long long", f"{part}_at", [parameter], offset(operand) if operand else "0")
 
 
 def state_matrix(out: Scope, name: str, factor: Factor, batch: tuple[int, ...]) -> None:
     """Define a struct whose functions give an element's offsets, in values."""
     with out.struct(name) as struct:
-        state_format(struct, factor)
-        for part in ("values", "scales", "tensor_scale"):
-            offset = _offset(getattr(factor, part), batch)
-            struct.define("long long", f"{part}_at", ["Element e"], offset)
+        state_buffers(struct, factor, "Element p", lambda part: offset_at(part, batch, "p.matrix"))
 
 
 def state_work(out: Scope, batch: tuple[int, ...], rows: int, columns: int) -> int:
@@ -47,13 +56,3 @@ def state_work(out: Scope, batch: tuple[int, ...], rows: int, columns: int) -> i
     count = "unsigned long long" if items >= 2**31 else "unsigned"
     out.text(f"using Work = Grid<{count}, {prod(batch)}, {columns}>;")
     return items
-
-
-def _offset(operand: Operand | None, batch: tuple[int, ...]) -> str:
-    if operand is None:
-        return "0"
-    terms = (
-        batch_expression(operand, batch, "e.matrix"),
-        c_expression(operand.layout, ["e.i", "e.j"], wide=True),
-    )
-    return " + ".join(term for term in terms if term != "0") or "0"

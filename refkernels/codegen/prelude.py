@@ -1,14 +1,13 @@
 """Proves a kernel's accesses, and writes each one as a C function that gives a byte offset."""
 
 from collections.abc import Sequence
-from math import prod
 
-from layoutalg import Layout, LayoutError, Swizzle, Swizzled, is_contiguous, recast, widest_vector
+from layoutalg import Layout, LayoutError, Swizzle, Swizzled, recast, widest_vector
 from layoutalg.access import bank_conflicts, sectors
 from layoutalg.layout import bounds
 from layoutalg.notation.c import c_expression, c_statements
 from layoutalg.operations.views import resize
-from refkernels.codegen.digits import Index, prove
+from refkernels.codegen.digits import Index, coordinate_of, prove, prove_cover
 from refkernels.codegen.matrices import batch_expression
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap
@@ -100,14 +99,12 @@ class Prelude(Scope):
         `index` gives flat indices into `covered`: the operand's shape, rounded up to the kernel's
         tiles. With `runtime_rows` the guard takes the first extent as a parameter, `m`.
         """
-        moving = Layout([[f for f in dim if f[1]] or [(1, 0)] for dim in index.layout.dims])
-        once = is_contiguous(moving) and moving.size == prod(covered)
-        prove(once, f"{name} does not cover each element of {tuple(covered)} once", index)
+        prove_cover(name, index, covered)
         width = _prove_vectors(name, index)
         prove(vector_width(operand, width) == width, f"{name} is not stored in vectors", index)
 
         coordinates = [
-            index.over(Layout([[(extent, int(d == dim))] for d, extent in enumerate(covered)]))
+            Index(coordinate_of(index.layout, covered, dim), index.names)
             for dim in range(len(covered))
         ]
         try:
@@ -135,7 +132,8 @@ class Prelude(Scope):
         shares = []
         for name in filter(self._one_access.__contains__, names):
             warp, bits = self._one_access[name]
-            shares.append(f"{name} {warp.size * bits / (256 * sectors(warp, value_bits=bits)):.0%}")
+            used = len(set(warp.offsets().flat)) * bits  # guarded lanes may alias the next line
+            shares.append(f"{name} {used / (256 * sectors(warp, value_bits=bits)):.0%}")
         return f"used of each sector read: {', '.join(shares) or 'not known for this tile'}"
 
     def _define(

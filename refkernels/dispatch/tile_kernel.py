@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
@@ -18,9 +18,9 @@ from refkernels.dispatch import tensors
 from refkernels.dispatch.calls import operand_key, what
 from refkernels.errors import CompileError, MatmulError
 from refkernels.kernels.steps import Kernel
-from refkernels.kernels.tiles.program import USER_FILE, generate
+from refkernels.kernels.tiles.program import generate
 from refkernels.kernels.tiles.proofs import Proof, first_error, proofs_in_use
-from refkernels.kernels.tiles.signature import check_signature
+from refkernels.kernels.tiles.signature import Signature
 
 _MAX_KINDS = 4096
 _EMULATOR = "emulator:sm_90"
@@ -59,10 +59,10 @@ class TileLaunch:
     _summary: str
     _proofs: list[Proof] = field(default_factory=list)
 
-    def draw(self, name: str, *, thread: int = 0) -> "la.viz.Picture":
+    def draw(self, name: str, *, thread: int = 0) -> Any:
         """Which lane of the first warp holds which value of an operand, or of sums such as "M N".
 
-        An operand's values are numbered in the order in which a lane loads them.
+        Gives a `la.viz.Picture`. An operand's values are numbered as a lane loads them.
         """
         drawn = {proof.name: proof for proof in reversed(self._proofs) if proof.held}
         if name not in drawn:
@@ -80,7 +80,7 @@ class TileLaunch:
 
 
 def _picture(proof: Proof, thread: int = 0) -> Any:
-    return la.viz.fragment(proof.held[:LANES], proof.shape, thread=thread)
+    return la.viz.fragment(cast(la.Layout, proof.held)[:LANES], proof.shape, thread=thread)
 
 
 class _Compiled(NamedTuple):
@@ -128,8 +128,8 @@ class TileKernel:
     ) -> None:
         if not isinstance(source, str):
             raise CompileError(f"the source must be text, not a {type(source).__name__}")
-        options = {} if warps is None else warps, leaf, {} if shared is None else shared, stages
-        self._source, self._signature = source, check_signature(name, tile, operands, out, *options)
+        dicts = {"tile": tile, "operands": operands, "warps": warps, "shared": shared}
+        self._source, self._signature = source, Signature(name, out, leaf, stages, **dicts)
         self._prefixes = [f"{operand}." for operand in operands]
         self._out = list(operands).index(out)
         self._compiled: dict[Any, _Compiled] = {}
@@ -212,9 +212,7 @@ class TileKernel:
         try:
             return _Compiled(kernel, proofs_in_use(proofs, kernel.ptx), runner)
         except CompileError as error:
-            raise CompileError(
-                first_error(str(error), kernel.name, self._source, USER_FILE)
-            ) from None
+            raise CompileError(first_error(str(error), kernel.name, self._source)) from None
 
 
 def _is_array(x: Any) -> bool:

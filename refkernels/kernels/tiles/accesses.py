@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import permutations
 from math import gcd
 
 from layoutalg import Layout, merge, split, widest_vector
-from refkernels.codegen.digits import LANES, Index, prove
+from refkernels.codegen.digits import LANES, Index, coordinate_of, prove
 from refkernels.kernels.tiles.leaves import WGMMA_MAX_N, rows_for_ldmatrix
-from refkernels.kernels.tiles.streams import Stream
-from refkernels.kernels.tiles.tiling import Axis, Tiling, bit_strides, coordinate_of, from_bits
-from refkernels.problem import VECTOR_BYTES
+from refkernels.kernels.tiles.streams import Stream, Streams
+from refkernels.kernels.tiles.tiling import (
+    NO_AXIS,
+    Axis,
+    Tiling,
+    bit_strides,
+    from_bits,
+)
+from refkernels.problem import VECTOR_BYTES, Factor, vector_width
 
 
 @dataclass(frozen=True)
@@ -17,16 +24,37 @@ class Memory:
     """What an access needs to know of a stored tile over the axes `i` and `j`."""
 
     name: str
-    """The C++ type that describes it."""
+    """The tensor's, or "" for a tile that is not stored."""
     i: Axis
     j: Axis
     j_major: bool = True
     """Whether values lie together along j, or else along i."""
     run: int = 1
     """The values of the widest aligned access that way."""
-    is_e2m1: bool = False
-    stream: Stream | None = None
+    has_words: bool = False
+    """Whether `decode_word` can take its codes and scales."""
+    streams: Streams | None = None
     """How it fills a stage, if it is in shared memory."""
+
+    @classmethod
+    def in_global(
+        cls,
+        name: str,
+        factor: Factor,
+        axes: tuple[Axis, Axis],
+        tiling: Tiling,
+        *,
+        j_major: bool,
+        edge: int = 0,
+    ) -> "Memory":
+        """A run is all inside a tensor or all outside, so it divides the extent `edge`."""
+        rows = factor.values if j_major else factor.values.T
+        run = vector_width(rows, gcd(VECTOR_BYTES * 8 // rows.bits, edge))
+        return cls(name, *axes, j_major, run, tiling.leaf == "mma" and rows.dtype == "e2m1")
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.streams.values if self.streams else None
 
 
 @dataclass(frozen=True)
@@ -96,6 +124,16 @@ def plan_access(tiling: Tiling, memory: Memory, role: str, line: Axis, k: Axis) 
     return access
 
 
+def plan_accesses(tiling: Tiling, memory: Memory, roles: str) -> list[Access]:
+    """Every access that the leaf allows in these roles, with either axis as the line."""
+    if memory.stream is None:  # these instructions take such a factor only from a stage
+        from_stage = {"wgmma": "B", "block_scaled": "AB"}.get(tiling.leaf, "")
+        roles = "".join(role for role in roles if role not in from_stage)
+    pairs = permutations((memory.i, memory.j)) if memory.j != NO_AXIS else [(memory.i, NO_AXIS)]
+    planned = (plan_access(tiling, memory, role, *pair) for pair in pairs for role in roles)
+    return [access for access in planned if access]
+
+
 def _by_instruction(tiling: Tiling, access: Access) -> Access | None:
     """The access to a stage through ldmatrix, wmma or wgmma, if one of them serves."""
     stream, role, name = access.memory.stream, access.role, tiling.leaf
@@ -143,4 +181,4 @@ def _in_runs(access: Access, *, across_k: bool) -> Access:
 
 def decodes_words(memory: Memory, width: int) -> bool:
     """Whether codes go straight to pairs of 16-bit floats, eight at a time."""
-    return memory.is_e2m1 and width >= 8
+    return memory.has_words and width >= 8

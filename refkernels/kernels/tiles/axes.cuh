@@ -55,12 +55,18 @@ __device__ void mark_in_use() {
   if constexpr (R::ID > 0) (void)&LAYOUT_IN_USE<R::ID>;
 }
 
-// Consecutive tiles of an axis, for a range-based loop.
+// Where a range-based loop over tiles stops.
+struct Limit {
+  unsigned number;
+};
+
+// Consecutive tiles of an axis.
 template <typename A>
 struct Tiles {
-  A first, past_last;
+  A first;
+  Limit limit;
   __device__ A begin() const { return first; }
-  __device__ A end() const { return past_last; }
+  __device__ Limit end() const { return limit; }
 };
 
 // A value of an axis is one of its tiles: `K(3)` is the fourth, and `for (K k : K())` walks them all.
@@ -84,11 +90,11 @@ struct Axis : Stated {
 
   // The tiles from this one on that start before a coordinate.
   __device__ Tiles<Axis> before(unsigned coordinate) const {
-    return {*this, Axis(max(number, min(count(), (coordinate + TILE - 1) / TILE)))};
+    return {*this, {min(count(), (coordinate + TILE - 1) / TILE)}};
   }
 
   __device__ Axis begin() const { return *this; }
-  __device__ Axis end() const { return Axis(max(number, count())); }
+  __device__ Limit end() const { return {count()}; }
   __device__ Axis operator*() const { return *this; }
   __device__ void operator++() { ++number; }
   __device__ Axis operator+(unsigned tiles) const {
@@ -96,7 +102,7 @@ struct Axis : Stated {
     later.number += tiles;
     return later;
   }
-  __device__ bool operator!=(Axis end) const { return number != end.number; }
+  __device__ bool operator!=(Limit end) const { return number < end.number; }
 };
 
 struct OneValue {

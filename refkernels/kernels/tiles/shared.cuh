@@ -131,10 +131,11 @@ struct StreamLoader {
     if constexpr (S::MOVE == Move::tma) arrive_expecting(to.mbarrier(), S::TURNS * BYTES);
 #pragma unroll(!IS_ASYNC || S::TURNS <= 16 ? S::TURNS : 4)
     for (unsigned turn = 0; turn < S::TURNS; ++turn) {
-      const Point p = point(from, turn);
+      Point p = point(from, turn);
       const bool inside = from.inside(p);
       const char* address = from.buffers.values + (M::values_at(p) * M::BITS >> 3);
       if constexpr (S::MOVE == Move::tma) {
+        if (!from.exists && !M::QUANTIZED) p.i = from.i.count() * M::I::TILE;  // a map has no dim of extent 1 to overstep
         load_box(shared_start() + target(to, turn), *static_cast<const TensorMap*>(from.map), S::corner(p), to.mbarrier());
       } else if constexpr (S::MOVE == Move::async_copy) {
         const unsigned to_edge = M::J_MAJOR ? from.j.edge - p.j : from.i.edge - p.i;

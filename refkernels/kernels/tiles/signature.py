@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from math import prod
 from typing import Any
@@ -11,15 +10,15 @@ import numpy as np
 
 from layoutalg import Layout, LayoutError, c_function
 from refkernels.errors import MatmulError
-from refkernels.kernels.steps import shipped
+from refkernels.kernels.steps import source_of
 from refkernels.kernels.tiles.header import FILES, INCLUDES
 from refkernels.kernels.tiles.leaves import LEAVES
-from refkernels.kernels.tiles.stages import MAX_STAGES
 
 SHARED_LOADERS = ("sync_cyclic", "async_cyclic", "tma", "decode")
 MAX_AXES = 8
+MAX_STAGES = 8
 MAX_OPERANDS = 16
-MAX_TILE = 1024
+MAX_SIZE = 1024
 _AXIS = re.compile(r"[A-Z][A-Za-z0-9]{0,31}")
 _OPERAND = re.compile(r"[a-z][A-Za-z0-9_]{0,31}")
 _DEFINED = re.compile(
@@ -27,17 +26,35 @@ _DEFINED = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class Signature:
-    name: str
-    tile: dict[str, int]
-    operands: dict[str, tuple[str, ...]]
-    """Each operand's axes. Leading ones that have no tile are batch axes."""
-    out: str
-    warps: dict[str, int]
-    leaf: str | None
-    shared: dict[str, str]
-    stages: int
+    """A `TileKernel`'s arguments. An operand's leading axes that have no tile are batch axes."""
+
+    def __init__(self, name: str, out: str, leaf: str | None, stages: int, **dicts: Any) -> None:
+        """`dicts` are its `tile`, `operands`, `warps` and `shared`."""
+        for what, given in dicts.items():
+            if not isinstance(given, Mapping | None):
+                raise MatmulError(f"{what} must be a dict, not {given!r}")
+        tile, operands = dicts["tile"] or {}, dicts["operands"] or {}
+        warps, shared = dicts["warps"] or {}, dicts["shared"] or {}
+        if not (0 < len(tile) <= MAX_AXES and 0 < len(operands) <= MAX_OPERANDS):
+            raise MatmulError(
+                f"a kernel has 1 to {MAX_AXES} tiled axes and 1 to {MAX_OPERANDS} operands"
+            )
+        self.name, self.out, self.leaf, self.stages = name, out, leaf, check_stages(stages)
+        self.tile, self.warps = _sizes("tile", tile), _sizes("warps", warps)
+        self.operands = {operand: _parse_axes(operand, axes) for operand, axes in operands.items()}
+        self.shared: dict[str, str] = dict(shared)
+        _check_kernel_name(name, taken=[*operands, *tile])
+        if len(set(map(type_name, operands))) < len(operands):
+            raise MatmulError(
+                f"the operands {list(operands)} need names that differ in more than '_'"
+            )
+        check_choice("leaf", leaf, (None, *LEAVES))
+        check_choice("out", out, tuple(operands))
+        _check_axes(self)
+        for operand, loader in shared.items():
+            check_choice("a shared operand", operand, tuple(operands))
+            check_choice(f"{operand}'s loader", loader, SHARED_LOADERS)
 
     def tiled(self, operand: str) -> list[str]:
         """The axes of an operand that have a tile."""
@@ -45,59 +62,33 @@ class Signature:
 
 
 def type_name(operand: str) -> str:
-    """The start of an operand's C++ type: `x` has an `XTensor`, and `kv_new` a `KvNewTensor`."""
-    return "".join(word[:1].upper() + word[1:] for word in operand.split("_"))
+    """An operand's C++ type: `x` has an `XTensor`, and `kv_new` a `KvNewTensor`."""
+    return "".join(word[:1].upper() + word[1:] for word in operand.split("_")) + "Tensor"
 
 
-def check_signature(
-    name: Any, tile: Any, operands: Any, out: Any, warps: Any, leaf: Any, shared: Any, stages: Any
-) -> Signature:
-    for what, given in {
-        "tile": tile,
-        "operands": operands,
-        "warps": warps,
-        "shared": shared,
-    }.items():
-        if not isinstance(given, Mapping):
-            raise MatmulError(f"{what} must be a dict, not {given!r}")
-    _check_kernel_name(name)
-    if leaf is not None and leaf not in LEAVES:
-        raise MatmulError(f"leaf must be one of {LEAVES}, not {leaf!r}")
+def check_choice(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
+    if not isinstance(value, str | None) or value not in allowed:
+        raise MatmulError(f"{name} must be one of {allowed}, not {value!r}")
+
+
+def check_stages(stages: Any) -> int:
     if not (_is_integer(stages) and 1 <= stages <= MAX_STAGES):
         raise MatmulError(f"stages must be from 1 to {MAX_STAGES}, not {stages!r}")
-    if not (0 < len(tile) <= MAX_AXES and 0 < len(operands) <= MAX_OPERANDS):
-        raise MatmulError(
-            f"a kernel has 1 to {MAX_AXES} tiled axes and 1 to {MAX_OPERANDS} operands"
-        )
-    axes = {operand: _parse_axes(operand, listed) for operand, listed in operands.items()}
-    if len(set(map(type_name, axes))) < len(axes):
-        raise MatmulError(f"the operands {list(axes)} need names that differ in more than '_'")
-    if not isinstance(out, str) or out not in axes:
-        raise MatmulError(f"out must name one of the operands {list(axes)}, not {out!r}")
-    signature = Signature(
-        name,
-        _sizes("tile", tile),
-        axes,
-        out,
-        _sizes("warps", warps),
-        leaf,
-        dict(shared),
-        int(stages),
-    )
-    _check_axes(signature)
-    for operand, loader in shared.items():
-        if operand not in axes:
-            raise MatmulError(f"shared names {operand!r}, and the operands are {list(axes)}")
-        if loader not in SHARED_LOADERS:
-            raise MatmulError(f"{operand}'s loader must be one of {SHARED_LOADERS}, not {loader!r}")
-    return signature
+    return int(stages)
 
 
-def _check_kernel_name(name: Any) -> None:
+def is_size(size: Any) -> bool:
+    """Whether it is a power of two up to `MAX_SIZE`."""
+    return _is_integer(size) and 0 < size <= MAX_SIZE and size & size - 1 == 0
+
+
+def _check_kernel_name(name: Any, taken: list[str]) -> None:
     try:
         c_function(Layout([]), name)
     except LayoutError as error:
         raise MatmulError(f"the kernel's name {error}") from None
+    if name in taken:
+        raise MatmulError(f"{name!r} is an operand or an axis; give the kernel another name")
     if re.search(rf"^ *(template <.*> )?__device__ [^(=]*\b{name}\(", _header(), re.MULTILINE):
         raise MatmulError(f"the tile header has a function {name!r}; give the kernel another name")
 
@@ -156,17 +147,16 @@ def _is_integer(value: object) -> bool:
 
 def _sizes(what: str, given: Mapping[str, Any]) -> dict[str, int]:
     for axis, size in given.items():
-        if not (_is_integer(size) and 0 < size <= MAX_TILE and size & size - 1 == 0):
+        if not is_size(size):
             raise MatmulError(
-                f"{what}[{axis!r}] must be a power of two up to {MAX_TILE}, not {size!r}"
+                f"{what}[{axis!r}] must be a power of two up to {MAX_SIZE}, not {size!r}"
             )
     return {axis: int(size) for axis, size in given.items()}
 
 
 @cache
 def _header() -> str:
-    paths = "include/ptx.cuh", "include/nvfp4.cuh", *INCLUDES, *FILES, "tiles/launch.cuh"
-    return "".join(map(shipped, paths))
+    return source_of("tiles/launch.cuh", "", *INCLUDES, *FILES)
 
 
 @cache

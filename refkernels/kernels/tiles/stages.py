@@ -4,39 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, product
-from typing import NamedTuple
 
 from layoutalg import Layout, LayoutError, Swizzle, Swizzled, widest_vector
 from layoutalg.access import bank_conflicts
 from layoutalg.caching import cached_property
-from refkernels.codegen.boxes import state_boxes
-from refkernels.codegen.digits import LANES, Index
-from refkernels.codegen.scope import Scope
-from refkernels.codegen.tensor_maps import TensorMap
+from refkernels.codegen.digits import LANES
 from refkernels.errors import Declined
+from refkernels.hardware import Hardware
 from refkernels.kernels.tiles.accesses import Access, Memory
-from refkernels.kernels.tiles.header import exact_in
-from refkernels.kernels.tiles.streams import BANK_ROW_BYTES, SWIZZLES_BY_ROW, Stream
-from refkernels.kernels.tiles.tiling import Axis, Tiling, coordinate_of
-from refkernels.problem import VECTOR_BYTES, Factor, ceil_div
+from refkernels.kernels.tiles.streams import BANK_ROW_BYTES, SWIZZLES_BY_ROW, Stream, Streams
+from refkernels.kernels.tiles.tiling import Axis, Tiling
+from refkernels.problem import VECTOR_BYTES, ceil_div
 
-MAX_STAGES = 8
 _SCRATCH_BYTES = 16 * 16 * 4
 """Each warp's tile for wmma, which takes and gives values only through memory."""
 _MBARRIER_BYTES = 8
 _SWIZZLE_PERIOD = 1024
 _SWIZZLES = [Swizzle(b, 4, s, unit_bits=8) for b, s in product((1, 2, 3), range(1, 9)) if b <= s]
-
-
-class Streams(NamedTuple):
-    """An operand's values, and the scales of codes that stay packed."""
-
-    values: Stream
-    scales: Stream | None = None
-
-    @property
-    def is_async(self) -> bool:
-        return self.values.move in ("async_copy", "tma")
 
 
 @dataclass(frozen=True)
@@ -78,6 +62,10 @@ class Ring:
     def scratch(self) -> int:
         return self.stages * self.starts[-1]
 
+    def mbarriers_of(self, name: str) -> int:
+        """The byte at which an operand's mbarriers start."""
+        return self.mbarriers(list(self.operands).index(name) % self.mbarriers_each)
+
     def mbarriers(self, number: int = 0) -> int:
         """The byte at which a set of mbarriers starts, one for each stage."""
         warps = self.tiling.threads // LANES if self.tiling.leaf == "cmma" else 0
@@ -85,16 +73,25 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        is_async = any(streams.is_async for streams in self.operands.values())
+        is_async = self.moves("async_copy") or self.moves("tma")
         return self.mbarriers(self.mbarriers_each if is_async else 0)
+
+    def check_size(self, hardware: Hardware, stage: str) -> None:
+        """Decline a ring that the card has no room for. `stage` says what one stage holds."""
+        if self.nbytes > (most := hardware.shared_per_block):
+            needed = self.mbarriers() if self.mbarriers() > most else self.nbytes
+            raise Declined(
+                f"{self.stages} stages of {stage} need {needed} bytes of shared memory, "
+                f"and a block of {hardware.arch} has {most}"
+            )
 
     def memory(self, name: str, axes: tuple[Axis, Axis]) -> Memory:
         """An operand's tile in a stage."""
-        stream, scales = self.operands[name]
+        stream, scales = streams = self.operands[name]
         rows = stream.stored if stream.k_major else stream.stored.T
         run = min(widest_vector(rows), VECTOR_BYTES * 8 // stream.bits)
         in_words = self.tiling.leaf == "mma" and scales is not None and scales.bits == 8
-        return Memory(f"Streamed<{name}_tensor>", *axes, stream.k_major, run, in_words, stream)
+        return Memory(name, *axes, stream.k_major, run, in_words, streams)
 
 
 def conflicts(access: Access, stream: Stream, swizzle: Swizzle | None) -> int:
@@ -149,68 +146,3 @@ def choose_swizzle(
             f"{options[-1] or 'no swizzle'}, and not {asked}"
         )
     return in_bytes
-
-
-def state_streams(
-    out: Scope,
-    ring: Ring,
-    name: str,
-    factor: Factor,
-    swizzle: Swizzle | None,
-    extents: tuple[int, int],
-    outer: Sequence[str],
-    *,
-    mbarriers: int = 0,
-    owes_scale: bool = False,
-) -> TensorMap | None:
-    """Define `Streamed<{name}_tensor>`. Gives the tensor map, if TMA copies the values.
-
-    `outer` is C for the batch coordinates of `Point p`, and `mbarriers` numbers the operand's set.
-    """
-    values, scales = ring.operands[name]
-    streamed = f"Streamed<{name}_tensor>"
-    if scales:
-        with out.struct(f"{name}_scales") as struct:
-            _state_stream(struct, ring, (name, "scales"), None)
-    with out.struct(streamed, specializes=True) as struct:
-        _state_stream(struct, ring, (name, "values"), swizzle and swizzle.in_units(values.bits))
-        struct.text(f"using Scales = {f'{name}_scales' if scales else streamed};")
-        struct.constants(EXISTS=True, STAGES=ring.stages, ROW_STRIDE=values.row_stride)
-        struct.constants(MBARRIERS=ring.mbarriers(mbarriers), OWES_SCALE=owes_scale)
-        struct.constants(ARRIVALS=1 if values.move == "tma" else ring.tiling.threads)
-        exact = [dtype for dtype in factor.exact_in if scales or dtype == values.dtype]
-        struct.constants(EXACT_IN=exact_in(exact))
-        struct.constants(ROWS_ARE_RAGGED=extents[values.k_major] % values.width > 0)
-        if values.move != "tma":
-            return None
-        box = values.digits.size("line"), values.digits.size("k")
-        row_bytes = values.row_bytes if swizzle else 0
-        transposed = not values.k_major
-        return state_boxes(
-            struct, "corner", factor.values, outer, box, transposed=transposed, swizzle=row_bytes
-        )
-
-
-def _state_stream(struct: Scope, ring: Ring, key: tuple[str, str], swizzle: Swizzle | None) -> None:
-    stream, start = ring.streams[key], ring.starts[list(ring.streams).index(key)]
-    turns, movers, width = stream.shape
-    struct.members("Move", MOVE=stream.move)
-    struct.members("Type", TYPE=stream.dtype if stream.bits > 8 else "float32")
-    struct.constants(STAGE_BYTES=ring.starts[-1], START=start, BITS=stream.bits)
-    struct.constants(TURNS=turns, MOVERS=movers, WIDTH=width)
-    for dim, function in enumerate("ij"):
-        coordinate = coordinate_of(stream.threads.layout, stream.stored.shape, dim)
-        struct.function(function, Index(coordinate, stream.threads.names))
-    struct.function("to", stream.threads.over(stream.stored), swizzle)
-    struct.function("at", Index.of(stream.stored, "i j"), swizzle)
-
-
-def describe_stream(stream: Stream, swizzle: Swizzle | None) -> str:
-    """How a stream moves, for a printed plan."""
-    turns, movers, width = stream.shape
-    how = {"decode": "decoded into the stage", "async_copy": "copied asynchronously"}
-    text = f"{how.get(stream.move, 'copied through registers')}, {turns} x {movers} threads"
-    if stream.move == "tma":
-        text = f"copied by TMA, {turns}"
-    text += f" x {width} values"
-    return f"{text}; swizzled by {swizzle.bits, swizzle.base, swizzle.shift}" if swizzle else text

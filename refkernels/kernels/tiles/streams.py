@@ -12,14 +12,16 @@ like the order inside a tile, is only an order of its digits:
 
 from dataclasses import dataclass, replace
 from math import gcd
+from typing import NamedTuple
 
-from layoutalg import Layout, atoms
+from layoutalg import Layout, Swizzle, atoms
 from layoutalg.caching import cached_property
 from layoutalg.layout import bounds
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.digits import Digits, Index
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
+from refkernels.kernels.tiles.tiling import Axis, Tiling
 from refkernels.problem import BITS, VECTOR_BYTES, Factor, Operand, ceil_div, vector_width
 
 LOADERS = ("sync_cyclic", "async_cyclic", "async_cooperative", "tma")
@@ -97,6 +99,23 @@ class Stream:
         words = {"async_copy": 0, "tma": 0, "decode": 2, "copy": -(-self.width * self.bits // 32)}
         return self.shape[0] * words.get(self.move, 1)
 
+    def describe(self, swizzle: Swizzle | None) -> str:
+        """How it moves, for a printed plan."""
+        turns, movers, width = self.shape
+        how = {"decode": "decoded into the stage", "async_copy": "copied asynchronously"}
+        text = f"{how.get(self.move, 'copied through registers')}, {turns} x {movers} threads"
+        text = f"{f'copied by TMA, {turns}' if self.move == 'tma' else text} x {width} values"
+        if swizzle:
+            text += f"; swizzled by {swizzle.bits, swizzle.base, swizzle.shift}"
+        return text
+
+
+class Streams(NamedTuple):
+    """An operand's values, and the scales of codes that stay packed."""
+
+    values: Stream
+    scales: Stream | None = None
+
 
 def check_loader(loader: str, hardware: Hardware) -> None:
     """Decline a loader that the card lacks."""
@@ -126,19 +145,19 @@ def aligned_run(factor: Factor) -> int:
     return vector_width(rows, whole)
 
 
-def values_stream(
+def plan_streams(
     name: str,
     factor: Factor,
+    tiling: Tiling,
+    axes: tuple[Axis, Axis],
     *,
-    shape: tuple[int, int],
     tile: tuple[int, int],
-    lines_first: bool,
     loader: str,
-    threads: int,
     decoded_to: str | None,
-    row_alignment: int,
-) -> Stream:
+    lines_first: bool = True,
+) -> Streams:
     """`lines_first` orders the tiles. `decoded_to` is a float type, or None to keep the bits."""
+    shape, threads = (axes[0].tile, axes[1].tile), tiling.threads
     cooperative, k_major = loader == "async_cooperative", is_k_major(factor)
     tile = shape if cooperative else tile
     digits = Digits(
@@ -159,13 +178,12 @@ def values_stream(
         if width * BITS[dtype] < 8:
             raise Declined(f"a tile's rows hold one code of {name}, and a copy moves whole bytes")
     elif loader == "tma":
-        width = tile[0] * tile[1]
+        move, width = "tma", tile[0] * tile[1]
         if row < widest or width * bits % (8 * BANK_ROW_BYTES):
             raise Declined(
                 f"TMA copies tiles of whole {BANK_ROW_BYTES} bytes in rows of whole 16, and those "
                 f"of {name} have {width * bits / 8:g} in rows of {row * bits / 8:g}"
             )
-        return Stream("tma", dtype, digits, order, width, width)
     else:
         move, width = "async_copy", widest
         if (run := aligned_run(factor)) < width:
@@ -179,24 +197,25 @@ def values_stream(
                 f"{loader} copies 16 bytes at a time, and a {'stage' if cooperative else 'tile'}'s "
                 f"rows of {name} have {row * bits / 8:g}"
             )
-    if not cooperative:
-        return Stream(move, dtype, digits, order, width, threads * width)
-    # Rows an odd number of vectors apart start in different banks.
-    unit = row_alignment * 8 // BITS[dtype]
-    pad = (unit - row) % (2 * unit)
-    return Stream(move, dtype, digits, order, width, min(threads * width, row), pad)
+    values = Stream(move, dtype, digits, order, width, width if move == "tma" else threads * width)
+    if cooperative:  # rows an odd number of vectors apart start in different banks
+        unit = widest * (2 if tiling.leaf == "cmma" else 1)  # wmma's rows start on 32 bytes
+        values = replace(values, together=min(values.together, row), pad=(unit - row) % (2 * unit))
+    if decoded_to or not factor.quantized:
+        return Streams(values)
+    return Streams(values, _plan_scales(factor, tiling, axes))
 
 
-def scales_stream(
-    factor: Factor, shape: tuple[int, int], threads: int, *, raw: bool, together: int
-) -> Stream:
-    """The scales of a slice that stays packed, one for each 16 codes: as float32, or `raw` bytes.
+def _plan_scales(factor: Factor, tiling: Tiling, axes: tuple[Axis, Axis]) -> Stream:
+    """The scales of a slice that stays packed, one for each 16 codes.
 
-    A slice has too few bytes of them in a line for an asynchronous copy.
-    In the stage, a line's scales lie `together`.
+    A slice has too few bytes of them in a line for an asynchronous copy. They become float32,
+    unless the leaf takes their bytes. Then those of a line that a warp reads at once lie together.
     """
-    lines, k = shape
-    kind = ("scale_byte", "ue4m3") if raw else ("scale", "float32")
+    in_words = factor.values.dtype == "e2m1" and axes[factor.block_dim != 0].order is not None
+    together = 4 if tiling.leaf == "block_scaled" else 16 if in_words else 1
+    lines, k, threads = axes[0].tile, axes[1].tile, tiling.threads
+    kind = ("scale_byte", "ue4m3") if together > 1 else ("scale", "float32")
     if factor.block_dim == 0:
         block = min(BLOCK, lines)
         digits = Digits(line_tile=lines // block, line=block, k_tile=k, k_block=1, k=1)

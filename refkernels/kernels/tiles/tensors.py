@@ -19,14 +19,12 @@ from refkernels.problem.product import Dense, Quantized, check_floats
 
 
 class Tensor(NamedTuple):
-    """One operand. The batch of its factor has the kernel's batch axes, and then `indexed`."""
+    """One operand. Its factor's batch has the kernel's batch axes, then those whose tile is 1."""
 
     name: str
     factor: Factor
     axes: list[str]
     """The one or two axes of its tiles."""
-    indexed: list[str]
-    """Its other axes, whose tile is 1."""
 
 
 class Extents(NamedTuple):
@@ -91,7 +89,7 @@ def as_tensor(
         )
     wanted = [*extents.batch, *indexed, *[*axes, ""][:2]]
     order = [listed.index(axis) if axis in listed else None for axis in wanted]
-    return Tensor(name, factor_of(f"{name}.", _reorder(operand, order), outer, name), axes, indexed)
+    return Tensor(name, factor_of(f"{name}.", _reorder(operand, order), outer, name), axes)
 
 
 def _reorder(operand: Dense | Quantized, order: Sequence[int | None]) -> Dense | Quantized:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-from layoutalg import Layout, compose, is_contiguous, left_inverse, merge, same_addresses
-from refkernels.codegen.digits import Digits, Index, prove
+from layoutalg import Layout, compose, left_inverse, merge, same_addresses
+from refkernels.codegen.digits import Digits, Index, coordinate_of, prove_cover, without_broadcasts
 from refkernels.kernels.tiles.leaves import SCALAR_LEAVES, Leaf, leaf_of
 
 _ROLE_DIMS = {"A": (0, 2), "B": (1, 2), "C": (0, 1)}
@@ -76,16 +76,14 @@ class Tiling:
         atom = leaf.sums if role == "C" else leaf.operands["AB".index(role)]
         index = self.deal(atom, leaf, role, first, second)
         if (self.leaf, role) != ("wgmma", "B"):  # which no thread holds
-            moving = without_broadcasts(index.layout)
-            once = is_contiguous(moving) and moving.size == first.tile * second.tile
-            prove(once, f"{first.name} x {second.name} is not covered once", index)
+            prove_cover("a fragment", index, (first.tile, second.tile))
         return index
 
     def sums(self, rows: Axis, columns: Axis) -> Layout | None:
         """From `(thread, value)` to a flat index into the sums, or with `NO_AXIS` into `Rows`."""
         if columns != NO_AXIS:
             index = self.held("C", rows, columns)
-            return index and merge(index.layout, 1, 3)
+            return merge(index.layout, 1, 3) if index else None
         one_step = Axis("", leaf_of(self.leaf).shape[1])
         if (sums := self.sums(rows, one_step)) is None:
             return None
@@ -137,15 +135,6 @@ def order_for_codes(extent: int, *, contracted: bool) -> Layout:
     if contracted and seen.shape[1] >= 8:
         order = compose(Layout([[(extent // 8, 8), (4, 1), (2, 4)]]), order)
     return merge(order)
-
-
-def coordinate_of(layout: Layout, shape: tuple[int, ...], dim: int) -> Layout:
-    """One coordinate of the elements that `layout` gives as flat indices into `shape`."""
-    return compose(Layout([[(extent, int(d == dim))] for d, extent in enumerate(shape)]), layout)
-
-
-def without_broadcasts(layout: Layout) -> Layout:
-    return Layout([[f for f in dim if f[1]] or [(1, 0)] for dim in layout.dims])
 
 
 def bit_strides(layout: Layout, dim: int) -> list[int]:

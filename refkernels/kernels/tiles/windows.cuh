@@ -167,12 +167,13 @@ struct Window : InMemory<Window<M, Gather>> {
     if (inside(p)) f(const_cast<char*>(address_of<M>(buffers.values, p)));
   }
 
-  // The tensor scale of an element's line.
+  // The tensor scale of an element's line. Past an edge, that of some line that exists.
   __device__ Scaling scaling(unsigned row, unsigned column) const {
     if constexpr (!M::HAS_TENSOR_SCALE) return {};
     Point p = point(row, column);
     p.i = min(p.i, i.edge - 1), p.j = min(p.j, j.edge - 1);
-    const float factor = exists ? __ldg(reinterpret_cast<const float*>(buffers.tensor_scale) + M::tensor_scale_at(p)) : 1;
+    EACH(d, MAX_OUTER_AXES) if (!exists && d >= M::BATCH_AXES) p.outer[d] = 0;
+    const float factor = __ldg(reinterpret_cast<const float*>(buffers.tensor_scale) + M::tensor_scale_at(p));
     return M::DIVIDES ? Scaling{1, factor} : Scaling{factor, 1};
   }
 

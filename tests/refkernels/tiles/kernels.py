@@ -23,7 +23,7 @@ def example(name):
 
 def kernel(body, operands=PRODUCT, *, extras="", tiles="m, n", **options):
     """`body` is line 3 of a kernel called "test", whose output y has the `tiles`."""
-    parameters = ", ".join(f"{type_name(name)}Tensor {name}" for name in operands) + extras
+    parameters = ", ".join(f"{type_name(name)} {name}" for name in operands) + extras
     source = (
         f'extern "C" __global__ void test({parameters}) {{\n'
         f"  const auto [{tiles}] = y.my_tile();\n  {body}\n}}"
@@ -32,15 +32,19 @@ def kernel(body, operands=PRODUCT, *, extras="", tiles="m, n", **options):
     return rk.TileKernel(source, "test", operands=operands, out="y", **options)
 
 
-def run(place, tile_kernel, inputs, shape, *extras, dtype=np.float32, fill=np.nan):
-    """The output, which starts as `fill` and lies inside a margin that must stay as it was."""
+def run(*arguments, **options):
+    return run_and_report(*arguments, **options)[0]
+
+
+def run_and_report(place, tile_kernel, inputs, shape, *extras, dtype=np.float32, fill=np.nan):
+    """The output starts as `fill`, and lies inside a margin that must stay as it was."""
     around = np.full([extent + 8 for extent in shape], -7, dtype)
     inside = tuple(slice(4, 4 + extent) for extent in shape)
     around[inside] = fill
     there = place.put(around)
     arguments = *map(place.put, inputs), there[inside], *map(place.put, extras)
     try:
-        tile_kernel(*arguments, device=place.device)
+        report = tile_kernel(*arguments, device=place.device)
     except rk.MatmulError as error:
         if place.cupy is None or "needs sm_" not in str(error):
             raise
@@ -48,7 +52,7 @@ def run(place, tile_kernel, inputs, shape, *extras, dtype=np.float32, fill=np.na
     around = place.get(there)
     y, around[inside] = around[inside].copy(), -7
     assert (around == -7).all()
-    return y
+    return y, report
 
 
 def values(x):

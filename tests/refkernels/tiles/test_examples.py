@@ -121,6 +121,7 @@ def test_an_example_runs_as_a_script(path, capsys):
     assert float(capsys.readouterr().out.split("largest error:")[1]) < 1e-3
 
 
+@pytest.mark.sanitize
 def test_the_fused_kernel_on_the_emulator_and_through_cupy(anywhere):
     anywhere.device = None  # the arrays say where
     x, gate, up = swiglu_operands()
@@ -135,6 +136,12 @@ def test_a_plain_raw_kernel_makes_the_same_launch():
     report = raw(launch.grid, launch.block, launch.args, shared_mem=launch.shared_mem)
     assert_close(y, gated(x, gate, up))
     assert report.bank_conflicts == 0
+
+
+@pytest.mark.sanitize
+def test_the_pipelined_matmul_wraps_its_ring(card):
+    x, w = normal(130, 256), la.quantize(normal(64, 256))
+    assert_product(run(card, example("pipelined")["kernel"], (x, w), (130, 64)), x, w)
 
 
 def test_a_new_size_compiles_nothing(card, monkeypatch):
@@ -158,8 +165,8 @@ def test_the_fused_loop_takes_at_most_3_3_instructions_a_weight():
 @needs_nvdisasm
 def test_the_pipelined_matmul_leaves_a_product_running():
     """`compile_source` itself refuses a kernel in which the assembler has serialised wgmma."""
-    kernel, y = example("pipelined")["kernel"], np.empty((130, 64), F32)
-    operands = normal(130, 256), la.quantize(normal(64, 256)), y
+    kernel, y = example("pipelined")["kernel"], np.empty((8, 64), F32)
+    operands = normal(8, 256), la.quantize(normal(64, 256)), y
     sass = disassemble(kernel.plan(*operands).cubin)
     waits = [text for text in sass.inner_loop if text.startswith("WARPGROUP.DEPBAR")]
     assert {text.split()[-1] for text in waits} == {"0x1"}

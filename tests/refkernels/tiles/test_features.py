@@ -14,6 +14,7 @@ from tests.refkernels.tiles.kernels import (
     kernel,
     quantized,
     run,
+    run_and_report,
     values,
 )
 
@@ -42,7 +43,7 @@ def test_each_leaf_reads_global_memory(card, leaf):
 
 OPERANDS = {
     "floats": lambda n: normal(n, K),
-    "columns": lambda n: np.pad(normal(K, n), [(0, 0), (0, -n % 8)])[:, :n].T,
+    "columns": lambda n: normal(K, n).T,
     "nvfp4": lambda n: quantized(n, K).to_tile_order(),
     "by line": lambda n: by_line(n, K),
 }
@@ -59,19 +60,20 @@ OPERANDS = {
         ("register", "nvfp4", "decode", "by line", "sync_cyclic"),
     ],
 )
-def test_each_leaf_reads_shared_tiles(leaf, left, left_loader, right, right_loader):
+def test_each_leaf_reads_shared_tiles(card, leaf, left, left_loader, right, right_loader):
     tile, warps = {"M": 64, "N": 32, "K": 32 if leaf == "register" else 128}, {"M": 4}
     shared = {"x": left_loader, "w": right_loader}
     product = kernel(THROUGH_SHARED, leaf=leaf, tile=tile, warps=warps, shared=shared, stages=2)
-    x, w, y = OPERANDS[left](M), OPERANDS[right](N), np.empty((M, N), F32)
-    report = product(x, w, y)
+    x, w = OPERANDS[left](40), OPERANDS[right](24)  # the rows of "columns" start on 16 bytes
+    y, report = run_and_report(card, product, (x, w), (40, 24))
     assert_close(y, values(x) @ values(w).T)
     if leaf == "mma":
-        assert report.bank_conflicts == 0
+        assert card.cupy or report.bank_conflicts == 0
         assert str(product).count("; 0 bank conflicts") == 2
 
 
-def test_a_packed_shared_tile_on_a_card(card):
+@pytest.mark.sanitize
+def test_mxfp4_stays_packed_in_a_shared_tile(card):
     shared, tile = {"x": "async_cyclic", "w": "async_cyclic"}, {"M": 32, "N": 16, "K": 64}
     x, w = normal(M, K, dtype=BF16), quantized(N, K, scheme="mxfp4")
     y = run(card, kernel(THROUGH_SHARED, tile=tile, warps={"M": 2}, shared=shared), (x, w), (M, N))
@@ -92,6 +94,22 @@ def test_sums_leave_through_a_shared_tile(card):
     x, w = normal(M, 32), quantized(24, 32)
     y = run(card, kernel(body, shared={"y": "sync_cyclic"}), (x, w), (M, 24))
     assert_close(y, values(x) @ values(w).T)
+
+
+def test_rms_norm_and_a_low_rank_update_fuse_into_a_product(card):
+    body = """Sums s(m, n); Sums low(m, R()); Rows squares(m);
+      for (K k : K()) {
+        Sums h(m, k);
+        h = x(m, k), squares += (h * h).row_sum(), h *= gamma(k);
+        s.mma(h, w(n, k)), low.mma(h, a(R(), k));
+      }
+      s.mma(low, b(n, R()));
+      y(m, n) = s / sqrt(squares / K::extent());"""
+    axes, tile = {"gamma": "K", "a": "R K", "b": "N R"} | PRODUCT, dict.fromkeys("MNKR", 16)
+    inputs = normal(80), normal(8, 80), normal(N, 8), normal(M, 80), quantized(N, 80)
+    y = run(card, kernel(body, axes, tile=tile), inputs, (M, N))
+    gamma, a, b, x, w = map(values, inputs)
+    assert_close(y, x * gamma / np.sqrt((x * x).mean(1, keepdims=True)) @ (w + b @ a).T, 1e-3)
 
 
 def test_a_missing_barrier_is_the_emulators_to_find():
@@ -145,6 +163,20 @@ def test_an_axis_whose_tile_is_1_picks_an_expert_or_is_contracted(card):
     y = run(card, kernel(body, axes, tile=tile, extras=", int expert"), (x, w), (M, N), 1, fill=3)
     x, w = values(x), values(w)
     assert_close(y, 3 + x[:, 0] @ w[1].T + np.einsum("mrk,rnk->mn", x, w))
+
+
+def test_a_matrix_past_the_edge_adds_nothing(card):
+    body = """Shared xs(x); Sums s(m, n);
+      for (K k : K()) {
+        copy(xs(R(1), m, k), x(R(1), m, k)), xs(R(1), m, k).wait();
+        s.mma(x(R(0), m, k), w(E(1), n, k)), s.mma(xs(R(1), m, k), w(E(0), n, k));
+        s.mma(x(R(0), m, k), w(E(-1), n, k)), sync_shared();
+      }
+      y(m, n) = s;"""
+    axes, tile = {"x": "R M K", "w": "E N K", "y": "M N"}, dict.fromkeys("MNK", 16)
+    product = kernel(body, axes, tile=tile | {"R": 1, "E": 1}, shared={"x": "tma"})
+    x, w = normal(1, M, 32), quantized(2, N, 32)  # with one tensor scale for both matrices
+    assert_close(run(card, product, (x, w), (M, N)), values(x[0]) @ values(w)[1].T)
 
 
 def test_gathered_rows_and_a_computed_factor(card):

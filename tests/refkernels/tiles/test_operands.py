@@ -41,14 +41,17 @@ def test_each_scheme_and_stored_layout(card, kind):
     assert_close(y, values(x) @ values(w).T)
 
 
-def test_two_quantized_factors_with_junk_in_their_padding(card):
-    whole = quantized(M, 48), quantized(N, 48, seed=1)
-    x, w = (la.QuantizedTensor(**vars_of(q) | {"shape": (q.shape[0], 37)}) for q in whole)
+def test_two_quantized_factors_that_end_inside_a_block(card):
+    x, w = quantized(M, 37), quantized(N, 37)
     assert_close(run(card, kernel(MATMUL), (x, w), (M, N)), values(x) @ values(w).T)
 
 
-def vars_of(q):
-    return {name: getattr(q, name) for name in q.__dataclass_fields__}
+def test_axes_may_have_the_names_that_the_header_gives_its_own(card):
+    body = "Sums s(m, n); for (I k : I()) s.mma(x(m, k), w(n, k)); y(m, n) = s;"
+    axes, tile = {"x": "J I", "w": "Line I", "y": "J Line"}, {"J": 16, "Line": 16, "I": 32}
+    x, w = normal(M, 32), normal(N, 32)
+    y = run(card, kernel(body, axes, tile=tile), (x, w), (M, N))
+    assert_close(y, values(x) @ values(w).T)
 
 
 def test_floats_with_any_strides(card):

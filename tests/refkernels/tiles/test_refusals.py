@@ -105,6 +105,8 @@ def test_a_source_that_does_not_have_the_kernel():
     options = {"tile": dict.fromkeys("MNK", 16), "operands": PRODUCT, "out": "y"}
     with pytest.raises(rk.CompileError, match=r"the source has no kernel called g$"):
         rk.TileKernel(source, "g", **options)(X, W, Y)
+    with pytest.raises(rk.CompileError, match="ends with a brace still open"):
+        rk.TileKernel(source[:-1], "f", **options)(X, W, Y)
     with pytest.raises(rk.CompileError, match=r"line 1: .* must be its operands in their order"):
         rk.TileKernel(source, "f", **options)(X, W, Y)
 
@@ -129,7 +131,7 @@ def test_a_source_that_does_not_have_the_kernel():
         ((X, W, Y), {"shared": {"x": "tma"}, "device": "emulator:sm_80"}, "tma needs sm_90"),
         ((X, W, Y), WGMMA | {"warps": {"M": 2}}, "wgmma takes warps in fours"),
         ((X, W, Y), {"leaf": "register", "tile": {"M": 1, "N": 8, "K": 8}}, "needs 32 values"),
-        ((X, W, Y), {"shared": {"x": "tma"}, "tile": dict.fromkeys("MNK", 512)}, "524296 bytes"),
+        ((X, W, Y), {"shared": {"x": "tma"}, "tile": dict.fromkeys("MNK", 512)}, "524288 bytes"),
     ],
 )
 def test_wrong_operands(arguments, options, sentence):
@@ -151,6 +153,7 @@ def test_operands_on_two_devices(stand_in):
     [
         ({"name": "f() {} void g"}, "is not a C identifier"),
         ({"name": "for"}, "is reserved"),
+        ({"name": "w"}, "'w' is an operand or an axis"),
         ({"name": "copy"}, "the tile header has a function 'copy'"),
         ({"operands": PRODUCT | {"x": "M K>;"}}, "an axis's name is a capital"),
         ({"operands": PRODUCT | {"x": "M Sums"}}, "the tile header uses the name 'Sums'"),
@@ -163,11 +166,11 @@ def test_operands_on_two_devices(stand_in):
         ({"tile": {"M": 16, "K": 16}}, "axis N has no tile"),
         ({"tile": dict.fromkeys("MNKZ", 16)}, "'Z', which no operand has"),
         ({"tile": {"M": 24, "N": 16, "K": 16}}, "a power of two up to 1024, not 24"),
-        ({"out": "z"}, "out must name one of"),
+        ({"out": "z"}, "out must be one of"),
         ({"warps": {"K": 2}}, "'K' cannot have 2"),
         ({"warps": {"M": 8, "N": 8}}, "at most 32 warps"),
         ({"leaf": "wmma"}, "leaf must be one of"),
-        ({"shared": {"z": "tma"}}, "shared names 'z'"),
+        ({"shared": {"z": "tma"}}, "a shared operand must be one of .* not 'z'"),
         ({"shared": {"x": True}}, "x's loader must be one of"),
         ({"stages": 0}, "from 1 to 8"),
     ],

@@ -166,7 +166,7 @@ __device__ void write_sums(const WarpSums& products, Element corner, const char*
   const auto x = XTensor(nullptr, nullptr, x_tensor_scale, matrix)(m, K());
   const auto w = WTensor(nullptr, nullptr, w_tensor_scale, matrix)(n, K());
   const auto y = YTensor(y_values, nullptr, nullptr, matrix)(m, n);
-  Sums sums(tile_along<Either<WEIGHTS_ARE_A, N, M>>(y), tile_along<Either<WEIGHTS_ARE_A, M, N>>(y));
+  Sums sums(tile_along<A::Matrix::I>(y), tile_along<B::Matrix::I>(y));
   EACH(v, sums.VALUES) sums.tile.value[v] = products[v];
   sums.scale_by(x, w);
   if constexpr (HAS_BIAS) sums += BiasTensor(bias, nullptr, nullptr, matrix)(m, n);

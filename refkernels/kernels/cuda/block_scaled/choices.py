@@ -55,9 +55,8 @@ class BlockScaledRoutine(Routine[Hardware]):
 
 def _route(problem: Problem, hardware: Hardware, blueprint: BlockScaled) -> Route:
     shape, schedule = _shape(problem, blueprint), _schedule(problem, blueprint, hardware)
-    scratch = schedule.scratch(shape.consumers) if schedule.ways > 1 else ()
     kernel = layouts.generate(problem, shape, schedule, hardware)
-    return Route(blueprint, (kernel,), scratch, speedup=_SPEEDUP)
+    return Route(blueprint, (kernel,), schedule.scratch(shape.consumers), speedup=_SPEEDUP)
 
 
 def _shape(problem: Problem, blueprint: BlockScaled) -> Shape:

@@ -16,19 +16,19 @@ from layoutalg.caching import cached_property
 from layoutalg.operations.views import resize
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.boxes import parameter_type, state_boxes
-from refkernels.codegen.digits import LANES, Digits, Index, prove
+from refkernels.codegen.digits import LANES, Digits, Index, coordinate_of, prove
 from refkernels.codegen.matrices import batch_coordinates
-from refkernels.codegen.prelude import Prelude
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
-from refkernels.kernels.cuda.staged.layouts import output_buffers, state_product
-from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule
+from refkernels.kernels.cuda.staged.layouts import state_product
+from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule, count_of
 from refkernels.kernels.steps import Kernel, source_of
-from refkernels.kernels.tiles import header
+from refkernels.kernels.tiles.header import INCLUDES, Header
 from refkernels.kernels.tiles.leaves import leaf_of, rows_for_ldmatrix
-from refkernels.kernels.tiles.tiling import Axis, Tiling, coordinate_of
+from refkernels.kernels.tiles.stages import Ring
+from refkernels.kernels.tiles.tiling import Axis, Tiling
 from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem, ceil_div, vector_width
 
 LINES = 128
@@ -42,7 +42,7 @@ _WARPS = {128: (4, 2), 64: (4, 2), 32: (4, 1), 16: (2, 1)}
 """By rows, the warps that share A and B. Each has at least 1024 sums, to outweigh its waiting."""
 _MAX_STAGES = 8
 _MBARRIER_BYTES = 16
-_HEADERS = *header.INCLUDES, "include/pipeline.cuh", "include/scheduler.cuh"
+_HEADERS = *INCLUDES, "include/pipeline.cuh", "include/scheduler.cuh"
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,8 @@ def _state_scales(
     width = vector_width(scales, 8)
     if width < 4:
         raise Declined(
-            f"a line's scales come {width} bytes at a time, and cp.async needs 4; use tile order"
+            f"a line's scales come {count_of(width, 'byte')} at a time, and cp.async needs 4; "
+            "use tile order"
         )
     turns = lines * VECTOR_BYTES // (LANES * width)
     copies = Index.of(Layout.row_major((turns, LANES, width)), "turn lane value")
@@ -154,18 +155,17 @@ def _state_scales(
 
 
 def generate(problem: Problem, shape: Shape, schedule: Schedule, hardware: Hardware) -> Kernel:
-    out, stages = Prelude(), shape.stages(hardware)
-    (a, b, k), outer = shape.tiling.axes, batch_coordinates(problem.batch, "p.outer[0]")
-    header.state_header(out, shape.tiling, "block_scaled")
-    state_product(out, problem, shape.tiling, (a, b))
-    steps = (axis.share // step for axis, step in zip((a, b, k), _LEAF.shape, strict=True))
-    out.constants(**dict(zip(("A_STEPS", "B_STEPS", "K_STEPS"), steps, strict=True)))
+    out, stages = Header("block_scaled", Ring(shape.tiling, {}, 1)), shape.stages(hardware)
+    outer = batch_coordinates(problem.batch, "p.outer[0]")
+    output = state_product(out, problem)
+    for name, axis, step in zip("ABK", shape.tiling.axes, _LEAF.shape, strict=True):
+        out.constant("unsigned", f"{name}_STEPS", axis.share // step)
     operands: list[TensorMap | str] = []
     by_tma = []
     for name, factor in (("X", problem.x), ("W", problem.w)):
         side = int((name == "X") == shape.weights_are_a)
         with out.struct(name) as struct:
-            struct.text(f"using Matrix = {name}_tensor;")
+            struct.text(f"using Matrix = {name}Tensor::Matrix;")
             codes = _state_codes(struct, factor, outer, shape, side)
             scales = _state_scales(struct, factor, problem.k, outer, shape, side)
             by_tma.append(isinstance(scales, TensorMap))
@@ -174,12 +174,7 @@ def generate(problem: Problem, shape: Shape, schedule: Schedule, hardware: Hardw
         out.text(f"using {'AB'[side]} = {name};")
         operands += codes, scales, factor.buffers[2]
     mbarriers = stages // 2 * shape.pair_bytes
-    out.constants(
-        WEIGHTS_ARE_A=shape.weights_are_a,
-        STAGES=stages,
-        PAIR_BYTES=shape.pair_bytes,
-        MBARRIERS=mbarriers,
-    )
+    out.constants(STAGES=stages, PAIR_BYTES=shape.pair_bytes, MBARRIERS=mbarriers)
     out.constants(CONSUMERS=shape.consumers, LANES_COPY=not all(by_tma))
     # With no split the scratch is never touched, and y stands in for it.
     scratch = (PARTIALS, COUNTERS) if schedule.ways > 1 else (problem.y.buffer,) * 2
@@ -190,7 +185,7 @@ def generate(problem: Problem, shape: Shape, schedule: Schedule, hardware: Hardw
         source=source_of("cuda/block_scaled/block_scaled.cu", out, *_HEADERS),
         grid=schedule.grid,
         block=((shape.consumers + 1) * LANES,),
-        args=(np.uint32(problem.m), *operands, *output_buffers(problem), *scratch, *counts),
+        args=(np.uint32(problem.m), *operands, *output, *scratch, *counts),
         shared_mem=mbarriers + stages * _MBARRIER_BYTES,
         notes=(
             f"block-scaled mma.m16n8k64 on both operands as stored; {stages} stages",

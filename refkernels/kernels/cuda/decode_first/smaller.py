@@ -32,7 +32,7 @@ def smaller_first(problem: Problem) -> Problem:
 
 
 def with_smaller_decoded(
-    routine: Routine, problem: Problem, hardware: Hardware, strategy: Strategy
+    routine: Routine[Hardware], problem: Problem, hardware: Hardware, strategy: Strategy
 ) -> Route:
     """Each code times its block scale is exact in 16 bits. The tensor scale waits for the sums."""
     dtype = common_type(problem, hardware)

@@ -3,17 +3,14 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 from layoutalg import Swizzle
 from refkernels.errors import MatmulError
 from refkernels.kernels.routine import Blueprint
 from refkernels.kernels.tiles.leaves import LEAVES
-from refkernels.kernels.tiles.stages import MAX_STAGES
+from refkernels.kernels.tiles.signature import MAX_SIZE, check_choice, check_stages, is_size
 from refkernels.kernels.tiles.streams import LOADERS
 
 ORDERS = ("row_major", "column_major")
-MAX_EXTENT = 1024
 
 _LOADER_NAMES = dict(
     zip(LOADERS, ("cyclic", "barrier_cyclic", "barrier_cooperative", "tma"), strict=True)
@@ -54,21 +51,19 @@ class Staged(Blueprint):
         def keep(name: str, value: Any) -> None:
             object.__setattr__(self, name, value)
 
-        _check_choice("leaf", self.leaf, LEAVES)
+        check_choice("leaf", self.leaf, LEAVES)
         left, right = _pair("loader", self.loader, LOADERS)
         keep("loader", left if left == right else (left, right))
-        _check_choice("decode", self.decode, (None, "stage", "leaf"))
+        check_choice("decode", self.decode, (None, "stage", "leaf"))
         if isinstance(self.tile, str):
-            _check_choice("tile", self.tile, ("min", "max"))
+            check_choice("tile", self.tile, ("min", "max"))
         else:
             keep("tile", _sizes("tile", self.tile, 3))
         for name, count in (("partition", 3), ("stage", 2)):
             if getattr(self, name) is not None:
                 keep(name, _sizes(name, getattr(self, name), count))
         if self.stages is not None:
-            if not (_is_integer(self.stages) and 1 <= self.stages <= MAX_STAGES):
-                raise MatmulError(f"stages must be from 1 to {MAX_STAGES}, not {self.stages!r}")
-            keep("stages", int(self.stages))
+            keep("stages", check_stages(self.stages))
         orders = _pair("tiling_order", self.tiling_order, (None, *ORDERS))
         keep("tiling_order", orders if any(orders) else None)
         if not isinstance(self.swizzle, bool | Swizzle | None):
@@ -99,23 +94,12 @@ def by_side(choice: Any) -> tuple[Any, Any]:
 
 def _pair(name: str, given: object, allowed: tuple[str | None, ...]) -> tuple[Any, Any]:
     for each in by_side(given):
-        _check_choice(name, each, allowed)
+        check_choice(name, each, allowed)
     return by_side(given)
-
-
-def _check_choice(name: str, value: object, allowed: tuple[str | None, ...]) -> None:
-    if not isinstance(value, str | None) or value not in allowed:
-        raise MatmulError(f"{name} must be one of {allowed}, not {value!r}")
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def _sizes(name: str, given: Any, count: int) -> tuple[int, ...]:
     sizes = given if isinstance(given, tuple | list) else ()
-    if len(sizes) != count or not all(
-        _is_integer(size) and 0 < size <= MAX_EXTENT and size & size - 1 == 0 for size in sizes
-    ):
-        raise MatmulError(f"{name} must be {count} powers of two up to {MAX_EXTENT}, not {given!r}")
+    if len(sizes) != count or not all(map(is_size, sizes)):
+        raise MatmulError(f"{name} must be {count} powers of two up to {MAX_SIZE}, not {given!r}")
     return tuple(map(int, sizes))

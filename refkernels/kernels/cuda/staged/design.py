@@ -7,10 +7,10 @@ from typing import cast
 from layoutalg.caching import cached_property
 from refkernels.kernels.cuda.staged.blueprint import Staged, by_side
 from refkernels.kernels.tiles.leaves import Leaf, leaf_of
-from refkernels.kernels.tiles.stages import Ring, Streams
-from refkernels.kernels.tiles.streams import scales_stream, values_stream
+from refkernels.kernels.tiles.stages import Ring
+from refkernels.kernels.tiles.streams import Streams, plan_streams
 from refkernels.kernels.tiles.tiling import Axis, Tiling
-from refkernels.problem import VECTOR_BYTES, Problem
+from refkernels.problem import Problem
 
 SIDES = "the left operand", "the right operand"
 _OTHER_REGISTERS = 32
@@ -57,7 +57,7 @@ class Design:
 
     @cached_property
     def ring(self) -> Ring:
-        operands = {name: self._streams(side) for side, name in enumerate("XW")}
+        operands = {name: self._streams(side) for side, name in enumerate("xw")}
         return Ring(self.tiling, operands, self.blueprint.stages or 1)
 
     @property
@@ -80,24 +80,17 @@ class Design:
         return [axis.share // step for axis, step in by_axis]
 
     def _streams(self, side: int) -> Streams:
-        blueprint, tile = self.blueprint, self.sizes[0]
-        factor, shape = (self.problem.x, self.problem.w)[side], (self.block[side], self.block[2])
+        blueprint, tile, axes = self.blueprint, self.sizes[0], self.tiling.axes
+        factor = (self.problem.x, self.problem.w)[side]
         decodes = factor.quantized and blueprint.decode == "stage"
         order = by_side(blueprint.tiling_order)[side] or "row_major"
-        values = values_stream(
+        return plan_streams(
             SIDES[side],
             factor,
-            shape=shape,
+            self.tiling,
+            (axes[side], axes[2]),
             tile=(tile[side], tile[2]),
-            lines_first=(order == "row_major") == (side == 0),  # w is [k, n] to the user
             loader=by_side(blueprint.loader)[side],
-            threads=self.threads,
             decoded_to=self.dtype.replace("64", "32") if decodes else None,
-            row_alignment=32 if blueprint.leaf == "cmma" else VECTOR_BYTES,
-        )
-        if decodes or not factor.quantized:
-            return Streams(values)
-        raw = self.leaf.scales is not None
-        return Streams(
-            values, scales_stream(factor, shape, self.threads, raw=raw, together=4 if raw else 1)
+            lines_first=(order == "row_major") == (side == 0),  # w is [k, n] to the user
         )

@@ -10,14 +10,7 @@ from refkernels.kernels.cuda.staged.blueprint import Staged, by_side
 from refkernels.kernels.cuda.staged.design import Design
 from refkernels.kernels.tiles.leaves import SCALAR_LEAVES, WGMMA_MAX_N, check_card, leaf_of
 from refkernels.kernels.tiles.streams import BANK_ROW_BYTES, along_rows, check_loader, is_k_major
-from refkernels.problem import (
-    HALVES,
-    VECTOR_BYTES,
-    Factor,
-    Problem,
-    ceil_div,
-    vector_width,
-)
+from refkernels.problem import HALVES, VECTOR_BYTES, Factor, Problem, ceil_div, vector_width
 from refkernels.problem.semirings import SUM_PRODUCT
 
 Sizes = tuple[int, ...]
@@ -223,14 +216,7 @@ def _dims_too_large(design: Design, hardware: Hardware) -> tuple[int, ...]:
 
 
 def _check_resources(design: Design, hardware: Hardware) -> None:
-    if design.ring.nbytes > hardware.shared_per_block:
-        buffers = design.ring.mbarriers()
-        needed = buffers if buffers > hardware.shared_per_block else design.ring.nbytes
-        raise Declined(
-            f"{design.blueprint.stages} stages of {' x '.join(map(str, design.block))} need "
-            f"{needed} bytes of shared memory, and a block of "
-            f"{hardware.arch} has {hardware.shared_per_block}"
-        )
+    design.ring.check_size(hardware, " x ".join(map(str, design.block)))
     if design.registers > _register_limit(design):
         raise Declined(
             f"a thread needs about {design.registers} registers, {design.sum_registers} of them "

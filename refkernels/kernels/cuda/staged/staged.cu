@@ -36,7 +36,7 @@ staged(unsigned rows, X_VALUES x_values, const char* x_scales, const char* x_ten
   // With several stages, later steps load while this one multiplies. With one, they take turns.
   constexpr unsigned AHEAD = STAGES - 1;
 #pragma unroll 1
-  for (K k : Tiles<K>{K(0), K(AHEAD)}) start_loading(k), finish_loading(k);
+  for (K k; k.number != AHEAD; ++k) start_loading(k), finish_loading(k);
 #pragma unroll 1
   for (K k : K()) {
     if (!AHEAD) start_loading(k), finish_loading(k);
