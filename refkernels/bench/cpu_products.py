@@ -53,7 +53,7 @@ def report(n: int = 14336, k: int = 4096) -> None:
     if best.refusal:
         print(f"The CPU kernels are left out: {best.refusal}.")
         return
-    tables = {best.name: ({}, ggml.VARIABLE)}
+    tables: dict[str, tuple[dict[str, str], str]] = {best.name: ({}, ggml.VARIABLE)}
     if INSTRUCTION_SETS["avx2"].runs_here():
         tables.setdefault("avx2", (_HELD_TO_AVX2, ggml.AVX2_VARIABLE))
     if not all(os.environ.get(variable) for _, variable in tables.values()):
