@@ -36,6 +36,13 @@ class Grid {
     this.cell = clamp(Math.floor((2 * room) / this.columns) / 2, LEAST_CELL, MOST_CELL);
   }
 
+  // Whether this view, which is a list of whatever it depends on, is not the one last drawn.
+  isStale(...view) {
+    const before = this.view;
+    this.view = [this.columns, this.cell, ...view];
+    return this.view.some((each, i) => each !== before?.[i]);
+  }
+
   // Faint lines stand every `ruled` columns. `edge` says where a strong one parts a cell from the one
   // before it or above it. Digits stand close together in groups of `grouped`.
   draw(cells, { rows, colour, rowLabel, columnLabel, ruled, edge, grouped }) {
@@ -110,11 +117,12 @@ function colourKey({ scene: { colours, numbers }, order }, colouring) {
   return [make("b", {}, "Colours."), make("span", {}, meaning), ...swatches];
 }
 
-// Draws the part of the matrix that holds `weight`.
-function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring }) {
+// Draws the part of the matrix that holds `weight`. `edition` changes whenever pieces arrive.
+function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring, edition }) {
   const [n, length] = tensor.scene.shape;
   grid.fit(width, `line ${n - 1}`);
   const [top, left] = [roundDown(line, ROWS), roundDown(k, grid.columns)];
+  if (!grid.isStale(tensor, matrix, top, left, colouring, edition)) return;
   const cells = range(Math.min(ROWS, n - top)).map((i) => range(Math.min(grid.columns, length - left)).map(
     (j) => tensor.cell(tensor.offsetOf({ matrix, line: top + i, k: left + j }))));
   grid.draw(cells, {
@@ -126,10 +134,11 @@ function drawMatrix(grid, tensor, { matrix, line, k }, { width, colouring }) {
 }
 
 // Draws the run of memory that holds `offset`.
-function drawMemory(grid, tensor, offset, { width, colouring }) {
+function drawMemory(grid, tensor, offset, { width, colouring, edition }) {
   const { size } = tensor.order;
   grid.fit(width, tensor.lastByte);
   const { columns } = grid, first = roundDown(offset, ROWS * columns);
+  if (!grid.isStale(tensor, first, colouring, edition)) return;
   const cells = range(Math.min(ROWS, Math.ceil((size - first) / columns))).map((i) => first + i * columns).map(
     (start) => range(Math.min(columns, size - start)).map((j) => tensor.cell(start + j)));
   grid.draw(cells, {

@@ -9,7 +9,7 @@
 
 function explorer(model, host, el) {
   let tensor, weight, selected, pointed = null; // `selected` is an offset, which may be padding; `weight` never is
-  let colouring = "tile", measure = "error", lastStatement = null, width;
+  let colouring = "tile", measure = "error", lastStatement = null, width, edition = 0;
   const set = (name, value) => (model.set(name, value), model.save_changes());
   const [title, note, status] = [make("h3"), make("p", { class: "note" }), make("p", { class: "status", role: "status" })];
   const [facts, stated, pictures] = [make("div", { "aria-live": "polite" }), make("section"), make("section", { class: "kernel" })];
@@ -147,8 +147,8 @@ function explorer(model, host, el) {
     controls.measure.show(measures.map((each) => [each, each]), chosen);
     overview.draw(tensor, weight, chosen);
     legend.replaceChildren(...colourKey(tensor, colouring));
-    drawMatrix(matrix, tensor, weight, { width, colouring });
-    drawMemory(memory, tensor, selected, { width, colouring });
+    drawMatrix(matrix, tensor, weight, { width, colouring, edition });
+    drawMemory(memory, tensor, selected, { width, colouring, edition });
     show();
     host.drawn?.(link());
   }
@@ -168,5 +168,5 @@ function explorer(model, host, el) {
   width = title.clientWidth;
   followModel();
   new ResizeObserver(() => width !== title.clientWidth && ((width = title.clientWidth), requestAnimationFrame(draw))).observe(title);
-  return { root, panel, say, open, redraw: draw };
+  return { root, panel, say, open, redraw: () => (edition++, draw()) };
 }

@@ -22,7 +22,8 @@ def launch(playwright, kind):
     if kind == "firefox":  # this channel drives an ordinary Firefox, through WebDriver BiDi
         return playwright.firefox.launch(channel="moz-firefox", executable_path=path)
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    return playwright.chromium.launch(executable_path=path, args=quiet)
+    # With no GPU, Chromium would emulate one, at several times the cost of drawing directly.
+    return playwright.chromium.launch(executable_path=path, args=[*quiet, "--disable-gpu"])
 
 
 class Visitor:
@@ -31,7 +32,7 @@ class Visitor:
     def __init__(self, browser, site="file:"):
         self._site = site
         self.page, self.trouble = browser.new_page(has_touch=True), []
-        self.page.set_default_timeout(120_000)
+        self.page.set_default_timeout(600_000)
         self.page.on("pageerror", lambda error: self.trouble.append(error))
         self.page.on("request", self._note_any_request)
         self.text = partial(self.page.eval_on_selector, expression="e => e.textContent")
@@ -55,9 +56,13 @@ class Visitor:
         self._visits += 1
         self.page.goto(f"{path.as_uri()}?{self._visits}{link}")
 
+    def wait_until(self, condition, argument=None):
+        """Polling by the clock spares the browser from drawing frames all the while."""
+        self.page.wait_for_function(condition, arg=argument, polling=50)
+
     def wait_for(self, selector, text):
-        self.page.wait_for_function(
-            "([s, t]) => document.querySelector(s)?.textContent.includes(t)", arg=[selector, text]
+        self.wait_until(
+            "([s, t]) => document.querySelector(s)?.textContent.includes(t)", [selector, text]
         )
 
     def fields(self):

@@ -24,6 +24,8 @@ _SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "apputils-extension/themes": {"theme": "JupyterLab Dark"},
 }
+_UNUSED = ("apputils-extension:splash", "debugger-extension", "extensionmanager-extension")
+"""Parts of JupyterLab that only slow its start."""
 
 
 @contextmanager
@@ -34,6 +36,9 @@ def serve(folder):
         path = home / f"lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
+    unused = {"disabledExtensions": {f"@jupyterlab/{name}": True for name in _UNUSED}}
+    (home / "labconfig").mkdir()
+    (home / "labconfig/page_config.json").write_text(json.dumps(unused))
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     environment = os.environ | dict.fromkeys(folders, str(home)) | {"PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-m", "jupyterlab", *_OPTIONS]

@@ -49,7 +49,7 @@ def test_the_view_follows_the_keys(user, file):
         user.assert_shows(Q, at)
     user.assert_in_view("matrix")
     assert user.text(".status") == "This is the edge of the matrix."
-    user.page.wait_for_function("location.hash.startsWith('#39,599&')")
+    user.wait_until("location.hash.startsWith('#39,599&')")
 
 
 def test_memory_takes_the_keys_and_shows_both_weights_of_a_byte(user, file):
@@ -140,7 +140,7 @@ def test_a_reload_and_a_link_give_the_same_view(user, file):
     padding = Q.to_tile_order((256, 4)).layout.offset(17, 700)
     user.enter("byte", padding // 2)
     link = f"#17,300&tile=256x4&words=2&colour=lane&measure=scale&offset={padding}"
-    user.page.wait_for_function("(link) => location.hash === link", arg=link)
+    user.wait_until("(link) => location.hash === link", link)
     before = view()
     user.page.reload()
     assert view() == before
@@ -160,10 +160,10 @@ def test_a_page_that_is_written_again_opens_at_its_own_weight(user, tmp_path):
             user.page.reload()
         user.assert_shows(Q, at)
         user.enter("weight", "7, 8")
-        user.page.wait_for_function("location.hash.startsWith('#7,8&')")
+        user.wait_until("location.hash.startsWith('#7,8&')")
 
 
-@pytest.mark.parametrize("width", [375, 700])
+@pytest.mark.parametrize("width", [375, pytest.param(700, marks=pytest.mark.slow)])
 def test_a_narrow_touch_screen(user, file, width):
     user.open(file, "#31,599", (width, 667))
     assert user.page.evaluate("scrollY") == 0

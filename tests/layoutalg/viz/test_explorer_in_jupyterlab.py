@@ -23,7 +23,7 @@ SCROLLER = ".jp-WindowedPanel-outer"
 class Notebook(Visitor):
     def run_cell(self):
         """Runs the first cell, and waits for the new widget to have its values."""
-        self.page.wait_for_function(
+        self.wait_until(
             f"window.jupyterapp && {NOTEBOOK}?.sessionContext?.session?.kernel?.status === 'idle'"
         )
         self.page.evaluate("document.querySelector('.layoutalg-explorer')?.remove()")
@@ -63,12 +63,12 @@ class Notebook(Visitor):
         self.page.eval_on_selector(SCROLLER, "(e, top) => (e.scrollTop = top)", top)
 
     def wait_until_seen(self, selector):
-        self.page.wait_for_function(
+        self.wait_until(
             """(selectors) => {
                 const [box, view] = selectors.map((s) => document.querySelector(s).getBoundingClientRect());
                 return box.height && box.top >= view.top - 1 && box.bottom <= view.bottom + 1;
             }""",  # noqa: E501
-            arg=[selector, SCROLLER],
+            [selector, SCROLLER],
         )
 
 

@@ -69,7 +69,7 @@ def test_a_transposed_tensor_with_padding(user, tmp_path):
     assert user.text(".at") == "padding pointed atno weight"
 
 
-@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["mxfp4", pytest.param("nvfp4", marks=pytest.mark.slow)])
 def test_a_stack_of_experts_in_every_order(user, tmp_path, scheme):
     rows = la.stack([la.quantize(w, scheme, pad=True) for w in W.reshape(4, 10, 600)])
     stored = interleave_lines(rows)
