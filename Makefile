@@ -60,4 +60,4 @@ build/site: $(WHEELS)
 # Run this where there is a network, and take build/wheels along to a GPU machine that has none.
 gpu-wheels:
 	$(PYTHON) -m pip download -q --no-deps --only-binary=:all: --platform manylinux_2_28_x86_64 \
-	  -d build/wheels humming-kernels==0.1.21.post1 tabulate pytest-timeout pytest-xdist execnet
+	  -d build/wheels humming-kernels==0.1.21.post1 tabulate pytest-timeout pytest-xdist execnet gguf platformdirs
