@@ -31,11 +31,11 @@ def test_a_quantized_left_operand(anywhere, shape):
     anywhere.assert_close(anywhere.matmul(Q, x, out_dtype=F32), reference(Q, x), 160)
 
 
-@pytest.mark.parametrize("shape", [(160,), (2, 160, 160)], ids=str)
+@pytest.mark.parametrize("shape", [(48,), (2, 48, 48)], ids=str)
 def test_a_quantized_vector(anywhere, shape):
-    q, x = la.quantize(normal(160, dtype=F32)), normal(*shape)
+    q, x = la.quantize(normal(48, dtype=F32)), normal(*shape)
     for a, b in ((q, x), (x, q)):
-        anywhere.assert_close(anywhere.matmul(a, b, out_dtype=F32), reference(a, b), 160)
+        anywhere.assert_close(anywhere.matmul(a, b, out_dtype=F32), reference(a, b), 48)
 
 
 @pytest.mark.parametrize("divides", [False, True])
@@ -63,8 +63,9 @@ def test_accumulating_into_a_strided_out(anywhere, dtype):
     assert np.array_equal(anywhere.get(whole), start)
 
 
-def test_k_of_zero_gives_zeros(anywhere):
-    x, q = np.zeros((3, 0), F16), la.quantize(np.zeros((4, 0)))
+@pytest.mark.parametrize("scheme", ["nvfp4", "int8-tensor"])
+def test_k_of_zero_gives_zeros(anywhere, scheme):
+    x, q = np.zeros((3, 0), F16), la.quantize(np.zeros((4, 0)), scheme)
     out = anywhere.put(np.full((3, 4), np.nan, F16))
     assert anywhere.matmul(x, q.T, out=out).tolist() == [[0] * 4] * 3
     assert anywhere.linear(x, q, np.float32([1, 2, 3, 4])).tolist() == [[1, 2, 3, 4]] * 3
@@ -102,9 +103,10 @@ def test_float64_is_kept(anywhere):
     assert np.allclose(anywhere.linear(x, Q), reference(x, Q.T), rtol=1e-13, atol=1e-12)
 
 
-def test_the_cpu_never_holds_the_decoded_weights():
-    x, q = normal(2, 4096), weights(2048, 4096)
-    assert scratch_bytes(lambda: rk.linear(x, q)) < 8e6
+@pytest.mark.parametrize("strategy", [None, "floor"])
+def test_the_cpu_never_holds_the_decoded_weights(strategy):
+    x, q = normal(2, 4096), la.concatenate([weights(32, 4096)] * 64)
+    assert scratch_bytes(lambda: rk.linear(x, q, strategy=strategy)) < 8e6
 
 
 X = normal(3, 160)

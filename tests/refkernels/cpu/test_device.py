@@ -25,7 +25,9 @@ from refkernels.devices.base import host_address
 from refkernels.devices.cpu import device as cpu
 from refkernels.devices.cpu.threads import MAX_THREADS, Pool, read_quota
 from refkernels.dispatch import calls
+from refkernels.kernels.cpu import choices, table
 from refkernels.kernels.cpu.instructions import INSTRUCTION_SETS
+from refkernels.kernels.steps import shipped
 from refkernels.problem.accuracy import relative_error
 from tests.refkernels.support import BF16, F32, normal, reference, stacked, weights
 
@@ -99,6 +101,34 @@ def test_int8_is_only_allowed_and_other_activations_are_refused():
     for wrong in ("fp8", True, np.int8, ["int8"]):
         with pytest.raises(rk.MatmulError, match="activations is None, for the exact product, or"):
             rk.linear(X, Q, activations=wrong)
+
+
+PLAIN = """
+static void multiply_plain(float *sums, const Panel *panel, const void *arranged, int64_t rows) {
+  const float *x = arranged;
+  for (Panel w = *panel; w.depth > 0; next_step(&w))
+    for (int row = 0; row < rows; row++, x += STEP)
+      for (int v = 0; v < VECTORS; v++) {
+        Words words[2];
+        load_step(words, &w, v);
+        float *to = sums + sum_at(row, v * LANES);
+        for (int k = 0; k < STEP; k++)
+          store(to, load(to) + decode(words[k / WORD], k % WORD) * load_scales(&w, v) * x[k]);
+      }
+}
+static const Kernel plain = {NULL, STEP, STEP * sizeof(float), multiply_plain, SPAN};
+"""
+
+
+def test_a_new_kernel_needs_only_its_file_and_a_row(monkeypatch):
+    row = table.Row("plain", "a test's", ("plain",), lambda isa: 5, lambda *_: None)
+    kernels = (*table.KERNELS, row._replace(activations="int8"))  # which compiles least beside it
+    monkeypatch.setattr(table, "KERNELS", kernels)
+    monkeypatch.setattr(choices, "KERNELS", kernels)
+    monkeypatch.setattr(table, "shipped", lambda name: PLAIN if "plain" in name else shipped(name))
+    monkeypatch.setattr(calls, "_plans", {})
+    assert "plain" in rk.strategy_names()
+    assert is_right(rk.linear(X, Q, activations="int8", strategy="plain"))
 
 
 def test_one_source_serves_every_shape_tile_and_dtype():
