@@ -44,14 +44,14 @@ def report(
 ) -> None:
     """Each figure is saved as it comes. A failure of ours is raised once the rest is timed."""
     deadline = time.monotonic() + (seconds or math.inf)
+    card = cuda.current({}).hardware
+    cuda.check_driver()
     if unknown := sorted({*strategies} - {*strategy_names()}):
         raise ValueError(f"no strategy is named {unknown[0]!r}; the names are {strategy_names()}")
     every = layers.QUICK if quick else layers.QUICK + layers.MODELS
     chosen = [layer for layer in every if only.lower() in layer.name.lower()]
     if not chosen:
         raise ValueError(f"no layer's name holds {only!r}; they are {[x.name for x in every]}")
-    card = cuda.current({}).hardware
-    cuda.check_driver()
     run = _Run(card, json_path)
     if plot_path:
         results.plot([], run.card, plot_path)  # a file that cannot be written fails before timing
