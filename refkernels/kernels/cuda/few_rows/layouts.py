@@ -289,7 +289,7 @@ def path(shape: Shape) -> WeightPath:
     """Where a weight lies in the ring, and which lane's register it reaches."""
     dims = {"warp": _WARP, "line": _LINE, "k": STEP_K}
     ring, lines, k = _weight_ring(shape, **dims), f"warp_n {_LINE}", f"warp_k {STEP_K}"
-    return weight_path(shape.digits, "mma.m16n8k16", ring, lines, k, **dims)
+    return weight_path(shape.digits, "mma.m16n8k16", ring, lines, k, start=0, **dims)
 
 
 def state(out: Prelude, stored: Stored, shape: Shape) -> tuple[str, ...]:
