@@ -19,7 +19,7 @@ import numpy as np
 import layoutalg as la
 from refkernels.bench import show
 
-_ROUNDS, _PROMPT_TOKENS, _NEW_TOKENS = 3, 128, 16
+_ROUNDS, _PROMPT_TOKENS, _NEW_TOKENS = 5, 128, 16
 _loaded: list[Any] = []
 """The model of this process."""
 

@@ -204,7 +204,7 @@ class _OwnActivation(torch.nn.Module):
 
 def _check_replaceable(layer: torch.nn.Module, is_standard: bool) -> None:
     patch = vars(layer).get("forward")
-    is_patched = patch and getattr(patch, "func", None) is not products.forward_of_floats
+    is_patched = patch and getattr(patch, "func", None) is not products.forward_linear
     if not is_standard or is_patched or layer._forward_hooks or layer._forward_pre_hooks:
         raise MatmulError(
             f"this {type(layer).__name__} has a forward or hooks of its own, which from_float "

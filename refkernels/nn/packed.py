@@ -232,7 +232,10 @@ def pack(q: QuantizedTensor, dtype: torch.dtype, device: Any, activations: str |
         factor = factor.expand(q.shape[0], *factor.shape[1:] or (1, 1))  # each can be written alone
     with torch.inference_mode(False):
         packed, scales, factor = (_copy_to(x, device) for x in (packed, scales, factor))
-        return wrap(packed, scales, factor, statement, dtype, activations, True)
+        weight = wrap(packed, scales, factor, statement, dtype, activations, True)
+    if packed.is_cpu:  # Made during the first prompt, these views would fragment the heap.
+        weights.borrow(*weight.operands())
+    return weight
 
 
 def _copy_to(buffer: Tensor, device: Any) -> Tensor:

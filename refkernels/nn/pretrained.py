@@ -172,8 +172,8 @@ def _adapt(model: torch.nn.Module) -> None:
         model.register_load_state_dict_pre_hook(states.load_packed_weights)
     for module in model.modules():
         is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
-        if is_plain and module.weight.is_cpu and not isinstance(module.weight, PackedWeight):
-            module.forward = partial(products.forward_of_floats, module)
+        if is_plain and module.weight.is_cpu:
+            module.forward = partial(products.forward_linear, module)
         elif _is_from_transformers(module):
             from refkernels.nn.quantizer import attach
 

@@ -53,9 +53,14 @@ def find_owners(x: Tensor) -> Tensor:
     return torch.where(x.any(-1), owners[:, None], -1).reshape(-1, 1)
 
 
-def forward_of_floats(layer: Any, input: Tensor) -> Any:
-    """`torch.nn.Linear.forward`, with a few rows by a 16-bit weight on our CPU kernel."""
+def forward_linear(layer: Any, input: Tensor) -> Any:
+    """`torch.nn.Linear.forward` for a model on the CPU.
+
+    A packed weight skips `__torch_function__`, and a few rows by a 16-bit one run on our kernel.
+    """
     weight, bias = layer.weight, layer.bias
+    if _is_packed(weight, 2, input):
+        return linear(input, weight, bias)
     if (
         eager.can_skip_dispatcher(input, weight, bias)
         and input.dtype == weight.dtype in (torch.bfloat16, torch.float16)
