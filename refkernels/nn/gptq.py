@@ -9,9 +9,11 @@ make up for the errors of earlier ones.
 import inspect
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from refkernels.nn.packed import Wrapper, pack
 
 _DECODED_TOKENS = 32
 """The length of the answer that an encoder-decoder writes for a batch of audio or images."""
+_thread = threading.local()
 
 
 def choose_method(scheme: Scheme, hessian: la.Hessian | None) -> str:
@@ -39,47 +42,34 @@ class _Stop(BaseException):
     """Ends a batch's pass early."""
 
 
-class _Pass(threading.Thread):
-    """One batch's way through the model. It runs only while `resume` waits for it."""
+def _run_in_steps(call: Callable[[], Any]) -> Generator[Any]:
+    """Make a call in a thread of its own, and yield the arguments of each `_thread.pause` in it.
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        super().__init__(daemon=True)
-        self.stopped_at: tuple[torch.nn.Module, list[Tensor]] | None = None
-        self._call, self._go, self._back = call, threading.Semaphore(0), threading.Semaphore(0)
-        self._error: Exception | None = None
-        self._cancelled = False
-        self.start()
+    The thread runs only while the generator does, and ends when that is closed.
+    """
+    stops: SimpleQueue[Any] = SimpleQueue()
+    may_go_on: SimpleQueue[bool] = SimpleQueue()
 
-    def run(self) -> None:
-        try:
-            with torch.no_grad(), suppress(_Stop):
-                self._wait()
-                self._call()
-        except Exception as error:
-            self._error = error
-        self._back.release()
-
-    def pause(self, module: torch.nn.Module, inputs: list[Tensor]) -> None:
-        self.stopped_at = module, inputs
-        self._back.release()
-        self._wait()
-
-    def resume(self) -> None:
-        self.stopped_at = None
-        self._go.release()
-        self._back.acquire()
-        if self._error:
-            raise self._error
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self._go.release()
-        self.join()
-
-    def _wait(self) -> None:
-        self._go.acquire()
-        if self._cancelled:
+    def pause(*arguments: Any) -> None:
+        stops.put(arguments)
+        if not may_go_on.get():
             raise _Stop
+
+    with ThreadPoolExecutor(1, initializer=setattr, initargs=(_thread, "pause", pause)) as pool:
+        done = pool.submit(torch.no_grad()(call))
+        done.add_done_callback(lambda _: stops.put(None))
+        try:
+            for arguments in iter(stops.get, None):
+                yield arguments
+                may_go_on.put(True)
+        finally:
+            may_go_on.put(False)
+    done.result()
+
+
+def _pause(module: torch.nn.Module, inputs: list[Tensor]) -> None:
+    if hasattr(_thread, "pause"):
+        _thread.pause(module, inputs)
 
 
 class Packer:
@@ -138,21 +128,18 @@ class Packer:
             if not calls:
                 raise QuantizationError("calibration holds no batches")
             self._pack_shared_layers(calls)
-            undo.enter_context(self._watch(self._pause))
-            passes = [_Pass(call) for call in calls]
-            for each in passes:
-                undo.callback(each.cancel)
-            ready, order = passes, list(self._layers)
+            undo.enter_context(self._watch(_pause))
+            ready = [undo.enter_context(closing(_run_in_steps(call))) for call in calls]
+            stops: dict[Any, Any] = {}
+            order = list(self._layers)
             while self.waiting:
-                for each in ready:
-                    each.resume()
-                stops = {each: each.stopped_at for each in passes if each.stopped_at}
+                stops |= {batch: stop for batch in ready if (stop := next(batch, None))}
                 if not stops:
                     return
                 # Batches can be at different layers if the model routes them. The earliest is next.
                 layer = min({module for module, _ in stops.values()}, key=order.index)
-                ready = [each for each, (module, _) in stops.items() if module is layer]
-                self._pack_layer(layer, [stops.pop(each)[1] for each in ready])
+                ready = [batch for batch, (module, _) in stops.items() if module is layer]
+                self._pack_layer(layer, [stops.pop(batch)[1] for batch in ready])
 
     def _watch(self, hook: Callable[[Any, list[Tensor]], None]) -> ExitStack:
         """Call `hook` with the inputs of each layer that is still in floats, until the exit."""
@@ -165,10 +152,6 @@ class Packer:
         for module in self._layers:
             hooks.enter_context(module.register_forward_pre_hook(pass_on, with_kwargs=True))
         return hooks
-
-    def _pause(self, module: Any, inputs: list[Tensor]) -> None:
-        if isinstance(thread := threading.current_thread(), _Pass):
-            thread.pause(module, inputs)
 
     def _pack_shared_layers(self, calls: list[Callable[[], Any]]) -> None:
         """A linear layer that runs several times learns from all its uses, in the float model."""

@@ -18,6 +18,7 @@ from layoutalg import QuantizationError, QuantizedTensor, Scheme
 from layoutalg.checkpoints.quantizing.model import plan_weights
 from layoutalg.checkpoints.quantizing.scales import naming_errors
 from layoutalg.checkpoints.write.encoding import invert_scale
+from layoutalg.quant.placement import to_numpy
 from refkernels.dispatch import tensors
 from refkernels.dispatch.calls import check_activations
 from refkernels.nn import gptq, products, states
@@ -107,7 +108,7 @@ def quantize(
     floats = _find_floats(root, with_embeddings=bool(only))
     config = model.config.to_dict() if _is_from_transformers(model) else {}
     shapes = {name: tuple(weight.shape) for name, weight in floats.items()}
-    plan = plan_weights(shapes, lambda name: _read(floats[name]), config, scheme, None, skip, only)
+    plan = plan_weights(shapes, lambda n: to_numpy(floats[n], n), config, scheme, None, skip, only)
     choice, scale_of = plan.choice, {name: plan.scales.get(name) for name in plan.choice.axes}
     for note in choice.notes:
         warnings.warn(note, stacklevel=2)
@@ -153,10 +154,6 @@ def _find_floats(model: torch.nn.Module, with_embeddings: bool) -> dict[str, Any
         if is_float and not isinstance(weight, PackedWeight):
             floats[name] = weight
     return {n: w for n, w in floats.items() if with_embeddings or id(w) not in tables}
-
-
-def _read(weight: torch.Tensor) -> Any:
-    return tensors.as_array(weight.detach().cpu())
 
 
 def _is_from_transformers(model: torch.nn.Module) -> bool:
