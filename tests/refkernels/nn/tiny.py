@@ -59,7 +59,7 @@ _CONFIGS = {
     "Bert": _SMALL | _BERT,
     "Albert": _SMALL | _BERT | {"embedding_size": 32, "num_hidden_layers": 4},
     "Gte": _SMALL | _BERT,
-    "ViT": _BERT | {"image_size": 16, "patch_size": 4, "initializer_range": 0.1},
+    "ViT": _BERT | {"image_size": 16, "patch_size": 4, "initializer_range": 0.1, "num_labels": 64},
     "Whisper": {
         "vocab_size": 96, "d_model": 64, "num_mel_bins": 8, "max_source_positions": 16,
         "init_std": 0.1, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 96,
