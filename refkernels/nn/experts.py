@@ -51,8 +51,11 @@ def run_experts(
     ids, flipped, dtype = top_k_index, experts.is_transposed, out_dtype or hidden_states.dtype
     inner = products.grouped_linear(hidden_states, up[0], ids, up[1], transposed=flipped)
     rest = activate(experts, inner), down[0], ids, down[1]
-    if not getattr(experts, "has_post_expert_norm", False):
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    if not has_norm and (out_dtype or not hidden_states.is_cpu):
         return products.grouped_linear(*rest, top_k_weights, dtype, transposed=flipped)
+    # Mixing in the kernel saves nothing on a CPU, and here each output is rounded as transformers'.
     each = products.grouped_linear(*rest, transposed=flipped)
-    each = experts._apply_post_expert_norm(each.flatten(0, 1), ids.flatten()).view_as(each)
+    if has_norm:
+        each = experts._apply_post_expert_norm(each.flatten(0, 1), ids.flatten()).view_as(each)
     return (each * top_k_weights[..., None]).sum(1).to(dtype)

@@ -273,6 +273,17 @@ def test_experts_from_float(packed, kind):
         )
 
 
+def test_experts_on_the_cpu_round_as_transformers_own_do():
+    """MXFP4's values are exact in bfloat16, so only the order of a sum differs."""
+    model = nn.quantize(tiny.make("Mixtral", torch.bfloat16), "mxfp4")
+    decoded = tiny.make("Mixtral", torch.bfloat16)
+    decoded.load_state_dict(model.state_dict())
+    x = torch.randn(1, 32, 64).bfloat16()
+    with torch.no_grad():
+        ours, theirs = (each.model.layers[0].mlp(x) for each in (model, decoded))
+    assert (ours == theirs).float().mean() > 0.9
+
+
 def test_an_fp8_layer_gets_its_scale(packed, tmp_path):
     source = packed("Llama").with_name("floats")
     tensors = dict(la.load(source))
