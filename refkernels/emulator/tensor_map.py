@@ -41,8 +41,14 @@ class TensorMap:
     swizzle: int = 0
 
     def __post_init__(self) -> None:
-        contents = self.item_bytes, self.shape, self.strides, self.box, self.swizzle
-        Tiling(self.array.ctypes.data, *contents).check_limits()
+        self._place_at(self.array.ctypes.data).check_limits()
+
+    def chunks(self, start: list[int]) -> tuple[Array, Array]:
+        """For each 16 bytes of a box in order, its byte offset and how many are in the tensor."""
+        return self._place_at(0).find_chunks(start)
+
+    def _place_at(self, pointer: int) -> "Tiling":
+        return Tiling(pointer, self.item_bytes, self.shape, self.strides, self.box, self.swizzle)
 
 
 class Tiling(NamedTuple):

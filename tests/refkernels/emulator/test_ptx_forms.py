@@ -191,3 +191,10 @@ def test_a_tensor_map_keeps_the_drivers_limits(change, rule):
     assert TensorMap(**good).swizzle == 0
     with pytest.raises(PtxError, match=rule):
         TensorMap(**good | change)
+
+
+def test_a_tensor_map_lists_a_boxs_chunks_and_what_lies_inside():
+    array = np.zeros((8, 32), np.uint16)
+    tensor = TensorMap(array=array, item_bytes=2, shape=(28, 8), strides=(64,), box=(16, 2))
+    offsets, inside = tensor.chunks([16, 7])
+    assert (offsets.tolist(), inside.tolist()) == ([480, 496, 544, 560], [16, 8, 0, 0])
