@@ -13,3 +13,7 @@ def draw_value(module: str, function: str, value: object) -> str:
 def printable(text: object) -> str:
     """Spell out control characters, so that none reaches a terminal or a document."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from math import prod
 
+from layoutalg.display import count_of
 from layoutalg.errors import LayoutError
 from layoutalg.layout import Layout, extent_of, unravel
 from layoutalg.operations.views import merge
 from layoutalg.proofs.properties import same_addresses
 from layoutalg.swizzle import AnyLayout, Swizzled, change_strided, split_swizzle
 from layoutalg.viz.colours import FAINT, INK, ramp
-from layoutalg.viz.svg import HEAVY, LINE, Canvas, Pen, Picture, by, count_of, width_of
+from layoutalg.viz.svg import HEAVY, LINE, Canvas, Pen, Picture, by, width_of
 from layoutalg.viz.window import TEXT, Window, find_tile
 
 _CELL_HEIGHT = 21

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from layoutalg.display import count_of
 from layoutalg.errors import QuantizationError, integer, integers
 from layoutalg.layout import Layout
 from layoutalg.proofs.properties import coordinate_at, same_addresses
@@ -14,7 +15,7 @@ from layoutalg.quant.placement import to_numpy
 from layoutalg.quant.tensor import QuantizedTensor
 from layoutalg.viz.colours import BLUE, EMPTY, FAINT, GROUPS, INK, MUTED, ORANGE, SCALE, signed
 from layoutalg.viz.layouts import grid
-from layoutalg.viz.svg import HEAVY, THIN, Canvas, Picture, by, count_of, width_of
+from layoutalg.viz.svg import HEAVY, THIN, Canvas, Picture, by, width_of
 
 _ROW_BYTES, _LANES = 16, 32
 _MAX_ROWS = 64

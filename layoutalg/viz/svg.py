@@ -150,10 +150,6 @@ def width_of(text: object, size: float = SIZE) -> float:
     return len(printable(text)) * size * CHARACTER
 
 
-def count_of(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def by(shape: Sequence[int]) -> str:
     return " × ".join(f"{extent:,}" for extent in shape)
 

@@ -7,8 +7,8 @@ from html import escape
 from rich.filesize import decimal
 
 from layoutalg.checkpoints.read.checkpoint import Checkpoint
-from layoutalg.display import printable
-from layoutalg.viz.svg import by, count_of
+from layoutalg.display import count_of, printable
+from layoutalg.viz.svg import by
 
 _MAX_ROWS = 40
 

@@ -5,11 +5,12 @@ from collections import defaultdict
 import numpy as np
 
 from layoutalg import access, atoms
+from layoutalg.display import count_of
 from layoutalg.errors import LayoutError, integer, integers
 from layoutalg.layout import Layout, bounds, fragments, merge_fragments, require_plain
 from layoutalg.swizzle import AnyLayout, Chain, Swizzle, Swizzled
 from layoutalg.viz.colours import EMPTY, FAINT, GROUPS, INK, WHITE
-from layoutalg.viz.svg import LINE, THIN, Canvas, Picture, by, count_of, width_of
+from layoutalg.viz.svg import LINE, THIN, Canvas, Picture, by, width_of
 
 _MAX_VALUES, _SHOWN = 2**16, (32, 12)
 _BANKS, _BANK, _BANK_ROW = 32, 11, 14

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from layoutalg.caching import cached_property
+from layoutalg.display import count_of
 from refkernels.errors import Declined
 from refkernels.problem import Operand, ceil_div
 
@@ -117,7 +118,3 @@ class Schedule:
             return dealt
         split = "1 is split" if self.left_over == 1 else f"{self.left_over} are split"
         return f"{dealt}; {split}, with {self.partial_bytes} bytes of partial sums"
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

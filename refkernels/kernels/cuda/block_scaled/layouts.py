@@ -13,6 +13,7 @@ import numpy as np
 from layoutalg import Layout, LayoutError, Swizzle, Swizzled, atoms, recast, widest_vector
 from layoutalg.access import bank_conflicts
 from layoutalg.caching import cached_property
+from layoutalg.display import count_of
 from layoutalg.operations.views import resize
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.boxes import parameter_type, state_boxes
@@ -23,7 +24,7 @@ from refkernels.codegen.tensor_maps import TensorMap
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
 from refkernels.kernels.cuda.staged.layouts import state_product
-from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule, count_of
+from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule
 from refkernels.kernels.steps import Kernel, source_of
 from refkernels.kernels.tiles.header import INCLUDES, Header
 from refkernels.kernels.tiles.leaves import leaf_of, rows_for_ldmatrix

@@ -14,13 +14,13 @@ from typing import cast
 
 import numpy as np
 
+from layoutalg.display import count_of
 from refkernels.codegen.digits import Index
 from refkernels.codegen.matrices import state_matrix, state_work
 from refkernels.codegen.prelude import Prelude
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
 from refkernels.kernels.routine import Route
-from refkernels.kernels.scheduler import count_of
 from refkernels.kernels.steps import Kernel, over_items, shipped, source_of
 from refkernels.problem import Factor, Operand, Problem, Routing
 
