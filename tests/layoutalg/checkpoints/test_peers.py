@@ -314,3 +314,13 @@ def test_pytorchs_tensors_and_repacked_weights_are_saved(tmp_path):
         found = la.load(tmp_path / convention)
         assert (found["a.weight"].dequantize() == q.dequantize()).all()
         assert (found["norm"].dtype, found["norm"].tolist()) == (BF16, norm.tolist())
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+def test_a_mixture_in_bfloat16_has_the_same_logits_in_both_loaders(tmp_path, kind):
+    from refkernels import nn
+
+    auto, source = save_floats(tmp_path / "floats", "CausalLM", kind)
+    folder = quantized(tmp_path / "out", source=source)
+    theirs, ours = run_model(auto.from_pretrained(folder)), run_model(nn.from_pretrained(folder))
+    assert (theirs - ours).norm() <= 1e-3 * ours.norm()
