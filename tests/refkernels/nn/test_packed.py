@@ -202,6 +202,18 @@ def test_a_weight_of_several_huge_pages_is_copied_and_shared():
         assert_close(change(layer)(x), expected)
 
 
+def test_layoutalg_saves_parameters_and_a_packed_weights_floats(tmp_path):
+    layer = torch.nn.Linear(32, 8, dtype=torch.bfloat16)
+    given = {
+        "a.bias": layer.bias,
+        "b.weight": make(8, 32)[0],
+        "c.weight": make(8, 32)[0].bfloat16(),
+    }
+    la.save(tmp_path / "w.safetensors", given | {"a.weight": la.quantize(layer.weight)})
+    found = safetensors.torch.load_file(tmp_path / "w.safetensors")
+    assert all(torch.equal(found[name], tensor) for name, tensor in given.items())
+
+
 def test_safetensors_refuses_a_packed_weight():
     with pytest.raises(ValueError, match="non contiguous"):
         safetensors.torch.save({"weight": make(16, 16)[0]})
