@@ -52,7 +52,7 @@ __device__ auto first_of_kind(const First& first, const Rest&... rest) {
 // `f` of the operands' values at each place: Sums if any operand is, or else Rows, or else a formula.
 template <typename F, typename... X>
 __device__ auto elementwise(F f, const X&... x) {
-  const Formula<F, decltype(readable(x))...> formula(f, readable(x)...);
+  const Formula<F, decltype(as_values(x))...> formula(f, as_values(x)...);
   if constexpr (last_kind<X...>() < Kind::rows) {
     return formula;
   } else {

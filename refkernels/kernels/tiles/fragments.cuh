@@ -122,7 +122,7 @@ template <char ROLE, typename Line, typename K, Type T, typename Source, typenam
 struct Fragments {
   using R = Access<Stored, ROLE, Line, K>;
   static_assert(R::EXISTS, "the leaf cannot contract these axes: on tensor cores the contracted tile is 16 or more "
-                           "(64 for block_scaled), and 'warps' must not share it out");
+                           "(64 for block_scaled, and 32 for interleaved), and 'warps' must not share it out");
   static constexpr bool IN_REGISTERS = Source::KIND == Kind::sums || Source::KIND == Kind::decoded;
   static constexpr bool NEEDS_UNROLLING = IN_REGISTERS || R::DEPTH > 1;
   static constexpr bool ROW_MAJOR = (R::K_MAJOR || !R::IN_PLACE) == (ROLE == 'A');  // to wmma, B is [k, line]

@@ -1,8 +1,8 @@
 // Products of tiles: what is refused, and the steps of each leaf.
 
 // The digits of `axes`, one for each axis in the order listed, that are in the set `wanted`.
-__device__ constexpr unsigned long long listed(unsigned long long axes, unsigned wanted) {
-  return !axes ? 0 : wanted >> axes % 16 & 1 ? listed(axes / 16, wanted) * 16 + axes % 16 : listed(axes / 16, wanted);
+__device__ constexpr unsigned long long select_axes(unsigned long long axes, unsigned wanted) {
+  return !axes ? 0 : wanted >> axes % 16 & 1 ? select_axes(axes / 16, wanted) * 16 + axes % 16 : select_axes(axes / 16, wanted);
 }
 
 // The axis K that the factors A and B contract into sums over I and J.
@@ -16,7 +16,7 @@ struct Contraction {
   using K = OtherAxis<A, I>;
   static_assert(SAME<K, OtherAxis<B, J>> && !SAME<K, NoAxis> && !SAME<K, J>, "the factors must contract the same axis, which the sums lack");
   static constexpr unsigned BOTH_INDEX = A::Matrix::INDEXED & B::Matrix::INDEXED, CONTRACTED = BOTH_INDEX | 1 << K::ID;
-  static_assert(!BOTH_INDEX || listed(A::Matrix::AXES, CONTRACTED) == listed(B::Matrix::AXES, CONTRACTED),
+  static_assert(!BOTH_INDEX || select_axes(A::Matrix::AXES, CONTRACTED) == select_axes(B::Matrix::AXES, CONTRACTED),
                 "the factors list the axes that they contract in different orders");
 };
 
@@ -38,6 +38,7 @@ __device__ constexpr auto check_factor() {
                 "tensor cores multiply 16-bit floats, and a wider operand is never narrowed silently; cast it, or use leaf='register'");
   if constexpr (F::KIND == Kind::sums) {
     static_assert(LEAF != Leaf::cmma || !sizeof(F), "cmma hides which lane holds which sum, so its Sums cannot be a factor");
+    static_assert(LEAF != Leaf::interleaved || !sizeof(F), "under the interleaved leaf Sums cannot be a factor; use leaf='register'");
     static_assert(SAME<typename F::I, Line> && Held<Line, K>::IS_LEFT_FACTOR,
                   "Sums can be a factor only along their second axis, whose tile is 16 or more and within one warp");
   }

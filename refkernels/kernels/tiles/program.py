@@ -16,7 +16,7 @@ import numpy as np
 from refkernels.codegen.boxes import parameter_type
 from refkernels.codegen.digits import LANES
 from refkernels.codegen.tensor_maps import TensorMap
-from refkernels.errors import MatmulError
+from refkernels.errors import Declined, MatmulError
 from refkernels.hardware import Hardware
 from refkernels.kernels.steps import Kernel, source_of
 from refkernels.kernels.tiles import streams
@@ -235,9 +235,12 @@ class _Writer:
         swizzle = None if self.tiling.leaf == "cmma" else choose_swizzle(name, values, accesses)
         extents = self.extents.tiled[i.name], self.extents.tiled.get(j.name, 1)
         outer = [f"p.outer[{d}]" for d in range(factor.values.batch.ndim)]
-        self.maps[name] = self.out.state_shared(
-            name, accesses, swizzle, extents, outer, owes_scale=self.tiling.uses_tensor_cores
-        )
+        try:
+            self.maps[name] = self.out.state_shared(
+                name, accesses, swizzle, extents, outer, owes_scale=self.tiling.uses_tensor_cores
+            )
+        except Declined as reason:
+            raise MatmulError(f"{name} cannot have the loader 'tma': {reason}") from None
         self.notes.append(f"{name}'s shared tile: {values.describe(swizzle)}")
 
     def write_launcher(self, extras: Sequence[str]) -> tuple[str, list[object]]:

@@ -20,10 +20,10 @@ __device__ auto value_of(const X& x, const T& tile, unsigned v) {
   else return x.value_in(tile, v);
 }
 
-// Sums must be settled before they are read. See sums.cuh.
+// Sums may owe work before they can be read. See sums.cuh.
 template <typename X>
-__device__ auto readable(const X& x) {
-  if constexpr (KIND_OF<X> == Kind::sums) return x.settled();
+__device__ auto as_values(const X& x) {
+  if constexpr (KIND_OF<X> == Kind::sums) return x.final_values();
   else return x;
 }
 
@@ -67,7 +67,7 @@ struct Values {
   // Replaces each value by `f` of itself and of the others' values at its place.
   template <typename F, typename... Others>
   __device__ void update(F f, const Others&... others) {
-    update_from(f, readable(others)...);
+    update_from(f, as_values(others)...);
   }
 
   // Folds each row into one value, across the lanes that share it. What lies past an edge takes no part.

@@ -20,7 +20,12 @@ _SCRATCH_BYTES = 16 * 16 * 4
 """Each warp's tile for wmma, which takes and gives values only through memory."""
 _MBARRIER_BYTES = 8
 _SWIZZLE_PERIOD = 1024
-_SWIZZLES = [Swizzle(b, 4, s, unit_bits=8) for b, s in product((1, 2, 3), range(1, 9)) if b <= s]
+_SWIZZLES = [
+    Swizzle(bits, base, shift, unit_bits=8)
+    for base, bits, shift in product((4, 5, 6), (1, 2, 3), range(1, 11))
+    if bits <= shift and 1 << base + bits <= BANK_ROW_BYTES
+]
+"""Those that move whole vectors within a row of banks."""
 
 
 @dataclass(frozen=True)

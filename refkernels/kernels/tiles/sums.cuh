@@ -17,7 +17,7 @@ struct Commit {
   __device__ void wait_for_earlier() const { wait_for_wgmmas<1>(); }
 };
 
-// Settled sums, as the left factor of another product.
+// Sums with nothing left owing, as the left factor of another product.
 template <typename I, typename J>
 struct HeldFactor : Values<I, J>, NotStored {};
 
@@ -64,7 +64,7 @@ struct Sums : NotStored {
     } else {
       // Products that owe the same scales have the same DEBT, and no DEBT has all the bits of another.
       constexpr unsigned WHO = (debtor<A>(decltype(left)::SHORTFALL) << 8) + debtor<B>(decltype(right)::SHORTFALL), DEBT = WHO | ~WHO << 16;
-      if (owed & ~DEBT) finish_products(), keep(settled());
+      if (owed & ~DEBT) finish_products(), keep(final_values());
       multiply_tiles<Semiring, T>(raw, left, right, tile_along<K>(left_factor));
       owed = DEBT;
       if constexpr (SCALE_IS_FIXED<A> && SCALE_IS_FIXED<B>) {
@@ -110,7 +110,7 @@ struct Sums : NotStored {
   // Replaces each sum by `f` of itself and of the others' values at its place.
   template <typename F, typename... Others>
   __device__ void update(F f, const Others&... others) {
-    Tile updated = settled();
+    Tile updated = final_values();
     updated.update(f, others...);
     keep(updated);
   }
@@ -124,7 +124,7 @@ struct Sums : NotStored {
   template <typename F>
   __device__ Rows<I> fold(F f, Sum identity) const {
     static_assert(LEAF != Leaf::cmma || !sizeof(F), "cmma hides which lane holds which sum, so its Sums cannot be folded");
-    return settled().fold(f, identity);
+    return final_values().fold(f, identity);
   }
   __device__ Rows<I> row_sum() const { return fold([](Sum a, Sum b) { return a + b; }, 0); }
   __device__ Rows<I> row_max() const { return fold([](Sum a, Sum b) { return fmax(a, b); }, -INFINITY); }
@@ -132,12 +132,12 @@ struct Sums : NotStored {
   // Applies the tensor scales of two windows, for a kernel whose stages leave that to it.
   template <typename A, typename B>
   __device__ void scale_by(const A& a, const B& b) {
-    keep(settled());
+    keep(final_values());
     EACH(v, VALUES) tile.value[v] = scaling_at(b, v)(scaling_at(a, v)(tile.value[v]));
   }
 
   // The sums, with nothing left owing.
-  __device__ Tile settled() const {
+  __device__ Tile final_values() const {
     return owed ? with_raw([&](Sum sum, unsigned) { return right_scaling(left_scaling(sum)); }) : tile;
   }
 
@@ -151,7 +151,7 @@ struct Sums : NotStored {
 
   template <typename F>
   __device__ static auto as_factor(const F& factor) {
-    if constexpr (F::KIND == Kind::sums) return HeldFactor<typename F::I, typename F::J>{factor.settled(), {}};
+    if constexpr (F::KIND == Kind::sums) return HeldFactor<typename F::I, typename F::J>{factor.final_values(), {}};
     else return factor;
   }
 

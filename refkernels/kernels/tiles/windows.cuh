@@ -76,7 +76,7 @@ struct InMemory {
   template <typename X>
   __device__ void assign(const X& x) const {
     if constexpr (KIND_OF<X> >= Kind::rows) {
-      store(readable(x));
+      store(as_values(x));
     } else {
       using I = typename Memory::I;
       using J = typename Memory::J;
@@ -90,7 +90,7 @@ struct InMemory {
   // Folds sums into the window, under their semiring.
   template <typename S>
   __device__ void accumulate(const S& sums) const {
-    store<typename S::Semiring>(sums.settled());
+    store<typename S::Semiring>(sums.final_values());
   }
 
   // Makes this window the output of products, of which each thread takes a `Block` at a time.

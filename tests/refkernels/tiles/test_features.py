@@ -74,10 +74,12 @@ def test_each_leaf_reads_shared_tiles(card, leaf, left, left_loader, right, righ
 
 @pytest.mark.sanitize
 def test_mxfp4_stays_packed_in_a_shared_tile(card):
-    shared, tile = {"x": "async_cyclic", "w": "async_cyclic"}, {"M": 32, "N": 16, "K": 64}
+    shared, tile = {"x": "async_cyclic", "w": "async_cyclic"}, {"M": 32, "N": 16, "K": 256}
     x, w = normal(M, K, dtype=BF16), quantized(N, K, scheme="mxfp4")
-    y = run(card, kernel(THROUGH_SHARED, tile=tile, warps={"M": 2}, shared=shared), (x, w), (M, N))
+    product = kernel(THROUGH_SHARED, tile=tile, warps={"M": 2}, shared=shared)
+    y, report = run_and_report(card, product, (x, w), (M, N))
     assert_close(y, values(x) @ values(w).T)
+    assert card.cupy or report.bank_conflicts == 0
 
 
 def test_the_block_scaled_leaf(card):
