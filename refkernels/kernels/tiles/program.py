@@ -186,8 +186,8 @@ class _Writer:
         elif loader == "tma" or tiling.leaf == "wgmma":
             most = [_MAX_BOX, _MAX_BOX]
             most[major] = 8 * streams.BANK_ROW_BYTES // bits
-            if bits < 16 and (order := axes[major].order):  # a warp then reads whole rows
-                most[major] = max(order.size, 8 * VECTOR_BYTES // bits)
+        if order := axes[major].order:  # a warp then reads whole rows
+            most[major] = min(most[major], max(order.size, 8 * VECTOR_BYTES // bits))
         tile = min(axes[0].tile, most[0]), min(axes[1].tile, most[1])
         return streams.plan_streams(
             name, factor, tiling, axes, tile=tile, loader=loader, decoded_to=decoded_to
