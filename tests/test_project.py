@@ -63,7 +63,7 @@ def test_the_api_reference_is_current():
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
         prose = re.sub(r"`[^`\n]+`", "code", page.read_text("utf-8"))
         for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", prose):
             target = page.parent / file if file else page
