@@ -138,6 +138,23 @@ class Blocks:
         if not direct:
             out[...] = values.reshape(*out.shape[:-1], -1)[..., : out.shape[-1]]
 
+    def clear_padding(self, k: int) -> NDArray[np.uint8]:
+        """The codes with zeros past `k` in each line, which kernels read as part of a product.
+
+        The buffer is copied only if its padding holds something else.
+        """
+        *lines, padded = self.layout.shape
+        bits, block = self.scheme.bits, self.scheme.block_size
+        every_line = [slice(0, n) for n in lines]
+        last_blocks = self.read((*every_line, slice(k // block, padded // block)))[0]
+        in_any_line = np.bitwise_or.reduce(last_blocks.view(np.uint8), tuple(range(len(lines))))
+        if not _CODES_OF_BYTE[bits][in_any_line].reshape(-1)[k % block :].any():
+            return self.packed
+        places = self.layout.offset(*coordinates((*every_line, slice(k, padded))))
+        cleared, (byte, shift) = self.packed.copy(), np.divmod(places * bits, 8)
+        np.bitwise_and.at(cleared.reshape(-1), byte, (~(2**bits - 1 << shift)).astype(np.uint8))
+        return cleared
+
     def __getitem__(self, key: int | tuple[int | slice, ...]) -> "Blocks":
         """A view of the same buffers without the dims that `key` gives an integer for."""
         return replace(self, layout=self.layout[key], scale_layout=self.scale_layout[key])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -90,6 +90,13 @@ class QuantizedTensor:
         if self.device == "cpu":
             invariants.check_block_scales(self.scales, self.scheme)
             invariants.check_tensor_scale(self.tensor_scale, self.divides, self.scheme)
+            if self.layout.size and self.layout.shape[self.axis] > self.shape[self.axis]:
+                cleared = self._blocks().clear_padding(self.shape[self.axis])
+                object.__setattr__(self, "packed", cleared)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached `T`, whose tensor scale would not be a view in the copy."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @classmethod
     def from_packed(

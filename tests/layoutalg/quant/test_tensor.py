@@ -173,3 +173,24 @@ def test_codes_start_on_a_cache_line():
     tensors = [la.quantize(np.ones((n, 128))) for n in (1, 3, 8, 4096)]
     tensors += [q.to_tile_order() for q in tensors]
     assert [q.packed.ctypes.data % 64 for q in tensors] == [0] * 8
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4", "int8", "int4"])
+@pytest.mark.parametrize("k", [32, 37])
+def test_a_shorter_shape_over_the_same_buffers_gets_zeros_as_padding(scheme, k):
+    whole = la.quantize(np.random.default_rng(0).standard_normal((2, 5, 64)), scheme=scheme)
+    for source in (whole, whole.to_tile_order()):
+        before = source.packed.copy()
+        short = replace(source.T, shape=(2, k, 5)).T
+        assert (short.codes() == source.codes()[..., :k]).all()
+        assert not replace(short, shape=short.layout.shape).codes()[..., k:].any()
+        assert (source.packed == before).all()
+        assert short.T.packed is short.packed
+
+
+def test_a_copys_transpose_is_a_view_of_the_copy():
+    q = la.QuantizedTensor.from_packed(np.ones((2, 8), "u1"), np.ones((2, 1), "u1"), [1, 2])
+    assert q.T.shape == (16, 2)
+    copied = pickle.loads(pickle.dumps(q))
+    copied.tensor_scale[1] = 5
+    assert copied.T.tensor_scale.tolist() == [[1, 5]]
