@@ -182,7 +182,7 @@ def time_threads(n: int, k: int, threads: int) -> Rows:
     for activations in (None, "int8"):
         jobs = [partial(run, activations, count) for count in (1, threads)]
         jobs[1]()
-        rows.append([activations or "exact", *_compare(*_time_in_turn(jobs, 41))])
+        rows.append([activations or "exact", *_compare(*_time_in_turn(jobs, 301))])
     return rows
 
 

@@ -13,9 +13,17 @@ from refkernels.problem.semirings import SEMIRINGS
 _STRIP_VALUES = 2**19
 
 
+def _choose_sum_type(*operands: Any) -> type:
+    """NVFP4 and MXFP4 take float64 too: in float32, NumPy would miss the kernels' error bound."""
+    is_wide = any(
+        x.scheme.value == "e2m1" if isinstance(x, QuantizedTensor) else x.dtype == np.float64
+        for x in operands
+    )
+    return np.float64 if is_wide else np.float32
+
+
 def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any) -> None:
-    arrays = [x for x in (a, b, out) if isinstance(x, np.ndarray)]
-    sums = np.float64 if any(x.dtype == np.float64 for x in arrays) else np.float32
+    sums = _choose_sum_type(a, b, out)
     ring, streamed = SEMIRINGS[product.semiring], product.streamed
 
     def dense(x: Any) -> Any:
@@ -49,7 +57,7 @@ def multiply(product: Product, a: Any, b: Any, bias: Any, out: Any) -> None:
 
 def multiply_grouped(x: Any, q: QuantizedTensor, bias: Any, out: Any, ids: Any) -> None:
     """Each slot's product, unmixed. Sorted rows have one slot each, and no dim for it."""
-    sums = np.float64 if np.float64 in (x.dtype, out.dtype) else np.float32
+    sums = _choose_sum_type(x, q, out)
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*ids.shape, q.shape[2]))
     y = out if out.ndim == 3 else out[:, None]
     y[...] = 0

@@ -1,7 +1,7 @@
 // float16 and bfloat16 weights as their kernel reads them: in place, with each line's values
 // together. packed.h says what each of these names is for.
 
-enum { SPAN = 2048 };
+enum { SPAN = 128 * LANES };
 
 struct Panel {
   const uint16_t *values;

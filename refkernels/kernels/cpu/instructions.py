@@ -20,7 +20,7 @@ class InstructionSet(NamedTuple):
     few_rows: int
     """The most rows whose sums fit in registers beside the codes that are being decoded."""
     decoded_depth: int
-    """The values of k for which a decoded panel takes half of the first-level cache."""
+    """The values of k for which a decoded panel takes up to half of the first-level cache."""
     code_offset: int | None
     """Added to twice a code, to multiply it as a byte. None if bytes are not multiplied."""
     has_dot_product: bool = False
@@ -40,7 +40,7 @@ _AVX2 = InstructionSet(
     lanes=8,
     vectors=2,
     few_rows=4,
-    decoded_depth=256,
+    decoded_depth=128,
     code_offset=12,
 )
 _AVX512 = InstructionSet(
@@ -68,7 +68,7 @@ _NEON = InstructionSet(
     lanes=4,
     vectors=4,
     few_rows=3,
-    decoded_depth=256,
+    decoded_depth=128,
     code_offset=None,
 )
 _DOTPROD = _NEON._replace(

@@ -1,6 +1,8 @@
 // What a kernel is. Each one's file defines a `Kernel`, and table.py lists them.
 
-enum { LONGEST_SUM = 4096 };  // values of k, which bounds the rounding errors that can add up
+// An error of 1e-5 is 167 roundings of float32, so a product may pass through 160 additions: those
+// of its panel, and one for each panel in LONGEST_SUM values of k. Longer sums are compensated.
+enum { LONGEST_SUM = 4096 };
 
 typedef struct Panel Panel;  // some values of k on PANEL_LINES lines: see packed.h and dense.h
 

@@ -38,8 +38,8 @@ _STEP = 16
 _QUAD_WORDS = 4
 _NO_BYTE = 0x80
 """The index for which a byte shuffle gives zero."""
-_E4M3_UNIT = 2**17
-"""An E4M3 scale is converted to a 256th of its value. Times this, that is an integer."""
+_UNIT = 2**24
+"""Decoded codes are scaled up by this, so that no sum underflows before its result would."""
 
 
 def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
@@ -58,13 +58,12 @@ def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
     # The header of vectors names every table, so float weights get NVFP4's, which go unused.
     packed = scheme or Scheme.named("nvfp4")
     is_e4m3 = packed.block_scale == "ue4m3"
-    unit = _E4M3_UNIT if is_e4m3 else 1
-    out.constants(BLOCK=packed.block_size, E4M3_SCALES=is_e4m3, BYTE_UNIT=unit)
-    out.constants(SUM_UNIT=1 if scheme is None else 2 * unit // (256 if is_e4m3 else 1))
+    out.constants(BLOCK=packed.block_size, E4M3_SCALES=is_e4m3, BYTE_UNIT=_UNIT)
+    out.constants(SUM_UNIT=1 if scheme is None else 2 * _UNIT // (256 if is_e4m3 else 1))
     lines = _state_lines(out, isa, packed)
     _write_table(out, "int32_t", "LANE_OF_LINE", np.argsort(lines) if scheme else np.sort(lines))
     _state_scales(out, "SCALE_BYTES", lines, packed)
-    _state_values(out, isa, unit)
+    _state_values(out, isa)
     return out
 
 
@@ -101,9 +100,9 @@ def _state_scales(out: Scope, name: str, wanted: Any, scheme: Scheme) -> None:
     _write_table(out, "uint8_t", name, places.ravel())
 
 
-def _state_values(out: Scope, isa: InstructionSet, unit: int) -> None:
-    """Twice each code: times `unit` as float32 and as a bfloat16's two bytes, and as one byte."""
-    values = (E2M1 * 2 * unit).astype("<f4")
+def _state_values(out: Scope, isa: InstructionSet) -> None:
+    """Twice each code: times `_UNIT` as float32 and as a bfloat16's two bytes, and as one byte."""
+    values = (E2M1 * 2 * _UNIT).astype("<f4")
     _write_table(out, "float", "CODE_VALUES", values)
     _write_table(out, "uint8_t", "CODE_LOW_BYTES", values.view(np.uint8)[2::4])
     _write_table(out, "uint8_t", "CODE_HIGH_BYTES", values.view(np.uint8)[3::4])

@@ -49,7 +49,7 @@ typedef struct {
 } Call;
 
 enum {
-  FLOATS_WORTH_A_THREAD = 32768,
+  FLOATS_WORTH_A_THREAD = 8192,
   TASKS_A_THREAD = 8,
   CACHED_X_BYTES = 512 * 1024,  // up to here, x is taken to stay in the second-level cache
 };
@@ -89,11 +89,12 @@ static void arrange_row(void *context, int64_t row, int64_t thread) {
   }
 }
 
-// Add `count` floats to others, and leave zeros in their place.
+// Add `count` floats to others, and leave the rounding errors in their place: Kahan's summation.
 static void move_sums(float *to, float *from, int64_t count) {
   for (int64_t i = 0; i < count; i += LANES) {
-    store(to + i, load(to + i) + load(from + i));
-    store(from + i, splat(0));
+    const Floats before = load(to + i), added = load(from + i), after = before + added;
+    store(to + i, after);
+    store(from + i, added - (after - before));
   }
 }
 

@@ -121,6 +121,21 @@ INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t
   }
 }
 
+// Interleave NVFP4's codes where two blocks of a line lie together, with half as many loads.
+INLINE void copy_block_pairs(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
+                             int64_t count) {
+  typedef uint64_t Pair __attribute__((vector_size(16), aligned(1), may_alias));
+  for (int64_t block = 0; block < count; block += 2) {
+    const int64_t from = at[block];
+    Pair *group = (Pair *)(to + block_at(0, block) * BLOCK_BYTES), second[GROUP_LINES / 2];
+    UNROLL for (int i = 0; i < GROUP_LINES / 2; i++) {
+      const Pair a = *(Pair *)(lines[2 * i] + from), b = *(Pair *)(lines[2 * i + 1] + from);
+      group[i] = SHUFFLE(a, b, 0, 2), second[i] = SHUFFLE(a, b, 1, 3);
+    }
+    UNROLL for (int i = 0; i < GROUP_LINES / 2; i++) group[GROUP_LINES / 2 + i] = second[i];
+  }
+}
+
 // Interleave scales that are in rows, 16 x 16 at a time. The last square may overlap another.
 INLINE void copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
                             int64_t count) {
@@ -153,7 +168,10 @@ static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t
     uint8_t *to = copied_codes(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)
       starts[i] = lines->codes + lines->code_starts[line + group + i];
-    copy_blocks(to, starts, codes_at, count, BLOCK_BYTES);
+    if (w->order == IN_STRETCHES && BLOCK_BYTES == 8 && count % 2 == 0)
+      copy_block_pairs(to, starts, codes_at, count);
+    else
+      copy_blocks(to, starts, codes_at, count, BLOCK_BYTES);
 
     to = copied_scales(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)

@@ -6,6 +6,9 @@
 
 enum { PLANES = 3, LARGEST_INTEGER = 0x7F7F00 };  // with room for rounding errors
 
+// A value may be off by one part in PRECISION. Of an error of 1e-5, that leaves 47 roundings.
+enum { PRECISION = 140000, PLANES_DEPTH = 32 * STEP };
+
 typedef struct {
   int32_t is_floats;
   union {
@@ -25,7 +28,7 @@ static Ints round_steps(Ints rounded[STEP], const Floats values[STEP], Floats fa
   for (int k = 0; k < STEP; k++) {
     rounded[k] = round_to_ints(values[k] * inverses);
     const Floats error = magnitude(multiply_add(to_floats(rounded[k]), factors, -values[k]));
-    is_held &= error * 0x1p17f <= magnitude(values[k]);
+    is_held &= error * (float)PRECISION <= magnitude(values[k]);
   }
   return is_held;
 }
@@ -99,4 +102,5 @@ static void multiply_planes(float *sums, const Panel *panel, const void *arrange
   add_tile(sums, totals, 1);
 }
 
-static const Kernel planes = {arrange_planes, STEP, sizeof(PlaneStep), multiply_planes, SPAN};
+static const Kernel planes = {arrange_planes, STEP, sizeof(PlaneStep), multiply_planes,
+                              PLANES_DEPTH};

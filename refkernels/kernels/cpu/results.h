@@ -1,7 +1,8 @@
 // From one row's sums to y: the tensor scale, the bias, and float64 where float32 ran out of range.
 //
 // A sum that overflowed is infinite or NaN. Underflow costs a product at most 2^-150, so it matters
-// only to a sum below k times 2^-130. Such sums are computed again too, unless they are zero.
+// only to a sum below k times 2^-130. Such sums are computed again too, unless they are zero. With
+// packed weights a zero is right, since SUM_UNIT keeps their sums far above their results.
 
 // One row of x and of y, on the lines of one task.
 typedef struct {

@@ -192,6 +192,10 @@ def test_grouped_linear_is_the_float64_product(device, data, tokens, top_k):
 
 def multiply_by_each_kernel(x, q, **options):
     """The product of a few rows as each kernel gives it. Batches of one row take those for one."""
+    if not options.get("activations"):
+        with np.errstate(invalid="ignore"):
+            y = rk.linear(x, q, strategy="floor")
+        yield y
     yield rk.linear(x, q, strategy="many_rows", **options)
     yield rk.linear(x, rk.repack(q), strategy="few_rows", **options)
     for stored in (q, rk.repack(q)):
@@ -245,6 +249,29 @@ def test_rounding_errors_do_not_add_up_along_k(device, scheme, activations):
         assert_exact(y, x, in_float64(q).T)
 
 
+@for_each_binary(None)
+def test_sums_that_round_or_leave_float32s_range_are_exact(device, scheme, activations):
+    """Values that each round away when added to the first, which three planes round down too."""
+    x = np.full((3, 4096), 0.99 * 2.0**-24, F32)
+    x[0, 0] = 1
+    x[1, :16], x[1, :2] = 0, (1 + 0.9 * 2.0**-17, 100)
+    x[1, 16:] /= 16
+    x[2, 2:5] = 3e38, 3e38, -3e38
+    w = np.ones((2, 4096)) * np.c_[[1, 2.0**-80]]
+    w[:, 1] = 0
+    for line, rows in ((w[:1], x), (w[1:], np.full((1, 4096), 2.0**-76, F32))):
+        q = la.quantize(line, scheme)
+        for y in multiply_by_each_kernel(rows, q, device=device):
+            assert_exact(y, rows, in_float64(q).T)
+
+
+@pytest.mark.parametrize("strategy", [None, "floor"])
+def test_a_sum_of_millions_of_values_is_exact(strategy):
+    x, ones = np.full((1, 2**23), 0.1, F32), np.full((1, 2**22), 0x22, np.uint8)
+    q = la.QuantizedTensor.from_packed(ones, np.full((1, 2**19), 0x38, np.uint8))
+    assert rk.linear(x, q, strategy=strategy) == pytest.approx(0.1 * 2**23, rel=1e-5)
+
+
 @for_each_binary(None, "int8")
 def test_nan_and_infinity_stay_so_and_in_their_rows(device, scheme, activations):
     q, x = la.quantize(normal(20, 64), scheme), normal(5, 64, dtype=F32)
@@ -273,6 +300,9 @@ def test_16_bit_weights_are_read_in_place(device, dtype):
         x, y = guarded(normal(m, k, dtype=BF16)), guarded(np.ones((m, n), F32))
         rk.matmul(x, w.T, out=y, accumulate=True, strategy="few_rows", device=device)
         assert_exact(y, x, w.T, 1)
+    x, w = np.full((1, 4096), 0.99 * 2.0**-24, F32), np.ones((1, 4096), dtype)
+    x[0, 0] = 1
+    assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
     x, w = np.float32([[3e38, 3e38, -3e38]]), np.array([[2, 2, 3]], dtype)
     assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
 
