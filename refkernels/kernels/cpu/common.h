@@ -1,6 +1,5 @@
 // Macros, and the vector operations that C can say for any processor. The prelude comes first.
 
-#include <float.h>
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>

@@ -16,9 +16,7 @@ typedef struct {
 static void arrange_int8(char *to, int64_t stride, const float *x) {
   for (int first = 0; first < RUN; first += LANES * STEP) {
     Floats values[STEP];
-    const Floats largest = load_steps_across(values, x + first), least = largest / 127;
-    const Floats next_up = (Floats)((Ints)least + ((largest > 0) & 1));
-    const Floats factors = choose(least < FLT_MIN, next_up, round_up_to_bits(least, 11));
+    const Floats factors = round_up_to_bits(load_steps_across(values, x + first) / 127, 11);
     const Floats divisors = choose(factors == 0, splat(1), factors);
     Ints rounded[STEP], words[STEP_WORDS];
     Bits sums = {0};

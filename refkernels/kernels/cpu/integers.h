@@ -36,9 +36,8 @@ INLINE void add_dots(Bits dots[VECTORS], const ByteStep *w, const int32_t *x) {
 #endif
 }
 
-// Turn LANES steps of x so that a lane is a step, which leaves no work across lanes. They are
-// multiplied by what CODE_VALUES are beyond twice a code. Returns each step's largest magnitude,
-// which is NaN if any value is.
+// Turn LANES steps of x so that a lane is a step, which leaves no work across lanes. Returns each
+// step's largest magnitude, which is NaN if any value is.
 INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
   Ints turned[2][STEP];
   UNROLL for (int i = 0; i < STEP; i++) turned[0][i] = (Ints)load(x + i * LANES);
@@ -49,7 +48,7 @@ INLINE Floats load_steps_across(Floats values[STEP], const float *x) {
   }
   Floats largest = {0};
   UNROLL for (int k = 0; k < STEP; k++) {
-    values[k] = (Floats)turned[0][k] * (float)BYTE_UNIT;
+    values[k] = (Floats)turned[0][k];
     const Floats size = magnitude(values[k]);
     largest = choose((Ints)size > (Ints)largest, size, largest);
   }

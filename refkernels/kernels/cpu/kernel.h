@@ -9,7 +9,7 @@ typedef struct Panel Panel;  // some values of k on PANEL_LINES lines: see packe
 typedef struct {
   // x is arranged in pieces of `piece` values, which take `piece_bytes`: the first piece of each
   // row, then the second of each, and so on. `arrange` writes the pieces of RUN values of one row,
-  // `stride` bytes apart. Without it, a piece holds its values as float32.
+  // `stride` bytes apart. Without it, a piece holds them as float32. They come times X_UNIT.
   void (*arrange)(char *to, int64_t stride, const float *x);
   int64_t piece, piece_bytes;
   // Add a panel's products with some rows, times SUM_UNIT, to `sums[sum_at(row, lane)]`. A panel is

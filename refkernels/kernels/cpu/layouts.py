@@ -38,8 +38,8 @@ _STEP = 16
 _QUAD_WORDS = 4
 _NO_BYTE = 0x80
 """The index for which a byte shuffle gives zero."""
-_UNIT = 2**24
-"""Decoded codes are scaled up by this, so that no sum underflows before its result would."""
+_X_UNIT = 2**32
+"""x is arranged times this, so that no sum underflows before its result would."""
 
 
 def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
@@ -58,8 +58,9 @@ def state_panels(isa: InstructionSet, scheme: Scheme | None) -> Scope:
     # The header of vectors names every table, so float weights get NVFP4's, which go unused.
     packed = scheme or Scheme.named("nvfp4")
     is_e4m3 = packed.block_scale == "ue4m3"
-    out.constants(BLOCK=packed.block_size, E4M3_SCALES=is_e4m3, BYTE_UNIT=_UNIT)
-    out.constants(SUM_UNIT=1 if scheme is None else 2 * _UNIT // (256 if is_e4m3 else 1))
+    weight_unit = 1 if scheme is None else 2 / 256 if is_e4m3 else 2  # see `decode_scales`
+    out.constants(BLOCK=packed.block_size, E4M3_SCALES=is_e4m3)
+    out.text(f"static const float X_UNIT = {_X_UNIT}, SUM_UNIT = {_X_UNIT * weight_unit};")
     lines = _state_lines(out, isa, packed)
     _write_table(out, "int32_t", "LANE_OF_LINE", np.argsort(lines) if scheme else np.sort(lines))
     _state_scales(out, "SCALE_BYTES", lines, packed)
@@ -101,13 +102,13 @@ def _state_scales(out: Scope, name: str, wanted: Any, scheme: Scheme) -> None:
 
 
 def _state_values(out: Scope, isa: InstructionSet) -> None:
-    """Twice each code: times `_UNIT` as float32 and as a bfloat16's two bytes, and as one byte."""
-    values = (E2M1 * 2 * _UNIT).astype("<f4")
+    """Twice each code: as float32, as a bfloat16's two bytes, and as one byte."""
+    values = (E2M1 * 2).astype("<f4")
     _write_table(out, "float", "CODE_VALUES", values)
     _write_table(out, "uint8_t", "CODE_LOW_BYTES", values.view(np.uint8)[2::4])
     _write_table(out, "uint8_t", "CODE_HIGH_BYTES", values.view(np.uint8)[3::4])
     out.constants(CODE_OFFSET=isa.code_offset or 0)
-    _write_table(out, "int8_t", "CODE_BYTES", (E2M1 * 2).astype(int) + (isa.code_offset or 0))
+    _write_table(out, "int8_t", "CODE_BYTES", values.astype(int) + (isa.code_offset or 0))
 
 
 def state_along_k(out: Scope, isa: InstructionSet, scheme: Any) -> None:

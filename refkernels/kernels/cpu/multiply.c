@@ -82,6 +82,7 @@ static void arrange_row(void *context, int64_t row, int64_t thread) {
     ALIGNED float run[RUN];
     read_floats(run, &job->x, from, start, count);
     if (count < RUN) memset(run + count, 0, (RUN - count) * sizeof *run);
+    for (int i = 0; i < RUN; i += LANES) store(run + i, load(run + i) * X_UNIT);
     if (kernel->arrange)
       kernel->arrange(to, stride, run);
     else

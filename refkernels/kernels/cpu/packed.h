@@ -110,48 +110,39 @@ INLINE uint8_t *copied_scales(const Lines *lines, int64_t line, int64_t k) {
   return copied_codes(lines, TASK_LINES, 0) + blocks_before(lines, line, k % SPAN);
 }
 
-// Interleave blocks of `size` bytes one by one.
+typedef uint8_t Quad __attribute__((vector_size(16)));
+
+// Alternate the items of two quads. An item has `size` bytes: 1 or 8.
+INLINE void zip(Quad to[2], Quad a, Quad b, const int size) {
+  typedef uint64_t Pair __attribute__((vector_size(16)));
+  to[0] = size == 8 ? (Quad)SHUFFLE((Pair)a, (Pair)b, 0, 2)
+                    : SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  to[1] = size == 8 ? (Quad)SHUFFLE((Pair)a, (Pair)b, 1, 3)
+                    : SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+}
+
+// Interleave a group's blocks of `size` bytes. Where a quad of them lies `together` in each line,
+// squares of `side` lines by `side` blocks are transposed, by rounds of perfect shuffles.
 INLINE void copy_blocks(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
-                        int64_t count, const int size) {
-  for (int64_t block = 0; block < count; block++) {
+                        int64_t count, const int size, bool together) {
+  const int side = sizeof(Quad) / size, rounds = __builtin_ctz(side);
+  int64_t block = 0;
+  for (; together && block + side <= count; block += side) {
+    Quad quads[5][GROUP_LINES];
+    UNROLL for (int i = 0; i < GROUP_LINES; i++) memcpy(&quads[0][i], lines[i] + at[block], 16);
+    UNROLL for (int round = 0; round < rounds; round++)
+      UNROLL for (int i = 0; i < GROUP_LINES; i += 2) {
+        const Quad *from = &quads[round][i / side * side + i % side / 2];
+        zip(&quads[round + 1][i], from[0], from[side / 2], size);
+      }
+    UNROLL for (int b = 0; b < side; b++) UNROLL for (int i = 0; i < GROUP_LINES; i += side)
+      memcpy(to + (block_at(0, block) + block_at(i, b)) * size, &quads[rounds][i + b], 16);
+  }
+  for (; block < count; block++) {
     uint8_t *group = to + block_at(0, block) * size;
     const int64_t from = at[block];
     UNROLL for (int line = 0; line < GROUP_LINES; line++)
       memcpy(group + block_at(line, 0) * size, lines[line] + from, size);
-  }
-}
-
-// Interleave NVFP4's codes where two blocks of a line lie together, with half as many loads.
-INLINE void copy_block_pairs(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
-                             int64_t count) {
-  typedef uint64_t Pair __attribute__((vector_size(16), aligned(1), may_alias));
-  for (int64_t block = 0; block < count; block += 2) {
-    const int64_t from = at[block];
-    Pair *group = (Pair *)(to + block_at(0, block) * BLOCK_BYTES), second[GROUP_LINES / 2];
-    UNROLL for (int i = 0; i < GROUP_LINES / 2; i++) {
-      const Pair a = *(Pair *)(lines[2 * i] + from), b = *(Pair *)(lines[2 * i + 1] + from);
-      group[i] = SHUFFLE(a, b, 0, 2), second[i] = SHUFFLE(a, b, 1, 3);
-    }
-    UNROLL for (int i = 0; i < GROUP_LINES / 2; i++) group[GROUP_LINES / 2 + i] = second[i];
-  }
-}
-
-// Interleave scales that are in rows, 16 x 16 at a time. The last square may overlap another.
-INLINE void copy_scale_rows(uint8_t *to, const uint8_t *const lines[], const int64_t at[],
-                            int64_t count) {
-  typedef uint8_t Row __attribute__((vector_size(GROUP_LINES)));
-  for (int64_t next = 0; next < count; next += 16) {
-    const int64_t block = least(next, count - 16);
-    Row rows[2][16];
-    UNROLL for (int i = 0; i < 16; i++) memcpy(&rows[0][i], lines[i] + at[block], sizeof(Row));
-    UNROLL for (int round = 0; round < 4; round++) UNROLL for (int i = 0; i < 8; i++) {
-      const Row a = rows[round % 2][i], b = rows[round % 2][i + 8];
-      Row *zipped = &rows[1 - round % 2][2 * i];  // four perfect shuffles are a transposition
-      zipped[0] = SHUFFLE(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      zipped[1] = SHUFFLE(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
-    }
-    uint8_t *square = to + block_at(0, block);
-    UNROLL for (int i = 0; i < 16; i++) memcpy(square + block_at(0, i), &rows[0][i], sizeof(Row));
   }
 }
 
@@ -168,18 +159,12 @@ static void prepare_span(const Lines *lines, int64_t line, int64_t slot, int64_t
     uint8_t *to = copied_codes(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)
       starts[i] = lines->codes + lines->code_starts[line + group + i];
-    if (w->order == IN_STRETCHES && BLOCK_BYTES == 8 && count % 2 == 0)
-      copy_block_pairs(to, starts, codes_at, count);
-    else
-      copy_blocks(to, starts, codes_at, count, BLOCK_BYTES);
+    copy_blocks(to, starts, codes_at, count, BLOCK_BYTES, w->order == IN_STRETCHES);
 
     to = copied_scales(lines, slot + group, k);
     for (int i = 0; i < GROUP_LINES; i++)
       starts[i] = lines->scales + lines->scale_starts[line + group + i];
-    if (w->order == IN_STRETCHES && count >= 16)
-      copy_scale_rows(to, starts, scales_at, count);
-    else
-      copy_blocks(to, starts, scales_at, count, 1);
+    copy_blocks(to, starts, scales_at, count, 1, w->order == IN_STRETCHES);
   }
 }
 

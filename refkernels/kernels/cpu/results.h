@@ -1,8 +1,5 @@
 // From one row's sums to y: the tensor scale, the bias, and float64 where float32 ran out of range.
-//
-// A sum that overflowed is infinite or NaN. Underflow costs a product at most 2^-150, so it matters
-// only to a sum below k times 2^-130. Such sums are computed again too, unless they are zero. With
-// packed weights a zero is right, since SUM_UNIT keeps their sums far above their results.
+// A sum that overflowed is infinite or NaN, and X_UNIT keeps underflow from mattering.
 
 // One row of x and of y, on the lines of one task.
 typedef struct {
@@ -46,7 +43,7 @@ APART void redo_in_float64(float *results, const float *products, const Row *row
   }
   for (int64_t line = 0; line < row->count; line++) {
     if (isfinite(products[line])) continue;
-    double sum = sums[line] / SUM_UNIT;
+    double sum = sums[line] * (X_UNIT / SUM_UNIT);
     sum = row->divides ? sum / row->factors[line] : sum * row->factors[line];
     for (int i = 0; i < 2; i++)
       if (row->added[i]) sum += row->added[i][line];
@@ -57,13 +54,11 @@ APART void redo_in_float64(float *results, const float *products, const Row *row
 // `sums` is the row's in the task's first panel, and the next panel's lie `stride` further.
 INLINE void find_results(float *results, const float *sums, int64_t stride, const Row *row) {
   ALIGNED float products[TASK_LINES];
-  const float smallest = most(row->lines->all->k / 16, 1) * FLT_MIN;
   Ints is_lost = {0};
   for (uint64_t i = 0; i < (uint64_t)row->count; i += LANES) {
     const Floats sum = in_line_order(load(sums + i / PANEL_LINES * stride + i % PANEL_LINES));
     const Floats factor = load(row->factors + i);
     Floats result = (row->divides ? sum / factor : sum * factor) * (1.0f / SUM_UNIT);
-    result = choose((sum != 0) & (magnitude(sum) < smallest), splat(NAN), result);
     store(products + i, result);
     is_lost |= ~(magnitude(result) < INFINITY);
     UNROLL for (int j = 0; j < 2; j++)

@@ -303,6 +303,8 @@ def test_16_bit_weights_are_read_in_place(device, dtype):
     x, w = np.full((1, 4096), 0.99 * 2.0**-24, F32), np.ones((1, 4096), dtype)
     x[0, 0] = 1
     assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
+    x, w = np.full_like(x, 2.0**-140), w * dtype.type(2.0**-14)
+    assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
     x, w = np.float32([[3e38, 3e38, -3e38]]), np.array([[2, 2, 3]], dtype)
     assert_exact(rk.matmul(x, w.T, device=device), x, w.T)
 
