@@ -13,7 +13,7 @@ from refkernels.problem.semirings import SEMIRINGS
 _STRIP_VALUES = 2**19
 
 
-def _choose_sum_type(*operands: Any) -> type:
+def _choose_sum_type(*operands: Any) -> Any:
     """NVFP4 and MXFP4 take float64 too: in float32, NumPy would miss the kernels' error bound."""
     is_wide = any(
         x.scheme.value == "e2m1" if isinstance(x, QuantizedTensor) else x.dtype == np.float64
