@@ -17,6 +17,7 @@ from layoutalg.swizzle import AnyLayout
 MAX_PACKED = 2**26
 """The most values that are sent through a packer."""
 _ITEMS_AT_ONCE = 2**15
+_NOISE_PERIOD = 4093  # a prime, so that no tile or power of two repeats with it
 
 Packer = Callable[[Any], Any]
 """A function from an array of small integers to the buffer that stores them."""
@@ -47,8 +48,9 @@ def infer(packer: Packer, shape: Sequence[int], *, value_bits: int) -> AnyLayout
 def pack_numbers(packer: Packer, shape: tuple[int, ...], bits: int) -> list[NDArray[Any]]:
     """Pack each value's flat index, and return the buffers, which `find_values` reads.
 
-    A value has too few bits for its own number, so each call packs one digit of it. A last call
-    packs the first digit's complement, which tells values from padding and from constants.
+    A value has too few bits for its own number, so each call packs one digit of it. The next call
+    packs the first digit's complement, which tells values from padding and from constants. The last
+    packs noise, since a packer that recodes the digits, as by an XOR, would seem only to move them.
     """
     if bits not in (1, 2, 4, 8, 16, 32, 64):
         raise LayoutError(f"value_bits is a power of two up to 64, not {bits!r}")
@@ -60,6 +62,7 @@ def pack_numbers(packer: Packer, shape: tuple[int, ...], bits: int) -> list[NDAr
     for shift, flipped in [*digits, (0, (1 << bits) - 1)]:
         values = _list_digits(size, shift, bits, dtype) ^ dtype.type(flipped)
         buffers.append(_call_packer(packer, values.reshape(shape)))
+    buffers.append(_call_packer(packer, np.resize(_make_noise(bits, dtype), shape)))
     if len(lengths := {buffer.nbytes for buffer in buffers}) > 1:
         raise LayoutError(
             f"the packer gave {min(lengths)} bytes for some values and {max(lengths)} for others"
@@ -82,6 +85,11 @@ def _list_digits(size: int, shift: int, bits: int, dtype: np.dtype[Any]) -> NDAr
     """`bits` bits of each number from 0 to `size - 1`, from bit `shift` up."""
     cycle = np.arange(min(1 << bits, (size - 1 >> shift) + 1), dtype=dtype).repeat(1 << shift)
     return np.tile(cycle, -(-size // len(cycle)))[:size]
+
+
+def _make_noise(bits: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Fixed random values, one for each flat index modulo their count."""
+    return np.random.default_rng(0).integers(0, 1 << bits, _NOISE_PERIOD, dtype)
 
 
 def _read_offsets(buffers: list[NDArray[Any]], shape: tuple[int, ...], bits: int) -> NDArray[Any]:
@@ -112,13 +120,15 @@ def find_values(
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     """Yield, in batches, the places that hold a value and the numbers of those values."""
     per_item, top = max(8 // bits, 1), (1 << bits) - 1
+    noise = _make_noise(bits, buffers[0].dtype)
     for start, within in product(range(0, len(buffers[0]), _ITEMS_AT_ONCE), range(per_item)):
         items = np.stack([buffer[start : start + _ITEMS_AT_ONCE] for buffer in buffers])
-        *digits, inverted = items >> within * bits & top
+        *digits, inverted, noisy = items >> within * bits & top
         numbers = digits[-1].astype(np.uint64 if bits == 64 else np.uint32)
         for digit in reversed(digits[:-1]):
             numbers <<= bits
             numbers |= digit
         places = np.arange(start * per_item + within, (start + len(numbers)) * per_item, per_item)
         held = (digits[0] ^ inverted == top) & (numbers < size)
+        held &= noisy == noise[numbers % _NOISE_PERIOD]
         yield (places, numbers) if held.all() else (places[held], numbers[held])

@@ -156,3 +156,18 @@ def test_blackwells_scales_are_recovered_with_their_padding():
 def test_what_is_not_a_packer_is_refused(packer, cause):
     with pytest.raises(la.LayoutError, match=cause):
         la.infer(packer, (20, 30), value_bits=8)
+
+
+@pytest.mark.parametrize(
+    "recode",
+    [lambda v: v ^ 8, lambda v: 15 - v, lambda v: (v << 1 | v >> 3) & 15],
+    ids=["offset binary", "complement", "rotated bits"],
+)
+def test_a_recoding_is_not_taken_for_a_move(recode):
+    """At 16 x 16, each of these maps the digits of a flat index to those of another."""
+
+    def packer(codes):
+        return recode(codes[:, 0::2]) | recode(codes[:, 1::2]) << 4
+
+    with pytest.raises(la.LayoutError, match="must move values and not change them"):
+        la.infer(packer, (16, 16), value_bits=4)
