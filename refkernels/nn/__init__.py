@@ -7,7 +7,16 @@ if find_spec("torch") is None:
 
 from refkernels.nn.comparison import compare
 from refkernels.nn.layers import Experts, Linear
+from refkernels.nn.packed import PackedWeight
 from refkernels.nn.parallel import split_linear
 from refkernels.nn.pretrained import from_pretrained, quantize
 
-__all__ = ["Experts", "Linear", "compare", "from_pretrained", "quantize", "split_linear"]
+__all__ = [
+    "Experts",
+    "Linear",
+    "PackedWeight",
+    "compare",
+    "from_pretrained",
+    "quantize",
+    "split_linear",
+]

@@ -13,7 +13,14 @@ def find_stacks(module: torch.nn.Module) -> tuple[str, ...]:
     """The names of the module's two stacks, or none if it is not a module of experts."""
     known = hasattr(module, "_apply_gate") or is_llama_4(module)
     names = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
-    return names if known and all(name in module._parameters for name in names) else ()
+    held = *module._parameters, *module._modules.get("parametrizations", ())  # as PEFT adds them
+    return names if known and all(name in held for name in names) else ()
+
+
+def find_weights(module: torch.nn.Module) -> tuple[str, ...]:
+    """The names of the weights that a linear layer or a module of experts multiplies by."""
+    is_linear = isinstance(module, torch.nn.Linear) or is_transposed(module)
+    return find_stacks(module) or (("weight",) if is_linear else ())
 
 
 def is_llama_4(module: torch.nn.Module) -> bool:

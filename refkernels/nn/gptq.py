@@ -6,7 +6,6 @@ quantized from their inputs, and they go on through it. So the model runs once, 
 make up for the errors of earlier ones.
 """
 
-import inspect
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -18,16 +17,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 import layoutalg as la
 from layoutalg import QuantizationError, QuantizedTensor, Scheme
 from layoutalg.quant.recipes import SEARCHED
 from refkernels.nn import experts
+from refkernels.nn.batches import Batch
 from refkernels.nn.packed import Wrapper, pack
 
-_DECODED_TOKENS = 32
-"""The length of the answer that an encoder-decoder writes for a batch of audio or images."""
 _thread = threading.local()
 
 
@@ -97,8 +94,7 @@ class Packer:
             own = {key: name_of[id(p)] for key, p in module._parameters.items() if id(p) in name_of}
             for key, name in own.items():
                 self._places[name].append((module, key))
-            is_linear = isinstance(module, torch.nn.Linear) or experts.is_transposed(module)
-            keys = experts.find_stacks(module) or (["weight"] if is_linear else [])
+            keys = experts.find_weights(module)
             if keys and own.keys() >= set(keys):
                 self._layers[module] = [own[key] for key in keys]
 
@@ -124,22 +120,23 @@ class Packer:
                 undo.callback(setattr, module, "training", module.training)
             self._model.eval()
             batches = [batches] if isinstance(batches, Tensor | Mapping | str) else batches
-            calls = [_prepare_call(self._model, batch) for batch in batches]
-            if not calls:
+            samples = [Batch(self._model, batch) for batch in batches]
+            if not samples:
                 raise QuantizationError("calibration holds no batches")
-            self._pack_shared_layers(calls)
+            self._pack_shared_layers(samples)
             undo.enter_context(self._watch(_pause))
-            ready = [undo.enter_context(closing(_run_in_steps(call))) for call in calls]
-            stops: dict[Any, Any] = {}
+            steps = {b: undo.enter_context(closing(_run_in_steps(b.run))) for b in samples}
+            ready = samples
+            stops: dict[Batch, Any] = {}
             order = list(self._layers)
             while self.waiting:
-                stops |= {batch: stop for batch in ready if (stop := next(batch, None))}
+                stops |= {batch: stop for batch in ready if (stop := next(steps[batch], None))}
                 if not stops:
                     return
                 # Batches can be at different layers if the model routes them. The earliest is next.
                 layer = min({module for module, _ in stops.values()}, key=order.index)
                 ready = [batch for batch, (module, _) in stops.items() if module is layer]
-                self._pack_layer(layer, [stops.pop(batch)[1] for batch in ready])
+                self._pack_layer(layer, {batch: stops.pop(batch)[1] for batch in ready})
 
     def _watch(self, hook: Callable[[Any, list[Tensor]], None]) -> ExitStack:
         """Call `hook` with the inputs of each layer that is still in floats, until the exit."""
@@ -153,41 +150,43 @@ class Packer:
             hooks.enter_context(module.register_forward_pre_hook(pass_on, with_kwargs=True))
         return hooks
 
-    def _pack_shared_layers(self, calls: list[Callable[[], Any]]) -> None:
+    def _pack_shared_layers(self, batches: list[Batch]) -> None:
         """A linear layer that runs several times learns from all its uses, in the float model."""
         uses: Counter[str] = Counter()
         with self._watch(lambda module, _: uses.update(self._layers[module])):
-            calls[0]()
+            batches[0].run()
         shared = [n for n, count in uses.items() if count > 1]
         sums: dict[str, Any] = {n: 0 for n in shared if self._model.get_parameter(n).ndim == 2}
 
-        def add(module: Any, inputs: list[Tensor]) -> None:
+        def add(batch: Batch, module: Any, inputs: list[Tensor]) -> None:
             if (name := self._layers[module][0]) in sums:
-                sums[name] += _square(inputs[0])
+                sums[name] += _square(batch.drop_padding(inputs[0]))
 
-        with self._watch(add):
-            for call in calls if sums else ():
-                call()
+        for batch in batches if sums else ():
+            with self._watch(partial(add, batch)):
+                batch.run()
         for name, total in sums.items():
             self.pack(name, partial(lambda total, _: _make_hessian(total), total))
 
-    def _pack_layer(self, module: Any, inputs: list[list[Tensor]]) -> None:
-        names, xs = self._layers[module], [given[0] for given in inputs]
+    def _pack_layer(self, module: Any, inputs: dict[Batch, list[Tensor]]) -> None:
+        names, xs = self._layers[module], [given[0] for given in inputs.values()]
         if names[0] not in self.waiting:  # it is tied to a layer that another batch reached
             return
         if len(names) == 1:
             if list(map(id, xs)) != list(map(id, self._last[0])):  # q, k and v read one input
-                self._last = xs, _make_hessian(sum(map(_square, xs)))
+                rows = map(Batch.drop_padding, inputs, xs)
+                self._last = xs, _make_hessian(sum(map(_square, rows)))
             self.pack(names[0], lambda _: self._last[1])
             return
         up = experts.find_stacks(module)[0]
 
-        def route(expert: int, given: list[Tensor]) -> tuple[Tensor, Any]:
+        def route(expert: int, batch: Batch, given: list[Tensor]) -> tuple[Tensor, Any]:
             """An expert's rows, and the router's weights, by which its errors count."""
             if len(given) == 1:
-                return given[0].chunk(len(getattr(module, up)))[expert], 1
-            token, slot = torch.where(given[1] == expert)
-            return given[0][token], given[2][token, slot, None]
+                return batch.drop_padding(given[0].chunk(len(getattr(module, up)))[expert]), 1
+            ids, mix = map(batch.drop_padding, given[1:3])
+            token, slot = torch.where(ids == expert)
+            return batch.drop_padding(given[0])[token], mix[token, slot, None]
 
         def run_up(expert: int, rows: Tensor) -> Tensor:
             weight, bias = getattr(module, up)[expert], getattr(module, f"{up}_bias", None)
@@ -195,45 +194,17 @@ class Packer:
             return experts.activate(module, inner if bias is None else inner + bias[expert])
 
         def hessian_of(prepare: Callable[[int, Tensor], Tensor], expert: int) -> Any:
-            routed = (route(expert, given) for given in inputs)
+            routed = (route(expert, *each) for each in inputs.items())
             return _make_hessian(sum(_square(prepare(expert, x) * mix) for x, mix in routed))
 
         self.pack(names[0], partial(hessian_of, lambda _, rows: rows))
         self.pack(names[1], partial(hessian_of, run_up))
 
 
-def _square(x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).float()
+def _square(rows: Tensor) -> Tensor:
+    rows = rows.float()
     return rows.T @ rows
 
 
 def _make_hessian(total: Any) -> la.Hessian | None:
     return la.Hessian(total.cpu().numpy()) if total.any() else None
-
-
-def _prepare_call(model: Any, batch: Any) -> Callable[[], Any]:
-    """The model's call on one batch, on its device, with no cache and with a decoder's inputs."""
-    if not isinstance(batch, Tensor | Mapping | tuple | list):
-        raise QuantizationError(
-            f"a calibration batch is a tensor, a tuple or a dict, not a {type(batch).__name__}; "
-            "pass what the model's tokenizer or processor gives with return_tensors='pt'"
-        )
-    first, signature = next(model.parameters()), inspect.signature(model.forward)
-    if isinstance(batch, Mapping):
-        given: Any = (), dict(batch)
-    else:
-        given = (batch,) if isinstance(batch, Tensor) else tuple(batch), {}
-    args, named = tree_map_only(
-        Tensor, lambda x: x.to(first.device, first.dtype if x.is_floating_point() else None), given
-    )
-    config = getattr(model, "config", None)
-    bound = dict(zip(signature.parameters, args, strict=False)) | named
-    has_decoder = getattr(config, "is_encoder_decoder", False)
-    if has_decoder and not bound.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}:
-        if "input_ids" in bound:
-            named["decoder_input_ids"] = bound["input_ids"]
-        elif model.can_generate():
-            named["decoder_input_ids"] = model.generate(**bound, max_new_tokens=_DECODED_TOKENS)
-    if "use_cache" in signature.parameters and "use_cache" not in bound:
-        named["use_cache"] = False
-    return partial(model, *args, **named)

@@ -14,8 +14,11 @@ from refkernels.errors import MatmulError
 from refkernels.nn import products, states
 from refkernels.nn.experts import activate, find_stacks, is_llama_4, is_transposed
 from refkernels.nn.packed import BUFFERS, PackedWeight, pack
-from refkernels.operators import weights
+from refkernels.operators import eager, weights
 
+_FEW_ROWS = 32
+"""Up to here, our CPU kernel for 16-bit weights is faster than PyTorch's."""
+HALVES = torch.bfloat16, torch.float16
 _quantize = partial(la.quantize, pad=True)
 
 
@@ -51,7 +54,7 @@ class _Projection(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if isinstance(self.weight, PackedWeight) and not keep_vars:
+        if isinstance(self._parameters.get("weight"), PackedWeight) and not keep_vars:
             destination.update(states.flatten_weight(f"{prefix}weight", self.weight))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *reports: Any) -> None:
@@ -89,17 +92,33 @@ class Linear(_Projection, torch.nn.Linear):
             raise MatmulError(f"from_float takes a torch.nn.Linear, not a {type(layer).__name__}")
         if isinstance(layer.weight, PackedWeight):
             raise MatmulError("from_float takes a layer of floats, and this one is quantized")
-        _check_replaceable(layer, type(layer).forward is torch.nn.Linear.forward)
+        is_standard = type(layer).forward in (torch.nn.Linear.forward, HalfLinear.forward)
+        _check_replaceable(layer, is_standard)
         q = _quantize(layer.weight, **options)
         made = cls(q, layer.bias, activations=activations).to(layer.weight.device)
         made.weight.data = made.weight.to(layer.weight.dtype)
         return made.train(layer.training)  # type: ignore[no-any-return]
 
     def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
-        weight, bias = self._parameters["weight"], self._parameters["bias"]  # quicker than getattr
+        weight, bias = self.weight, self.bias
         if type(weight) is not PackedWeight:
             return torch.nn.functional.linear(x, weight, bias).to(out_dtype)
         return products.linear(x, weight, bias, out_dtype)
+
+
+class HalfLinear(torch.nn.Linear):
+    """A layer of 16-bit floats, such as an output head. A few rows on the CPU run on our kernel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole `if`)
+            if (
+                eager.can_skip_dispatcher(input, weight, bias)
+                and input.dtype == weight.dtype in HALVES
+                and 0 < input.numel() <= _FEW_ROWS * weight.shape[1]
+            ):
+                return eager.find_multiplier(weight).run(input, bias)
+        return torch.nn.functional.linear(input, weight, bias)
 
 
 class _Stack(_Projection):
@@ -203,9 +222,8 @@ class _OwnActivation(torch.nn.Module):
 
 
 def _check_replaceable(layer: torch.nn.Module, is_standard: bool) -> None:
-    patch = vars(layer).get("forward")
-    is_patched = patch and getattr(patch, "func", None) is not products.forward_linear
-    if not is_standard or is_patched or layer._forward_hooks or layer._forward_pre_hooks:
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks
+    if not is_standard or "forward" in vars(layer) or has_hooks:
         raise MatmulError(
             f"this {type(layer).__name__} has a forward or hooks of its own, which from_float "
             "would drop; nn.quantize keeps the module and quantizes its weight"

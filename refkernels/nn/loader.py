@@ -150,7 +150,7 @@ class Loader(quantizer.Quantizer):
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Leave an ordinary model, since transformers refuses to cast one that `is_quantized`."""
         model.hf_quantizer, model.is_quantized = quantizer.Quantizer(None), False
-        del model.config.quantization_config
+        del model.config.quantization_config, self._model  # a loader is freed late, by a cycle
 
     def convert(self, tensors: dict[str, Any], *, model: Any, **_: Any) -> dict[str, Tensor]:
         """The last of transformers' steps for some parameters: read, cut and pack them."""

@@ -109,7 +109,11 @@ class _ReadOnly(Wrapper):
 
     @classmethod
     def wrap(cls, floats: Tensor) -> Any:
-        return cls.make(floats.shape, floats.dtype, floats.device, floats=floats)
+        view = cls.make(floats.shape, floats.dtype, floats.device, floats=floats)
+        if type(floats) is Tensor:  # `other.data = view` takes the memory, and asks no subclass
+            with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+                view.set_(floats)
+        return view
 
     def decode(self) -> Tensor:
         return self.floats
@@ -120,6 +124,12 @@ class _ReadOnly(Wrapper):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Any:
         return _ReadOnly.wrap(inner["floats"])
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.floats.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.floats.clone()
 
     def __repr__(self) -> str:
         return repr(self.floats)

@@ -3,8 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,16 @@ from rich.progress import Progress
 
 import layoutalg as la
 from layoutalg import QuantizationError, QuantizedTensor, Scheme
+from layoutalg.checkpoints.files.stored import list_some, sort_by_reason
+from layoutalg.checkpoints.quantizing.layers import _ASKED, _KEPT_BY_DEFAULT
 from layoutalg.checkpoints.quantizing.model import plan_weights
 from layoutalg.checkpoints.quantizing.scales import naming_errors
 from layoutalg.checkpoints.write.encoding import invert_scale
 from layoutalg.quant.placement import to_numpy
 from refkernels.dispatch import tensors
 from refkernels.dispatch.calls import check_activations
-from refkernels.nn import gptq, products, states
+from refkernels.nn import experts, gptq, states
+from refkernels.nn.layers import HALVES, HalfLinear
 from refkernels.nn.packed import PackedWeight
 from refkernels.nn.parallel import Ranks
 from refkernels.problem.product import float_type
@@ -110,7 +112,7 @@ def quantize(
     shapes = {name: tuple(weight.shape) for name, weight in floats.items()}
     plan = plan_weights(shapes, lambda n: to_numpy(floats[n], n), config, scheme, None, skip, only)
     choice, scale_of = plan.choice, {name: plan.scales.get(name) for name in plan.choice.axes}
-    for note in choice.notes:
+    for note in (*choice.notes, *_list_surprises(root, choice.kept)):
         warnings.warn(note, stacklevel=2)
     floats.clear()  # so that each float weight is freed once it is replaced
 
@@ -156,6 +158,17 @@ def _find_floats(model: torch.nn.Module, with_embeddings: bool) -> dict[str, Any
     return {n: w for n, w in floats.items() if with_embeddings or id(w) not in tables}
 
 
+def _list_surprises(model: torch.nn.Module, kept: Mapping[str, str]) -> list[str]:
+    """Say which linear layers and experts stay in floats, though the user would not expect it."""
+    layers = tuple(f"{name}." for name, m in model.named_modules() if experts.find_weights(m))
+    weights = {n: why for n, why in kept.items() if n.startswith(layers) and not n.endswith("bias")}
+    return [
+        f"kept {list_some(names)} in floats: {why}"
+        for why, names in sort_by_reason(weights)
+        if why not in (_ASKED, *_KEPT_BY_DEFAULT)
+    ]
+
+
 def _is_from_transformers(model: torch.nn.Module) -> bool:
     return "transformers" in sys.modules and hasattr(model, "all_tied_weights_keys")
 
@@ -168,9 +181,9 @@ def _adapt(model: torch.nn.Module) -> None:
     if not any(hook.hook is states.load_packed_weights for hook in hooks):
         model.register_load_state_dict_pre_hook(states.load_packed_weights)
     for module in model.modules():
-        is_plain = type(module) is torch.nn.Linear and "forward" not in vars(module)
-        if is_plain and module.weight.is_cpu:
-            module.forward = partial(products.forward_linear, module)
+        if type(module) is torch.nn.Linear and not isinstance(module.weight, PackedWeight):
+            if module.weight.is_cpu and module.weight.dtype in HALVES:
+                module.__class__ = HalfLinear
         elif _is_from_transformers(module):
             from refkernels.nn.quantizer import attach
 

@@ -1,4 +1,4 @@
-"""The PyTorch functions that run on a packed weight's buffers, and 16-bit layers on our kernel."""
+"""The PyTorch functions that run on a packed weight's buffers."""
 
 from typing import Any
 
@@ -9,9 +9,6 @@ from torch.autograd import forward_ad
 
 from refkernels.nn.packed import PackedWeight, Wrapper, aten, handles
 from refkernels.operators import eager, library, weights
-
-_FEW_ROWS = 32
-"""Up to here, our CPU kernel for 16-bit weights is faster than PyTorch's."""
 
 
 def linear(
@@ -51,23 +48,6 @@ def find_owners(x: Tensor) -> Tensor:
     """The ids of `[experts, rows, k]` inputs, flattened. A row of zeros goes to no expert."""
     owners = torch.arange(len(x), dtype=torch.int32, device=x.device)
     return torch.where(x.any(-1), owners[:, None], -1).reshape(-1, 1)
-
-
-def forward_linear(layer: Any, input: Tensor) -> Any:
-    """`torch.nn.Linear.forward` for a model on the CPU.
-
-    A packed weight skips `__torch_function__`, and a few rows by a 16-bit one run on our kernel.
-    """
-    weight, bias = layer.weight, layer.bias
-    if _is_packed(weight, 2, input):
-        return linear(input, weight, bias)
-    if (
-        eager.can_skip_dispatcher(input, weight, bias)
-        and input.dtype == weight.dtype in (torch.bfloat16, torch.float16)
-        and 0 < input.numel() <= _FEW_ROWS * weight.shape[1]
-    ):
-        return eager.find_multiplier(weight).run(input, bias)
-    return F.linear(input, weight, bias)
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """Saving packed weights through transformers' quantizer interface. `loader` loads them."""
 
+import sys
 import warnings
+from copy import copy
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -41,18 +44,20 @@ class Quantizer(HfQuantizer):
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         """The tensors that `layoutalg.save` would write. Their config goes into the model's."""
+        # `save_pretrained` replaces its `state_dict` argument by our result, and does not pass it.
+        given = sys._getframe(1).f_locals.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # only the adapter is saved
+            return given, {}  # only the adapter is saved
         # The names are reverted here, so transformers must find nothing left to revert.
         if self._conversions == ():
             self._conversions = getattr(model, "_weight_conversions", None)
         model._weight_conversions = self._conversions
-        tensors = revert_names(model, _gather_state(model))
+        tensors = revert_names(model, _gather_state(model, given))
         vars(model.config).pop("quantization_config", None)
         config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
         packed = {name: q for name, q in tensors.items() if isinstance(q, QuantizedTensor)}
         if not packed:
-            return None, {}
+            return given, {}
         model._weight_conversions = []
         shapes = {name: q.shape for name, q in packed.items()}
         convention = default_convention(
@@ -80,10 +85,20 @@ def attach(model: Any) -> None:
     """Make a transformers model run its packed experts on our kernels, and save through us."""
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer = Quantizer(None)
+    # The copy shares the model's layers. The model itself would make a cycle, and be freed late.
+    vars(model).pop("get_memory_footprint", None)
+    model.get_memory_footprint = partial(_count_bytes, copy(model))
     for module in model.modules():
         stacks = experts.find_stacks(module) if hasattr(module, "has_gate") else ()
         if any(isinstance(getattr(module, name), PackedWeight) for name in stacks):
             module.config._experts_implementation_internal = NAME
+
+
+def _count_bytes(model: torch.nn.Module, return_buffers: bool = True) -> int:
+    """transformers' `get_memory_footprint`, which would count a packed weight's floats."""
+    held = *model.parameters(), *(model.buffers() if return_buffers else ())
+    parts = (x.operands()[:3] if isinstance(x, PackedWeight) else [x] for x in held)
+    return sum(x.nbytes for part in parts for x in part)
 
 
 def revert_names(model: Any, state: dict[str, Any]) -> dict[str, Any]:
@@ -97,19 +112,21 @@ def revert_names(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {name: x.read() if isinstance(x, Deferred) else x for name, x in reverted.items()}
 
 
-def _gather_state(model: Any) -> dict[str, Any]:
+def _gather_state(model: Any, given: dict[str, Any] | None) -> dict[str, Any]:
     """The state with each packed weight as a `QuantizedTensor`, and each tied weight once."""
     if any(isinstance(module, Split) for module in model.modules()):
         raise CheckpointError("a rank holds only its share of this model; save the whole one")
-    state, tied = dict(model.state_dict(keep_vars=True)), model.all_tied_weights_keys
+    own, tied = model.state_dict(keep_vars=True), model.all_tied_weights_keys
+    state = own if given is None else given
     if offloaded := [name for name, x in state.items() if x.is_meta]:
         raise CheckpointError(f"{offloaded[0]!r} is offloaded; save a model that is in memory")
-    dropped = {name for name in tied if state.get(name) is state.get(tied[name])}
+    dropped = {name for name in tied if own.get(name) is own.get(tied[name])}
     dropped.update(model._keys_to_ignore_on_save or ())
     state = {
         name: x.quantized().to_rows() if isinstance(x, PackedWeight) else x.detach().cpu()
         for name, x in state.items()
         if name not in dropped
     }
+    states.fold_flat_weights(state)
     states.rename_experts(state)
     return state

@@ -118,6 +118,30 @@ def test_adapter_libraries_find_a_linear_layer():
     assert isinstance(linear(), torch.nn.Linear)
 
 
+@pytest.mark.parametrize("place", ["own", "packed", "skipped"])
+def test_a_layer_runs_whatever_weight_and_class_it_is_given(place):
+    model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, bias=False) for _ in range(2)))
+    nn.quantize(model.bfloat16(), skip="1")
+    layers = {"own": nn.Linear.from_float(model[1]), "packed": model[0], "skipped": model[1]}
+    layer, x = layers[place], torch.eye(32).bfloat16()
+    with torch.no_grad():
+        floats, other = layer(x).T, copy.deepcopy(layer)
+        replica = layer._replicate_for_data_parallel()
+        replica.weight, replica.bias = x, None
+        assert torch.equal(replica(x), x)
+        torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.ReLU())
+        assert_close(layer(x).T, floats.relu())
+        other.__class__ = Capped
+        assert_close(other(x).T, floats.tanh())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model_is_scripted():
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 8)).bfloat16()
+    x = torch.randn(2, 32).bfloat16()
+    assert_close(torch.jit.script(nn.quantize(model, skip="1"))(x), model(x))
+
+
 def test_a_layer_made_on_the_meta_device_takes_a_state():
     saved, empty = linear(), linear().to("meta")
     assert empty(torch.empty(5, 41, device="meta")).shape == (5, 7)

@@ -103,6 +103,16 @@ def test_any_other_operation_is_given_the_floats(device, mode):
             assert_close(operation(weight).clone(), operation(floats), **CLOSE)
 
 
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_slice_is_assigned_copied_and_saved_as_floats(mode):
+    (weight, floats), other = make(24, 48), torch.nn.Parameter(torch.empty(0))
+    with mode():
+        other.data = part = weight.data[8:16]
+        torch.save(part, file := io.BytesIO())
+        for each in (other, copy.deepcopy(part), torch.load(io.BytesIO(file.getvalue()))):
+            assert torch.equal(each, floats[8:16])
+
+
 WRITES = [
     lambda w, d: w.add_(d),
     lambda w, d: w.data.copy_(d * 1000),

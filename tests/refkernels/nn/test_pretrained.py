@@ -1,10 +1,12 @@
 """Whole models: loading and saving them, and what PyTorch's ecosystem does with them."""
 
 import copy
+import gc
 import io
 import json
 import pickle
 import re
+import weakref
 
 import accelerate
 import ml_dtypes
@@ -17,7 +19,7 @@ from typer.testing import CliRunner
 import layoutalg as la
 from refkernels import nn
 from refkernels.cli import app
-from refkernels.nn.packed import PackedWeight
+from refkernels.nn import PackedWeight
 from refkernels.operators import eager
 from tests.refkernels.nn import tiny
 from tests.refkernels.nn.tiny import TOKENS, distance, list_packed, logits
@@ -79,6 +81,28 @@ def test_plain_transformers_loads_what_is_saved(packed, tmp_path, kind):
     assert torch.equal(logits(nn.from_pretrained(tmp_path)), logits(model))
     pytest.importorskip("compressed_tensors")
     assert distance(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+def test_a_state_that_is_passed_to_save_pretrained_is_the_one_saved(packed, tmp_path):
+    model, other = (nn.from_pretrained(packed("Llama")) for _ in range(2))
+    other.model.norm.weight.data.neg_()
+    other.model.layers[0].mlp.down_proj.weight.zero_()
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(nn.from_pretrained(tmp_path)), logits(other))
+
+
+def test_a_model_counts_the_bytes_that_it_holds_and_frees_them_at_once(packed, request):
+    nn.from_pretrained(packed("Qwen3Moe"))  # a first import can keep its caller's frames
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    model = nn.from_pretrained(packed("Qwen3Moe"))
+    stored = (packed("Qwen3Moe") / "model.safetensors").stat().st_size
+    assert 0.8 * stored < model.get_memory_footprint() < stored
+    floats = copy.deepcopy(model).dequantize()
+    assert floats.get_memory_footprint(return_buffers=False) == 2 * model.num_parameters()
+    codes = weakref.ref(model.model.layers[0].self_attn.o_proj.weight.packed)
+    del model
+    assert codes() is None
 
 
 def test_a_model_whose_layers_were_swapped_by_hand_loads_here_and_is_refused_elsewhere(tmp_path):
@@ -160,6 +184,19 @@ def test_a_small_adapter_is_trained_and_merged(packed, tmp_path, safe_merge):
     merged = nn.from_pretrained(tmp_path)
     assert (len(list_packed(merged)), la.load(tmp_path).convention) == (14, "compressed-tensors")
     assert before - merged(TOKENS, labels=TOKENS).loss > 0.7 * (before - adapted) > 0.3
+
+
+def test_an_adapter_on_a_stack_of_experts_is_trained(packed):
+    peft = pytest.importorskip("peft")
+    model = nn.from_pretrained(packed("Qwen3Moe"), dtype="float32")
+    stacks = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    gradients = []
+    for each in (copy.deepcopy(model).dequantize(), model):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(each, peft.LoraConfig(init_lora_weights=False, **stacks))
+        learned = [weight for name, weight in adapted.named_parameters() if "lora" in name]
+        gradients.append(torch.autograd.grad(adapted(TOKENS, labels=TOKENS).loss, learned))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
 def test_a_fused_group_with_several_tensor_scales_is_saved_in_our_own_convention(packed, tmp_path):

@@ -35,6 +35,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.filterwarnings("ignore:kept .* gpt-oss holds only")
 @pytest.mark.parametrize(
     "kind", ["Llama", "Qwen3Moe", "GptOss", "GPT2", "T5", "Bert", "Whisper", "ViT", "Gte"]
 )
@@ -103,6 +104,26 @@ def test_a_shared_layer_learns_from_all_its_uses():
     floats = model.layer.weight.detach().clone()
     nn.quantize(model, calibration=[(x, y)])
     assert max(distance(model.layer(each), each @ floats.T) for each in (x, y)) < 0.04
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "Llama4Text", "T5", "Albert"])
+def test_gptq_learns_nothing_from_padding(kind):
+    text = encode("specialnames", 256).view(4, 64)
+    mask = torch.arange(64) < torch.tensor([64, 40, 50, 9])[:, None]
+    models = [tiny.make(kind) for _ in range(2)]
+    for model, filler in zip(models, (0, 7), strict=True):
+        batch = {"input_ids": text.where(mask, filler), "attention_mask": mask.long()}
+        nn.quantize(model, calibration=batch)
+    assert distance(*(logits(model, UNSEEN) for model in models)) < 1e-3
+
+
+def test_a_layer_that_unexpectedly_stays_in_floats_is_named():
+    layers = torch.nn.Linear(32, 20), torch.nn.Linear(20, 32), torch.nn.Linear(32, 8)
+    model = torch.nn.Sequential(*layers, torch.nn.Conv1d(8, 8, 1))
+    with pytest.warns(UserWarning, match="kept '1.weight' in floats: not whole blocks") as seen:
+        nn.quantize(model, skip="2")
+    assert len(seen) == 1
 
 
 def test_a_weight_that_calibration_misses_is_named():
