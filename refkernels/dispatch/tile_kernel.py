@@ -24,13 +24,17 @@ from refkernels.kernels.tiles.signature import Signature
 
 _MAX_KINDS = 4096
 _EMULATOR = "emulator:sm_90"
-_NUMBERS = {np.int32: "int", np.int64: "long long", np.float32: "float", np.float64: "double"}
-_POINTERS = {np.dtype(item): f"{name}*" for item, name in _NUMBERS.items()}
-_POINTERS |= {np.dtype(np.int8): "signed char*", np.dtype(np.uint8): "unsigned char*"}
-_POINTERS |= {np.dtype(np.int16): "short*", np.dtype(np.uint16): "unsigned short*"}
-_POINTERS |= {np.dtype(np.uint32): "unsigned*", np.dtype(np.uint64): "unsigned long long*"}
-_POINTERS |= {np.dtype(np.bool_): "bool*"}
-_POINTERS |= dict.fromkeys(map(np.dtype, (np.float16, ml_dtypes.bfloat16)), "Halves")
+_ITEMS: dict[type, str] = {
+    np.int32: "int",
+    np.int64: "long long",
+    np.float32: "float",
+    np.float64: "double",
+}
+_ITEMS |= {np.int8: "signed char", np.uint8: "unsigned char", np.bool_: "bool"}
+_ITEMS |= {np.int16: "short", np.uint16: "unsigned short"}
+_ITEMS |= {np.uint32: "unsigned", np.uint64: "unsigned long long"}
+_ITEMS |= {np.float16: "struct __half", ml_dtypes.bfloat16: "struct __nv_bfloat16"}
+_C_TYPES = {np.dtype(item): name for item, name in _ITEMS.items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -186,7 +190,27 @@ class TileKernel:
         self._latest, buffers = compiled, {}
         for prefix, operand in zip(self._prefixes, arguments, strict=False):
             buffers.update(named(prefix, operand))
+        out = arguments[self._out]
+        others = [array for name, array in buffers.items() if name != self._prefixes[self._out]]
+        if _is_array(out) and compiled.device.overlaps(out, others):
+            self._check_in_place(arguments, compiled.device)
         return compiled, (*compiled.device.arguments(compiled.kernel, buffers), *extras)
+
+    def _check_in_place(self, arguments: tuple[Any, ...], device: KernelDevice) -> None:
+        """An operand may share memory with `out` only if both have the same tiles there."""
+        signature, out = self._signature, arguments[self._out]
+        for (name, axes), x in zip(signature.operands.items(), arguments, strict=False):
+            if name == signature.out or not device.overlaps(out, [*named(name, x).values()]):
+                continue
+            same_array = operand_key(x) == operand_key(out) and device.address(x) == device.address(
+                out
+            )
+            same_rows = signature.gathered.get(name) == signature.gathered.get(signature.out)
+            if not (same_array and same_rows and axes == signature.operands[signature.out]):
+                raise MatmulError(
+                    f"{signature.out} shares memory with {name}, which would change while it is read; "
+                    "only the same array with the same axes can be both"
+                )
 
     def _compile(self, given: tuple[Any, ...], extras: list[Any], device: Any) -> _Compiled:
         signature = self._signature
@@ -233,12 +257,12 @@ def _extra_key(x: Any) -> Any:
 
 
 def _c_type(name: str, x: Any) -> str:
-    if type(x) in _NUMBERS:
-        return _NUMBERS[type(x)]
-    if not _is_array(x) or x.dtype not in _POINTERS:
+    if isinstance(x, np.int32 | np.int64 | np.float32 | np.float64):
+        return _C_TYPES[x.dtype]
+    if not _is_array(x) or x.dtype not in _C_TYPES:
         raise MatmulError(
             f"{name} must be a real number of at most 64 bits or an array of them, not {what(x)}"
         )
     if not x.flags.c_contiguous:
         raise MatmulError(f"{name} becomes a plain pointer, so it must be contiguous")
-    return _POINTERS[x.dtype]
+    return f"{_C_TYPES[x.dtype]}*"

@@ -154,5 +154,5 @@ def test_the_loop_is_lean(rows):
     work = [text for text in sass.inner_loop if text != "NOP"]
     mmas = sum("MMA" in text for text in work)
     assert (emulate(plan, x, w, y).bank_conflicts, sass.spills) == (0, 0)
-    assert len(work) - mmas <= 2.25 * mmas
+    assert len(work) - mmas <= (2.25 if rows == 16 else 2) * mmas
     assert re.search(r"; [468] stages", str(kernel))

@@ -1,13 +1,22 @@
 // Arithmetic on tiles, value by value. Numbers, Rows, windows and coordinates spread over the axes they lack.
 
+// The axes that an operand has, as a bit for each ID. That of NoAxis is always set.
+template <typename X>
+__device__ constexpr unsigned axes_of() {
+  if constexpr (KIND_OF<X> == Kind::other) return 1;
+  else if constexpr (KIND_OF<X> == Kind::formula) return X::AXES;
+  else return 1 | 1 << X::I::ID | 1 << X::J::ID;
+}
+
 // Each value's coordinate along the axis A, as an int.
 template <typename A>
 struct Coordinates {
   static constexpr Kind KIND = Kind::formula;
+  static constexpr unsigned AXES = 1 | 1 << A::ID;
   A along;
 
   template <typename T>
-  __device__ int value_in(const T& tile, unsigned v) const { return along.at(tile.template place<A>(v)); }
+  __device__ auto value_in(const T& tile, unsigned v) const { return int(along.at(tile.template place<A>(v))); }
 };
 
 template <typename Stated>
@@ -25,6 +34,7 @@ struct Formula {
 template <typename F, typename First, typename... Rest>
 struct Formula<F, First, Rest...> {
   static constexpr Kind KIND = Kind::formula;
+  static constexpr unsigned AXES = (axes_of<First>() | ... | axes_of<Rest>());
   First first;
   Formula<F, Rest...> rest;
 
@@ -36,29 +46,25 @@ struct Formula<F, First, Rest...> {
   }
 };
 
-template <typename... X>
-__device__ constexpr Kind last_kind() {
-  Kind last = Kind::other;
-  ((last = KIND_OF<X> > last ? KIND_OF<X> : last), ...);
-  return last;
-}
-
 template <Kind KIND, typename First, typename... Rest>
 __device__ auto first_of_kind(const First& first, const Rest&... rest) {
   if constexpr (KIND_OF<First> == KIND) return first;
   else return first_of_kind<KIND>(rest...);
 }
 
-// `f` of the operands' values at each place: Sums if any operand is, or else Rows, or else a formula.
+// `f` of the operands' values at each place. That is Sums if an operand is, or else Rows if an operand
+// is and no other has a further axis, or else a formula.
 template <typename F, typename... X>
 __device__ auto elementwise(F f, const X&... x) {
   const Formula<F, decltype(as_values(x))...> formula(f, as_values(x)...);
-  if constexpr (last_kind<X...>() < Kind::rows) {
-    return formula;
-  } else {
-    auto result = first_of_kind<last_kind<X...>()>(x...);
+  constexpr bool IS_SUMS = ((KIND_OF<X> == Kind::sums) || ...);
+  constexpr bool IS_ROWS = ((KIND_OF<X> == Kind::rows && axes_of<X>() == decltype(formula)::AXES) || ...);
+  if constexpr (IS_SUMS || IS_ROWS) {
+    auto result = first_of_kind<IS_SUMS ? Kind::sums : Kind::rows>(x...);
     result = formula;
     return result;
+  } else {
+    return formula;
   }
 }
 
@@ -71,6 +77,7 @@ template <typename... X> constexpr bool ANY_TILE = (int(KIND_OF<X>) || ...);
 
 UNARY(operator-, -a)
 UNARY(abs, fabs(a))
+UNARY(erf, erf(a))
 UNARY(exp, exp(a))
 UNARY(log, log(a))
 UNARY(sqrt, sqrt(a))
@@ -84,10 +91,10 @@ UNARY(tanh, tanh(a))
   };                                                                                         \
   template <typename X, typename Y, OnlyIf<ANY_TILE<X, Y>> = 0>                              \
   __device__ auto name(const X& x, const Y& y) { return elementwise(Operation(), x, y); }
-#define ARITHMETIC(sign, Operation)                  \
-  BINARY(operator sign, Operation, a sign b)         \
-  template <typename X, typename Y, OnlyIf<ANY_TILE<X>> = 0> \
-  __device__ void operator sign##=(X& x, const Y& y) { x = x sign y; }
+#define ARITHMETIC(sign, Operation)                                                          \
+  BINARY(operator sign, Operation, a sign b)                                                 \
+  template <typename X, typename Y, OnlyIf<ANY_TILE<X>> = 0>                                 \
+  __device__ void operator sign##=(X&& x, const Y& y) { x = x sign y; }
 
 ARITHMETIC(+, Plus)
 ARITHMETIC(-, Minus)

@@ -12,6 +12,8 @@
 //
 // No index is written here. Python generates a struct for each axis, tensor and layout, and the
 // constants LEAF, THREADS, Sum and the like. A `static_assert` is a sentence for the kernel's author.
+// Whatever leads to one from a function that returns `auto` must return `auto` too, or the compiler
+// checks it later and no longer knows the author's line.
 
 #define EACH(v, count) _Pragma("unroll") for (unsigned v = 0; v < (count); ++v)
 
@@ -30,11 +32,12 @@ template <bool HOLDS> struct Condition {};
 template <> struct Condition<true> { using Met = int; };
 template <bool HOLDS> using OnlyIf = typename Condition<HOLDS>::Met;
 
-// The kinds of tile. In arithmetic the last kind among the operands is that of the result.
+// The kinds of tile. Those from `decoded` on lie in registers.
 enum class Kind { other, formula, computed, window, stage, decoded, rows, sums };
 
 template <typename T, typename = Kind> constexpr Kind KIND_OF = Kind::other;
 template <typename T> constexpr Kind KIND_OF<T, decltype(Kind(T::KIND))> = T::KIND;
+template <typename T> constexpr Kind KIND_OF<T&, Kind> = KIND_OF<T>;
 
 constexpr bool TENSOR_CORES = LEAF != Leaf::registers && LEAF != Leaf::interleaved;
 
@@ -77,20 +80,21 @@ struct Axis : Stated {
 
   __device__ explicit Axis(unsigned number = 0) : number(number), edge(Stated::extent()) {}
 
+  __device__ static int extent() { return Stated::extent(); }
   __device__ unsigned count() const { return (edge + TILE - 1) / TILE; }
   __device__ bool exists() const { return number < count(); }
 
   // The coordinate at a place in this tile, and the first one after the tile.
   __device__ unsigned at(unsigned place) const { return number * TILE + place; }
-  __device__ unsigned stop() const { return at(TILE); }
+  __device__ int stop() const { return at(TILE); }
 
   // Whether a coordinate lies before the edge. An axis IS_WHOLE if it is known to have no edge.
   __device__ bool holds(unsigned coordinate) const { return Stated::IS_WHOLE || coordinate < edge; }
   __device__ bool has(unsigned place) const { return holds(at(place)); }
 
   // The tiles from this one on that start before a coordinate.
-  __device__ Tiles<Axis> before(unsigned coordinate) const {
-    return {*this, {min(count(), (coordinate + TILE - 1) / TILE)}};
+  __device__ Tiles<Axis> before(int coordinate) const {
+    return {*this, {min(count(), (max(coordinate, 0) + TILE - 1) / TILE)}};
   }
 
   __device__ Axis begin() const { return *this; }

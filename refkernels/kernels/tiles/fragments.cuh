@@ -25,7 +25,7 @@ struct Computed : NotStored {
     return i.has(row) & j.has(column) ? Sum(f(int(i.at(row)), int(j.at(column)))) : 0;
   }
   template <typename T>
-  __device__ Sum value_in(const T& tile, unsigned v) const {
+  __device__ auto value_in(const T& tile, unsigned v) const {
     return value(tile.template place<I>(v), tile.template place<J>(v));
   }
 };

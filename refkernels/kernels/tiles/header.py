@@ -91,13 +91,14 @@ class Header(Scope):
         factor: Factor,
         axes: tuple[Axis, Axis],
         offset: Callable[[Operand], str],
-        *,
         listed: Sequence[str],
         batch_axes: int = 1,
+        rows: str | None = None,
     ) -> str:
         """Define `Tensor_{name}`, in which `offset` gives C for the item of a buffer at `Point p`.
 
-        `listed` has the operand's tiled axes in their order. Gives the type of the operand.
+        `listed` has the operand's tiled axes in their order, and `rows` is C for its count of rows
+        if it is gathered. Gives the type of the operand.
         """
         has_scale = factor.scheme is None or factor.scheme.tensor_scale is not None
         if not (has_scale and factor.values.layout.size * factor.values.batch.size):
@@ -113,7 +114,8 @@ class Header(Scope):
             struct.constant("unsigned long long", "AXES", f"0x{digits}")
             struct.constants(INDEXED=sum(1 << self._id_of(axis) for axis in indexed))
             nests = all(_nests(part) for part in (factor.values, factor.scales) if part)
-            struct.constants(BATCH_AXES=batch_axes, NESTS=nests)
+            struct.constants(BATCH_AXES=batch_axes, NESTS=nests, GATHERED=rows is not None)
+            struct.define("unsigned", "rows", ["const Point& p"], rows or "0")
             own, outer = (scale.layout.dims, scale.batch.dims) if scale else ((), ())
             dims = {"I": own[:1], "J": own[1:], "INDEX": outer[batch_axes:] if indexed else ()}
             for along, part in dims.items():

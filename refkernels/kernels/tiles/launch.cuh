@@ -10,17 +10,10 @@ template <typename Parameter, typename Given, typename = void> constexpr bool CO
 template <typename Parameter, typename Given>
 constexpr bool CONVERTS<Parameter, Given, decltype(take<Parameter>(given<Given>()))> = true;
 
-// An array of 16-bit floats, which each CUDA header has a type of its own for.
-struct Halves {
-  void* address;
-  template <typename T, OnlyIf<sizeof(T) == 2> = 0>
-  __device__ operator T*() const { return static_cast<T*>(address); }
-};
-
 template <typename Parameter, typename Given>
 __device__ constexpr auto check_argument() {
   constexpr bool IS_NUMBER = IS_FLOAT<Given> || SAME<Given, int> || SAME<Given, long long>;
-  static_assert(IS_NUMBER || IS_POINTER<Given> || SAME<Given, Halves> || CONVERTS<Parameter, Given>,
+  static_assert(IS_NUMBER || IS_POINTER<Given> || CONVERTS<Parameter, Given>,
                 "the kernel's first parameters must be its operands in their order, as in 'XTensor x'");
   static_assert(CONVERTS<Parameter, Given>, "an argument after the operands does not have its parameter's type");
   static_assert(IS_FLOAT<Parameter> || !IS_FLOAT<Given>, "a float was given for an integer parameter");

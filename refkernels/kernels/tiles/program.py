@@ -26,7 +26,7 @@ from refkernels.kernels.tiles.leaves import SCALAR_LEAVES, arch_for, check_card
 from refkernels.kernels.tiles.proofs import USER_FILE, Proof
 from refkernels.kernels.tiles.signature import Signature, type_name
 from refkernels.kernels.tiles.stages import Ring, choose_swizzle
-from refkernels.kernels.tiles.tensors import Strides, Tensor, as_tensor, match_extents
+from refkernels.kernels.tiles.tensors import Sizes, Tensor, as_tensor, match_extents
 from refkernels.kernels.tiles.tiling import NO_AXIS, Axis, Tiling, order_for_codes
 from refkernels.problem import HALVES, VECTOR_BYTES, ceil_div
 from refkernels.problem.product import Dense, Quantized
@@ -94,8 +94,13 @@ def _choose_tiling(signature: Signature, leaf: str, tensors: list[Tensor]) -> Ti
             period = 64 if name in boxed else 256 if name in out else 128
             order = order_for_codes(min(share, period), contracted=name not in out)
         axes.append(Axis(name, tile, workers[name], order=order))
-    is_wide = any(t.factor.values.dtype == "float64" for t in tensors)
-    return Tiling(leaf, tuple(axes), wide_sums=is_wide and leaf in SCALAR_LEAVES)
+    wide = [t.name for t in tensors if t.factor.values.dtype == "float64"]
+    if wide and leaf not in SCALAR_LEAVES:
+        raise MatmulError(
+            f"{wide[0]} is float64, and the {leaf} leaf has float32 sums; "
+            "cast it, or use leaf='register'"
+        )
+    return Tiling(leaf, tuple(axes), wide_sums=bool(wide))
 
 
 def _count_workers(signature: Signature, leaf: str) -> dict[str, int]:
@@ -142,7 +147,7 @@ class _Writer:
         check_card(leaf, hardware)
         self.signature, self.extents = signature, match_extents(signature, operands)
         self.tensors = [as_tensor(signature, leaf, *x, self.extents) for x in operands.items()]
-        self.tiling, self.strides = _choose_tiling(signature, leaf, self.tensors), Strides([])
+        self.tiling, self.sizes = _choose_tiling(signature, leaf, self.tensors), Sizes()
         self.notes: list[str] = []
         self.maps: dict[str, TensorMap | None] = {}
         inputs = [t.factor.exact_in for t in self.tensors if t.name != signature.out]
@@ -175,6 +180,11 @@ class _Writer:
         elif factor.quantized and factor.block_dim is None:
             raise MatmulError(
                 f"{name}'s blocks do not lie within a tile, so its loader must be 'decode'"
+            )
+        if tensor.rows is not None and (loader == "tma" or not streams.is_k_major(factor)):
+            raise MatmulError(
+                f"a shared tile can gather {name} only by whole rows that lie together in memory, "
+                "and not with the loader 'tma'"
             )
         if loader == "decode" or not factor.values.layout.size * factor.values.batch.size:
             loader = "sync_cyclic"  # an empty tensor has no tensor map
@@ -214,16 +224,16 @@ class _Writer:
 
     def _state_tensor(self, tensor: Tensor) -> None:
         (name, factor, *_), axes, out = tensor, self._axes_of(tensor), self.out
-        listed, offset = self.signature.tiled(name), partial(self.strides.offset, factor)
-        stated = out.state_tensor(
-            name, factor, axes, offset, listed=listed, batch_axes=len(self.extents.batch)
-        )
+        listed, offset = self.signature.tiled(name), partial(self.sizes.offset, factor)
+        rows = None if tensor.rows is None else self.sizes.add(tensor.rows)
+        stated = out.state_tensor(name, factor, axes, offset, listed, len(self.extents.batch), rows)
         if name == self.signature.out:
             out.text(_output_type(type_name(name), stated, listed))
         else:
             out.text(f"using {type_name(name)} = {stated};")
         j_major = streams.is_k_major(factor)
-        edge = self.extents.tiled.get(axes[j_major].name, 1)
+        # Gathered rows do not follow one another, so no run crosses them.
+        edge = 1 if rows and not j_major else self.extents.tiled.get(axes[j_major].name, 1)
         memory = Memory.in_global(name, factor, axes, self.tiling, j_major=j_major, edge=edge)
         for access in self._accesses(tensor, memory):
             out.state_access(access)
@@ -250,10 +260,10 @@ class _Writer:
         extents = [*self.extents.tiled.values(), *reversed(batch.values())]
         counts += [f"extent_{i}" for i in range(len(signature.tile), len(extents))]
         digits = _block_digits(counts)[len(counts) - len(batch) :]
-        strides = [f"stride_{i}" for i in range(len(self.strides.values))]
+        sizes = [f"size_{i}" for i in range(len(self.sizes.values))]
         declarations = [f"unsigned extent_{i}" for i in range(len(extents))]
-        declarations += [f"long long {stride}" for stride in strides]
-        args: list[object] = [*map(np.uint32, extents), *map(np.int64, self.strides.values)]
+        declarations += [f"long long {size}" for size in sizes]
+        args: list[object] = [*map(np.uint32, extents), *map(np.int64, self.sizes.values)]
         passed = []
         for name, factor, *_ in self.tensors:
             parts = ("values", "scales", "tensor_scale")[: 3 if factor.quantized else 1]
@@ -270,8 +280,8 @@ class _Writer:
         text = (
             f'extern "C" __global__ void __launch_bounds__(THREADS) {signature.name}('
             f"{', '.join(declarations)}) {{\n"
-            f"  const long long strides[] = {{{', '.join(strides) or 0}}};\n"
-            f"  const Point batch = {{{{{', '.join(reversed(digits))}}}, 0, 0, strides}};\n"
+            f"  const long long sizes[] = {{{', '.join(sizes) or 0}}};\n"
+            f"  const Point batch = {{{{{', '.join(reversed(digits))}}}, 0, 0, sizes}};\n"
             f"  call_kernel({', '.join(passed)});\n}}\n"
         )
         return text, args

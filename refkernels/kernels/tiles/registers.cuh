@@ -48,9 +48,9 @@ struct Values {
 
   // Where value `v` lies in the tile, along the axis A.
   template <typename A>
-  __device__ static unsigned place(unsigned v) {
+  __device__ static auto place(unsigned v) {
     static_assert(HAS_AXIS<Values, A> || A::TILE == 1, "a tile in this arithmetic has an axis that the result lacks");
-    if constexpr (A::TILE == 1) return 0;
+    if constexpr (A::TILE == 1) return 0u;
     else if constexpr (SAME<A, I>) return H::row(threadIdx.x, H::row_slot(v));
     else return H::column(threadIdx.x, v);
   }
@@ -58,7 +58,7 @@ struct Values {
   __device__ bool inside(unsigned v) const { return i.has(place<I>(v)) & j.has(place<J>(v)); }
 
   template <typename T>
-  __device__ Sum value_in(const T&, unsigned v) const {
+  __device__ auto value_in(const T&, unsigned v) const {
     static_assert(SAME<typename T::I, I> && (SAME<typename T::J, J> || SAME<J, NoAxis>),
                   "Sums combine with Sums over the same axes in the same order, and with Rows over their first axis");
     return value[SAME<J, NoAxis> ? T::H::row_slot(v) : v];
@@ -66,7 +66,7 @@ struct Values {
 
   // Replaces each value by `f` of itself and of the others' values at its place.
   template <typename F, typename... Others>
-  __device__ void update(F f, const Others&... others) {
+  __device__ auto update(F f, const Others&... others) {
     update_from(f, as_values(others)...);
   }
 
@@ -87,7 +87,7 @@ struct Values {
 
  private:
   template <typename F, typename... Others>
-  __device__ void update_from(F f, const Others&... others) {
+  __device__ auto update_from(F f, const Others&... others) {
     EACH(v, H::VALUES) value[v] = f(value[v], value_of(others, *this, v)...);
   }
 };
@@ -98,7 +98,7 @@ struct Rows : Values<I, NoAxis> {
   __device__ explicit Rows(I i, Sum fill = 0) : Values<I, NoAxis>(i, NoAxis(), fill) {}
 
   template <typename X>
-  __device__ void operator=(const X& x) {
+  __device__ auto operator=(const X& x) {
     this->update([](Sum, Sum given) { return given; }, x);
   }
 };

@@ -102,9 +102,12 @@ struct Stage : InMemory<Stage<M>> {
     f(at<Items<R::WIDTH, BITS>>(shared_memory() + byte_of<S>(start, R::item(threadIdx.x, 0, 0, v))));
   }
 
+  // COUNT items from this one on, the first in the lowest bits.
   template <unsigned COUNT>
   __device__ auto items(unsigned item) const {
-    return load_items<COUNT, BITS>(shared_memory() + byte_of<S>(start, 0), item);
+    auto run = at<Items<COUNT, BITS>>(shared_memory() + byte_of<S>(start, 0) + (BITS < 8 ? item / 2 : item * (BITS / 8)));
+    if constexpr (COUNT * BITS < 8) run.word[0] >>= 4 * (item % 2);
+    return run;
   }
 
  private:
@@ -212,8 +215,7 @@ __device__ void copy(const To& to, const From& from) {
   static_assert((LOADS || (To::KIND == Kind::window && From::KIND == Kind::stage)) && SAME<M, typename From::Matrix>,
                 "'copy' goes between a window and a shared tile of the same operand");
   if constexpr (LOADS) {
-    static_assert(!From::GATHERED || (S::MOVE != Move::tma && M::J_MAJOR && !(To::OWES_SCALE && M::SCALE_VARIES_WITH_I)),
-                  "a gathered copy needs rows that are stored one after another, one tensor scale, and a loader other than tma");
+    static_assert(!(From::GATHERED && To::OWES_SCALE && M::SCALE_VARIES_WITH_I), "a gathered copy needs one tensor scale for all rows");
     if (to.is_past_the_end()) return;
     Loader<M> loader;
     loader.start(to, from), loader.finish(to, from);

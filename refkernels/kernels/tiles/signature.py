@@ -20,6 +20,7 @@ MAX_STAGES = 8
 MAX_OPERANDS = 16
 MAX_SIZE = 1024
 _AXIS = re.compile(r"[A-Z][A-Za-z0-9]{0,31}")
+_GATHERED = re.compile(r"(?<!\S)\[(\w+)\](?!\S)")
 _OPERAND = re.compile(r"[a-z][A-Za-z0-9_]{0,31}")
 _DEFINED = re.compile(
     r"^(?:template <.*?> )?(?:struct|using|enum class|#define|constexpr \w+) (\w+)", re.MULTILINE
@@ -31,11 +32,7 @@ class Signature:
 
     def __init__(self, name: str, out: str, leaf: str | None, stages: int, **dicts: Any) -> None:
         """`dicts` are its `tile`, `operands`, `warps` and `shared`."""
-        for what, given in dicts.items():
-            if not isinstance(given, Mapping | None):
-                raise MatmulError(f"{what} must be a dict, not {given!r}")
-        tile, operands = dicts["tile"] or {}, dicts["operands"] or {}
-        warps, shared = dicts["warps"] or {}, dicts["shared"] or {}
+        tile, operands, warps, shared = (_as_dict(*item) for item in dicts.items())
         if not (0 < len(tile) <= MAX_AXES and 0 < len(operands) <= MAX_OPERANDS):
             raise MatmulError(
                 f"a kernel has 1 to {MAX_AXES} tiled axes and 1 to {MAX_OPERANDS} operands"
@@ -43,7 +40,13 @@ class Signature:
         self.name, self.out, self.leaf, self.stages = name, out, leaf, check_stages(stages)
         self.tile, self.warps = _sizes("tile", tile), _sizes("warps", warps)
         self.operands = {operand: _parse_axes(operand, axes) for operand, axes in operands.items()}
-        self.shared: dict[str, str] = dict(shared)
+        self.shared: dict[str, str] = shared
+        self.gathered: dict[str, str] = {
+            operand: found[1]
+            for operand in operands
+            if (found := _GATHERED.search(operands[operand]))
+        }
+        """The axis in brackets, along which an operand is gathered and has its own extent."""
         _check_kernel_name(name, taken=[*operands, *tile])
         if len(set(map(type_name, operands))) < len(operands):
             raise MatmulError(
@@ -59,6 +62,11 @@ class Signature:
     def tiled(self, operand: str) -> list[str]:
         """The axes of an operand that have a tile."""
         return [axis for axis in self.operands[operand] if axis in self.tile]
+
+    def wide(self, operand: str) -> list[str]:
+        """The axes that an operand's tile spans. Each of the others only picks a matrix."""
+        gathered = self.gathered.get(operand)
+        return [axis for axis in self.tiled(operand) if self.tile[axis] > 1 or axis == gathered]
 
 
 def type_name(operand: str) -> str:
@@ -98,7 +106,7 @@ def _parse_axes(operand: Any, listed: Any) -> tuple[str, ...]:
         raise MatmulError(
             f"an operand's name is a small letter and then letters, digits or '_', not {operand!r}"
         )
-    axes = tuple(listed.split()) if isinstance(listed, str) else ()
+    axes = tuple(_GATHERED.sub(r"\1", listed, count=1).split()) if isinstance(listed, str) else ()
     if not 0 < len(set(axes)) == len(axes) <= MAX_AXES:
         raise MatmulError(
             f"{operand} needs 1 to {MAX_AXES} different axes, as in 'M K', not {listed!r}"
@@ -106,7 +114,8 @@ def _parse_axes(operand: Any, listed: Any) -> tuple[str, ...]:
     for axis in axes:
         if not _AXIS.fullmatch(axis):
             raise MatmulError(
-                f"an axis's name is a capital and then letters or digits, not {axis!r}"
+                "an axis's name is a capital and then letters or digits, and one axis of an "
+                f"operand may be in brackets; {operand} has {axis!r}"
             )
         if axis in _header_names() or axis.endswith("Tensor"):
             raise MatmulError(f"the tile header uses the name {axis!r}; give the axis another")
@@ -114,20 +123,23 @@ def _parse_axes(operand: Any, listed: Any) -> tuple[str, ...]:
 
 
 def _check_axes(signature: Signature) -> None:
-    tile, out = signature.tile, signature.operands[signature.out]
+    tile, gathered, out = signature.tile, signature.gathered, signature.operands[signature.out]
     for axis in tile:
-        if not any(axis in axes for axes in signature.operands.values()):
+        having = [operand for operand, axes in signature.operands.items() if axis in axes]
+        if not having:
             raise MatmulError(f"tile names the axis {axis!r}, which no operand has")
+        if all(gathered.get(operand) == axis for operand in having):
+            raise MatmulError(f"some operand must have {axis} without brackets, to give its extent")
     for operand, axes in signature.operands.items():
         tiled = signature.tiled(operand)
         for axis in axes:
             is_batch = axis in out and axes.index(axis) < len(axes) - len(tiled)
-            if axis not in tile and not (is_batch and tiled):
+            if axis not in tile and not (is_batch and tiled and axis != gathered.get(operand)):
                 raise MatmulError(
                     f"{operand}'s axis {axis} has no tile; only leading axes that "
                     f"{signature.out} has too may go without, as batch axes"
                 )
-        if len(wide := [axis for axis in tiled if tile[axis] > 1]) > 2:
+        if len(wide := signature.wide(operand)) > 2:
             raise MatmulError(
                 f"a tile has two axes, so all but two of {operand}'s {wide} need a tile of 1"
             )
@@ -143,6 +155,12 @@ def _check_axes(signature: Signature) -> None:
 
 def _is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _as_dict(what: str, given: Any) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise MatmulError(f"{what} must be a dict, not {given!r}")
+    return dict(given or {})
 
 
 def _sizes(what: str, given: Mapping[str, Any]) -> dict[str, int]:

@@ -174,7 +174,8 @@ def plan_streams(
     widest = VECTOR_BYTES * 8 // BITS[dtype]
     if decoded_to or loader == "sync_cyclic":
         move = "decode" if decoded_to else "copy"
-        width = gcd(vector_width(along_rows(factor), widest), row, 32 // bits if decoded_to else 0)
+        run = vector_width(along_rows(factor), widest) if factor.values.layout.size else widest
+        width = gcd(run, row, 32 // bits if decoded_to else 0)
         if width * BITS[dtype] < 8:
             raise Declined(f"a tile's rows hold one code of {name}, and a copy moves whole bytes")
     elif loader == "tma":

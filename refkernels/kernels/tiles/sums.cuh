@@ -109,14 +109,14 @@ struct Sums : NotStored {
 
   // Replaces each sum by `f` of itself and of the others' values at its place.
   template <typename F, typename... Others>
-  __device__ void update(F f, const Others&... others) {
+  __device__ auto update(F f, const Others&... others) {
     Tile updated = final_values();
     updated.update(f, others...);
     keep(updated);
   }
 
   template <typename X>
-  __device__ void operator=(const X& x) {
+  __device__ auto operator=(const X& x) {
     update([](Sum, Sum given) { return given; }, x);
   }
 

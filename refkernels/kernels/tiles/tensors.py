@@ -1,7 +1,6 @@
 """A `TileKernel`'s operands as matrices over its axes, with every size left to run time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -25,6 +24,8 @@ class Tensor(NamedTuple):
     factor: Factor
     axes: list[str]
     """The one or two axes of its tiles."""
+    rows: int | None
+    """Its own extent along the first of them, if it is gathered along that axis."""
 
 
 class Extents(NamedTuple):
@@ -46,7 +47,7 @@ def match_extents(signature: Signature, operands: dict[str, Dense | Quantized]) 
         for axis, extent in shape.items():
             if extent > MAX_EXTENT:
                 raise MatmulError(f"{name} has {axis} = {extent}, and the most is {MAX_EXTENT}")
-            if axis not in signature.tile and extent == 1:
+            if axis == signature.gathered.get(name) or (axis not in signature.tile and extent == 1):
                 continue
             if axis not in signature.tile and axis not in batch:
                 raise MatmulError(
@@ -76,11 +77,14 @@ def as_tensor(
     signature: Signature, leaf: str, name: str, operand: Dense | Quantized, extents: Extents
 ) -> Tensor:
     listed, tiled = _axes_of(signature, name, operand), signature.tiled(name)
-    axes = [axis for axis in tiled if signature.tile[axis] > 1]
+    axes, gathered = signature.wide(name), signature.gathered.get(name)
     if not axes or (leaf in SCALAR_LEAVES and len(tiled) <= 2):
         axes = tiled[-2:]
-    if isinstance(operand, Quantized):  # a stage keeps the scales of blocks that run along its rows
-        axes.sort(key=lambda axis: axis == listed[operand.axis])
+    # A tile's rows are what is gathered, and blocks run along them.
+    packed = listed[operand.axis] if isinstance(operand, Quantized) else None
+    if gathered and gathered == packed:
+        raise MatmulError(f"{name}'s blocks run along {packed}, so it cannot be gathered along it")
+    axes.sort(key=lambda axis: (axis != gathered, axis == packed))
     indexed = [axis for axis in tiled if axis not in axes]
     outer = (*extents.batch.values(), *(extents.tiled[axis] for axis in indexed))
     if len(outer) > MAX_OUTER_AXES:
@@ -89,7 +93,8 @@ def as_tensor(
         )
     wanted = [*extents.batch, *indexed, *[*axes, ""][:2]]
     order = [listed.index(axis) if axis in listed else None for axis in wanted]
-    return Tensor(name, factor_of(f"{name}.", _reorder(operand, order), outer, name), axes)
+    factor = factor_of(f"{name}.", _reorder(operand, order), outer, name)
+    return Tensor(name, factor, axes, operand.shape[listed.index(gathered)] if gathered else None)
 
 
 def _reorder(operand: Dense | Quantized, order: Sequence[int | None]) -> Dense | Quantized:
@@ -116,11 +121,16 @@ def _reorder(operand: Dense | Quantized, order: Sequence[int | None]) -> Dense |
     )
 
 
-@dataclass
-class Strides:
-    """The strides that a new size changes, which the kernel therefore takes as parameters."""
+class Sizes:
+    """The strides and counts that a new size changes, which the kernel takes as parameters."""
 
-    values: list[int]
+    def __init__(self) -> None:
+        self.values: list[int] = []
+
+    def add(self, value: int) -> str:
+        """Add a parameter, and give C that reads it through `Point p`."""
+        self.values.append(value)
+        return f"p.sizes[{len(self.values) - 1}]"
 
     def offset(self, factor: Factor, part: Operand) -> str:
         """C for the item of one of a factor's buffers at `Point p`.
@@ -137,11 +147,8 @@ class Strides:
         major = "p.j" if is_k_major(factor) else "p.i"
         terms = [c_expression(tiles, coordinates, wide=True)]
         for coordinate, ((_, stride), *tile) in zip(coordinates, dims, strict=True):
-            step = f"{stride}ll"
-            if (coordinate, stride) != (major, tile_items) and (
-                stride or part is not factor.tensor_scale
-            ):
-                step = f"p.strides[{len(self.values)}]"
-                self.values.append(stride)
+            follows = (coordinate, stride) == (major, tile_items)
+            is_constant = part is factor.tensor_scale and not stride
+            step = f"{stride}ll" if follows or is_constant else self.add(stride)
             terms.append(f"{coordinate} / {extent_of(tile)} * {step}")
         return " + ".join(terms)

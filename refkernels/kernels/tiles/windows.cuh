@@ -3,7 +3,7 @@
 // An element of a tensor. `outer` has its batch coordinates, and then those along axes whose tile is 1.
 struct Point {
   unsigned outer[MAX_OUTER_AXES], i, j;
-  const long long* strides;  // those of the kernel's strides that are not compiled in
+  const long long* sizes;  // the kernel's strides and counts of rows that are not compiled in
 };
 
 // Which thread accesses which values of a tile that is stored as `Stored`, in the role of the left
@@ -19,15 +19,7 @@ struct Access {
 
 template <unsigned COUNT, unsigned BITS> using Items = Run<(COUNT * BITS + 7) / 8>;
 
-// COUNT items of a buffer, the first in the lowest bits.
-template <unsigned COUNT, unsigned BITS, typename Offset>
-__device__ Items<COUNT, BITS> load_items(const char* buffer, Offset item) {
-  auto items = at<Items<COUNT, BITS>>(buffer + (BITS < 8 ? item >> 1 : item * (BITS / 8)));
-  if constexpr (COUNT * BITS < 8) items.word[0] >>= 4 * (item & 1);
-  return items;
-}
-
-__device__ Vector ZEROS;
+__device__ Vector ZEROS;  // what a load past an edge reads
 
 // A tensor scale, as what multiplies and what divides. The compiler drops the one that is 1.
 struct Scaling {
@@ -41,7 +33,7 @@ struct InMemory {
   __device__ const Memory& self() const { return static_cast<const Memory&>(*this); }
 
   template <typename T>
-  __device__ Sum value_in(const T& tile, unsigned v) const {
+  __device__ auto value_in(const T& tile, unsigned v) const {
     return self().value(tile.template place<typename Memory::I>(v), tile.template place<typename Memory::J>(v));
   }
 
@@ -51,7 +43,6 @@ struct InMemory {
     using I = typename T::I;
     using J = typename T::J;
     static_assert(!Memory::Matrix::QUANTIZED, "a quantized operand cannot be written");
-    static_assert(!Memory::GATHERED, "a gathered window cannot be written");
     static_assert(HAS_AXIS<Memory, I> && SAME<OtherAxis<Memory, I>, J>, "a store needs a window over the axes of its values");
     using R = Access<typename Memory::Stored, 'C', I, J>;
     using Floats = Items<R::WIDTH, Memory::BITS>;
@@ -75,13 +66,12 @@ struct InMemory {
 
   template <typename X>
   __device__ void assign(const X& x) const {
-    if constexpr (KIND_OF<X> >= Kind::rows) {
+    if constexpr (KIND_OF<X> == Kind::sums) {
       store(as_values(x));
-    } else {
-      using I = typename Memory::I;
-      using J = typename Memory::J;
-      Either<Held<I, J>::EXISTS, Values<I, J>, Values<J, I>> tile(tile_along<Either<Held<I, J>::EXISTS, I, J>>(self()),
-                                                                  tile_along<Either<Held<I, J>::EXISTS, J, I>>(self()), 0);
+    } else {  // through registers, with the axes in an order that the leaf has sums for
+      using I = Either<Held<typename Memory::I, typename Memory::J>::EXISTS, typename Memory::I, typename Memory::J>;
+      using J = OtherAxis<Memory, I>;
+      Values<I, J> tile(tile_along<I>(self()), tile_along<J>(self()), 0);
       tile.update([](Sum, Sum given) { return given; }, x);
       store(tile);
     }
@@ -104,9 +94,7 @@ struct InMemory {
     static_assert(!sizeof(Memory), "a window takes a product only after 'accumulating(block, semiring)'");
   }
   template <typename... Any>
-  __device__ void mma(const Any&...) const {
-    static_assert(!sizeof(Memory), "a window takes a product only after 'accumulating(block, semiring)'");
-  }
+  __device__ void mma(const Any&...) const { mm(); }
   __device__ void reset() const {
     static_assert(!sizeof(Memory), "'reset' is for Sums in registers; in memory, 'mm' starts afresh");
   }
@@ -117,8 +105,12 @@ struct InMemory {
   }
 };
 
+struct SameRow {
+  __device__ int operator()(int row) const { return row; }
+};
+
 // One tile of a tensor in global memory. Loads give zero past an edge, and stores skip it.
-template <typename M, typename Gather = NoAxis>
+template <typename M, typename Gather = SameRow>
 struct Window : InMemory<Window<M, Gather>> {
   using Matrix = M;
   using Stored = M;
@@ -127,7 +119,7 @@ struct Window : InMemory<Window<M, Gather>> {
   static constexpr Kind KIND = Kind::window;
   static constexpr Type TYPE = M::TYPE;
   static constexpr unsigned BITS = M::BITS, EXACT_IN = M::EXACT_IN;
-  static constexpr bool PACKED = M::QUANTIZED, GATHERED = !SAME<Gather, NoAxis>;
+  static constexpr bool PACKED = M::QUANTIZED, GATHERED = M::GATHERED;
   // On tensor cores the tensor scale waits for the sums, since 16 bits would round it.
   static constexpr bool OWES_SCALE = TENSOR_CORES && M::HAS_TENSOR_SCALE;
 
@@ -143,16 +135,19 @@ struct Window : InMemory<Window<M, Gather>> {
   __device__ void operator=(const X& x) const { this->assign(x); }
   __device__ void operator=(const Window& x) const { this->assign(x); }
 
-  // The window whose row r is the tensor's row `f(r)`, or zeros if there is no such row.
+  // The window whose row r is the tensor's row `f(r)`. A row that the tensor lacks lies past its edge.
   template <typename F>
-  __device__ Window<M, F> gathered(F f) const { return {{}, buffers, map, first, exists, i, j, f}; }
+  __device__ auto gathered(F f) const {
+    static_assert(GATHERED || !sizeof(F), "put the axis to gather along in brackets, as in operands=dict(x='[M] K')");
+    return Window<M, F>{{}, buffers, map, first, exists, i, j, f};
+  }
 
   __device__ const Window& origin() const { return *this; }
-  __device__ bool inside(const Point& p) const { return exists & i.holds(p.i) & j.holds(p.j); }
+  __device__ bool inside(const Point& p) const { return exists & (GATHERED ? p.i < M::rows(p) : i.holds(p.i)) & j.holds(p.j); }
   __device__ Point point(unsigned row, unsigned column) const {
     Point p = first;
     p.i = i.at(row), p.j = j.at(column);
-    if constexpr (GATHERED) p.i = i.holds(p.i) ? gather(p.i) : p.i;
+    if constexpr (GATHERED) p.i = i.holds(p.i) ? gather(int(p.i)) : -1;
     return p;
   }
 
@@ -171,7 +166,7 @@ struct Window : InMemory<Window<M, Gather>> {
   __device__ Scaling scaling(unsigned row, unsigned column) const {
     if constexpr (!M::HAS_TENSOR_SCALE) return {};
     Point p = point(row, column);
-    p.i = min(p.i, i.edge - 1), p.j = min(p.j, j.edge - 1);
+    p.i = min(p.i, (GATHERED ? M::rows(p) : i.edge) - 1), p.j = min(p.j, j.edge - 1);
     EACH(d, MAX_OUTER_AXES) if (!exists && d >= M::BATCH_AXES) p.outer[d] = 0;
     const float factor = __ldg(reinterpret_cast<const float*>(buffers.tensor_scale) + M::tensor_scale_at(p));
     return M::DIVIDES ? Scaling{1, factor} : Scaling{factor, 1};
@@ -180,7 +175,6 @@ struct Window : InMemory<Window<M, Gather>> {
   // The run that starts at value `v` of an access, and the scale of any of its values.
   template <typename R>
   __device__ auto load_run(unsigned line, unsigned k, unsigned v) const {
-    static_assert(!GATHERED || R::WIDTH == 1 || M::J_MAJOR, "a gathered window's rows must be stored one after another");
     const char* from = find<BITS, M::values_at, R>(buffers.values, line, k, v);
     const bool is_inside = inside(point_of<R>(line, k, v));
     // Floats are always loaded from somewhere, which lets the compiler share them between two products.
@@ -222,8 +216,8 @@ struct Window : InMemory<Window<M, Gather>> {
     if constexpr (!M::NESTS || GATHERED || ITEM_BITS * R::WIDTH < 8) {
       return buffer + bytes(point_of<R>(line, k, v));
     } else {
-      const Point of_thread = {{}, R::i(threadIdx.x, 0, 0, 0), R::j(threadIdx.x, 0, 0, 0), first.strides};
-      const Point of_value = {{}, R::i(0, line, k, v), R::j(0, line, k, v), first.strides};
+      const Point of_thread = {{}, R::i(threadIdx.x, 0, 0, 0), R::j(threadIdx.x, 0, 0, 0), first.sizes};
+      const Point of_value = {{}, R::i(0, line, k, v), R::j(0, line, k, v), first.sizes};
       return buffer + bytes(of_thread) + bytes(point(0, 0)) + bytes(of_value);
     }
   }
@@ -240,7 +234,7 @@ struct Tensor {
   // Under TMA, `values` may be the tensor map if nothing else reads the tensor.
   __device__ Tensor(const void* values, const char* scales, const char* tensor_scale, Point batch, const void* map = nullptr)
       : whole{{}, {static_cast<const char*>(values), scales, tensor_scale}, map ? map : values, batch, true,
-              typename M::I(), typename M::J(), NoAxis()} {}
+              typename M::I(), typename M::J(), {}} {}
 
   template <typename... Given>
   __device__ Window<M> operator()(Given... tiles) const {
@@ -251,10 +245,7 @@ struct Tensor {
     return window;
   }
 
-  __device__ List<Axes...> my_tile() const {
-    static_assert(!sizeof(M), "'my_tile' belongs to the operand that 'out' names");
-    return {};
-  }
+  __device__ auto my_tile() const { static_assert(!sizeof(M), "'my_tile' belongs to the operand that 'out' names"); }
 
  private:
   template <typename A>

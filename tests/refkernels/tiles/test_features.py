@@ -1,5 +1,7 @@
 """Each kind of tile, each leaf, and the arithmetic."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -188,10 +190,50 @@ def test_gathered_rows_and_a_computed_factor(card):
         s.mma(rows, w(n, k)), s.mma(rows, computed(k, n, [](int k, int n) { return k == n; }));
       }
       y(m, n) = s;"""
-    x, w, table = by_line(M, 48), normal(N, 48), np.arange(M, dtype=np.int32)[::-1] - 2
-    y = run(card, kernel(body, extras=", const int* table"), (x, w), (M, N), table)
-    rows = np.where(table[:, None] < 0, 0, values(x)[table])
-    assert_close(y, rows @ (values(w) + np.eye(N, 48)).T)
+    x, w, table = by_line(50, 48), normal(N, 48), np.arange(M, dtype=np.int32)[::-1] * 2 - 3
+    product = kernel(body, PRODUCT | {"x": "[M] K"}, extras=", const int* table")
+    y = run(card, product, (x, w), (M, N), table)
+    assert_close(y, take_rows(values(x), table) @ (values(w) + np.eye(N, 48)).T)
+
+
+def take_rows(x, table):
+    return np.where((table >= 0) & (table < len(x)), x[table % len(x)].T, 0).T
+
+
+def test_experts_gather_their_tokens_and_scatter_their_results(card):
+    """There are more slots than tokens, and the rows of z are strided."""
+    body = """Shared xs(x); Sums s(m, n);
+      const auto token = [&](int slot) { return tokens[slot]; };
+      for (K k : K()) {
+        copy(xs(m, k), x(m, k).gathered(token)), xs(m, k).wait(), sync_shared();
+        s.mma(xs(m, k), w(E(experts[m.number]), n, k)), sync_shared();
+      }
+      y(m, n).gathered([](int slot) { return 39 - slot; }) = s * mix(m) + z(n, m).gathered(token);"""
+    axes = {"x": "[M] K", "w": "E N K", "mix": "M", "z": "N [M]", "y": "[M] N"}
+    options = {"tile": {"M": 16, "N": 16, "K": 32, "E": 1}, "shared": {"x": "async_cyclic"}}
+    product = kernel(body, axes, extras=", const int* tokens, const int* experts", **options)
+    tokens, experts = (
+        np.arange(M, dtype=np.int32) * 5 % 10 - np.arange(M, dtype=np.int32) % 3,
+        np.int32([1, 0, 1]),
+    )
+    w = la.stack(la.quantize(normal(N, 48) * size) for size in (1, 9))
+    x, mix, z = normal(4, 48), normal(M), normal(N, 8)
+    y = run(card, product, (x, w, mix, z), (38, N), tokens, experts, fill=5)
+    sums = np.einsum("mk,mnk->mn", take_rows(values(x), tokens), values(w)[experts.repeat(16)[:M]])
+    assert_close(y[:2:-1], (sums * mix[:, None] + take_rows(z.T, tokens))[2:])
+    assert (y[:3] == 5).all()
+
+
+def test_windows_take_rows_and_compound_assignments_and_extents_are_signed(card):
+    body = """Sums s(m, n); s = x(m, n);
+      y(m, n) = s.row_max();
+      y(m, n) *= x(m, n) - s.row_max();
+      y(m, n) += where(coordinates(n) > N::extent() - 99, erf(x(m, n)), 0);
+      for (N never : N().before(m.stop() - 999)) y(m, never) = 0;"""
+    x = normal(M, 16)
+    y = run(card, kernel(body, {"x": "M N", "y": "M N"}, tile={"M": 16, "N": 16}), (x,), (M, 16))
+    top = values(x).max(1, keepdims=True)
+    assert_close(y, top * (x - top) + np.vectorize(math.erf)(values(x)))
 
 
 @pytest.mark.parametrize("leaf", ["mma", "register"])

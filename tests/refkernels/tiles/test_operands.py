@@ -1,5 +1,7 @@
 """A kernel takes any operand that `matmul` takes."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -70,6 +72,28 @@ def test_empty_sizes(card):
     product = kernel(MATMUL)
     assert (run(card, product, (normal(M, 0), la.quantize(normal(N, 0))), (M, N)) == 0).all()
     assert run(card, product, (normal(0, 0), la.quantize(normal(N, 0))), (0, N)).shape == (0, N)
+    body = "Shared ws(w); Sums s(m, n); for (K k : K()) copy(ws(n, k), w(n, k)); y(m, n) = s;"
+    shared = kernel(body, shared={"w": "tma"})
+    assert (run(card, shared, (normal(M, 0), la.quantize(normal(N, 0))), (M, N)) == 0).all()
+
+
+def test_a_warm_kernel_follows_strides_alignment_and_tensor_scale(card):
+    product, wide, w = kernel(MATMUL), normal(M, 80), quantized(N, 32)
+    there, y = card.put(wide), card.put(np.empty((M, N), F32))
+    for columns, scale in (np.s_[:32], 1), (np.s_[8:40], 3), (np.s_[1:33], 3), (np.s_[31::-1], 1):
+        scaled = replace(w, tensor_scale=np.array(scale, F32))
+        product(there[:, columns], card.put(scaled), y, device=card.device)
+        assert_close(card.get(y), values(wide[:, columns]) @ values(scaled).T)
+
+
+def test_out_may_be_an_input_only_tile_for_tile(card):
+    double = kernel("y(m, n) = 2 * x(m, n);", {"x": "M N", "y": "M N"}, tile={"M": 16, "N": 8})
+    x = card.put(normal(25, 24).copy())
+    double(x[1:], x[1:], device=card.device)
+    assert (card.get(x)[1:] == 2 * normal(25, 24)[1:]).all()
+    for call, arguments in (double, (x[:24], x[1:])), (kernel(MATMUL), (x[1:], x[:24], x[1:])):
+        with pytest.raises(rk.MatmulError, match="y shares memory with x, which would change"):
+            call(*arguments, device=card.device)
 
 
 def test_batch_axes_go_to_the_grid_and_broadcast(card):

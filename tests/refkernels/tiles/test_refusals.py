@@ -27,6 +27,7 @@ TWO_CONTRACTED = {
 }
 OTHER_K = {"operands": PRODUCT | {"w": "N D"}, "tile": dict.fromkeys("MNKD", 16)}
 GATHERED = f"{S} s.mma(x(m, k).gathered([](unsigned row) {{ return row; }}), w(n, k));"
+TABLE = {"operands": PRODUCT | {"x": "[M] K"}}
 LEAST = "y(m, n).accumulating(Block<1, 1>())"
 ALONG_N = la.concatenate([quantized(32, 16), la.quantize(9 * normal(32, 16))]).T
 
@@ -39,7 +40,10 @@ PROGRAMS = [
     (f"{S} Sums t(n, k); s.mma(x(m, k), t);", {}, "but not the right one"),
     (f"{S} Sums t(k, m); s.mma(t, w(n, k));", {}, "only along their second axis"),
     (f"{S} Sums t(n, m); s += t;", {}, "the same axes in the same order"),
+    (f"{S} y(m, n) = s * Rows(n);", {}, "with Rows over their first axis"),
     (f"{S} s += x(m, k);", {}, "an axis that the result lacks"),
+    (f"{S} y(m, n) = s + x(m, k);", {}, "an axis that the result lacks"),
+    (f"{S} exp(s * coordinates(k));", {}, "an axis that the result lacks"),
     (f"{S} x(m, k) = s;", {}, "a window over the axes of its values"),
     ("K k; w(n, k) = Sums(n, k);", {}, "a quantized operand cannot be written"),
     ("y(m, n).reset();", {}, "'reset' is for Sums in registers"),
@@ -54,8 +58,9 @@ PROGRAMS = [
     (SHARED, BLOCK_SCALED | {"w": quantized(16, 64, scheme="mxfp4")}, "and no other scheme"),
     (SHARED, BLOCK_SCALED | {"w": quantized(16, 64, axis=0)}, "run along the contracted axis"),
     (SHARED, {}, "name it in the TileKernel's 'shared'"),
-    (GATHERED, {"leaf": "cmma"}, "a gathered operand needs the mma leaf"),
-    (GATHERED, {"leaf": "register"}, "a gathered operand needs the mma leaf"),
+    (GATHERED, {}, "put the axis to gather along in brackets"),
+    (GATHERED, TABLE | {"leaf": "cmma"}, "a gathered operand needs the mma leaf"),
+    (GATHERED, TABLE | {"leaf": "register"}, "a gathered operand needs the mma leaf"),
     (f"{MMA} s.row_max();", {"leaf": "cmma"}, "cannot be folded"),
     (f"{S} s.mma(Sums(m, k), w(n, k));", {"leaf": "cmma"}, "its Sums cannot be a factor"),
     (f"{S} s.mma(Sums(m, k), w(n, k));", {"leaf": "interleaved"}, "under the interleaved leaf"),
@@ -67,7 +72,7 @@ PROGRAMS = [
     ("Sums s(m, n, MinSum());", {}, "tensor cores cannot do min-sum"),
     (MMA, {"tile": {"M": 8, "N": 16, "K": 32}}, "so swap them or widen their tiles"),
     (MMA, {"tile": {"M": 16, "N": 16, "K": 8}}, "the contracted tile is 16 or more"),
-    ("x.my_tile();", {}, "belongs to the operand that 'out' names"),
+    ("const auto [a, b] = x.my_tile();", {}, "belongs to the operand that 'out' names"),
     ("sum = 1;", {}, 'identifier "sum" is undefined'),
 ]
 
@@ -93,6 +98,7 @@ def test_a_wrong_program(body, change, sentence):
         (", int count", (0.5,), "line 1: a float was given for an integer parameter"),
         (", int count", (2**40,), "line 1: an integer argument does not fit"),
         (", const float* p", (np.zeros(2, np.int32),), "line 1: .* its parameter's type"),
+        (", const struct __nv_bfloat16* p", (X,), "line 1: .* its parameter's type"),
     ],
 )
 def test_arguments_that_do_not_fit_their_parameters(extras, given, sentence):
@@ -120,6 +126,9 @@ def test_a_source_that_does_not_have_the_kernel():
         ((X[0], W, Y), {}, r"x has shape \(64,\), and needs the axes M K"),
         ((np.stack([X, X]), W, Y), {}, "x has more batch dims than y"),
         ((np.stack([X, X]), W, np.stack([Y] * 3)), {}, "x has batch dim -1 = 2, but y has 3"),
+        ((X, W, Y.astype(float)), {}, "y is float64, and the mma leaf has float32 sums"),
+        ((X, W, Y), {"operands": PRODUCT | {"w": "N [K]"}}, "w's blocks run along K"),
+        ((X, W, Y), TABLE | {"shared": {"x": "tma"}}, "can gather x only by whole rows"),
         ((X.astype(int), W, Y), {}, "x is int64"),
         ((X.tolist(), W, Y), {}, "x must be an array or a QuantizedTensor, not a list"),
         ((X, W), {}, "takes the operands x, w, y, and was given 2"),
@@ -163,6 +172,8 @@ def test_operands_on_two_devices(stand_in):
         ({"name": "copy"}, "the tile header has a function 'copy'"),
         ({"operands": PRODUCT | {"x": "M K>;"}}, "an axis's name is a capital"),
         ({"operands": PRODUCT | {"x": "M Sums"}}, "the tile header uses the name 'Sums'"),
+        ({"operands": PRODUCT | {"x": "[M] [K]"}}, "one axis of an operand may be in brackets"),
+        ({"operands": PRODUCT | {"x": "M [K]", "w": "N [K]"}}, "K without brackets"),
         ({"operands": PRODUCT | {"x": "M M"}}, "different axes"),
         ({"operands": PRODUCT | {"x\n": "M K"}}, "an operand's name is a small letter"),
         ({"operands": PRODUCT | {"x_": "M K"}}, "differ in more than '_'"),

@@ -32,7 +32,7 @@ def state_product(out: Header, problem: Problem) -> tuple[str, str]:
     offset = partial(offset_at, batch=problem.batch, matrix="p.outer[0]")
     tensors = ("x", problem.x, m, k), ("w", problem.w, n, k), ("bias", bias, m, n), ("y", y, m, n)
     for name, factor, i, j in tensors:
-        stated = out.state_tensor(name, factor, (i, j), offset, listed=(i.name, j.name))
+        stated = out.state_tensor(name, factor, (i, j), offset, (i.name, j.name))
         out.text(f"using {name.title()}Tensor = {stated};")
     rows, columns, _ = out.tiling.axes
     out.state_sums(rows, columns)
@@ -63,13 +63,8 @@ def _state_operand(out: Header, design: Design, side: int) -> tuple[list[str | T
 
 
 def generate(design: Design, hardware: Hardware) -> Kernel:
-    problem, tiling, ring, out = (
-        design.problem,
-        design.tiling,
-        design.ring,
-        Header("staged", design.ring),
-    )
-    rows, columns, depth = design.block
+    problem, tiling, ring = design.problem, design.tiling, design.ring
+    out, (rows, columns, depth) = Header("staged", ring), design.block
     output = state_product(out, problem)
     (x, x_note), (w, w_note) = (_state_operand(out, design, side) for side in (0, 1))
     blocks = state_work(out, problem.batch, ceil_div(problem.m, rows), ceil_div(problem.n, columns))
