@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
-from layoutalg import Layout, LayoutError, compose, is_contiguous
+from layoutalg import Layout, LayoutError, Swizzle, Swizzled, compose, is_contiguous, recast
+from layoutalg.access import bank_conflicts
 
 LANES = 32
 
@@ -51,6 +53,13 @@ class Index:
     def over(self, stored: Layout) -> Index:
         """The same accesses in a buffer, if these offsets are flat indices into `stored`."""
         return Index(compose(stored, self.layout), self.names)
+
+    def coordinate(self, shape: Sequence[int], dim: int) -> Index:
+        """One coordinate of each element, if these offsets are flat indices into `shape`."""
+        return Index(coordinate_of(self.layout, shape, dim), self.names)
+
+    def in_bytes(self, bits: int) -> Index:
+        return Index(recast(self.layout, bits, 8), self.names)
 
     def deal(self, tile: str, to: Index) -> Index:
         """Replace the dims `tile` by those of `to`, whose offsets are flat indices into them."""
@@ -140,6 +149,15 @@ def coordinate_of(layout: Layout, shape: Sequence[int], dim: int) -> Layout:
 
 def without_broadcasts(layout: Layout) -> Layout:
     return Layout([[f for f in dim if f[1]] or [(1, 0)] for dim in layout.dims])
+
+
+@lru_cache(maxsize=4096)
+def count_conflicts(warp: Layout, bits: int, swizzle: Swizzle | None) -> int:
+    """The bank conflicts of one instruction, whose items `warp` gives by `(lane, value)`."""
+    if warp.shape[1] * bits < 8:  # a code is read with its byte
+        warp, bits = Layout([[(e, s // 2) for e, s in dim] for dim in warp.dims]), 8
+    stored = Swizzled(warp, swizzle, value_bits=bits) if swizzle else warp
+    return bank_conflicts(stored, value_bits=bits, access_bytes=warp.shape[1] * bits // 8)
 
 
 def prove_cover(name: str, index: Index, shape: Sequence[int]) -> None:

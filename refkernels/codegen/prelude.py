@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from layoutalg import Layout, LayoutError, Swizzle, Swizzled, recast, widest_vector
-from layoutalg.access import bank_conflicts, sectors
+from layoutalg import Layout, LayoutError, Swizzle, widest_vector
+from layoutalg.access import sectors
 from layoutalg.layout import bounds
 from layoutalg.notation.c import c_expression, c_statements
 from layoutalg.operations.views import resize
-from refkernels.codegen.digits import Index, coordinate_of, prove, prove_cover
+from refkernels.codegen.digits import Index, count_conflicts, prove, prove_cover
 from refkernels.codegen.matrices import batch_expression
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap
@@ -74,13 +74,11 @@ class Prelude(Scope):
 
         A `swizzle` counts bytes from `start`.
         """
-        width = _prove_vectors(name, index)
-        lanes = index.only("lane", "value").layout
-        warp = Swizzled(lanes, swizzle, value_bits=bits) if swizzle else lanes
-        conflicts = bank_conflicts(warp, value_bits=bits, access_bytes=width * bits // 8)
+        _prove_vectors(name, index)
+        conflicts = count_conflicts(index.only("lane", "value").layout, bits, swizzle)
         prove(conflicts == 0, f"{name} has {conflicts} bank conflicts", index)
         origin = f"shared_start() + {start}" if start else "shared_start()"
-        first = Index(recast(index.layout, bits, 8), index.names).first
+        first = index.in_bytes(bits).first
         *before, offset = c_statements(first.layout, swizzle, _operands(first), "unsigned")
         address = f"{origin} + ({offset})" if swizzle else f"{origin} + {offset}"
         self._define("unsigned", name, index, address, before=before)
@@ -103,13 +101,10 @@ class Prelude(Scope):
         width = _prove_vectors(name, index)
         prove(vector_width(operand, width) == width, f"{name} is not stored in vectors", index)
 
-        coordinates = [
-            Index(coordinate_of(index.layout, covered, dim), index.names)
-            for dim in range(len(covered))
-        ]
+        coordinates = [index.coordinate(covered, dim) for dim in range(len(covered))]
         try:
             offsets = index.over(resize(operand.layout, covered))
-            address = _in_bytes(offsets, operand.bits, wide=True)
+            address = _expression(offsets.in_bytes(operand.bits), wide=True)
             self._one_access[name] = offsets.only("lane", "value").layout, operand.bits
         except LayoutError:  # a tile such as (48, 3) does not nest in ours: go by coordinates
             operands = [f"({_expression(coordinate)})" for coordinate in coordinates]
@@ -117,13 +112,11 @@ class Prelude(Scope):
         self._define("long long", f"{name}_at", index, address)
 
         guards = []
-        for dim, (coordinate, extent) in enumerate(
-            zip(coordinates, operand.layout.shape, strict=True)
-        ):
+        for dim, extent in enumerate(operand.layout.shape):
             if runtime_rows and dim == 0:
-                guards.append(f"{_expression(coordinate)} < m")
-            elif bounds(coordinate.layout)[1] >= extent:
-                guards.append(f"{_expression(coordinate)} < {extent}u")
+                guards.append(f"{_expression(coordinates[dim])} < m")
+            elif bounds(coordinates[dim].layout)[1] >= extent:
+                guards.append(f"{_expression(coordinates[dim])} < {extent}u")
         more = ["m"] if runtime_rows else []
         self._define("bool", f"{name}_inside", index, " && ".join(guards) or "true", more)
 
@@ -164,8 +157,3 @@ def _expression(index: Index, *, wide: bool = False) -> str:
 
 def _operands(index: Index) -> list[str]:
     return [f"t.{name}" if name in _THREAD else name for name in index.names]
-
-
-def _in_bytes(index: Index, bits: int, *, wide: bool) -> str:
-    """The same in bytes."""
-    return _expression(Index(recast(index.layout, bits, 8), index.names), wide=wide)

@@ -24,17 +24,10 @@ from refkernels.kernels.tiles.signature import Signature
 
 _MAX_KINDS = 4096
 _EMULATOR = "emulator:sm_90"
-_ITEMS: dict[type, str] = {
-    np.int32: "int",
-    np.int64: "long long",
-    np.float32: "float",
-    np.float64: "double",
-}
-_ITEMS |= {np.int8: "signed char", np.uint8: "unsigned char", np.bool_: "bool"}
-_ITEMS |= {np.int16: "short", np.uint16: "unsigned short"}
-_ITEMS |= {np.uint32: "unsigned", np.uint64: "unsigned long long"}
-_ITEMS |= {np.float16: "struct __half", ml_dtypes.bfloat16: "struct __nv_bfloat16"}
-_C_TYPES = {np.dtype(item): name for item, name in _ITEMS.items()}
+_C_TYPES = {"int8": "signed char", "int16": "short", "int32": "int", "int64": "long long"}
+_C_TYPES |= {f"u{item}": f"unsigned {c.removeprefix('signed ')}" for item, c in _C_TYPES.items()}
+_C_TYPES |= {"float16": "struct __half", "bfloat16": "struct __nv_bfloat16"}
+_C_TYPES |= {"float32": "float", "float64": "double", "bool": "bool"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,6 +86,8 @@ class _Compiled(NamedTuple):
     kernel: Kernel
     proofs: list[Proof]
     device: KernelDevice
+    safe_distances: dict[str, int]
+    """For each input's buffer, the bytes from the start of `out` at which they cannot overlap."""
 
     def launch(self, args: tuple[Any, ...]) -> TileLaunch:
         k = self.kernel
@@ -148,7 +143,7 @@ class TileKernel:
         if tensors.is_tensor(arguments[self._out] if len(arguments) > self._out else None):
             with tensors.on_stream_of(arguments[self._out]):
                 return self(*map(tensors.as_array, arguments), device=device)
-        (kernel, _, runner), args = self._bind(arguments, device)
+        (kernel, _, runner, _), args = self._bind(arguments, device)
         if not kernel.grid[0]:
             return None
         if type(runner) is Emulated:
@@ -187,29 +182,35 @@ class TileKernel:
             if len(self._compiled) >= _MAX_KINDS:
                 self._compiled.clear()
             self._compiled[key or object()] = compiled
-        self._latest, buffers = compiled, {}
+        self._latest, runner, buffers = compiled, compiled.device, self._buffers(arguments)
+        start = runner.address(buffers[self._prefixes[self._out]])
+        for name, distance in compiled.safe_distances.items():
+            if abs(runner.address(buffers[name]) - start) < distance:
+                self._check_in_place(arguments, runner)
+                break
+        return compiled, (*runner.arguments(compiled.kernel, buffers), *extras)
+
+    def _buffers(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
+        buffers = {}
         for prefix, operand in zip(self._prefixes, arguments, strict=False):
             buffers.update(named(prefix, operand))
-        out = arguments[self._out]
-        others = [array for name, array in buffers.items() if name != self._prefixes[self._out]]
-        if _is_array(out) and compiled.device.overlaps(out, others):
-            self._check_in_place(arguments, compiled.device)
-        return compiled, (*compiled.device.arguments(compiled.kernel, buffers), *extras)
+        return buffers
 
     def _check_in_place(self, arguments: tuple[Any, ...], device: KernelDevice) -> None:
         """An operand may share memory with `out` only if both have the same tiles there."""
         signature, out = self._signature, arguments[self._out]
+        if not _is_array(out):  # a quantized `out` gives only the grid, and is never written
+            return
         for (name, axes), x in zip(signature.operands.items(), arguments, strict=False):
             if name == signature.out or not device.overlaps(out, [*named(name, x).values()]):
                 continue
-            same_array = operand_key(x) == operand_key(out) and device.address(x) == device.address(
-                out
-            )
+            same_shape = operand_key(x) == operand_key(out)
+            same_array = same_shape and device.address(x) == device.address(out)
             same_rows = signature.gathered.get(name) == signature.gathered.get(signature.out)
             if not (same_array and same_rows and axes == signature.operands[signature.out]):
                 raise MatmulError(
-                    f"{signature.out} shares memory with {name}, which would change while it is read; "
-                    "only the same array with the same axes can be both"
+                    f"{signature.out} shares memory with {name}, which would change while it is "
+                    "read; only the same array with the same axes can be both"
                 )
 
     def _compile(self, given: tuple[Any, ...], extras: list[Any], device: Any) -> _Compiled:
@@ -233,14 +234,23 @@ class TileKernel:
             raise la.DeviceError(f"a TileKernel runs on 'cuda' or an emulator, not on {device!r}")
         described = {name: runner.describe(x) for name, x in operands.items()}
         kernel, proofs = generate(signature, self._source, described, types, runner.hardware)
+        spans = {name: _span(array) for name, array in self._buffers(given).items()}
+        out_span = spans.pop(self._prefixes[self._out])
+        distances = {name: span + out_span for name, span in spans.items()}
         try:
-            return _Compiled(kernel, proofs_in_use(proofs, kernel.ptx), runner)
+            return _Compiled(kernel, proofs_in_use(proofs, kernel.ptx), runner, distances)
         except CompileError as error:
             raise CompileError(first_error(str(error), kernel.name, self._source)) from None
 
 
 def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) or is_on_gpu(x)
+
+
+def _span(array: Any) -> int:
+    """The bytes from an array's lowest address to the end of its highest element."""
+    steps = zip(array.shape, array.strides, strict=True)
+    return int(array.dtype.itemsize + sum((extent - 1) * abs(stride) for extent, stride in steps))
 
 
 def _as_argument(x: Any) -> Any:
@@ -258,11 +268,11 @@ def _extra_key(x: Any) -> Any:
 
 def _c_type(name: str, x: Any) -> str:
     if isinstance(x, np.int32 | np.int64 | np.float32 | np.float64):
-        return _C_TYPES[x.dtype]
-    if not _is_array(x) or x.dtype not in _C_TYPES:
+        return _C_TYPES[str(x.dtype)]
+    if not _is_array(x) or str(x.dtype) not in _C_TYPES:
         raise MatmulError(
             f"{name} must be a real number of at most 64 bits or an array of them, not {what(x)}"
         )
     if not x.flags.c_contiguous:
         raise MatmulError(f"{name} becomes a plain pointer, so it must be contiguous")
-    return f"{_C_TYPES[x.dtype]}*"
+    return f"{_C_TYPES[str(x.dtype)]}*"

@@ -6,16 +6,10 @@ from itertools import permutations
 from math import gcd
 
 from layoutalg import Layout, merge, split, widest_vector
-from refkernels.codegen.digits import LANES, Index, coordinate_of, prove
+from refkernels.codegen.digits import Index, prove
 from refkernels.kernels.tiles.leaves import WGMMA_MAX_N, rows_for_ldmatrix
 from refkernels.kernels.tiles.streams import Stream, Streams
-from refkernels.kernels.tiles.tiling import (
-    NO_AXIS,
-    Axis,
-    Tiling,
-    bit_strides,
-    from_bits,
-)
+from refkernels.kernels.tiles.tiling import NO_AXIS, Axis, Tiling, bit_strides, from_bits
 from refkernels.problem import VECTOR_BYTES, Factor, vector_width
 
 
@@ -87,16 +81,12 @@ class Access:
 
     def coordinate(self, dim: int) -> Index:
         """Along the memory's i or j."""
-        shape, along = (self.line.tile, self.k.tile), 1 - dim if self.is_flipped else dim
-        return replace(self.index, layout=coordinate_of(self.index.layout, shape, along))
+        along = 1 - dim if self.is_flipped else dim
+        return self.index.coordinate((self.line.tile, self.k.tile), along)
 
     def over(self, stored: Layout, index: Index | None = None) -> Index:
         """These accesses, or those of `index`, in a buffer that holds the memory's `[i, j]`."""
         return (index or self.index).over(stored.T if self.is_flipped else stored)
-
-    def one_instruction(self, stored: Layout) -> Layout:
-        """The items of one warp's instruction. Those of all the others lie a constant away."""
-        return self.over(stored).only("thread", "value").layout[:LANES, : self.width]
 
 
 @lru_cache(maxsize=4096)

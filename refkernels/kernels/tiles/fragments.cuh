@@ -1,10 +1,13 @@
 // Loads a factor as the leaf takes it. A fragment is a thread's share of one step of the leaf.
 
+// A factor's EXACT_IN is the set of 16-bit types that hold its values unrounded, with a bit for each.
+__device__ constexpr unsigned bit_of(Type type) { return 1 << int(type); }
+
 // What a factor that is not read from a tensor says of itself. Either 16-bit type will do for it.
 struct NotStored {
   using Matrix = NotStored;
   using Stored = NotStored;
-  static constexpr unsigned EXACT_IN = 3, ID = 0, INDEXED = 0;
+  static constexpr unsigned EXACT_IN = bit_of(Type::float16) | bit_of(Type::bfloat16), ID = 0, INDEXED = 0;
   static constexpr unsigned long long AXES = 0;
   static constexpr bool PACKED = false, GATHERED = false, OWES_SCALE = false;
   static constexpr bool SCALE_VARIES_WITH_I = false, SCALE_VARIES_WITH_J = false, SCALE_VARIES_WITH_INDEX = false;
@@ -106,7 +109,7 @@ __device__ void load_halves(const Source& from, unsigned line, unsigned k, unsig
     }
     EACH(w, R::VALUES / 2) {
       const unsigned low = R::source(2 * w), high = R::source(2 * w + 1);
-      const unsigned halves = 0x5410 + low % 2 * 0x22 + high % 2 * 0x2200;
+      const unsigned halves = (low % 2 ? 0x32 : 0x10) | (high % 2 ? 0x7600 : 0x5400);  // the bytes to take of two words
       pairs[w] = low % 2 == 0 && high == low + 1 ? stored[low / 2] : __byte_perm(stored[low / 2], stored[high / 2], halves);
     }
   } else {
@@ -200,7 +203,7 @@ struct Decoded {
   using Loaded = Fragments<ROLE_, Line, K, T, Source>;
   static constexpr Kind KIND = Kind::decoded;
   static constexpr char ROLE = ROLE_;
-  static constexpr unsigned EXACT_IN = Source::EXACT_IN & (T == Type::float16 ? 1 : 2);
+  static constexpr unsigned EXACT_IN = Source::EXACT_IN & bit_of(T);
   static constexpr bool PACKED = false, GATHERED = Source::GATHERED, OWES_SCALE = Source::OWES_SCALE;
 
   Source source;

@@ -172,9 +172,9 @@ class Header(Scope):
         struct.members("Type", TYPE=stream.dtype if stream.bits > 8 else "float32")
         struct.constants(STAGE_BYTES=starts[-1], START=starts[list(self.ring.streams).index(key)])
         struct.constants(BITS=stream.bits, TURNS=turns, MOVERS=movers, WIDTH=width)
+        struct.constants(IS_ASYNC=stream.is_async)
         for dim, function in enumerate("ij"):
-            coordinate = coordinate_of(stream.threads.layout, stream.stored.shape, dim)
-            struct.function(function, Index(coordinate, stream.threads.names))
+            struct.function(function, stream.threads.coordinate(stream.stored.shape, dim))
         struct.function("to", stream.threads.over(stream.stored), swizzle)
         struct.function("at", Index.of(stream.stored, "i j"), swizzle)
 
@@ -223,7 +223,7 @@ class Header(Scope):
 
 
 def _as_bits(dtypes: Sequence[str]) -> int:
-    """A set of 16-bit types as the header's EXACT_IN."""
+    """A set of 16-bit types, as `bit_of` in fragments.cuh has it."""
     return sum(1 << HALVES.index(dtype) for dtype in dtypes)
 
 

@@ -32,10 +32,6 @@ class Leaf:
         """The threads of one worker."""
         return self.sums.shape[0]
 
-    @property
-    def uses_tensor_cores(self) -> bool:
-        return self.shape[0] > 1
-
 
 def leaf_of(name: str, tile: tuple[int, ...] = (1, 1, 1), sum_bytes: int = 4) -> Leaf:
     """The leaf called `name`. Some take as much of an `(m, n, k)` in one step as they can."""

@@ -60,9 +60,9 @@ template <typename I, typename J, typename A, typename B>
 struct Product : Contraction<I, J, A, B> {
   using K = typename Contraction<I, J, A, B>::K;
   static_assert(check_factor<'A', I, K, A>() && check_factor<'B', J, K, B>());
-  static constexpr unsigned EXACT_IN = A::EXACT_IN & B::EXACT_IN;  // 1 for float16, and 2 for bfloat16
+  static constexpr unsigned EXACT_IN = A::EXACT_IN & B::EXACT_IN;
   static_assert(!TENSOR_CORES || EXACT_IN, "no 16-bit type holds both factors: MXFP4 and bfloat16 need bfloat16, and the other factor is float16");
-  static constexpr Type TYPE = EXACT_IN & 1 ? Type::float16 : Type::bfloat16;
+  static constexpr Type TYPE = EXACT_IN & bit_of(Type::float16) ? Type::float16 : Type::bfloat16;
 };
 
 // Adds the product of two tiles to a thread's sums, a step of the leaf at a time.

@@ -296,7 +296,7 @@ def _block_digits(counts: list[str]) -> list[str]:
 
 def _output_type(name: str, stated: str, axes: list[str]) -> str:
     """The type of the operand that has `my_tile`."""
-    digits = reversed(_block_digits([f"{axis}().count()" for axis in reversed(axes)]))
+    digits = reversed(_block_digits([f"::{axis}().count()" for axis in reversed(axes)]))
     tiles = ", ".join(f"::{axis}({digit})" for axis, digit in zip(axes, digits, strict=True))
     members = " ".join(f"::{axis} tile_{axis};" for axis in axes)
     return (

@@ -38,7 +38,6 @@ struct Stage : InMemory<Stage<M>> {
   static constexpr Type TYPE = S::TYPE;
   static constexpr unsigned BITS = S::BITS, EXACT_IN = S::EXACT_IN;
   static constexpr bool PACKED = BITS < 16, GATHERED = false, OWES_SCALE = S::OWES_SCALE;
-  static constexpr bool IS_ASYNC = S::MOVE == Move::async_copy || S::MOVE == Move::tma;
 
   Window<M> window;  // the same tile in global memory
   I i;
@@ -59,7 +58,7 @@ struct Stage : InMemory<Stage<M>> {
 
   // Waits until an asynchronous `copy` into this tile has landed. Every thread waits once for each copy.
   __device__ void wait() const {
-    if constexpr (IS_ASYNC) {
+    if constexpr (S::IS_ASYNC) {
       if (is_past_the_end()) return;
       wait_for_phase(mbarrier(), *parities >> slot & 1);
       *parities ^= 1 << slot;
@@ -120,11 +119,9 @@ struct Stage : InMemory<Stage<M>> {
 // Moves one stream of a tile into a stage.
 template <typename S, typename M>
 struct StreamLoader {
-  static constexpr unsigned BYTES = (S::WIDTH * S::BITS + 7) / 8;
-  static constexpr bool IS_ASYNC = S::MOVE == Move::async_copy || S::MOVE == Move::tma;
-  static constexpr unsigned HELD = IS_ASYNC ? 1 : S::TURNS;
+  static constexpr unsigned BYTES = (S::WIDTH * S::BITS + 7) / 8, HELD = S::IS_ASYNC ? 1 : S::TURNS;
 
-  Run<IS_ASYNC ? 1 : BYTES> run[HELD];
+  Run<S::IS_ASYNC ? 1 : BYTES> run[HELD];
   unsigned codes[HELD], scale_bits[HELD];
 
   // Asks for the tile, and uses none of it yet. What lies past an edge becomes zero.
@@ -132,7 +129,7 @@ struct StreamLoader {
   __device__ void start(const Stage<M>& to, const From& from) {
     if (is_idle()) return;
     if constexpr (S::MOVE == Move::tma) arrive_expecting(to.mbarrier(), S::TURNS * BYTES);
-#pragma unroll(!IS_ASYNC || S::TURNS <= 16 ? S::TURNS : 4)
+#pragma unroll(!S::IS_ASYNC || S::TURNS <= 16 ? S::TURNS : 4)
     for (unsigned turn = 0; turn < S::TURNS; ++turn) {
       Point p = point(from, turn);
       const bool inside = from.inside(p);
@@ -158,7 +155,7 @@ struct StreamLoader {
   // Stores what came through registers.
   template <typename From>
   __device__ void finish(const Stage<M>& to, const From& from) {
-    if constexpr (!IS_ASYNC) {
+    if constexpr (!S::IS_ASYNC) {
       if (is_idle()) return;
       EACH(turn, HELD) {
         if constexpr (S::MOVE == Move::scale_byte) run[turn].word[0] = scale_bits[turn];
@@ -216,6 +213,10 @@ __device__ void copy(const To& to, const From& from) {
                 "'copy' goes between a window and a shared tile of the same operand");
   if constexpr (LOADS) {
     static_assert(!(From::GATHERED && To::OWES_SCALE && M::SCALE_VARIES_WITH_I), "a gathered copy needs one tensor scale for all rows");
+    if constexpr (To::OWES_SCALE) {  // a product takes the tensor scale of the tile that the stage is named for
+      const bool same_scale = !from.exists || M::tensor_scale_at(to.window.point(0, 0)) == M::tensor_scale_at(from.point(0, 0));
+      assert(same_scale && "name a shared tile as the window that is copied to it, and choose its stage by 'in_stage'");
+    }
     if (to.is_past_the_end()) return;
     Loader<M> loader;
     loader.start(to, from), loader.finish(to, from);
@@ -236,13 +237,12 @@ __device__ void copy(const To& to, const From& from) {
 template <typename T>
 struct Shared {
   using M = typename T::Matrix;
-  static constexpr bool IS_ASYNC = Stage<M>::IS_ASYNC;
+  using S = typename Stage<M>::S;
   T tensor;
   mutable unsigned parities = 0;
 
   __device__ explicit Shared(const T& tensor) : tensor(tensor) {
-    if constexpr (IS_ASYNC) {
-      using S = Streamed<M>;
+    if constexpr (S::IS_ASYNC) {
       if (threadIdx.x < S::STAGES) init_mbarrier(Stage<M>(tensor.whole, threadIdx.x).mbarrier(), S::ARRIVALS), publish_mbarriers();
       __syncthreads();
     }

@@ -23,7 +23,9 @@ _AXIS = re.compile(r"[A-Z][A-Za-z0-9]{0,31}")
 _GATHERED = re.compile(r"(?<!\S)\[(\w+)\](?!\S)")
 _OPERAND = re.compile(r"[a-z][A-Za-z0-9_]{0,31}")
 _DEFINED = re.compile(
-    r"^(?:template <.*?> )?(?:struct|using|enum class|#define|constexpr \w+) (\w+)", re.MULTILINE
+    r"^(?:template <.*?> )?(?:struct(?: alignas\S+)?|using|enum class|#define"
+    r"|(?:constexpr|__device__) \w+) (\w+)",
+    re.MULTILINE,
 )
 
 

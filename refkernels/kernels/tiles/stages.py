@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate, product
 
-from layoutalg import Layout, LayoutError, Swizzle, Swizzled, widest_vector
-from layoutalg.access import bank_conflicts
+from layoutalg import LayoutError, Swizzle, widest_vector
 from layoutalg.caching import cached_property
-from refkernels.codegen.digits import LANES
+from refkernels.codegen.digits import LANES, count_conflicts
 from refkernels.errors import Declined
 from refkernels.hardware import Hardware
 from refkernels.kernels.tiles.accesses import Access, Memory
@@ -78,7 +76,7 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        is_async = self.moves("async_copy") or self.moves("tma")
+        is_async = any(stream.is_async for stream in self.streams.values())
         return self.mbarriers(self.mbarriers_each if is_async else 0)
 
     def check_size(self, hardware: Hardware, stage: str) -> None:
@@ -100,16 +98,9 @@ class Ring:
 
 
 def conflicts(access: Access, stream: Stream, swizzle: Swizzle | None) -> int:
-    """The bank conflicts of one warp's instruction."""
-    return _conflicts(access.one_instruction(stream.stored), stream.bits, swizzle)
-
-
-@lru_cache(maxsize=4096)
-def _conflicts(read: Layout, bits: int, swizzle: Swizzle | None) -> int:
-    if read.shape[1] * bits < 8:  # a code is read with its byte
-        read, bits = Layout([[(e, s // 2) for e, s in dim] for dim in read.dims]), 8
-    stored = Swizzled(read, swizzle, value_bits=bits) if swizzle else read
-    return bank_conflicts(stored, value_bits=bits, access_bytes=read.shape[1] * bits // 8)
+    """The bank conflicts of one warp's instruction. All the others lie a constant away."""
+    items = access.over(stream.stored).only("thread", "value").layout[:LANES, : access.width]
+    return count_conflicts(items, stream.bits, swizzle)
 
 
 def choose_swizzle(

@@ -57,6 +57,10 @@ class Stream:
         return BITS[self.dtype]
 
     @property
+    def is_async(self) -> bool:
+        return self.move in ("async_copy", "tma")
+
+    @property
     def k_major(self) -> bool:
         return self.order.endswith("k")
 

@@ -62,8 +62,10 @@ struct Sums : NotStored {
       multiply_tiles<Semiring, T>(tile.value, left, right, tile_along<K>(left_factor));
       tile_is_identity = false;
     } else {
-      // Products that owe the same scales have the same DEBT, and no DEBT has all the bits of another.
-      constexpr unsigned WHO = (debtor<A>(decltype(left)::SHORTFALL) << 8) + debtor<B>(decltype(right)::SHORTFALL), DEBT = WHO | ~WHO << 16;
+      // WHO numbers the scales that this product owes, and `raw` is settled first if it owes others.
+      // With WHO's complement in DEBT, that is one test of bits, which the compiler resolves in a loop.
+      constexpr unsigned WHO = debtor<A>(decltype(left)::SHORTFALL) << 8 | debtor<B>(decltype(right)::SHORTFALL);
+      constexpr unsigned DEBT = WHO | ~WHO << 16;
       if (owed & ~DEBT) finish_products(), keep(final_values());
       multiply_tiles<Semiring, T>(raw, left, right, tile_along<K>(left_factor));
       owed = DEBT;
@@ -87,7 +89,7 @@ struct Sums : NotStored {
     constexpr char ROLE = HAS_AXIS<F, I> ? 'A' : 'B';
     if constexpr (!F::PACKED) return factor;
     else if constexpr (check_factor<ROLE, Line, OtherAxis<F, Line>, F>()) {
-      return Decoded<ROLE, Line, OtherAxis<F, Line>, F::EXACT_IN == 2 ? Type::bfloat16 : T, F>(factor);
+      return Decoded<ROLE, Line, OtherAxis<F, Line>, F::EXACT_IN == bit_of(Type::bfloat16) ? Type::bfloat16 : T, F>(factor);
     }
   }
 

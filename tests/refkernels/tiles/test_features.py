@@ -124,6 +124,16 @@ def test_a_missing_barrier_is_the_emulators_to_find():
         product(normal(M, 32), normal(N, 32), np.empty((M, N), F32))
 
 
+def test_a_stage_cannot_lend_its_tensor_scale_to_another_matrix():
+    body = "Shared ws(w); copy(ws(E(0), n, K()), w(E(expert), n, K()));"
+    options = {"tile": dict.fromkeys("MNK", 16) | {"E": 1}, "shared": {"w": "decode"}}
+    product = kernel(body, {"w": "E N K", "y": "M N"}, extras=", int expert", **options)
+    w, y = la.stack(la.quantize(normal(N, 16) * size) for size in (1, 9)), np.empty((M, N), F32)
+    product(w, y, 0)
+    with pytest.raises(rk.emulator.KernelFault, match="choose its stage by 'in_stage'"):
+        product(w, y, 1)
+
+
 def test_products_with_different_tensor_scales_add_up_and_mm_and_reset_start_afresh(card):
     body = """Sums s(m, n);
       s.mma(x(m, K()), w(n, K())), s.reset(), s.mma(x(m, K()), w(n, K()));
@@ -208,7 +218,8 @@ def test_experts_gather_their_tokens_and_scatter_their_results(card):
         copy(xs(m, k), x(m, k).gathered(token)), xs(m, k).wait(), sync_shared();
         s.mma(xs(m, k), w(E(experts[m.number]), n, k)), sync_shared();
       }
-      y(m, n).gathered([](int slot) { return 39 - slot; }) = s * mix(m) + z(n, m).gathered(token);"""
+      s = s * mix(m) + z(n, m).gathered(token);
+      y(m, n).gathered([](int slot) { return 39 - slot; }) = s;"""
     axes = {"x": "[M] K", "w": "E N K", "mix": "M", "z": "N [M]", "y": "[M] N"}
     options = {"tile": {"M": 16, "N": 16, "K": 32, "E": 1}, "shared": {"x": "async_cyclic"}}
     product = kernel(body, axes, extras=", const int* tokens, const int* experts", **options)

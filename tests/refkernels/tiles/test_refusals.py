@@ -174,6 +174,7 @@ def test_operands_on_two_devices(stand_in):
         ({"operands": PRODUCT | {"x": "M Sums"}}, "the tile header uses the name 'Sums'"),
         ({"operands": PRODUCT | {"x": "[M] [K]"}}, "one axis of an operand may be in brackets"),
         ({"operands": PRODUCT | {"x": "M [K]", "w": "N [K]"}}, "K without brackets"),
+        ({"operands": PRODUCT | {"x": "M TensorMap"}}, "uses the name 'TensorMap'"),
         ({"operands": PRODUCT | {"x": "M M"}}, "different axes"),
         ({"operands": PRODUCT | {"x\n": "M K"}}, "an operand's name is a small letter"),
         ({"operands": PRODUCT | {"x_": "M K"}}, "differ in more than '_'"),

@@ -10,14 +10,13 @@ from typing import cast
 
 import numpy as np
 
-from layoutalg import Layout, LayoutError, Swizzle, Swizzled, atoms, recast, widest_vector
-from layoutalg.access import bank_conflicts
+from layoutalg import Layout, LayoutError, Swizzle, atoms, widest_vector
 from layoutalg.caching import cached_property
 from layoutalg.display import count_of
 from layoutalg.operations.views import resize
 from layoutalg.scheme import BLOCK
 from refkernels.codegen.boxes import parameter_type, state_boxes
-from refkernels.codegen.digits import LANES, Digits, Index, coordinate_of, prove
+from refkernels.codegen.digits import LANES, Digits, Index, count_conflicts, prove
 from refkernels.codegen.matrices import batch_coordinates
 from refkernels.codegen.scope import Scope
 from refkernels.codegen.tensor_maps import TensorMap
@@ -27,7 +26,7 @@ from refkernels.kernels.cuda.staged.layouts import state_product
 from refkernels.kernels.scheduler import COUNTERS, PARTIALS, Schedule
 from refkernels.kernels.steps import Kernel, source_of
 from refkernels.kernels.tiles.header import INCLUDES, Header
-from refkernels.kernels.tiles.leaves import leaf_of, rows_for_ldmatrix
+from refkernels.kernels.tiles.leaves import arch_for, leaf_of, rows_for_ldmatrix
 from refkernels.kernels.tiles.stages import Ring
 from refkernels.kernels.tiles.tiling import Axis, Tiling
 from refkernels.problem import VECTOR_BYTES, Factor, Operand, Problem, ceil_div, vector_width
@@ -87,9 +86,7 @@ class Shape:
 def _state_read(struct: Scope, name: str, reads: Index, swizzle: Swizzle | None = None) -> None:
     """Define `name`, once ldmatrix's rows are proved whole vectors with no bank conflict."""
     prove(widest_vector(reads.layout) == VECTOR_BYTES, f"{name} is not aligned vectors", reads)
-    warp = reads.only("thread", "value").layout[:LANES]
-    stored = Swizzled(warp, swizzle, value_bits=8) if swizzle else warp
-    conflicts = bank_conflicts(stored, value_bits=8, access_bytes=VECTOR_BYTES)
+    conflicts = count_conflicts(reads.only("thread", "value").layout[:LANES], 8, swizzle)
     prove(conflicts == 0, f"{name} has {conflicts} bank conflicts", reads)
     struct.function(name, reads, swizzle)
 
@@ -104,7 +101,7 @@ def _state_codes(
     rows = rows_for_ldmatrix(_LEAF.operands[side], transposed=False)
     axes = shape.tiling.axes[side], shape.tiling.axes[2]
     reads = shape.tiling.deal(rows, _LEAF, "AB"[side], *axes)  # a box lands row-major
-    _state_read(struct, "codes_from", replace(reads, layout=recast(reads.layout, 4, 8)), _SWIZZLE)
+    _state_read(struct, "codes_from", reads.in_bytes(4), _SWIZZLE)
     return state_boxes(
         struct, "codes_corner", factor.values, outer, (lines, _DEPTH), swizzle=row_bytes
     )
@@ -150,8 +147,7 @@ def _state_scales(
     struct.constants(COPY_BYTES=width)
     struct.function("scales_to", copies)
     for dim, name in enumerate(("scale_line", "scale_block")):
-        coordinate = coordinate_of(copies.layout, (lines, VECTOR_BYTES), dim)
-        struct.function(name, replace(copies, layout=coordinate))
+        struct.function(name, copies.coordinate((lines, VECTOR_BYTES), dim))
     return scales.buffer
 
 
@@ -182,7 +178,7 @@ def generate(problem: Problem, shape: Shape, schedule: Schedule, hardware: Hardw
     counts = map(np.uint32, (schedule.tiles, schedule.ways))
     return Kernel(
         name="block_scaled",
-        arch=f"{hardware.arch}a",
+        arch=arch_for(shape.tiling.leaf, hardware),
         source=source_of("cuda/block_scaled/block_scaled.cu", out, *_HEADERS),
         grid=schedule.grid,
         block=((shape.consumers + 1) * LANES,),

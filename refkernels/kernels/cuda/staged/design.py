@@ -6,7 +6,7 @@ from typing import cast
 
 from layoutalg.caching import cached_property
 from refkernels.kernels.cuda.staged.blueprint import Staged, by_side
-from refkernels.kernels.tiles.leaves import Leaf, leaf_of
+from refkernels.kernels.tiles.leaves import SCALAR_LEAVES, Leaf, leaf_of
 from refkernels.kernels.tiles.stages import Ring
 from refkernels.kernels.tiles.streams import Streams, plan_streams
 from refkernels.kernels.tiles.tiling import Axis, Tiling
@@ -67,9 +67,9 @@ class Design:
     @property
     def registers(self) -> int:
         """An estimate for one thread: its sums, fragments, loads in flight and addresses."""
-        leaf = self.leaf
-        fragment = leaf.operands[0].shape[1] * self.sum_words
-        fragment = fragment if not leaf.uses_tensor_cores or self.blueprint.leaf == "cmma" else 4
+        fragment = 4
+        if self.blueprint.leaf in (*SCALAR_LEAVES, "cmma"):
+            fragment = self.leaf.operands[0].shape[1] * self.sum_words
         held = sum(stream.registers for stream in self.ring.streams.values())
         return self.sum_registers + (self._steps[0] + 1) * fragment + held + _OTHER_REGISTERS
 

@@ -208,7 +208,7 @@ def _register_limit(design: Design) -> int:
 
 def _dims_too_large(design: Design, hardware: Hardware) -> tuple[int, ...]:
     """The dims of `(m, n, k)` along which an inferred blueprint should shrink."""
-    tensor_cores = design.leaf.uses_tensor_cores
+    tensor_cores = design.tiling.uses_tensor_cores
     if design.sum_registers > min(_INFERRED_SUMS[tensor_cores], _register_limit(design) // 2 + 1):
         return 0, 1
     crowded = design.registers > min(_INFERRED_REGISTERS[tensor_cores], _register_limit(design))
