@@ -153,7 +153,7 @@ def test_no_offset_wraps_at_32_bits(strategy):
     kernel = rk.plan(x, w.T, out_dtype=BF16, strategy=strategy, device="H100").kernels[-1]
     last = {
         "many_rows": f"(y_start(0, {m - 1}) + vector_at({{0, 0, 7, 31}}, GROUPS - 1, 0)) / 2 + 7",
-        "staged": f"Y_tensor::values_at({{{{}}, {m - 1}, {n - 1}}})",
+        "staged": f"Tensor_y::values_at({{{{}}, {m - 1}, {n - 1}}})",
         "finish": f"Sums::values_at({{0, {m - 1}, {n - 1}}})",
     }[kernel.name]
     probe = f'extern "C" __global__ void probe(long long* out) {{ *out = {last}; }}'
