@@ -136,16 +136,14 @@ class _ReadOnly(Wrapper):
 
 
 class PackedWeight(Wrapper):
-    """A frozen tensor of quantized values. `quantized()` gives them as a `QuantizedTensor`."""
+    """A frozen tensor of quantized values, as `quantize` and `from_pretrained` leave in a model."""
 
     packed: Tensor
     scales: Tensor
     tensor_scale: Tensor
     statement: str
-    rank: int
-    """`ndim`, which as a plain attribute is several microseconds quicker to read."""
-    last_call: tuple[Any, Any] = None, None
-    """The options of the last eager product on the CPU, and the `Multiplier` that ran it."""
+    rank: int  # `ndim`, which as a plain attribute is several microseconds quicker to read
+    last_call: tuple[Any, Any] = None, None  # an eager product's options, and its `Multiplier`
     activations: str | None
     """"int8" lets a product by this weight round x to 8 bits."""
 
@@ -164,7 +162,7 @@ class PackedWeight(Wrapper):
         return self.packed, self.scales, self.tensor_scale, self.statement
 
     def quantized(self) -> QuantizedTensor:
-        """A copy on the host."""
+        """The codes and scales as a `QuantizedTensor`, copied to the host."""
         packed, scales, tensor_scale = (x.to("cpu", copy=True) for x in self.operands()[:3])
         return weights.from_operands(packed, scales, tensor_scale, self.statement)
 
