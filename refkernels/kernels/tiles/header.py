@@ -100,10 +100,10 @@ class Header(Scope):
         `listed` has the operand's tiled axes in their order, and `rows` is C for its count of rows
         if it is gathered. Gives the type of the operand.
         """
-        has_scale = factor.scheme is None or factor.scheme.tensor_scale is not None
-        if not (has_scale and factor.values.layout.size * factor.values.batch.size):
-            factor = replace(factor, tensor_scale=None)  # it is always 1, or it is never read
-        self.factors[name], scale = factor, factor.tensor_scale
+        scale, is_one = factor.tensor_scale, factor.scheme and factor.scheme.tensor_scale is None
+        if scale and (is_one or not scale.layout.size * scale.batch.size):
+            scale = None  # so that it is never read
+        self.factors[name] = factor = replace(factor, tensor_scale=scale)
         indexed = {*listed} - {axis.name for axis in axes}
         with self.struct(f"Tensor_{name}") as struct:
             struct.text(f"using I = ::{axes[0].name};\nusing J = ::{axes[1].name};")

@@ -149,7 +149,7 @@ struct Sums : NotStored {
   Scaling left_scaling, right_scaling;
 
   template <typename F>
-  __device__ static constexpr unsigned debtor(float shortfall) { return F::OWES_SCALE ? 2 * F::Matrix::ID + (shortfall != 1) : 0; }
+  __device__ static constexpr unsigned debtor(float shortfall) { return (F::OWES_SCALE ? 2 * F::Matrix::ID : 0) + (shortfall != 1); }
 
   template <typename F>
   __device__ static auto as_factor(const F& factor) {

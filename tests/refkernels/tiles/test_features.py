@@ -204,6 +204,7 @@ def test_gathered_rows_and_a_computed_factor(card):
     product = kernel(body, PRODUCT | {"x": "[M] K"}, extras=", const int* table")
     y = run(card, product, (x, w), (M, N), table)
     assert_close(y, take_rows(values(x), table) @ (values(w) + np.eye(N, 48)).T)
+    assert (run(card, product, (x[:0], w), (M, N), table) == 0).all()
 
 
 def take_rows(x, table):
