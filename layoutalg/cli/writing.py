@@ -31,6 +31,7 @@ def open_source(source: str, convention: str | None, target: Path, overwrite: bo
     for entry in model._entries.values():
         entry.check()
     targets.check_apart(target, model)
+    targets.check_fits_config(target, is_quantized=True)  # before the work of quantizing
     return model
 
 

@@ -51,7 +51,8 @@ def run_experts(
     up, down = (
         (getattr(experts, n), getattr(experts, f"{n}_bias", None)) for n in find_stacks(experts)
     )
-    if not type(up[0]) is type(down[0]) is PackedWeight:
+    # A rank gives `out_dtype`, and ids that are out of range, which transformers does not take.
+    if out_dtype is None and not type(up[0]) is type(down[0]) is PackedWeight:
         from transformers.integrations.moe import grouped_mm_experts_forward
 
         return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)

@@ -102,7 +102,8 @@ class Linear(_Projection, torch.nn.Linear):
     def forward(self, x: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
         weight, bias = self.weight, self.bias
         if type(weight) is not PackedWeight:
-            return torch.nn.functional.linear(x, weight, bias).to(out_dtype)
+            bias = None if bias is None else bias.to(x.dtype)
+            return torch.nn.functional.linear(x, weight.to(x.dtype), bias).to(out_dtype)
         return products.linear(x, weight, bias, out_dtype)
 
 

@@ -10,6 +10,7 @@ An operation on one takes the first of these ways that serves. `products` has th
 
 import mmap
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -371,8 +372,40 @@ def _set_data(weight: Any, new: Any) -> Any:
     return None
 
 
+def _check_data_source(target: Tensor, source: Tensor) -> bool:
+    """PyTorch asks this before `target.data = source`, which then takes the source's own memory."""
+    if type(source) is PackedWeight and type(target) is not PackedWeight:
+        raise MatmulError(
+            f"{source} cannot be the data of a tensor of floats; assign the parameter itself to "
+            "share it, or its `clone()` to get the floats"
+        )
+    with torch._C.DisableTorchFunction():
+        return bool(aten._has_compatible_shallow_copy_type.default.decompose(target, source))
+
+
+# That operator never reaches `__torch_dispatch__`. Plain tensors lack this key, and so skip ours.
+_ATEN = torch.library.Library("aten", "IMPL")
+_ATEN.impl("_has_compatible_shallow_copy_type", _check_data_source, "PythonTLSSnapshot")
+
+
+def unpack(weight: PackedWeight, *, requires_grad: bool) -> None:
+    """Turn this very object into a parameter of floats, so that all who hold it see the change."""
+    with torch.inference_mode(False):
+        torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.clone(), requires_grad))
+
+
 @handles(Tensor.requires_grad_, Tensor.requires_grad.__set__)
-def _stay_frozen(weight: Any, requires_grad: bool = True) -> Any:
+def _ask_for_gradients(weight: Any, requires_grad: bool = True) -> Any:
+    """Codes cannot follow an optimizer's small steps, so a parameter that learns becomes floats."""
+    if requires_grad and weight._is_param:
+        warnings.warn("packed weights that need gradients are turned into floats", stacklevel=3)
+        unpack(weight, requires_grad=True)
+    elif requires_grad:  # `Parameter(weight)`, by which loaders assign, must get a packed one back
+        warnings.warn(
+            "a packed weight stays frozen; to train it, call requires_grad_() on it once it is "
+            "a module's parameter",
+            stacklevel=3,
+        )
     return weight
 
 

@@ -15,7 +15,7 @@ from rich.progress import Progress
 import layoutalg as la
 from layoutalg import QuantizationError, QuantizedTensor, Scheme
 from layoutalg.checkpoints.files.stored import list_some, sort_by_reason
-from layoutalg.checkpoints.quantizing.layers import _ASKED, _KEPT_BY_DEFAULT
+from layoutalg.checkpoints.quantizing.layers import EXPECTED_REASONS
 from layoutalg.checkpoints.quantizing.model import plan_weights
 from layoutalg.checkpoints.quantizing.scales import naming_errors
 from layoutalg.checkpoints.write.encoding import invert_scale
@@ -165,7 +165,7 @@ def _list_surprises(model: torch.nn.Module, kept: Mapping[str, str]) -> list[str
     return [
         f"kept {list_some(names)} in floats: {why}"
         for why, names in sort_by_reason(weights)
-        if why not in (_ASKED, *_KEPT_BY_DEFAULT)
+        if why not in EXPECTED_REASONS
     ]
 
 

@@ -37,11 +37,24 @@ def grouped_linear(
     *, transposed: bool = False,
 ) -> Any:  # fmt: skip
     """`refkernels.grouped_linear` by a packed stack. A `transposed` one is `[experts, k, n]`."""
+    if type(stack) is not PackedWeight:
+        y = _multiply_floats(x, stack.mT if transposed else stack, ids, bias)
+        return (y if mix is None else (y * mix[..., None]).sum(1)).to(out_dtype or y.dtype)
     if ids.dtype == torch.int64:  # as topk gives them. One that is out of range must stay so.
         ids = ids.clamp(-1, 2**31 - 1).int()
     operands = *PackedWeight.operands(stack, transposed=transposed), bias, ids, None, mix
     options = out_dtype, None, None, stack.activations
     return library.call(library.grouped_linear, _autocast(x), *operands, *options)
+
+
+def _multiply_floats(x: Tensor, stack: Tensor, ids: Tensor, bias: Any) -> Tensor:
+    """Each slot's product by a stack that has become floats, in order to be trained."""
+    rows = (x[:, None] if x.ndim == 2 else x).expand(*ids.shape, -1)
+    y = x.new_zeros(*ids.shape, stack.shape[1])
+    for expert, matrix in enumerate(stack.to(x.dtype)):
+        sent = ids == expert
+        y[sent] = (rows[sent] @ matrix.T + (0 if bias is None else bias[expert])).to(y.dtype)
+    return y
 
 
 def find_owners(x: Tensor) -> Tensor:

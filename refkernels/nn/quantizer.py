@@ -1,9 +1,8 @@
 """Saving packed weights through transformers' quantizer interface. `loader` loads them."""
 
-import sys
 import warnings
-from copy import copy
-from functools import partial
+from copy import copy, deepcopy
+from functools import partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.quantizers import HfQuantizer
@@ -20,7 +20,7 @@ from layoutalg import CheckpointError, QuantizedTensor
 from layoutalg.checkpoints.write.dialects import default_convention
 from refkernels.nn import experts, states
 from refkernels.nn.deferred import Deferred
-from refkernels.nn.packed import PackedWeight
+from refkernels.nn.packed import PackedWeight, unpack
 from refkernels.nn.parallel import Split
 
 NAME = "refkernels"
@@ -31,7 +31,8 @@ class Quantizer(HfQuantizer):
     """The `hf_quantizer` of a model with packed weights, which saves and dequantizes it."""
 
     is_trainable = is_compileable = True
-    _conversions: Any = ()
+    prepared: tuple[dict[str, Tensor], dict[str, str]] | None = None
+    """The tensors and the header of one save."""
 
     def is_serializable(self, **_: Any) -> bool:
         return True
@@ -39,46 +40,70 @@ class Quantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         for weight in model.parameters():
             if isinstance(weight, PackedWeight):
-                torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.clone()))
+                unpack(weight, requires_grad=True)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        """The tensors that `layoutalg.save` would write. Their config goes into the model's."""
-        # `save_pretrained` replaces its `state_dict` argument by our result, and does not pass it.
-        given = sys._getframe(1).f_locals.get("state_dict")
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return given, {}  # only the adapter is saved
-        # The names are reverted here, so transformers must find nothing left to revert.
-        if self._conversions == ():
-            self._conversions = getattr(model, "_weight_conversions", None)
-        model._weight_conversions = self._conversions
-        tensors = revert_names(model, _gather_state(model, given))
-        vars(model.config).pop("quantization_config", None)
-        config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
-        packed = {name: q for name, q in tensors.items() if isinstance(q, QuantizedTensor)}
-        if not packed:
-            return given, {}
-        model._weight_conversions = []
-        shapes = {name: q.shape for name, q in packed.items()}
-        convention = default_convention(
-            la.Scheme.named(packed[min(packed)].scheme_name), shapes, config
-        )
-        state: dict[str, Tensor] = {}
-        metadata: dict[str, str] = {}
-        with TemporaryDirectory() as scratch:
-            folder = Path(scratch, "model")
-            try:
-                la.save(folder, tensors, convention, config=config)
-            except CheckpointError as error:  # as after a write that changed a shared tensor scale
-                la.save(folder, tensors, "layoutalg", config=config)
-                warnings.warn(f"saved in a form that only refkernels loads: {error}", stacklevel=3)
-            written = la.load(folder)
-            model.config.quantization_config = written.config["quantization_config"]
-            for path in written.files:
-                with safe_open(path, "pt") as file:
-                    state |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                    metadata |= file.metadata() or {}
-        return state, metadata
+        if self.prepared is None:
+            raise CheckpointError("save a model with packed weights by its own save_pretrained")
+        return self.prepared
+
+
+_save_plainly = PreTrainedModel.save_pretrained
+
+
+@wraps(_save_plainly)
+def _save_pretrained(
+    self: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None,
+    *rest: Any, **options: Any,
+) -> Any:  # fmt: skip
+    if isinstance(getattr(self, "hf_quantizer", None), Quantizer):
+        self = _prepare_copy(self, state_dict)
+    return _save_plainly(self, save_directory, is_main_process, state_dict, *rest, **options)
+
+
+# transformers shows a quantizer neither the `state_dict` argument nor the end of a save. The class
+# gets the wrapper, because a method stored on a model would keep its weights alive by a cycle.
+PreTrainedModel.save_pretrained = _save_pretrained
+
+
+def _prepare_copy(original: Any, given: dict[str, Any] | None) -> Any:
+    """Make a shallow copy of a model, which transformers saves as `layoutalg.save` would.
+
+    The copy has its own config to describe the files in, since other models may share the original.
+    """
+    model = copy(original)
+    model.config, model.hf_quantizer = deepcopy(original.config), None
+    vars(model.config).pop("quantization_config", None)
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return model  # only the adapter is saved
+    tensors = revert_names(model, _gather_state(model, given))
+    packed = {name: q for name, q in tensors.items() if isinstance(q, QuantizedTensor)}
+    if not packed:
+        return model
+    config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
+    shapes = {name: q.shape for name, q in packed.items()}
+    scheme = la.Scheme.named(packed[min(packed)].scheme_name)
+    convention = default_convention(scheme, shapes, config)
+    state: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    with TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        try:
+            la.save(folder, tensors, convention, config=config)
+        except CheckpointError as error:  # as after a write that changed a shared tensor scale
+            la.save(folder, tensors, "layoutalg", config=config)
+            warnings.warn(f"saved in a form that only refkernels loads: {error}", stacklevel=3)
+        written = la.load(folder)
+        model.config.quantization_config = written.config["quantization_config"]
+        for path in written.files:
+            with safe_open(path, "pt") as file:
+                state |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                metadata |= file.metadata() or {}
+    model._weight_conversions = []  # the names are already reverted
+    model.hf_quantizer = Quantizer(None)
+    model.hf_quantizer.prepared = state, metadata
+    return model
 
 
 def attach(model: Any) -> None:

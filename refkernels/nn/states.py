@@ -5,6 +5,7 @@ A flat weight is its buffers and its statement's bytes, under `<name>.packed`, `
 takes their state.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from layoutalg import QuantizedTensor
 from refkernels.errors import MatmulError
 from refkernels.nn.experts import is_transposed
-from refkernels.nn.packed import BUFFERS, PackedWeight, is_stored_alike, pack
+from refkernels.nn.packed import BUFFERS, PackedWeight, is_stored_alike, pack, unpack
 from refkernels.operators import weights
 
 _PARTS = (*BUFFERS, "statement")
@@ -55,6 +56,14 @@ def rename_experts(state: dict[str, Any], kept: Mapping[str, Any] = {}) -> None:
                     state[f"{owner}{new}_bias"] = state.pop(f"{owner}{old}.bias")
 
 
+def _would_round(old: Tensor, new: Any) -> bool:
+    """Whether `old` is a packed weight, and `new` holds floats other than its own."""
+    if not isinstance(old, PackedWeight) or isinstance(new, PackedWeight):
+        return False
+    fits = isinstance(new, Tensor) and new.shape == old.shape and not (old.is_meta or new.is_meta)
+    return fits and not torch.equal(old.clone(), new.to(old.device, old.dtype))
+
+
 def load_packed_weights(
     module: torch.nn.Module, state: dict[str, Any], prefix: str, *reports: Any
 ) -> None:
@@ -73,6 +82,9 @@ def load_packed_weights(
         elif isinstance(new, QuantizedTensor):
             device, q = "cpu", new.T if is_transposed(owner) else new
         else:
+            if _would_round(old, new):  # such as the trained copy of a layer in a PEFT adapter
+                warnings.warn("packed weights that load other floats become floats", stacklevel=1)
+                unpack(old, requires_grad=False)
             continue
         if q.shape != old.shape:
             errors.append(f"{key!r} has shape {q.shape}, and the layer {tuple(old.shape)}")
@@ -80,5 +92,6 @@ def load_packed_weights(
             continue
         activations = getattr(old, "activations", None)
         state[key] = pack(q, old.dtype, device if old.is_meta else old.device, activations)
-        if old.is_meta or not is_stored_alike(old, state[key]):
+        # A weight that learns stays in floats, and PyTorch copies the values into it.
+        if old.is_meta or not (old.requires_grad or is_stored_alike(old, state[key])):
             setattr(owner, name, state[key])

@@ -18,6 +18,8 @@ _KEPT_BY_DEFAULT = {
     "part of a vision or audio tower": architectures.TOWER,
 }
 _ASKED = "left out as asked"
+EXPECTED_REASONS = {_ASKED, *_KEPT_BY_DEFAULT}
+"""The reasons for keeping a layer in floats that surprise no user."""
 
 
 class Choice(NamedTuple):

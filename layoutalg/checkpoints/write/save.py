@@ -82,6 +82,7 @@ def write(
             shards.write_shards(draft, names, encoder, split=not is_one_file)
             written = Checkpoint(locating.find(draft), convention)
             configs.check_entries(written._entries, encoder)
+            targets.check_fits_config(path, any(e.is_quantized for e in written._entries.values()))
             left, losses = _list_left(source, path, model is not None), list[str]()
             if not is_one_file:
                 added = {} if model is None else _copy_side_files(model, draft, path, stale, left)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from layoutalg.checkpoints.config.quantization import KEY, without_quantization
+from layoutalg.checkpoints.config.quantization import KEY, Quantization, without_quantization
 from layoutalg.checkpoints.files import drafts, locating, side_files
 from layoutalg.checkpoints.files.json_file import read_object
 from layoutalg.checkpoints.files.locating import CONFIG, INDEX, MODELOPT_FILE, WEIGHTS
@@ -56,6 +56,22 @@ def check_free(path: Path, overwrite: bool) -> None:
         is_taken = bool(list_weights(path)) or (has_weights and (path / CONFIG).exists())
     if is_taken and not overwrite:
         raise Exists(path)
+
+
+def check_fits_config(path: Path, is_quantized: bool) -> None:
+    """Refuse one file that a folder would load under a config that was not written for it."""
+    folder, config = path.parent, {}
+    with suppress(CheckpointError):  # a file of that name may be no model's
+        config = read_object(folder / CONFIG)
+    if not (is_one_file(path) and config.keys() & _OF_A_MODELS_CONFIG):
+        return
+    says_quantized = Quantization(config, read_object(folder / MODELOPT_FILE)).in_folder
+    _, loaded = locating.choose_weights({*os.listdir(folder), path.name}, folder.joinpath)
+    if (is_quantized or says_quantized) and path.name in loaded:
+        raise CheckpointError(
+            f"{str(path)!r} would be read under the {CONFIG} beside it, which would not describe "
+            f"it; save the whole model to {str(folder)!r}, which updates both, or {_ELSEWHERE}"
+        )
 
 
 def list_stale(

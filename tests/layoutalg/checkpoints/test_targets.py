@@ -145,6 +145,25 @@ def test_one_file_does_not_hide_another_models_shards(tmp_path):
         la.save(write_shards(tmp_path, FLOATS, {"b": NORM}) / "model.safetensors", FLOATS)
 
 
+def test_one_file_never_leaves_its_folders_config_wrong(tmp_path):
+    source, quantized = write_model(tmp_path / "source", FLOATS), tmp_path / "quantized"
+    succeed("quantize", source, quantized)
+    plain, sharded = write_model(tmp_path / "plain", FLOATS), tmp_path / "sharded"
+    (write_shards(sharded, FLOATS, {"b": NORM}) / "config.json").write_text('{"model_type": "a"}')
+    file, new = quantized / "model.safetensors", {"a.weight": la.quantize(FLOATS["a.weight"])}
+    for target in (file, plain / "model.safetensors", la.load(sharded).files[0]):
+        refused(tmp_path, "save the whole model to", "quantize", source, target, "--to", "modelopt")
+    before = contents(tmp_path)
+    for tensors in (FLOATS, new):
+        with pytest.raises(la.CheckpointError, match="would not describe it"):
+            la.save(file, tensors, overwrite=True)
+    assert contents(tmp_path) == before
+    la.save(plain / "model.safetensors", {"b": NORM}, overwrite=True)
+    la.save(quantized / "other.safetensors", new)
+    la.save(quantized, new, overwrite=True)
+    assert la.load(quantized).config["quantization_config"]["quant_method"] == "modelopt"
+
+
 def test_a_target_inside_the_source(tmp_path):
     write_model(tmp_path, FLOATS)
     write(tmp_path / "mtp.safetensors", {"mtp": NORM})

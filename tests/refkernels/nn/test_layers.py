@@ -76,6 +76,19 @@ def test_a_state_dict_loads_into_a_layer_of_any_scheme(device, make, assign):
 
 
 @each_kind
+@pytest.mark.filterwarnings("ignore:packed weights that need gradients")
+def test_a_layer_that_is_asked_for_gradients_gets_them_even_after_loading(device, make):
+    saved, layer = make().to(device), make().to(device).requires_grad_()
+    layer.load_state_dict(saved.state_dict())
+    assert_close(run(layer), run(saved), rtol=1e-4, atol=1e-4)
+    x, ids = torch.randn(2, 41, device=device).bfloat16(), torch.tensor([[0], [1]], device=device)
+    y = layer(x) if make is linear else layer(x, ids, x[:, :1])
+    y.sum().backward()
+    assert y.dtype == x.dtype
+    assert all(weight.grad.any() for weight in layer.parameters())
+
+
+@each_kind
 def test_copies_and_pickles(device, make):
     layer = make().to(device)
     expected, copies = run(layer), [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]

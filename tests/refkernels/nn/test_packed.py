@@ -113,6 +113,16 @@ def test_a_slice_is_assigned_copied_and_saved_as_floats(mode):
             assert torch.equal(each, floats[8:16])
 
 
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_packed_weight_is_refused_as_the_data_of_floats(mode):
+    (weight, _), other = make(24, 48), torch.nn.Parameter(torch.ones(24, 48))
+    with mode():
+        for source in (weight, weight.data, weight.T):
+            with pytest.raises(ValueError, match="assign the parameter itself"):
+                other.data = source
+    assert other.eq(1).all()
+
+
 WRITES = [
     lambda w, d: w.add_(d),
     lambda w, d: w.data.copy_(d * 1000),
@@ -188,7 +198,7 @@ def test_backward_refuses_a_weight_that_has_changed(write):
 def test_a_weight_stays_a_frozen_parameter_through_casts_and_copies(device):
     layer = nn.quantize(torch.nn.Sequential(torch.nn.Linear(32, 8)), activations="int8")
     floats = layer[0].weight.clone()
-    layer.requires_grad_().half().to(device).share_memory()
+    layer.requires_grad_(False).half().to(device).share_memory()
     layer[0].weight.data = layer[0].weight.data.float()
     torch.save(layer.state_dict(keep_vars=True), file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()))["0.weight"]
@@ -199,6 +209,39 @@ def test_a_weight_stays_a_frozen_parameter_through_casts_and_copies(device):
         assert isinstance(weight, torch.nn.Parameter)
         assert (weight.requires_grad, weight.activations) == (False, "int8")
         assert torch.equal(weight.cpu(), floats)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+@pytest.mark.parametrize(
+    "ask", [lambda w: w.requires_grad_(), lambda w: setattr(w, "requires_grad", True)]
+)
+def test_a_parameter_that_is_asked_for_gradients_learns_as_floats(device, ask, mode):
+    (weight, floats), x = make(24, 48, device=device), torch.randn(48, device=device)
+    optimizer = torch.optim.SGD([weight], lr=1e-3)
+    F.linear(x, weight)
+    with mode(), pytest.warns(UserWarning, match="turned into floats"):
+        ask(weight)
+    F.linear(x, weight).sum().backward()
+    optimizer.step()
+    assert_close(weight, floats - 1e-3 * x)
+
+
+def test_a_packed_state_is_assigned_to_an_empty_layer_and_says_that_it_is_frozen():
+    (weight, floats), layer = make(24, 48), torch.nn.Linear(48, 24, bias=False, device="meta")
+    with pytest.warns(UserWarning, match="stays frozen"):
+        layer.load_state_dict({"weight": weight.detach()}, assign=True)
+    assert isinstance(layer.weight, PackedWeight)
+    assert torch.equal(layer.weight, floats)
+
+
+def test_a_state_of_floats_loads_exactly():
+    floats = torch.nn.Sequential(torch.nn.Linear(32, 8))
+    model = nn.quantize(copy.deepcopy(floats))
+    model.load_state_dict({name: x.clone() for name, x in model.state_dict().items()})
+    assert isinstance(model[0].weight, PackedWeight)
+    with pytest.warns(UserWarning, match="become floats"):
+        model.load_state_dict(floats.state_dict())
+    assert torch.equal(model[0].weight, floats[0].weight)
 
 
 def test_a_weight_of_several_huge_pages_is_copied_and_shared():

@@ -91,6 +91,18 @@ def test_a_state_that_is_passed_to_save_pretrained_is_the_one_saved(packed, tmp_
     assert torch.equal(logits(nn.from_pretrained(tmp_path)), logits(other))
 
 
+def test_saving_leaves_a_shared_config_alone(tmp_path):
+    model = tiny.make("Qwen3Moe")
+    floats, before = type(model)(model.config).eval(), model.config.to_dict()
+    nn.quantize(model).save_pretrained(tmp_path / "packed")
+    assert model.config.to_dict() == before
+    floats.save_pretrained(tmp_path / "floats")
+    assert "refkernels" not in (tmp_path / "floats" / "config.json").read_text()
+    assert distance(logits(type(model).from_pretrained(tmp_path / "floats")), logits(floats)) < 1e-6
+    with pytest.raises(la.CheckpointError, match="its own save_pretrained"):
+        type(model).save_pretrained.__wrapped__(model, tmp_path / "unwrapped")
+
+
 def test_a_model_counts_the_bytes_that_it_holds_and_frees_them_at_once(packed, request):
     nn.from_pretrained(packed("Qwen3Moe"))  # a first import can keep its caller's frames
     gc.disable()
@@ -184,6 +196,33 @@ def test_a_small_adapter_is_trained_and_merged(packed, tmp_path, safe_merge):
     merged = nn.from_pretrained(tmp_path)
     assert (len(list_packed(merged)), la.load(tmp_path).convention) == (14, "compressed-tensors")
     assert before - merged(TOKENS, labels=TOKENS).loss > 0.7 * (before - adapted) > 0.3
+
+
+def test_pefts_modules_to_save_are_trained_and_reloaded(packed, tmp_path, recwarn):
+    peft = pytest.importorskip("peft")
+    model, base = (nn.from_pretrained(packed("Llama"), dtype="float32") for _ in range(2))
+    assert not [each for each in recwarn if "packed weight" in str(each.message)]
+    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["down_proj"])
+    model = peft.get_peft_model(model, config)
+    learned, before = [w for n, w in model.named_parameters() if "to_save" in n], logits(model)
+    model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.Adam(learned).step()
+    assert distance(logits(model), before) > 0.01
+    assert len(list_packed(model)) == 14
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:packed weights that need gradients")
+@pytest.mark.parametrize("kind", ["Qwen3Moe", "GptOss"])
+def test_a_whole_model_that_is_asked_for_gradients_is_trained_and_saved(packed, tmp_path, kind):
+    model = nn.from_pretrained(packed(kind), dtype="float32")
+    before = logits(model)
+    assert distance(logits(model.requires_grad_()), before) < 1e-4
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters() if weight.ndim > 1)
+    model.save_pretrained(tmp_path)
+    assert distance(logits(type(model).from_pretrained(tmp_path)), before) < 1e-4
 
 
 def test_an_adapter_on_a_stack_of_experts_is_trained(packed):

@@ -29,6 +29,8 @@ if __name__ == "__main__":
         model = nn.from_pretrained(folder, dtype=torch.float32, mesh=mesh)
         held = sum(weight.numel() for weight in tiny.list_packed(model).values())
         found[folder] = *logits_and_gradient(model), held
+        as_floats = logits_and_gradient(model.requires_grad_())
+        torch.testing.assert_close(as_floats, found[folder][:2], rtol=1e-3, atol=1e-2)
     torch.manual_seed(mesh.get_local_rank())
     prompt = tiny.TOKENS.to(device)
     found["sampled"] = model.generate(
