@@ -89,7 +89,9 @@ class Wrapper(Tensor):
                 for target, values in zip(*(tree_leaves(x[key]) for x in both), strict=True):
                     if isinstance(target, Wrapper):
                         target.write(function, values)
-        return tree_map_only(Tensor, _ReadOnly.wrap, result) if function.is_view else result
+        if not function.is_view:
+            return result
+        return tree_map_only(Tensor, lambda x: _ReadOnly.wrap(x, args[0]), result)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.clone().numpy(force=force)
@@ -107,16 +109,24 @@ class _ReadOnly(Wrapper):
     """A view of decoded floats. A write to it would never reach the weight, so it raises."""
 
     floats: Tensor
+    packed: Tensor | None = None
+    version: int
+    """The weight's codes had this version when they were decoded."""
 
     @classmethod
-    def wrap(cls, floats: Tensor) -> Any:
+    def wrap(cls, floats: Tensor, source: Any = None) -> Any:
         view = cls.make(floats.shape, floats.dtype, floats.device, floats=floats)
+        packed = getattr(source, "packed", None)
+        if packed is not None and not packed.is_inference():
+            view.packed, view.version = packed, packed._version
         if type(floats) is Tensor:  # `other.data = view` takes the memory, and asks no subclass
             with torch.inference_mode(False), torch._C._DisableTorchDispatch():
                 view.set_(floats)
         return view
 
     def decode(self) -> Tensor:
+        if self.packed is not None and self.packed._version != self.version:
+            raise MatmulError("this slice's quantized weight has changed; take the slice again")
         return self.floats
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -127,10 +137,10 @@ class _ReadOnly(Wrapper):
         return _ReadOnly.wrap(inner["floats"])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.floats.clone().__reduce_ex__(protocol)
+        return self.decode().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.floats.clone()
+        return self.decode().clone()
 
     def __repr__(self) -> str:
         return repr(self.floats)
@@ -294,10 +304,12 @@ def _select_expert(weight: Any, dim: int, index: int) -> Any:
     parts = [Layout(layout.dims[1:], base=layout.base) for layout in (q.layout, q.scale_layout)]
     if not la.is_contiguous(parts[0]) or weight.tensor_scale.shape[:1] != weight.shape[:1]:
         return NotImplemented
-    packed, scales = (
-        x.view(len(weight), -1)[index] if x.numel() > 1 else x
-        for x in (weight.packed, weight.scales)
-    )
+    # Only with this key does a view share its base's version, by which a write is noticed.
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        packed, scales = (
+            x.view(len(weight), -1)[index] if x.numel() > 1 else x
+            for x in (weight.packed, weight.scales)
+        )
     one = weights.Statement(q.scheme_name, q.shape[1:], q.axis - 1, q.divides, *parts)
     operands = packed, scales, weight.tensor_scale[index], weights.write_statement(one)
     return _wrap_like(weight, operands)

@@ -147,6 +147,18 @@ def test_a_write_quantizes_again(device, scheme):
         assert np.array_equal(weight.quantized().dequantize(), weight.cpu().numpy())
 
 
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_slice_never_gives_values_from_before_a_write(mode):
+    for write in (lambda w: w.data.add_(1), lambda w: w.mul_(2), lambda w: w[1].zero_()):
+        stack, _ = make(3, 8, 32)
+        with mode():
+            parts = stack.view(-1)[256:], stack[1].split(4)[0]
+            write(stack)
+            for part in parts:
+                with pytest.raises(ValueError, match="take the slice again"):
+                    part.sum()
+
+
 def test_a_small_change_survives_on_average_and_none_changes_nothing():
     weight, floats = make(128, 256, method="search")
     scale, change = weight.tensor_scale.clone(), torch.randn(128, 256) * 0.02
@@ -188,8 +200,8 @@ def test_a_write_that_cannot_be_kept_raises(write, message):
 
 @pytest.mark.parametrize("write", [lambda w: w.data.add_(1), lambda w: w.mul_(2)])
 def test_backward_refuses_a_weight_that_has_changed(write):
-    weight, _ = make(16, 16)
-    y = F.linear(torch.ones(16, requires_grad=True), weight)
+    weight, _ = make(2, 16, 16)
+    y = F.linear(torch.ones(16, requires_grad=True), weight[1])
     write(weight)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
