@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import layoutalg as la
 from layoutalg import QuantizedTensor
-from refkernels.nn.packed import Wrapper, aten
+from refkernels.nn.packed import aten
+from refkernels.nn.wrapper import Wrapper
 
 
 def _index(q: QuantizedTensor, dim: int, key: Any) -> QuantizedTensor:

@@ -23,7 +23,8 @@ from layoutalg import QuantizationError, QuantizedTensor, Scheme
 from layoutalg.quant.recipes import SEARCHED
 from refkernels.nn import experts
 from refkernels.nn.batches import Batch
-from refkernels.nn.packed import Wrapper, pack
+from refkernels.nn.packed import pack
+from refkernels.nn.wrapper import Wrapper
 
 _thread = threading.local()
 

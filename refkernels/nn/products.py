@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from refkernels.nn.packed import PackedWeight, Wrapper, aten, handles
+from refkernels.nn.packed import PackedWeight, aten, handles
+from refkernels.nn.wrapper import Wrapper
 from refkernels.operators import eager, library, weights
 
 
