@@ -138,7 +138,10 @@ def _place_copies(a: P, b: P) -> P:
     else:  # first work out which copy it is, and then the place in it
         every = add_layouts(Layout(places.dims), a).permute(*range(1, a.ndim + 1), 0)
         indices = Layout(Layout.row_major(every.shape).dims[:-1])
-        own_first = compose(every, add_layouts(indices, b))
+        # Both may have lost their swizzles by now, and `compose` would then allow no chain.
+        inner, before = links_of(add_layouts(indices, b))
+        outer, after = links_of(every)
+        own_first = simplify_links(inner, [*before, outer, *after], a.value_bits)
     return own_first.permute(*range(a.ndim, own_first.ndim), *range(a.ndim))
 
 

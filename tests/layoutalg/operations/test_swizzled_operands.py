@@ -158,6 +158,13 @@ def test_complement_products_and_division(count):
     assert solved > count / 4
 
 
+def test_a_product_whose_swizzles_move_nothing_may_still_need_a_chain():
+    idle = la.Swizzle(bits=1, base=1, shift=5, unit_bits=8)
+    a = la.Swizzled(la.Layout([[(2, -2)]], base=2), idle, value_bits=8)
+    b = la.Swizzled(la.Layout([[(5, 1)]], base=1), idle, value_bits=8)
+    has(la.product(a, b), np.array([[3, 1], [6, 4], [7, 5], [10, 8], [11, 9]]))
+
+
 @each_depth
 def test_views_and_proofs(count):
     for a, source in cases(count):
