@@ -39,14 +39,17 @@ def compose(a: AnyLayout, b: AnyLayout) -> AnyLayout:
             return change_strided(a, lambda inner: compose(inner, b))
         inner = require_plain(b, "compose's second layout")
         return wrap_parts(*compose_strided(require_plain(a), inner))
-    (outer, after), (inner, before) = links_of(a), links_of(b)
-    if (at := find_stray(inner, before, a.size)) is not None:
+    if (at := find_stray(*links_of(b), a.size)) is not None:
         raise LayoutError(
             f"cannot compose: {b} gives the index {b.offset(*at)} at {at}, "
             f"and {a} has {a.size} elements"
         )
-    bits = a.value_bits if isinstance(a, Swizzled) else b.value_bits
-    return simplify_links(inner, [*before, outer, *after], bits)
+    return _join_chains(a, b, a.value_bits if isinstance(a, Swizzled) else b.value_bits)
+
+
+def _join_chains(a: AnyLayout, b: AnyLayout, value_bits: int) -> AnyLayout:
+    (outer, after), (inner, before) = links_of(a), links_of(b)
+    return simplify_links(inner, [*before, outer, *after], value_bits)
 
 
 @overload
@@ -139,9 +142,7 @@ def _place_copies(a: P, b: P) -> P:
         every = add_layouts(Layout(places.dims), a).permute(*range(1, a.ndim + 1), 0)
         indices = Layout(Layout.row_major(every.shape).dims[:-1])
         # Both may have lost their swizzles by now, and `compose` would then allow no chain.
-        inner, before = links_of(add_layouts(indices, b))
-        outer, after = links_of(every)
-        own_first = simplify_links(inner, [*before, outer, *after], a.value_bits)
+        own_first = _join_chains(every, add_layouts(indices, b), a.value_bits)
     return own_first.permute(*range(a.ndim, own_first.ndim), *range(a.ndim))
 
 
