@@ -8,7 +8,7 @@ import refkernels as rk
 from tests.refkernels.support import F32, needs_nvrtc, normal
 from tests.refkernels.tiles.kernels import MATMUL, PRODUCT, kernel, quantized
 
-X, W, Y = normal(16, 64), quantized(16, 64), np.empty((16, 16), F32)
+X, W, Y = normal(16, 64), quantized(16, 64), np.zeros((16, 16), F32)
 S, MMA = "Sums s(m, n); K k;", "Sums s(m, n); K k; s.mma(x(m, k), w(n, k));"
 SHARED = "Sums s(m, n); K k; Shared xs(x); Shared ws(w); s.mma(xs(m, k), ws(n, k));"
 WGMMA = {"leaf": "wgmma", "tile": {"M": 64, "N": 16, "K": 32}}
